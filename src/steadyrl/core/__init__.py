@@ -1,0 +1,1 @@
+"""Interfaces and small tools that every layer shares. No torch."""

@@ -1,0 +1,79 @@
+"""What a section of the config is: a frozen, closed pydantic model, some of whose numbers take schedules."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import core_schema
+
+Schedule: TypeAlias = tuple[tuple[int, float], ...]
+Scheduled: TypeAlias = float | Schedule
+
+
+class Settings(BaseModel):
+    """One section of the config. It is defined beside the code that reads it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    def live_settings(self, prefix: str = "") -> Iterator[tuple[str, Scheduled | None]]:
+        """The dotted path and value of each setting that can change mid-run."""
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if isinstance(value, Settings):
+                yield from value.live_settings(f"{prefix}{name}.")
+            elif any(isinstance(mark, Live) for mark in field.metadata):
+                yield prefix + name, value
+
+
+@dataclass(frozen=True)
+class Live:
+    """Marks a number that can change mid-run, and so takes a schedule too: `Annotated[Scheduled, Live(least=0)]`."""
+
+    least: float = -math.inf
+    most: float = math.inf
+    whole: bool = False
+    optional: bool = False
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(self.read)
+
+    def read(self, value: Any) -> Scheduled | None:
+        if value is None and self.optional:
+            return None
+        if not isinstance(value, list | tuple):
+            return self._number(value)
+        if not value or not all(isinstance(point, list | tuple) and len(point) == 2 for point in value):
+            raise ValueError("must be a number, or a schedule such as [[0, 3e-4], [100_000, 0]]")
+        schedule = tuple((int(_STEP._number(step)), self._number(number)) for step, number in value)
+        if any(first[0] >= second[0] for first, second in itertools.pairwise(schedule)):
+            raise ValueError("must have steps that rise from each point of the schedule to the next")
+        return schedule
+
+    def _number(self, value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+            raise ValueError("must be a number, or a schedule such as [[0, 3e-4], [100_000, 0]]")
+        if self.whole and value != int(value):
+            raise ValueError("must be a whole number")
+        if value < self.least:
+            raise ValueError(f"must be at least {self.least:g}")
+        if value > self.most:
+            raise ValueError(f"must be at most {self.most:g}")
+        return int(value) if self.whole else float(value)
+
+
+_STEP = Live(least=0, whole=True)
+
+
+def value_at(setting: Scheduled, step: int) -> float:
+    """A schedule is linear between its points and level beyond them."""
+    if not isinstance(setting, tuple):
+        return setting
+    after = bisect.bisect_right(setting, (step, math.inf))
+    if after in (0, len(setting)):
+        return setting[0 if after == 0 else -1][1]
+    (start, first), (end, second) = setting[after - 1], setting[after]
+    return first + (second - first) * (step - start) / (end - start)
