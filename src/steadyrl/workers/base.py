@@ -1,0 +1,147 @@
+"""What every back end offers: a pool of workers, each of which holds one object and runs its calls in order."""
+
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from steadyrl.core.errors import RunError
+
+CLOSE_SECONDS = 3.0  # how long an object's close() may take
+
+
+class WorkerError(RunError):
+    """A call raised in a worker, which lives on. `summary` is the exception's type and message."""
+
+    def __init__(self, worker: str, summary: str, traceback: str) -> None:
+        super().__init__(worker, summary, traceback)
+        self.worker, self.summary, self.traceback = worker, summary, traceback
+
+    def __str__(self) -> str:
+        return f"{self.worker} raised an exception:\n{self.traceback.rstrip()}"
+
+
+class WorkerDied(RunError):
+    """A worker is gone. `how` reads like 'was killed by SIGSEGV'; `output` is the last that it printed."""
+
+    def __init__(self, worker: str, how: str, output: str = "") -> None:
+        super().__init__(worker, how, output)
+        self.worker, self.how, self.output = worker, how, output
+
+    def __str__(self) -> str:
+        ending = f" Its last output:\n{self.output.rstrip()}" if self.output.strip() else ""
+        return f"{self.worker} {self.how}.{ending}"
+
+
+class WorkerTimeout(RunError):
+    """No answer came in time. The call goes on: ask for its result again, or kill the worker."""
+
+    def __init__(self, worker: str, seconds: float) -> None:
+        super().__init__(worker, seconds)
+        self.worker, self.seconds = worker, seconds
+
+    def __str__(self) -> str:
+        return f"{self.worker} gave no answer within {self.seconds:g} s."
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What each worker gets. `cpus` sets its BLAS and OpenMP threads; Ray also reserves all three."""
+
+    cpus: float = 1
+    gpus: float = 0
+    custom: Mapping[str, float] = field(default_factory=dict)
+
+    def thread_limits(self) -> dict[str, str]:
+        libraries = ("OMP_NUM", "MKL_NUM", "OPENBLAS_NUM", "VECLIB_MAXIMUM")
+        return {f"{library}_THREADS": str(max(1, int(self.cpus))) for library in libraries}
+
+
+class Worker(ABC):
+    """One object, somewhere. Use a worker from one thread at a time."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.pending = 0  # calls whose results have not been taken
+        self.ended = False  # by kill() or close()
+
+    @property
+    @abstractmethod
+    def pid(self) -> int:
+        """The id of the process that holds the object, on its own machine. Waits for that process to start."""
+
+    @abstractmethod
+    def submit(self, method: str, *args: Any) -> None:
+        """Queues a call of one of the object's methods, and returns at once, even if the worker is dead."""
+
+    @abstractmethod
+    def result(self, timeout: float | None = None) -> Any:
+        """What the oldest call returned. If the factory failed, every call raises its error."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Ends the worker and every process that it started, now."""
+
+    def close(self) -> None:
+        """Gives the object's own close() a moment, if it has one, then kills."""
+        _close([self])
+
+    def _expect_a_call(self) -> None:
+        if not self.pending:
+            raise RuntimeError(f"{self.name} has no call to give the result of.")
+
+
+class Pool(ABC):
+    """Starts workers on one back end, and ends those that are left."""
+
+    def __init__(self) -> None:
+        self._workers: list[Worker] = []
+
+    def start(self, factory: Callable[[], object], *, name: str) -> Worker:
+        """A new worker that holds `factory()`. It does not wait for the factory."""
+        worker = self._start(factory, name)
+        self._workers = [other for other in self._workers if not other.ended] + [worker]
+        return worker
+
+    @abstractmethod
+    def _start(self, factory: Callable[[], object], name: str) -> Worker: ...
+
+    @abstractmethod
+    def share(self, value: Any) -> Any:
+        """A stand-in for `value`, serialised once, to pass as a top-level argument to any number of calls."""
+
+    @abstractmethod
+    def wait(self, workers: Sequence[Worker], timeout: float | None = None) -> list[Worker]:
+        """Those of `workers` whose result() would not wait, as soon as there is one. Empty after `timeout`."""
+
+    def close(self) -> None:
+        _close(self._workers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _close(workers: Sequence[Worker]) -> None:
+    workers = [worker for worker in workers if not worker.ended]
+    deadline = time.monotonic() + CLOSE_SECONDS
+    try:
+        for worker in workers:
+            worker.submit("close")
+        for worker in workers:
+            # The object may have no close(), and nobody is left to care about an earlier call's error.
+            while worker.pending:
+                try:
+                    worker.result(max(0.0, deadline - time.monotonic()))
+                except (WorkerTimeout, WorkerDied):
+                    break
+                except Exception:
+                    continue
+    finally:
+        with contextlib.ExitStack() as kills:
+            for worker in workers:
+                kills.callback(worker.kill)

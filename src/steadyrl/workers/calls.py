@@ -1,0 +1,95 @@
+"""Calls and their answers as bytes, and the host that runs them. The same in a process and on Ray."""
+
+import io
+import pickle
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import cloudpickle
+
+from steadyrl.core.errors import InputError, SteadyError
+from steadyrl.workers.base import WorkerError
+
+Parts: TypeAlias = Sequence[bytes | bytearray | memoryview]  # a pickle, then the memory of each array in it
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        numpy = sys.modules.get("numpy")
+        if numpy and type(value) is numpy.ndarray:
+            # Pickle would carry the read-only flag across, and put a strided array in the stream.
+            return (value if value.flags.writeable and value.flags.forc else value.copy()).__reduce_ex__(5)
+        return super().reducer_override(value)
+
+
+def pack(value: Any) -> Parts:
+    """The arrays' parts are views: copy them before the caller can change the arrays."""
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    try:
+        _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"Something cannot be sent between processes: {error}. Create open files, locks and connections "
+            "inside the function or class that uses them, not outside it."
+        ) from error
+    return [stream.getvalue(), *(buffer.raw() for buffer in buffers)]
+
+
+def unpack(parts: Parts) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def copied(parts: Parts) -> Parts:
+    return [bytearray(part) for part in parts]
+
+
+class Shared:
+    """A value packed once. Inside another pickle it costs only a copy, and it unpickles as the value itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.parts = copied(pack(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpack, ([pickle.PickleBuffer(part) for part in self.parts],)
+
+
+class Host:
+    """Holds a worker's object. Whatever goes wrong in a call becomes that call's answer."""
+
+    def __init__(self, name: str, factory: Parts) -> None:
+        self._name = name
+        self._failure: Parts | None = None
+        try:
+            self._object = unpack(factory)()
+        except BaseException as error:
+            self._failure = self._pack_error(error)
+
+    def answer(self, call: Parts) -> Parts:
+        if self._failure:
+            return self._failure
+        try:
+            method, args = unpack(call)
+            return pack((True, getattr(self._object, method)(*args)))
+        except BaseException as error:
+            return self._pack_error(error)
+
+    def _pack_error(self, error: BaseException) -> Parts:
+        if isinstance(error, SteadyError):
+            try:
+                unpack(parts := pack((False, error)))
+                return parts
+            except Exception:
+                pass  # it does not survive pickling, so it travels as text
+        below_host = error.__traceback__.tb_next if error.__traceback__ else None
+        text = "".join(traceback.format_exception(type(error), error, below_host))
+        return pack((False, WorkerError(self._name, f"{type(error).__name__}: {error}", text)))
+
+
+def open_answer(answer: Parts) -> Any:
+    returned, value = unpack(answer)
+    if not returned:
+        raise value
+    return value

@@ -1,0 +1,194 @@
+"""Workers in processes of this machine, as the driver sees them."""
+
+import atexit
+import contextlib
+import heapq
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from multiprocessing import connection
+from pathlib import Path
+from typing import Any, cast
+
+from steadyrl.workers import system
+from steadyrl.workers.base import Pool, Resources, Worker, WorkerDied, WorkerTimeout
+from steadyrl.workers.calls import Parts, Shared, copied, open_answer, pack
+from steadyrl.workers.channel import SLOTS, Channel
+from steadyrl.workers.output import Output
+
+_KILL_SECONDS = 30.0  # a server that is still importing cannot kill yet
+
+
+class _ServerLink:
+    """The driver's end of a server, which is kept for the driver's life so that later pools start at once."""
+
+    def __init__(self, method: str, preload: tuple[str, ...], thread_limits: dict[str, str]) -> None:
+        system.allow_many_files()
+        self._control, theirs = connection.Pipe()
+        with theirs:
+            self.process = system.start_python("steadyrl.workers.server:main", theirs, os.environ | thread_limits)
+        self._control.send((os.getpid(), method, preload))
+        self._driver = os.getpid()
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
+        atexit.register(self._stop)
+
+    def start(self, pipe: Any, files: Sequence[int]) -> int:
+        with self._lock, contextlib.suppress(OSError):  # a dead server shows as a dead worker
+            number = next(self._numbers)
+            self._control.send(("start", number))
+            system.send_files(self._control, self.process.pid, pipe, files)
+        return number
+
+    def kill(self, number: int) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._control.send(("kill", number))
+
+    def _stop(self) -> None:
+        if os.getpid() == self._driver:
+            self._control.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(5)
+
+
+_servers: dict[tuple[Any, ...], _ServerLink] = {}
+
+
+class ProcessWorker(Worker):
+    def __init__(self, server: _ServerLink, name: str, introduction: Parts) -> None:
+        super().__init__(name)
+        self._server = server
+        self._pid: int | None = None
+        self._death: str | None = None
+        self._free_slots = list(range(SLOTS))
+        self._unsent: deque[Parts] = deque()
+        self._answers: deque[Parts] = deque()
+
+        ours, theirs = connection.Pipe()
+        calls, answers = system.nameless_file(), system.nameless_file()
+        (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
+        with theirs:
+            self._number = server.start(theirs, [calls, answers, their_stdout, their_stderr])
+        os.close(their_stdout)
+        os.close(their_stderr)
+        self._channel = Channel(cast(Any, ours), outgoing=calls, incoming=answers)
+        self._output = Output(stdout, stderr)
+        self._send(introduction)
+
+    @property
+    def pid(self) -> int:
+        while self._pid is None:
+            if self._death:
+                raise self._died()
+            self._receive()
+        return self._pid
+
+    def submit(self, method: str, *args: Any) -> None:
+        call = pack((method, args))
+        self.pending += 1
+        if self._free_slots:
+            self._send(call)
+        else:
+            self._unsent.append(copied(call))
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self.ended:
+            raise self._died()
+        self._expect_a_call()
+        if timeout is not None and not _wait([self], timeout):
+            raise WorkerTimeout(self.name, timeout)
+        while not self._ready():
+            self._receive()
+        if not self._answers:
+            raise self._died()
+        self.pending -= 1
+        return open_answer(self._answers.popleft())
+
+    def kill(self) -> None:
+        if self.ended:
+            return
+        self._unsent.clear()
+        earlier_death = self._death
+        self._server.kill(self._number)
+        while not self._death and self._channel.pipe.poll(_KILL_SECONDS):
+            self._receive()
+        self._death, self.ended = earlier_death or "was ended", True
+        self._answers.clear()
+        self._channel.close()
+        self._output.last()  # so that all it printed is out
+
+    def _ready(self) -> bool:
+        return bool(self._answers or self._death)
+
+    def _died(self) -> WorkerDied:
+        return WorkerDied(self.name, self._death or "is gone", self._output.last())
+
+    def _send(self, parts: Parts) -> None:
+        if not self._death:
+            with contextlib.suppress(ConnectionError):  # result() will say how it died
+                self._channel.send(heapq.heappop(self._free_slots), parts)
+
+    def _receive(self) -> None:
+        try:
+            kind, number, parts = self._channel.receive()
+        except ConnectionResetError:
+            return  # it died with calls unread; what it sent before can still be read
+        except (EOFError, OSError):
+            self._death = "ended with the server that started it"
+            if self._pid:
+                system.kill_group(self._pid)
+            return
+        if kind == "started":
+            self._pid = number
+        elif kind == "exited":
+            self._death = system.describe_exit(number)
+        else:
+            if parts:  # the introduction's answer is empty
+                self._answers.append(parts)
+            heapq.heappush(self._free_slots, number)
+            if self._unsent:
+                self._send(self._unsent.popleft())
+
+
+def _wait(workers: Sequence[ProcessWorker], timeout: float | None) -> list[ProcessWorker]:
+    deadline = None if timeout is None else time.monotonic() + timeout
+    by_pipe: dict[Any, ProcessWorker] = {worker._channel.pipe: worker for worker in workers}
+    while workers and not any(worker._ready() for worker in workers):
+        readable = connection.wait(by_pipe, None if deadline is None else max(0.0, deadline - time.monotonic()))
+        if not readable:
+            break
+        for pipe in readable:
+            by_pipe[pipe]._receive()
+    return [worker for worker in workers if worker._ready()]
+
+
+class ProcessPool(Pool):
+    def __init__(self, preload: Sequence[str], resources: Resources) -> None:
+        super().__init__()
+        self._kind = (system.start_method(), tuple(preload))
+        self._thread_limits = resources.thread_limits()
+        self._server()  # it imports while the caller prepares
+
+    def _server(self) -> _ServerLink:
+        key = (os.getpid(), *self._kind, *self._thread_limits.values())
+        if key not in _servers or _servers[key].process.poll() is not None:
+            _servers[key] = _ServerLink(*self._kind, self._thread_limits)
+        return _servers[key]
+
+    def _start(self, factory: Callable[[], object], name: str) -> Worker:
+        folder = None
+        with contextlib.suppress(FileNotFoundError):
+            folder = str(Path.cwd())
+        surroundings = (sys.path, sys.argv, folder, os.environ | self._thread_limits)
+        return ProcessWorker(self._server(), name, pack((name, copied(pack(factory)), *surroundings)))
+
+    def share(self, value: Any) -> Any:
+        return Shared(value)
+
+    def wait(self, workers: Sequence[Worker], timeout: float | None = None) -> list[Worker]:
+        return list(_wait(cast(Sequence[ProcessWorker], workers), timeout))

@@ -1,0 +1,118 @@
+"""The process that starts workers, reports how they end, and kills them all when the driver is gone.
+
+It runs none of the user's code, so it can act when a worker is stuck. Where it forks, it has imported the heavy
+modules first, and workers share their memory.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from multiprocessing import connection
+from typing import Any
+
+import psutil
+
+from steadyrl.workers import child, system
+from steadyrl.workers.channel import notify
+
+_POLL_SECONDS = 0.25
+
+
+@dataclass
+class _Child:
+    process: system.Fork | subprocess.Popen[bytes]
+    pipe: Any
+
+
+def main(handle: int) -> None:
+    system.ignore_job_signals()
+    system.adopt_orphans()
+    control = system.open_pipe(handle)
+    driver, method, preload = control.recv()
+    for module in preload if method == "fork" else ():
+        with contextlib.suppress(Exception):  # a worker that needs it will fail with the same error, and report it
+            importlib.import_module(module)
+    gc.freeze()  # or each worker's collector would touch, and so copy, every page
+    forked = _Server(control, driver, method).serve()
+    if forked:
+        child.serve(*forked)
+    os._exit(0)
+
+
+class _Server:
+    def __init__(self, control: Any, driver: int, method: str) -> None:
+        self._control, self._method = control, method
+        self._driver = psutil.Process(driver)
+        self._children: dict[int, _Child] = {}
+
+    def serve(self) -> tuple[Any, list[int]] | None:
+        """Returns in each forked worker, with its pipe and files; and in the server when all is over."""
+        with system.child_exits() as exits, contextlib.suppress(EOFError, OSError, ValueError):
+            # The pipe alone is not enough: a fork of the driver can keep it open.
+            while self._driver_lives():
+                ready = connection.wait([self._control, exits], _POLL_SECONDS)
+                if exits in ready:
+                    exits.recv(4096)
+                self._reap()
+                if self._control in ready:
+                    request, number = self._control.recv()
+                    if request == "start" and (forked := self._start(number)):
+                        return forked
+                    if request == "kill" and number in self._children:
+                        system.kill_tree(self._children[number].process.pid)
+        for worker in self._children.values():
+            system.kill_tree(worker.process.pid)
+            system.kill_group(worker.process.pid)
+        self._children.clear()
+        self._kill_strays()
+        return None
+
+    def _driver_lives(self) -> bool:
+        try:
+            return self._driver.is_running() and self._driver.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def _start(self, number: int) -> tuple[Any, list[int]] | None:
+        pipe, files = system.receive_files(self._control, child.FILES)
+        process: system.Fork | subprocess.Popen[bytes]
+        if self._method == "fork":
+            process = system.Fork()
+            if not process.pid:
+                for other in (self._control, *(worker.pipe for worker in self._children.values())):
+                    other.close()
+                if "numpy.random" in sys.modules:
+                    sys.modules["numpy.random"].seed()  # as fresh as in a spawned worker
+                return pipe, files
+        else:
+            ours, theirs = connection.Pipe()
+            with ours, theirs:
+                process = system.start_python("steadyrl.workers.child:main", theirs, dict(os.environ))
+                system.send_files(ours, process.pid, pipe, files)
+        for file in files:
+            os.close(file)
+        self._children[number] = _Child(process, pipe)
+        notify(pipe, "started", process.pid)
+        return None
+
+    def _reap(self) -> None:
+        for number, worker in list(self._children.items()):
+            if (status := worker.process.poll()) is not None:
+                del self._children[number]
+                system.kill_group(worker.process.pid)
+                self._kill_strays()
+                notify(worker.pipe, "exited", status)
+                worker.pipe.close()
+
+    def _kill_strays(self) -> None:
+        """What dead workers started has been handed to this process, a generation at a time."""
+        workers = {worker.process.pid for worker in self._children.values()}
+        while strays := [process for process in psutil.Process().children() if process.pid not in workers]:
+            for stray in strays:
+                system.kill_tree(stray.pid)
+            if psutil.wait_procs(strays, timeout=5)[1]:
+                return  # stuck in the kernel; the other workers must not wait for it
