@@ -29,6 +29,10 @@ class RunError(SteadyError, RuntimeError):
     """A run that could not go on. Exit status 1."""
 
 
+class Damaged(SteadyError):
+    """A stored file that is missing, or is not what was written."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """' Did you mean X?' for the nearest known word, or nothing."""
     by_lower_case = {name.lower(): name for name in known}

@@ -3,12 +3,15 @@
 import bisect
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
-from pydantic_core import core_schema
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic_core import PydanticUseDefault, core_schema
+
+from steadyrl.core.annotations import conform
 
 Schedule: TypeAlias = tuple[tuple[int, float], ...]
 Scheduled: TypeAlias = float | Schedule
@@ -18,6 +21,16 @@ class Settings(BaseModel):
     """One section of the config. It is defined beside the code that reads it."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[str(info.field_name)]
+        is_optional = any(isinstance(mark, Live) and mark.optional for mark in field.metadata)
+        conformed = conform(Scheduled | None if is_optional else field.annotation, value)
+        if value is None and conformed == {} and not field.is_required():
+            raise PydanticUseDefault
+        return conformed
 
     def live_settings(self, prefix: str = "") -> Iterator[tuple[str, Scheduled | None]]:
         """The dotted path and value of each setting that can change mid-run."""
@@ -48,13 +61,17 @@ class Live:
             return self._number(value)
         if not value or not all(isinstance(point, list | tuple) and len(point) == 2 for point in value):
             raise ValueError("must be a number, or a schedule such as [[0, 3e-4], [100_000, 0]]")
-        schedule = tuple((int(_STEP._number(step)), self._number(number)) for step, number in value)
+        try:
+            steps = [int(_STEP._number(step)) for step, _ in value]
+        except ValueError:
+            raise ValueError("must start each point of the schedule with a step: a whole number from 0") from None
+        schedule = tuple(zip(steps, (self._number(number) for _, number in value)))
         if any(first[0] >= second[0] for first, second in itertools.pairwise(schedule)):
             raise ValueError("must have steps that rise from each point of the schedule to the next")
         return schedule
 
     def _number(self, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= sys.float_info.max:
             raise ValueError("must be a number, or a schedule such as [[0, 3e-4], [100_000, 0]]")
         if self.whole and value != int(value):
             raise ValueError("must be a whole number")

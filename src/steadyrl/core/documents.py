@@ -1,0 +1,123 @@
+"""A config before validation: plain values, and where each of them came from."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steadyrl.core.errors import InputError, suggestion
+from steadyrl.core.yaml_reader import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE, YamlError, decode, read_yaml
+from steadyrl.core.yaml_writer import to_yaml
+
+__all__ = ["Document", "parse_overrides", "to_yaml"]
+
+
+@dataclass(frozen=True)
+class Document:
+    data: dict[str, Any]
+    folder: Path
+    """Where the files that the config names are looked for."""
+    origins: Mapping[str, str] = field(repr=False)
+    """By dotted key; the empty key stands for the whole."""
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Document":
+        file = Path(path).expanduser()
+        name = str(file)
+        try:
+            with file.open("rb") as stream:
+                raw = stream.read(MAX_SIZE + 1)
+        except FileNotFoundError:
+            neighbours = (other.name for other in file.parent.glob("*"))
+            raise InputError(f"{name} does not exist.{suggestion(file.name, neighbours)}") from None
+        except OSError as error:
+            raise InputError(f"{name} cannot be read: {error.strerror}. Give a YAML or JSON file.") from None
+        if len(raw) > MAX_SIZE:
+            raise InputError(f"{name} {TOO_LARGE}")
+        try:
+            data, lines = read_yaml(decode(raw, name))
+        except YamlError as error:
+            raise InputError(f"{name}:{error.line}: {error.problem}") from None
+        origins = {key: f"{name}:{line}" for key, line in lines.items()}
+        return cls(_copy({} if data is None else data, name), file.absolute().parent, origins | {"": name})
+
+    @classmethod
+    def of(cls, mapping: Mapping[str, Any], source: str = "config") -> "Document":
+        return cls(_copy(mapping, source), Path.cwd(), {"": source})
+
+    def where(self, key: str) -> str:
+        """The origin of a dotted key, or of its nearest ancestor that is present."""
+        while key not in self.origins:
+            key = key.rpartition(".")[0]
+        return self.origins[key]
+
+    def overridden(self, changes: Mapping[str, Any], source: str = "command line") -> "Document":
+        data, origins = _copy(self.data, source), dict(self.origins)
+        for key, value in _copy(changes, source).items():
+            *sections, name = parts = str(key).split(".")
+            if not all(parts):
+                raise InputError(f"{source}: '{key}' is not a setting's path. Write one such as algorithm.lr.")
+            section = data
+            for depth, part in enumerate(sections, 1):
+                path, part = ".".join(sections[:depth]), _own_key(section, part)
+                if section.get(part) is None:
+                    section[part] = {}
+                    origins.setdefault(path, source)
+                elif isinstance(section[part], str):
+                    section[part] = {"name": section[part]}
+                elif not isinstance(section[part], dict):
+                    raise InputError(f"{source}: {key} cannot be set, since {path} has no keys. Set {path} whole.")
+                section = section[part]
+            section[_own_key(section, name)] = value
+            origins = {path: place for path, place in origins.items() if not path.startswith(f"{key}.")}
+            origins[key] = source
+        return replace(self, data=_copy(data, source), origins=origins)
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """Reads `a.b=value` arguments, the values as in a file. Of two for one key, the later wins."""
+    changes: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = (part.strip() for part in argument.partition("="))
+        if not key or not equals:
+            raise InputError(f"command line: '{argument}' is not a setting. Write key=value, as in algorithm.lr=1e-4.")
+        if not text:
+            raise InputError(f"command line: {key} has no value. Write {key}=VALUE without spaces, or {key}=null.")
+        if len(text) > MAX_SIZE:
+            raise InputError(f"command line: {key} {TOO_LARGE}")
+        changes.pop(key, None)
+        try:
+            changes[key] = read_yaml(text)[0]
+        except YamlError as error:
+            raise InputError(f"command line: {key}: {error.problem}") from None
+    return _copy(changes, "command line")
+
+
+def _own_key(section: dict[Any, Any], name: str) -> Any:
+    """A path is text, but the key that it means may be a number."""
+    return next((key for key in section if str(key) == name), name)
+
+
+def _copy(mapping: Any, source: str) -> dict[str, Any]:
+    """A copy that shares no container, with itself or with the original."""
+    if not isinstance(mapping, Mapping):
+        raise InputError(f"{source} must hold settings, a `key: value` on each line, such as `env: CartPole-v1`.")
+    size = 0
+
+    def copy(value: Any, depth: int) -> Any:
+        nonlocal size
+        size += max(len(value), 1) if isinstance(value, str | bytes) else 1
+        if size > MAX_SIZE:
+            raise InputError(f"{source} {TOO_LARGE}")
+        if not isinstance(value, Mapping) and type(value) not in (list, tuple):
+            return value.item() if isinstance(value, np.generic) else value
+        if depth > MAX_DEPTH:
+            raise InputError(f"{source} {TOO_DEEP}")
+        if isinstance(value, Mapping):
+            return {copy(key, depth + 1): copy(item, depth + 1) for key, item in value.items()}
+        return type(value)([copy(item, depth + 1) for item in value])
+
+    return copy(mapping, 1)

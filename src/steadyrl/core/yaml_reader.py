@@ -1,0 +1,208 @@
+"""Reads YAML or JSON as people type it, keeping each key's line, within limits on size and depth.
+
+Values are built from the parser's events, so that a limit stops the parse and no tag can construct an object.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from steadyrl.core.errors import InputError
+
+MAX_SIZE = 2**20
+MAX_DEPTH = 64
+TOO_LARGE = "is larger than the limit of 1 MB. Keep data in a file of its own, and give the env that file's path."
+TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+
+_CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
+# An env that got the text "no" or "None" would take it as true.
+SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+_WHOLE = re.compile(rf"[-+]?{_DIGITS}")
+_REAL = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[-+]?[0-9]+)?")
+_QUOTED = r"""(?<![^\s:,\[{])(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_TYPESET = re.compile(_QUOTED + r"|(?<![^\s:,\[{])(?:[“„]([^“„”\"\n]*)[”“]|‘([^‘’'\n]*)’)|([\xa0\u2009\u202f])")
+_MISSING_SPACE = re.compile(_QUOTED + r"|(\t|(?<=\w:)(?=[\[{]))")
+
+
+class YamlError(Exception):
+    def __init__(self, line: int, problem: str) -> None:
+        self.line, self.problem = line, problem
+
+
+def decode(raw: bytes, name: str) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) or b"\0" in raw[:2] or raw[:1] >= b"\xfe":
+        encodings = [json.detect_encoding(raw)]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            return raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{name} is not a text file. A config is YAML or JSON, saved as UTF-8.")
+
+
+def read_number(text: str) -> int | float | None:
+    text = text.lower().replace("−", "-")
+    if len(text) > 400:
+        return None
+    if _WHOLE.fullmatch(text):
+        return int(text)
+    if re.fullmatch(r"0x[0-9a-f]+|0o[0-7]+", text):
+        return int(text, 0)
+    if _REAL.fullmatch(text):
+        return float(text)
+    return float(text.replace(".", "")) if re.fullmatch(r"[-+]?\.inf|\.nan", text) else None
+
+
+def read_key(text: str) -> Any:
+    number = read_number(text)
+    return _CONSTANTS.get(text.lower(), text) if number is None else number
+
+
+def read_scalar(text: str) -> Any:
+    """What an unquoted word means."""
+    return None if text == "None" else SWITCH_WORDS.get(text.lower(), read_key(text))
+
+
+def read_yaml(text: str) -> tuple[Any, dict[str, int]]:
+    """The value, in which aliases still share objects, and the line of each dotted key."""
+    text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    text = _TYPESET.sub(_as_typed, text)
+    try:
+        return _Builder(text).document()
+    except YamlError:
+        # YAML forbids most tabs, and key:[1]. Each means one thing, unless a file indents with spaces as well.
+        mixed = re.search(r"^ *\t\s*?[^\s#]", text, re.M) and re.search(r"^\t* [ \t]*[^\s#]", text, re.M)
+        spaced = _MISSING_SPACE.sub(lambda match: match[0] if match[1] is None else "  ", text)
+        if spaced == text or (mixed and not text.lstrip().startswith("{")):
+            raise
+        return _Builder(spaced).document()
+
+
+def _as_typed(match: re.Match[str]) -> str:
+    """Undoes the quotes and spaces of a word processor, outside of properly quoted text."""
+    if match[1] is not None:
+        return f'"{match[1]}"'
+    if match[2] is not None:
+        return f"'{match[2]}'"
+    return " " if match[3] else match[0]
+
+
+class _Builder:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._lines: dict[str, int] = {}
+        self._size = 0
+
+    def document(self) -> tuple[Any, dict[str, int]]:
+        document = None
+        try:
+            for event in self._events:
+                if isinstance(event, events.DocumentStartEvent):
+                    value = self._value(next(self._events), "", 1)
+                    if document is not None and value is not None:
+                        raise YamlError(_line(event), "a second document starts here. Remove the '---' line.")
+                    document = document if value is None else value
+        except MarkedYAMLError as error:
+            raise self._explain(error) from None
+        except (YAMLError, ValueError, AssertionError) as error:
+            line = self._text.count("\n", 0, getattr(error, "position", 0)) + 1
+            raise YamlError(line, f"this is not YAML text ({str(error).splitlines()[0]}).") from None
+        return document, self._lines
+
+    def _value(self, event: Any, path: str, depth: int) -> Any:
+        size_before = self._size
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise YamlError(_line(event), f"*{event.anchor} names no complete value above it. If text, quote it.")
+            value, size = self._anchors[event.anchor]
+            self._size += size
+            if self._size > MAX_SIZE:
+                raise YamlError(_line(event), f"with its aliases expanded, the config {TOO_LARGE}")
+            return value
+        tag = str(event.tag or "").replace("tag:yaml.org,2002:", "!!")
+        if tag not in ("", "!!str", "!!int", "!!float", "!!bool", "!!null", "!!seq", "!!map"):
+            raise YamlError(_line(event), f"the tag {tag} is not read: a config holds plain values. Remove the tag.")
+        self._size += 1
+        if isinstance(event, events.ScalarEvent):
+            self._size += len(event.value)
+            is_text = tag == "!!str" or (event.style and not tag)
+            value = _join_surrogates(event.value) if is_text else read_scalar(event.value)
+        elif depth > MAX_DEPTH:
+            raise YamlError(_line(event), f"the config {TOO_DEEP}")
+        elif isinstance(event, events.SequenceStartEvent):
+            value = self._list(path, depth)
+        else:
+            value = self._mapping(path, depth, inline=bool(event.flow_style))
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._size - size_before
+        return value
+
+    def _list(self, path: str, depth: int) -> list[Any]:
+        items: list[Any] = []
+        while not isinstance(event := next(self._events), events.SequenceEndEvent):
+            self._lines[f"{path}{len(items)}"] = _line(event)
+            items.append(self._value(event, f"{path}{len(items)}.", depth + 1))
+        return items
+
+    def _mapping(self, path: str, depth: int, inline: bool) -> dict[Any, Any]:
+        own: dict[Any, Any] = {}
+        merged: dict[Any, Any] = {}
+        while not isinstance(event := next(self._events), events.MappingEndEvent):
+            line = _line(event)
+            if not isinstance(event, events.ScalarEvent):
+                raise YamlError(line, "a key must be a single word or number.")
+            name, value_event = _join_surrogates(event.value), next(self._events)
+            after_key = self._text[event.end_mark.index : value_event.start_mark.index]
+            if inline and ":" not in after_key:  # YAML takes {lr:3} as one key without a value
+                name, colon, rest = name.partition(":")
+                if not colon:
+                    raise YamlError(line, f"'{name}' has no value. Write key: value, and numbers without commas.")
+                value = read_yaml(rest)[0] if rest else self._value(value_event, path, depth + 1)
+            else:
+                value = self._value(value_event, f"{path}{name}.", depth + 1)
+            self._size += len(name)
+            key = name if event.style else read_key(name)
+            if key == "<<" and not event.style:
+                sources = value if isinstance(value, list) else [value]
+                if not all(isinstance(source, dict) for source in sources):
+                    raise YamlError(line, "<< merges only sections of keys.")
+                for source in sources:
+                    merged = source | merged
+            elif key in own:
+                first = self._lines.get(f"{path}{key}", line)
+                raise YamlError(line, f"{path}{key} is given twice, here and on line {first}. Remove one.")
+            else:
+                own[key], self._lines[f"{path}{key}"] = value, line
+        return merged | own
+
+    def _explain(self, error: MarkedYAMLError) -> YamlError:
+        context, lines = error.context or "", self._text.split("\n")
+        unclosed = any(words in context for words in ("flow", "quoted", "simple key"))
+        mark = (error.context_mark if unclosed else error.problem_mark) or error.problem_mark
+        number = min(mark.line if mark else 0, len(lines) - 1)
+        for near in (number, max(number - 1, 0)):
+            if match := re.match(r"\s*(\w+)(?::|\s*=\s*)([^\s:=][^:]*)$", lines[near]):
+                return YamlError(near + 1, f"a key needs a colon and a space. Write {match[1]}: {match[2][:40]}")
+        if re.match(r" *\t", lines[number]):
+            return YamlError(number + 1, "this line is indented with a tab, and others with spaces. Use spaces.")
+        remedy = "Check that each bracket and quote is closed." if unclosed else "Check the indentation and the colons."
+        return YamlError(number + 1, f"this is not valid YAML ({error.problem}). {remedy}")
+
+
+def _line(event: Any) -> int:
+    return event.start_mark.line + 1
+
+
+def _join_surrogates(text: str) -> str:
+    """JSON escapes a rare character as two halves."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
