@@ -1,0 +1,79 @@
+"""Writing that survives a kill or a power cut, and the version that every format carries."""
+
+import errno
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steadyrl.core.errors import InputError, RunError
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """A reader finds the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        write_synced(partial, content.encode() if isinstance(content, str) else content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes a rename last. Windows and some network file systems have no way to."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def explaining_disk_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space or lower checkpoint.keep" if is_full else "Make the folder writable"
+        raise RunError(
+            f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are whole. "
+            f"{remedy}, or move the run's folder, and then resume."
+        ) from error
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON that any parser reads: NaN and infinity become null."""
+    return json.dumps(_plain(value), allow_nan=False, indent=indent)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def refuse_newer(path: Path, version: int, known: int) -> None:
+    if version > known:
+        raise InputError(
+            f"{path} has format version {version}, and this steadyrl reads up to {known}. "
+            "Upgrade with: pip install --upgrade steadyrl"
+        )

@@ -1,0 +1,121 @@
+"""The run folder: what lies where, and who may write to it. It stores no path, so it can be moved."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.documents import to_yaml
+from steadyrl.core.errors import Damaged, InputError, suggestion
+from steadyrl.runs import lock
+from steadyrl.runs.checkpoints import Checkpoints
+from steadyrl.runs.files import explaining_disk_errors, refuse_newer, strict_json, write_atomically
+from steadyrl.runs.logs import Log
+
+FORMAT_VERSION = 1  # of the layout, the logs and the summary
+_MARKER = "run.json"
+
+
+class RunFolder:
+    """Made by `create` or `open`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()  # an env may change the working directory
+        self.config_path = self.path / "config.yaml"
+        self.summary_path = self.path / "summary.json"
+        self.policy_path = self.path / "policy"
+        self.best_policy_path = self.path / "policy-best"
+        self.code_path = self.path / "code"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.metrics = Log(self.path / "metrics.jsonl")
+        self.events = Log(self.path / "events.jsonl")
+        self._lock: lock.WriterLock | None = None
+
+    @staticmethod
+    def holds_run(path: str | os.PathLike[str]) -> bool:
+        return (Path(path).expanduser() / _MARKER).is_file()
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        """A new run, locked for writing."""
+        run = cls(path)
+        try:
+            if run.path.exists() and not run.path.is_dir():
+                raise InputError(f"{path} is a file, but a run needs a folder. Use another --out.")
+            if not cls.holds_run(path) and (taken := [own.name for own in run._contents() if own.exists()]):
+                raise InputError(f"{path} has {', '.join(taken)}, which a run would overwrite. Use another --out.")
+            run.path.mkdir(parents=True, exist_ok=True)
+            run._lock = lock.WriterLock(run.path)
+            if cls.holds_run(path):
+                raise InputError(f"{path} already holds a run. Continue it with --resume, or use another --out.")
+            write_atomically(run.path / _MARKER, strict_json({"format_version": FORMAT_VERSION}))
+        except OSError as error:
+            run.close()
+            raise InputError(f"{path} cannot be written: {error.strerror}. Use another --out.") from None
+        except InputError:
+            run.close()
+            raise
+        return run
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], write: bool = False) -> "RunFolder":
+        run = cls(path)
+        if not cls.holds_run(path):
+            raise InputError(f"{path} {_why_no_run(run.path)}")
+        try:
+            version = int(_read_json(run.path / _MARKER)["format_version"])
+        except (Damaged, KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is not a run: its {_MARKER} is damaged or belongs to another program.") from None
+        refuse_newer(run.path, version, FORMAT_VERSION)
+        if write:
+            try:
+                run._lock = lock.WriterLock(run.path)
+            except OSError as error:
+                raise InputError(f"{path} cannot be written: {error.strerror}. Copy the run elsewhere.") from None
+        return run
+
+    def write_config(self, data: Mapping[str, Any]) -> None:
+        with explaining_disk_errors(self.config_path):
+            write_atomically(self.config_path, to_yaml(data))
+
+    def write_summary(self, data: Mapping[str, Any]) -> None:
+        with explaining_disk_errors(self.summary_path):
+            write_atomically(self.summary_path, strict_json(data, indent=2) + "\n")
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty until one is written."""
+        return _read_json(self.summary_path) if self.summary_path.exists() else {}
+
+    def is_being_written(self) -> bool:
+        return lock.is_held(self.path)
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+
+    def _contents(self) -> list[Path]:
+        files = [self.config_path, self.summary_path, self.metrics.path, self.events.path]
+        return [*files, self.policy_path, self.best_policy_path, self.code_path, self.checkpoints.folder]
+
+
+def _why_no_run(path: Path) -> str:
+    if not path.exists():
+        return f"does not exist.{suggestion(path.name, _runs_in(path.parent))}"
+    if outer := next((parent for parent in path.parents if RunFolder.holds_run(parent)), None):
+        return f"is a part of a run. Give the run's folder: {outer}"
+    if inner := _runs_in(path):
+        return f"is not a run, but it holds some. Give one of them, such as {path / inner[-1]}"
+    return f"is not a run: it has no {_MARKER}. Give the folder that `steadyrl train` wrote."
+
+
+def _runs_in(folder: Path) -> list[str]:
+    return sorted(marker.parent.name for marker in folder.glob(f"*/{_MARKER}"))
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError:
+        raise Damaged(f"{path} is damaged: it is not JSON.") from None
