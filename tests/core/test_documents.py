@@ -43,6 +43,8 @@ SAVED = {
     "smart double quotes": CLEAN.replace("'ppo'", "“ppo”"),
     "smart single quotes": CLEAN.replace("'ppo'", "‘ppo’"),
     "no space in braces": CLEAN.replace("steps: ", "steps:"),
+    "markdown fence": f"```yaml\n{CLEAN}```\n",
+    "json with a comment": f"// a run\n{json.dumps(DATA)}",
     "document marks": f"---\n{CLEAN}---\n",
 }
 

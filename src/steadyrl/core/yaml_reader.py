@@ -27,6 +27,8 @@ _WHOLE = re.compile(rf"[-+]?{_DIGITS}")
 _REAL = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[-+]?[0-9]+)?")
 _QUOTED = r"""(?<![^\s:,\[{])(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
 _TYPESET = re.compile(_QUOTED + r"|(?<![^\s:,\[{])(?:[“„]([^“„”\"\n]*)[”“]|‘([^‘’'\n]*)’)|([\xa0\u2009\u202f])")
+# What comes along when a config is pasted from a web page, and JSON's unofficial comments.
+_FENCE_OR_COMMENT = re.compile(r"^(?:```\w* *|[ \t]*// .*)$", re.M)
 _MISSING_SPACE = re.compile(_QUOTED + r"|(\t|(?<=\w:)(?=[\[{]))")
 
 
@@ -37,7 +39,7 @@ class YamlError(Exception):
 
 def decode(raw: bytes, name: str) -> str:
     if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) or b"\0" in raw[:2] or raw[:1] >= b"\xfe":
-        encodings = [json.detect_encoding(raw)]
+        encodings: list[str] = [json.detect_encoding(raw)]
     else:
         encodings = ["utf-8-sig", "cp1252"]
     for encoding in encodings:
@@ -74,12 +76,12 @@ def read_scalar(text: str) -> Any:
 def read_yaml(text: str) -> tuple[Any, dict[str, int]]:
     """The value, in which aliases still share objects, and the line of each dotted key."""
     text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-    text = _TYPESET.sub(_as_typed, text)
+    text = _TYPESET.sub(_as_typed, _FENCE_OR_COMMENT.sub("", text))
     try:
         return _Builder(text).document()
     except YamlError:
         # YAML forbids most tabs, and key:[1]. Each means one thing, unless a file indents with spaces as well.
-        mixed = re.search(r"^ *\t\s*?[^\s#]", text, re.M) and re.search(r"^\t* [ \t]*[^\s#]", text, re.M)
+        mixed = re.search(r"^ *\t[ \t]*[^\s#]", text, re.M) and re.search(r"^\t* [ \t]*[^\s#]", text, re.M)
         spaced = _MISSING_SPACE.sub(lambda match: match[0] if match[1] is None else "  ", text)
         if spaced == text or (mixed and not text.lstrip().startswith("{")):
             raise

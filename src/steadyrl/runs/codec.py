@@ -54,7 +54,7 @@ def encode(state: Any, store: Callable[[Segment], str] | None) -> tuple[Any, dic
 
 def decode(tree: Any, arrays: Mapping[str, np.ndarray], fetch: Callable[[str, str], Segment] | None) -> Any:
     def get(key: str, dtype: str, shape: list[int]) -> np.ndarray:
-        return np.require(arrays[key].reshape(-1).view(dtype).reshape(shape), requirements="AW")
+        return np.require(arrays[key].reshape(-1).view(dtype).reshape(shape), requirements=["ALIGNED", "WRITEABLE"])
 
     def walk(node: Any) -> Any:
         match node:

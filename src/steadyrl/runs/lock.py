@@ -1,4 +1,7 @@
-"""One writer to a run. The operating system holds the lock, so it ends with its process, however that dies."""
+"""One writer to a run. The operating system holds the lock, so it ends with its process, however that dies.
+
+A forked child neither keeps the lock alive nor releases it: filelock sees to that.
+"""
 
 import os
 import socket
