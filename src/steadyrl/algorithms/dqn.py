@@ -1,0 +1,202 @@
+"""Deep Q-learning (Mnih et al., 2015), with each later improvement as a switch.
+
+Rainbow (Hessel et al., 2018) is all of them at once. Ape-X (Horgan et al., 2018) is DQN with an epsilon for each env,
+first priorities from the values acted on, and collection that overlaps learning.
+"""
+
+import math
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon_greedy, exploration_noise
+from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.experience import LiveValues
+from steadyrl.core.settings import Live, Scheduled
+from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.core.tree import Tree
+from steadyrl.learning.replay.feed import BEST_Q, Replay
+from steadyrl.learning.replay.transitions import ACTED_Q
+from steadyrl.nets.actions import DISCRETE
+from steadyrl.nets.algorithm import Decision, FeedContext, Loss
+from steadyrl.nets.distributions import masked
+from steadyrl.nets.encoders import default_convolutions
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Tensors
+from steadyrl.nets.q_network import QModelSettings, QNetwork
+
+
+class DQNSettings(OffPolicySettings):
+    double: bool = Field(True, description="The learner picks the next action, and the target network values it.")
+    dueling: bool = Field(True, description="Learn a state's value and each action's advantage apart.")
+    loss: Literal["huber", "squared"] = Field("huber", description="huber is linear in errors beyond 1.")
+    distributional: bool = Field(False, description="Learn the distribution of the return, not only its mean.")
+    atoms: int = Field(51, ge=2, le=1024, description="The number of returns that the distribution is over.")
+    support: tuple[float, float] = Field((-10.0, 10.0), description="The least and greatest discounted return.")
+    noisy: bool = Field(False, description="Explore through learned noise in the heads' weights.")
+    noise_scale: float = Field(0.5, gt=0, description="That noise's first size, before dividing by √inputs.")
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        unused = super().unused(spaces)
+        if self.distributional:
+            unused["loss"] = "algorithm.distributional is true"
+        else:
+            unused |= dict.fromkeys(("atoms", "support"), "algorithm.distributional is false")
+        return unused if self.noisy else unused | {"noise_scale": "algorithm.noisy is false"}
+
+    @model_validator(mode="after")
+    def _support_rises(self) -> "DQNSettings":
+        if self.support[0] >= self.support[1]:
+            raise SettingError("support", "must be the least return and then a greater one, such as [-10, 10].")
+        return self
+
+
+class DQN(OffPolicy):
+    Settings, Model = DQNSettings, QModelSettings
+    num_envs = 4
+    settings: DQNSettings
+    support: Tensor
+
+    def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: DQNSettings) -> None:
+        super().__init__(spaces, observations, model, settings)
+        if spaces.continuous or len(spaces.choices) != 1:
+            raise InputError(
+                f"{settings.name} needs one Discrete action, and the env's actions are {spaces.action}. "
+                f"Set algorithm.name to ppo{'' if spaces.choices else ' or sac'}."
+            )
+        self.model = QNetwork(
+            observations,
+            model,
+            spaces.choices[0],
+            atoms=settings.atoms if settings.distributional else 1,
+            dueling=settings.dueling,
+            noise_scale=settings.noise_scale if settings.noisy else None,
+        )
+        self.add_target("model")
+        self.register_buffer("support", torch.linspace(*settings.support, settings.atoms), persistent=False)
+        self.acting_noise = exploration_noise(spaces.choices[0]) | self.model.noise("weights")
+        self.learning_noise = self.model.noise("weights", "choice", "target")
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
+        if spaces.has_images:
+            algorithm = {"lr": 2.5e-4, "batch_size": 64, "updates_per_step": 1 / 16, "learning_starts": 10_000}
+            algorithm |= {"target_sync_every": 4000, "reward_clip": 1.0}
+            return {
+                "collect_steps": 64,
+                "algorithm": {**algorithm, "tau": 1.0, "n_step": 3, "grad_clip": 10.0, "replay": {"capacity": 200_000}}
+                | {"epsilon": [[10_000, 1.0], [100_000, 0.01]]},
+                "model": {"conv": default_convolutions(spaces), "hidden": [256], "activation": "relu"}
+                | {"layer_norm": True},
+                "observations": {"normalize": True, "normalize_until": 10_000},
+            }
+        algorithm = {"lr": 5e-4, "batch_size": 128, "updates_per_step": 0.25, "learning_starts": 1000, "n_step": 3}
+        algorithm |= {"tau": 1.0, "target_sync_every": 250, "grad_clip": 10.0}
+        return {
+            "collect_steps": 64,
+            "algorithm": {**algorithm, "epsilon": [[0, 1.0], [20_000, 0.05]]},
+            "model": {"hidden": [64, 64], "activation": "relu", "layer_norm": True},
+        }
+
+    def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
+        values, mask = self._values(self.model.forward(features, (noise or {}).get("weights"))), features.get(MASK)
+        best = masked(values, mask).argmax(-1, keepdim=True)
+        action = epsilon_greedy(best, mask, noise, live["epsilon"]) if noise else best
+        return Decision({DISCRETE: action}, self._notes(values, action, best), {})
+
+    def value(self, features: Tensors, memory: Tensors) -> Tensor:
+        return masked(self._values(self.model(features)), features.get(MASK)).amax(-1)
+
+    def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
+        with torch.no_grad():
+            after = self.observe(batch["next_obs"])
+            future = self.targets["model"].forward(after, noise.get("target"))
+            chooser = self.model.forward(after, noise.get("choice")) if self.settings.double else future
+            best = masked(self._values(chooser), after.get(MASK)).argmax(-1, keepdim=True)
+            future = _pick(future, best)
+            target = batch["reward"] + batch["discount"] * self._values(future)
+
+        taken = _pick(self.model.forward(self.observe(batch["obs"]), noise.get("weights")), batch["action"][DISCRETE])
+        q = self._values(taken)
+        error = (q - target).detach().abs()
+        if self.settings.distributional:
+            wanted = self._project(future.softmax(-1), batch["reward"], batch["discount"])
+            losses = -(wanted * taken.log_softmax(-1)).sum(-1)
+        elif self.settings.loss == "huber":
+            losses = torch.nn.functional.huber_loss(q, target, reduction="none")
+        else:
+            losses = (q - target).square()
+        statistics = {"q_mean": q.detach().mean(), "q_max": q.detach().amax(), "td_error": error.mean()}
+        return Loss(losses.dot(batch["weight"]), statistics, priority=losses if self.settings.distributional else error)
+
+    def _values(self, outputs: Tensor) -> Tensor:
+        return (outputs.softmax(-1) * self.support).sum(-1) if self.settings.distributional else outputs.squeeze(-1)
+
+    def _project(self, probabilities: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        """The distribution of reward + discount × return, on the atoms (Bellemare et al., 2017)."""
+        (least, greatest), last = self.settings.support, self.settings.atoms - 1
+        returns = reward[:, None] + discount[:, None] * self.support
+        position = ((returns - least) * (last / (greatest - least))).clamp(0, last)
+        # The upper share is the remainder, so mass that lands exactly on an atom is kept.
+        below = position.long().clamp(0, last - 1)
+        upper = probabilities * (position - below)
+        return torch.zeros_like(upper).scatter_add(1, below, probabilities - upper).scatter_add(1, below + 1, upper)
+
+    def _notes(self, values: Tensor, action: Tensor, best: Tensor) -> Tensors:
+        return {}
+
+
+def _pick(outputs: Tensor, action: Tensor) -> Tensor:
+    """[row, atom] of [row, action, atom]."""
+    return outputs.gather(1, action[:, :, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
+
+
+class Rainbow(DQN):
+    @classmethod
+    def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
+        config = super().defaults(spaces, collect_steps)
+        replay = config["algorithm"].get("replay", {}) | {"prioritized": True, "priority_exponent": 0.5}
+        config["algorithm"] |= {"distributional": True, "noisy": True, "epsilon": 0.0, "replay": replay}
+        if not spaces.has_images:
+            config["algorithm"]["support"] = [-100.0, 100.0]  # rewards within ±1, at the default discount
+        return config
+
+
+class ApeXSettings(DQNSettings):
+    epsilon: Annotated[Scheduled, Live(least=0, most=1)] = Field(
+        0.4, description="The first env's chance of a random action."
+    )
+    epsilon_spread: Annotated[Scheduled, Live(least=0)] = Field(
+        7.0, description="Env i of N explores with epsilon ^ (1 + this × i / (N - 1))."
+    )
+
+
+class ApeX(DQN):
+    Settings = ApeXSettings
+    num_envs = 16
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
+        config = super().defaults(spaces, collect_steps)
+        replay = config["algorithm"].get("replay", {}) | {"prioritized": True}
+        config["algorithm"] |= {"epsilon": 0.4, "replay": replay}
+        return config | {"policy_lag": 1}
+
+    def feed(self, context: FeedContext) -> Replay:
+        ranked = self.settings.replay.prioritized
+        return Replay(self.spaces, self.frame_stack, self.settings, context, actor_priorities=ranked)
+
+    def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
+        rungs = np.arange(num_envs) / (num_envs - 1) if num_envs > 1 else np.array([0.5])
+        epsilon = super().acting_settings(live, step, num_envs)["epsilon"]
+        return {"epsilon": (epsilon ** (1 + live["epsilon_spread"] * rungs)).astype(np.float32)}
+
+    def scored_envs(self, num_envs: int) -> range:
+        """The third that explores least."""
+        return range(num_envs - math.ceil(num_envs / 3), num_envs)
+
+    def _notes(self, values: Tensor, action: Tensor, best: Tensor) -> Tensors:
+        return {ACTED_Q: values.gather(1, action).squeeze(1), BEST_Q: values.gather(1, best).squeeze(1)}

@@ -1,0 +1,87 @@
+"""What DQN and SAC share: replay, the ratio of learning to data, target syncs and random exploration.
+
+`loss` gets a batch of `batch_size` rows, and must return each row's error as `Loss.priority`:
+
+    obs, next_obs   raw, by key, with frames stacked and the mask if there is one. `next_obs` is m ≤ n_step turns later
+    action          `discrete` [row, component] or `continuous` [row, component], as `act` gave it
+    reward          Σ γ^k r_k over those m turns, each reward clipped first if `reward_clip` is set
+    discount        γ^m, or 0 after a termination. The target is reward + discount × value(next_obs)
+    weight          1 / batch_size, times the importance weight. A loss is `errors.dot(weight)`
+    target_mix      read by the update, which moves every network made by `add_target`
+
+A `next_obs` that ends an episode may have a mask with no legal action.
+"""
+
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from steadyrl.core.errors import SettingError
+from steadyrl.core.experience import LiveValues
+from steadyrl.core.settings import Live, Scheduled, value_at
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.streams import NoiseSpec
+from steadyrl.core.tree import Tree
+from steadyrl.learning.replay.feed import FeedSettings, Replay, check_memory
+from steadyrl.nets.algorithm import Algorithm, FeedContext
+from steadyrl.nets.distributions import masked
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Tensors
+
+
+class OffPolicySettings(FeedSettings):
+    epsilon: Annotated[Scheduled, Live(least=0, most=1)] = Field(0.0, description="The chance of a random action.")
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        keys = () if self.replay.prioritized else ("priority_exponent", "priority_floor", "importance_exponent")
+        return {f"replay.{key}": "algorithm.replay.prioritized is false" for key in keys}
+
+
+class OffPolicy(Algorithm):
+    """`act` gets `live["epsilon"]` [row], the chance of a random action, which is 1 until learning starts."""
+
+    settings: OffPolicySettings
+
+    def check(self, most_transitions: int) -> None:
+        capacity, least = self.settings.replay.capacity, max(self.settings.batch_size, most_transitions)
+        if capacity < least:
+            raise SettingError(
+                "algorithm.replay.capacity",
+                f"is {capacity:,}, less than one batch or one collection. Raise it to {least:,} or more.",
+            )
+        check_memory(self.spaces, self.settings.replay)
+
+    def feed(self, context: FeedContext) -> Replay:
+        return Replay(self.spaces, self.frame_stack, self.settings, context)
+
+    def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
+        epsilon = 1.0 if step < self.settings.learning_starts else live["epsilon"]
+        return {"epsilon": np.full(num_envs, epsilon, np.float32)}
+
+    def summary(self) -> str:
+        settings = self.settings
+        ratio = value_at(settings.updates_per_step, settings.learning_starts)
+        clipping = f", on rewards clipped to ±{settings.reward_clip:g}" if settings.reward_clip else ""
+        return (
+            f"{ratio:g} updates per step × batch {settings.batch_size} = {ratio * settings.batch_size:g} samples "
+            f"trained per step, from step {settings.learning_starts:,}{clipping}"
+        )
+
+    @property
+    def frame_stack(self) -> int:
+        observations: Preprocessor = self.normalizers["observations"]  # type: ignore[assignment]
+        return observations.settings.frame_stack
+
+
+def exploration_noise(choices: int) -> NoiseSpec:
+    """What `epsilon_greedy` needs, for one discrete component."""
+    return {"explore": ("uniform", (1 + choices,))}
+
+
+def epsilon_greedy(action: Tensor, mask: Tensor | None, noise: Tensors, epsilon: Tensor) -> Tensor:
+    """`action` [row, 1], or with chance `epsilon` any legal one."""
+    coin, lots = noise["explore"][:, :1], noise["explore"][:, 1:]
+    return torch.where(coin < epsilon[:, None], masked(lots, mask).argmax(-1, keepdim=True), action)

@@ -1,0 +1,190 @@
+"""The off-policy feed. Updates and target syncs are owed by the count of steps, never by who is ready."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import psutil
+from pydantic import Field
+
+from steadyrl.core.envs import TERMINATED
+from steadyrl.core.errors import SettingError
+from steadyrl.core.experience import LiveValues, Rollout
+from steadyrl.core.settings import Live, Scheduled, Settings
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.tree import State, Tree
+from steadyrl.learning.replay.samplers import Prioritized, Uniform
+from steadyrl.learning.replay.transitions import ACTED_Q, Transitions, bytes_needed, example_row
+from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
+
+BEST_Q = "best_q"  # an actor's own estimate for the best action
+
+_ROUNDING = 1e-9  # so that ten steps at 0.1 owe an update
+_PRIORITY_BYTES = 5
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class ReplaySettings(Settings):
+    """What is kept to learn from, and how it is drawn."""
+
+    capacity: int = Field(1_000_000, ge=2, description="Transitions kept. Each episode's start takes a place too.")
+    prioritized: bool = Field(False, description="Draw transitions with large errors more often.")
+    priority_exponent: float = Field(0.6, ge=0, le=2, description="0 draws evenly, 1 in proportion to the error.")
+    priority_floor: float = Field(1e-6, ge=1e-12, description="Added to each error, so that all can be drawn.")
+    importance_exponent: Annotated[Scheduled, Live(least=0, most=1)] = Field(
+        ((0, 0.4), (1_000_000, 1.0)), description="How much of the bias of priorities is weighted away; 1 is all."
+    )
+    save: bool = Field(True, description="Keep replay in checkpoints. Without it, a resume is not exact.")
+
+
+class FeedSettings(AlgorithmSettings):
+    """The keys that the feed reads."""
+
+    batch_size: int = Field(256, ge=1, le=1 << 20, description="Transitions in each update.")
+    updates_per_step: Annotated[Scheduled, Live(least=0)] = Field(
+        1.0, description="Updates for each env step, whatever the number of envs and workers. It may be a fraction."
+    )
+    learning_starts: int = Field(1000, ge=0, description="Steps of random actions before the first update.")
+    n_step: int = Field(1, ge=1, le=1000, description="Rewards summed before a target bootstraps.")
+    tau: Annotated[Scheduled, Live(least=0, most=1)] = Field(
+        0.005, description="How far a sync moves the target networks; 1 copies."
+    )
+    target_sync_every: Annotated[Scheduled, Live(least=0, whole=True)] = Field(
+        0, description="Env steps between syncs of the target networks; 0 is after every update."
+    )
+    reward_clip: float | None = Field(None, gt=0, description="Learn from rewards clipped to ± this; null is off.")
+    bootstrap_terminations: bool = Field(False, description="Treat true ends like time limits, and bootstrap there.")
+    replay: ReplaySettings = ReplaySettings()
+
+
+def check_memory(spaces: Spaces, settings: ReplaySettings) -> None:
+    needed = bytes_needed(example_row(spaces, with_q=False), settings.capacity)
+    needed += settings.prioritized * settings.capacity * _PRIORITY_BYTES
+    present = psutil.virtual_memory().total
+    for limit in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            present = min(present, int(Path(limit).read_text()))
+    if needed > present:
+        raise SettingError(
+            "algorithm.replay.capacity",
+            f"is {settings.capacity:,}, which needs {needed / 1e9:,.1f} GB when full, and this machine has "
+            f"{present / 1e9:,.1f} GB. Lower it to {settings.capacity * present // needed // 2:,}, which takes half "
+            "of that, or make the observations smaller.",
+        )
+
+
+class Replay:
+    """With `actor_priorities`, rollouts carry the extras `ACTED_Q` and `BEST_Q`, which give first priorities."""
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        frame_stack: int,
+        settings: FeedSettings,
+        context: FeedContext,
+        *,
+        actor_priorities: bool = False,
+    ) -> None:
+        self._settings, self._actor_priorities, replay = settings, actor_priorities, settings.replay
+        example = example_row(spaces, with_q=actor_priorities)
+        self._transitions = Transitions(example, replay.capacity, context.slots, frame_stack)
+        common = (self._transitions, context.generator, settings.batch_size)
+        self._sampler = (
+            Prioritized(*common, replay.priority_exponent, replay.priority_floor)
+            if replay.prioritized
+            else Uniform(*common)
+        )
+        self._wait = settings.learning_starts  # steps still to collect before learning
+        self._owed = 0.0
+        self._synced: int | None = None  # the step up to which syncs are done
+        self._drawn = np.zeros(0, np.int64)
+        self._counted = 0.0
+
+    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Tree]:
+        settings, transitions, self._counted = self._settings, self._transitions, 0.0
+        if rollout is not None and len(rollout.slot):
+            numbers, places = transitions.add(rollout)
+            self._sampler.admit(places)
+            if self._actor_priorities:
+                self._rank_by_acted_values(rollout, numbers, live["gamma"])
+        earning = steps[self._wait :]
+        self._wait -= len(steps) - len(earning)
+        if not earning or not self._has_transitions():
+            return
+        self._synced = earning.start if self._synced is None else self._synced
+        self._owed += live["updates_per_step"] * len(earning)
+        count = int(self._owed + _ROUNDING)
+        self._owed -= count
+        self._counted = count / len(steps)
+        for update in range(1, count + 1):
+            self._drawn, weight = self._sampler.draw(live["replay.importance_exponent"])
+            batch = transitions.gather(
+                self._drawn, settings.n_step, live["gamma"], settings.reward_clip, settings.bootstrap_terminations
+            )
+            # Updates stand at even steps through the phase, so that its length does not move the syncs.
+            mix = self._sync(earning.start + len(earning) * update // count, live)
+            batch["weight"], batch["target_mix"] = weight, np.array(mix, np.float32)
+            yield batch
+
+    def feedback(self, outputs: Tree) -> None:
+        if outputs["finite"]:
+            self._sampler.rank(self._drawn, outputs["priority"])
+
+    def skip(self) -> None:
+        self._transitions.break_off()
+
+    def statistics(self) -> dict[str, float]:
+        return {
+            "counted_updates_per_step": self._counted,
+            "counted_samples_per_step": self._counted * self._settings.batch_size,
+            "replay_size_max": len(self._transitions.ring),
+        }
+
+    def state(self) -> State:
+        saved = self._settings.replay.save
+        return {
+            "transitions": self._transitions.state(with_rows=saved),
+            "sampler": self._sampler.state() if saved else {},
+            "wait": self._wait,
+            "owed": self._owed,
+            "synced": self._synced,
+        }
+
+    def restore(self, state: State) -> list[str]:
+        self._wait, self._owed, self._synced = state["wait"], state["owed"], state["synced"]
+        lost = self._transitions.restore(state["transitions"])
+        self._sampler.restore(state["sampler"])
+        if lost:
+            self._wait, self._synced = self._settings.learning_starts, None
+        return [f"{what} It refills for {self._wait:,} steps before learning goes on." for what in lost]
+
+    def _has_transitions(self) -> bool:
+        ring, usable = self._transitions.ring, self._transitions.usable
+        return bool(usable[(ring.count - 1) % ring.capacity] or usable[usable.argmax()])
+
+    def _sync(self, step: int, live: LiveValues) -> float:
+        """How far the targets move for the syncs that fall due by `step`."""
+        every = round(live["target_sync_every"])
+        due = step // every - (self._synced or 0) // every if every else 1
+        self._synced = step
+        return 1 - (1 - live["tau"]) ** due
+
+    def _rank_by_acted_values(self, rollout: Rollout, numbers: np.ndarray, gamma: float) -> None:
+        """A window's error is known once its last row has been acted on, or has ended the episode."""
+        settings, transitions, ring = self._settings, self._transitions, self._transitions.ring
+        ended = (rollout.end == TERMINATED) & (not settings.bootstrap_terminations)
+        known = ((rollout.acted | ended) & (numbers >= ring.first)).nonzero()[0]
+        ended, places = ended.take(known), numbers.take(known) % ring.capacity
+        target = np.where(ended, 0, rollout.extras[BEST_Q].take(known))
+        any_ended, held = ended.any(), True
+        for length in range(1, settings.n_step + 1):
+            held = held & transitions.usable.take(places)
+            target = transitions.rewards(places, settings.reward_clip) + gamma * target
+            if length == settings.n_step or any_ended:
+                whole = held if length == settings.n_step else held & ended
+                errors = target - ring.columns[ACTED_Q].take(places)
+                whole = whole & np.isfinite(errors)
+                self._sampler.rank(places[whole], errors[whole])
+            places = transitions.previous.take(places)

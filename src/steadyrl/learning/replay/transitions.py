@@ -1,0 +1,162 @@
+"""Transitions of any length, and stacks of any depth, from observations that are each stored once.
+
+A row holds an observation, the action and reward that led to it, and how many rows back the observation before it
+lies. So a row is complete when it is written, and never changes. A transition goes by the place of the row it leads to.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from steadyrl.core.envs import ONGOING, TERMINATED
+from steadyrl.core.errors import Damaged
+from steadyrl.core.experience import Rollout
+from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.core.tree import State, Tree, section, under
+from steadyrl.learning.replay.ring import Ring, row_bytes
+from steadyrl.nets.actions import CONTINUOUS, DISCRETE
+
+ACTED_Q = "q"  # an actor's own estimate for the action that it took
+
+# A slot's tail is the number of the row with which its next rollout begins, or one of these.
+_BETWEEN_EPISODES, _UNKNOWN = -1, -2
+_OUT_OF_REACH = 1 << 40
+_LINK_BYTES = 17
+
+
+def example_row(spaces: Spaces, *, with_q: bool) -> Tree:
+    action = {DISCRETE: np.zeros((1, len(spaces.choices)), np.int64)}
+    action[CONTINUOUS] = np.zeros((1, spaces.continuous), np.float32)
+    row = under("obs", spaces.blank_observations(1)) | {f"action/{kind}": a for kind, a in action.items() if a.size}
+    row |= {"reward": np.zeros(1, np.float32), "goes_on": np.zeros(1, bool), "back": np.zeros(1, np.int64)}
+    return row | ({ACTED_Q: np.zeros(1, np.float32)} if with_q else {})
+
+
+def bytes_needed(example: Tree, capacity: int) -> int:
+    return capacity * (row_bytes(example) + _LINK_BYTES)
+
+
+class Transitions:
+    def __init__(self, example: Tree, capacity: int, slots: int, frame_stack: int) -> None:
+        self.ring, self._frame_stack = Ring(example, capacity), frame_stack
+        columns = self.ring.columns
+        self._obs, self._actions = section("obs", columns), section("action", columns)
+        self.reward, self.goes_on, self._back = columns["reward"], columns["goes_on"], columns["back"]
+        self._tails = np.full(slots, _BETWEEN_EPISODES)
+        # The rest follows from the rows.
+        self.usable = np.zeros(capacity + 1, bool)  # a transition leads here, and all of its frames are still held
+        self.previous = np.zeros(capacity + 1, np.int64)  # the blank place where there is none
+        self.previous[self.ring.blank] = self.ring.blank
+        self._next = np.zeros(capacity + 1, np.int64)  # the place itself where there is none
+
+    def add(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the number that each of the rollout's rows has, and the places where `usable` was written."""
+        slot, tails = rollout.slot, self._tails.take(rollout.slot)
+        tails[1:][slot[1:] == slot[:-1]] = _BETWEEN_EPISODES  # only a slot's first row can repeat its tail
+        is_new = tails < 0
+        numbers = np.where(is_new, is_new.cumsum() + (self.ring.count - 1), tails)
+        self._tails[slot] = np.where(rollout.end == ONGOING, numbers, _BETWEEN_EPISODES)
+
+        new = is_new.nonzero()[0]
+        before = new - 1
+        back = (numbers.take(new) - numbers.take(before)) * rollout.acted.take(before)
+        if self._frame_stack > 1:
+            back[tails.take(new) == _UNKNOWN] = _OUT_OF_REACH
+        rows = {"back": back, "reward": rollout.reward.take(before), "goes_on": rollout.end.take(new) != TERMINATED}
+        for key in self._obs:
+            rows[f"obs/{key}"] = rollout.obs[key].take(new, 0)
+        for kind in self._actions:
+            rows[f"action/{kind}"] = rollout.action[kind].take(before, 0)
+        if ACTED_Q in self.ring.columns:
+            rows[ACTED_Q] = rollout.extras[ACTED_Q].take(before)
+        return numbers, self._append(rows)
+
+    def break_off(self) -> None:
+        """The next rollout does not continue the last."""
+        self._tails[:] = _UNKNOWN
+
+    def gather(self, places: np.ndarray, n_step: int, gamma: float, reward_clip: float | None, endless: bool) -> Tree:
+        """Windows stop early at an episode's end and at the newest row, and are discounted by the steps they have."""
+        reward, last = self.rewards(places, reward_clip), places
+        discount = np.full(len(places), gamma, np.float32)
+        for _ in range(n_step - 1):
+            onward = self._next.take(last)
+            moved, last = onward != last, onward
+            reward += self.rewards(last, reward_clip) * discount * moved
+            np.multiply(discount, gamma, discount, where=moved)
+        batch = {"reward": reward, "discount": discount if endless else discount * self.goes_on.take(last)}
+        for kind, column in self._actions.items():
+            batch[f"action/{kind}"] = column.take(places, 0)
+        for name, newest in (("obs", self.previous.take(places)), ("next_obs", last)):
+            frames = self._stack(newest) if self._frame_stack > 1 else newest
+            for key, column in self._obs.items():
+                batch[f"{name}/{key}"] = column.take(newest if key == MASK else frames, 0)
+        return batch
+
+    def rewards(self, places: np.ndarray, clip: float | None) -> np.ndarray:
+        rewards = self.reward.take(places)
+        return rewards if clip is None else np.minimum(np.maximum(rewards, -clip), clip)
+
+    def state(self, *, with_rows: bool) -> State:
+        ring = self.ring
+        segments = ring.segments() if with_rows else []
+        cuts = list(ring.cuts) if with_rows else [ring.count]
+        return {"first": ring.first, "cuts": cuts, "segments": segments, "tails": self._tails.copy()}
+
+    def restore(self, state: State) -> list[str]:
+        """Into an empty ring. Returns what was lost; the rows that came after it are kept."""
+        ring, cuts = self.ring, list(state["cuts"])
+        ring.first = ring.count = max(state["first"], cuts[0])
+        lost = ["Replay was left out of the checkpoint."] if cuts[0] > state["first"] else []
+        for stop, segment in zip(cuts[1:], state["segments"]):
+            try:
+                rows = segment.read()
+                if _layout(rows) != _layout(ring.columns):
+                    raise Damaged("it was stored under other settings.")
+            except Damaged as error:
+                lost = [f"Replay lost its oldest {stop - state['first']:,} rows: {error}"]
+                self.usable[ring.places(ring.first, ring.count)] = False
+                ring.first = ring.count = stop
+                continue
+            self._append({key: column[ring.count - stop :] for key, column in rows.items()})
+        ring.cuts = cuts
+        if len(state["tails"]) == len(self._tails):
+            self._tails[:] = state["tails"]
+        else:
+            self.break_off()
+        return lost
+
+    def _append(self, rows: Tree) -> np.ndarray:
+        ring, size = self.ring, len(rows["back"])
+        overwritten = min(ring.count, ring.count + size - ring.capacity)
+        orphans = list(self._orphan(ring.places(ring.first, overwritten))) if overwritten > ring.first else []
+        places = ring.append(rows, size)
+        back = self._back.take(places)
+        earlier = np.arange(ring.count - len(places), ring.count) - back
+        linked = (back > 0) & (earlier >= ring.first)
+        previous = np.where(linked, earlier % ring.capacity, ring.blank)
+        self.previous[places], self._next[places] = previous, places
+        self._next[previous] = places
+        for _ in range(self._frame_stack - 1):
+            earlier -= self._back.take(earlier % ring.capacity)
+            linked &= earlier >= ring.first
+        self.usable[places] = linked
+        return np.concatenate([*orphans, places]) if orphans else places
+
+    def _orphan(self, places: np.ndarray) -> Iterator[np.ndarray]:
+        """Rules out the transitions that need the frames at `places`."""
+        for _ in range(self._frame_stack):
+            places = self._next.take(places)
+            self.usable[places] = False
+            yield places
+
+    def _stack(self, newest: np.ndarray) -> np.ndarray:
+        frames = np.empty((len(newest), self._frame_stack), np.int64)
+        for frame in reversed(range(self._frame_stack)):
+            frames[:, frame] = newest
+            newest = self.previous.take(newest)
+        return frames
+
+
+def _layout(rows: Tree) -> dict[str, tuple]:
+    return {key: (column.shape[1:], column.dtype) for key, column in rows.items()}
