@@ -1,0 +1,62 @@
+"""Starts each measurement in a process of its own, and builds the venv that the peers run in."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+
+class Failed(Exception):
+    """A measurement's process that failed, with the end of its output."""
+
+
+def peers_python() -> Path:
+    """The venv that STEADYRL_PEERS names, as it is; or else .venv-peers, built when peers.txt has changed."""
+    if given := os.environ.get("STEADYRL_PEERS"):
+        return Path(given).absolute() / "bin" / "python"
+    venv, wanted = HERE.parent / ".venv-peers", HERE / "peers.txt"
+    python, installed = venv / "bin" / "python", venv / "peers.txt"
+    if not installed.exists() or installed.read_text() != wanted.read_text():
+        print(f"Installing the peers in {venv}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        constraints = HERE.parent / "constraints.txt"
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "-c", constraints, "-r", wanted], check=True)
+        shutil.copy(wanted, installed)
+    return python
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def run(command: list[object], folder: Path, cache: Path, threads: int | None = None) -> None:
+    """Runs in `folder`. Whatever is compiled goes to `cache`, so that an empty one is truly cold."""
+    environment = os.environ | _loopback_only(folder) | {"STEADYRL_CACHE": str(cache), "TMPDIR": str(cache)}
+    environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
+    environment["JAX_PLATFORMS"] = "cpu"
+    if threads:  # the last is XLA's
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), str(threads))
+    log = folder / "output.log"
+    with log.open("w") as output:
+        process = subprocess.run(list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=output)
+    if process.returncode:
+        raise Failed(log.read_text(errors="replace")[-2000:])
+
+
+def _loopback_only(home: Path) -> dict[str, str]:
+    """Ray's defaults route to a public DNS server, ask cloud metadata services who hosts it, and report usage."""
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")  # with this in HOME it asks no cloud
+    return {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    }
