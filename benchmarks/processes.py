@@ -41,6 +41,7 @@ def run(command: list[object], folder: Path, cache: Path, threads: int | None = 
     """Runs in `folder`. Whatever is compiled goes to `cache`, so that an empty one is truly cold."""
     environment = os.environ | _loopback_only(folder) | {"STEADYRL_CACHE": str(cache), "TMPDIR": str(cache)}
     environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or a venv without bytecode would start several times slower
     environment["JAX_PLATFORMS"] = "cpu"
     if threads:  # the last is XLA's
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), str(threads))

@@ -119,7 +119,7 @@ WORKS = {
         collect_steps=1024,
         chunk_steps=1024,
         algorithm=PPO | {"lr": 2.5e-4, "epochs": 4, "minibatch_size": 256, "clip": 0.1, "entropy_coef": 0.01},
-        model=NATURE,  # shared by policy and value, on four frames of 84×84
+        model=NATURE | {"shared": True},  # on four frames of 84×84
         gains_from_threads=True,
         peers=("sb3",),
         variants=(Variant("compiled", {"sb3": 2}), Variant("bf16", {"sb3": 4}, precision="bf16")),
