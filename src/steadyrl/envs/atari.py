@@ -1,0 +1,133 @@
+"""Atari games with the standard preprocessing (Mnih et al., 2015), straight from the emulator.
+
+An episode is a whole game and rewards are the game's own. Frames are single: the actor and replay stack them.
+All randomness, sticky actions too, is drawn here: a seed needs no reload of the ROM, and a state restores exactly.
+"""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from steadyrl.core.errors import SettingError, import_extra
+
+_NOOP, _FIRE = 0, 1
+
+
+def make_atari(
+    env_id: str,
+    /,
+    *,
+    frame_size: int = 84,
+    frame_skip: int = 4,
+    noop_max: int = 30,
+    fire_to_start: bool = True,
+    repeat_action_probability: float | None = None,
+    full_action_space: bool = False,
+    mode: int | None = None,
+    difficulty: int | None = None,
+    render_mode: str | None = None,
+) -> "Atari":
+    """The id names the game and how sticky its actions are. Everything else is the same for every id."""
+    ale_py = import_extra("ale_py", "atari", env_id)
+    registered = gymnasium.spec(env_id).kwargs
+    sticky = registered["repeat_action_probability"] if repeat_action_probability is None else repeat_action_probability
+    _check("frame_size", frame_size, 8, 160)
+    _check("frame_skip", frame_skip, 1, 60)
+    _check("noop_max", noop_max, 0, 1000)
+    _check("repeat_action_probability", sticky, 0.0, 1.0)
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    ale = ale_py.ALEInterface()
+    ale.setInt("random_seed", 0)
+    ale.setFloat("repeat_action_probability", 0.0)
+    ale.setInt("max_num_frames_per_episode", registered["max_num_frames_per_episode"])
+    ale.loadROM(ale_py.roms.get_rom_path(registered["game"]))
+    variants = [("mode", mode, ale.getAvailableModes(), ale.setMode)]
+    variants.append(("difficulty", difficulty, ale.getAvailableDifficulties(), ale.setDifficulty))
+    for key, value, available, choose in variants:
+        if value is not None:
+            if not isinstance(value, int) or value not in available:
+                raise SettingError(f"env_config.{key}", f"is {value!r}, but {env_id} has only {list(available)}.")
+            choose(value)
+    ale.reset_game()
+    actions = list(ale.getLegalActionSet() if full_action_space else ale.getMinimalActionSet())
+    fires = fire_to_start and ale_py.Action.FIRE in ale.getMinimalActionSet()
+    return Atari(ale, actions, frame_size, frame_skip, noop_max, fires, sticky, render_mode)
+
+
+class Atari(gymnasium.Env):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
+
+    def __init__(
+        self,
+        ale: Any,
+        actions: list[Any],
+        size: int,
+        skip: int,
+        noop_max: int,
+        fires: bool,
+        sticky: float,
+        render_mode: str | None,
+    ) -> None:
+        self._cv2 = import_extra("cv2", "atari", "Atari")
+        self._ale, self._start = ale, ale.cloneState(include_rng=True)
+        self._buttons = {int(button.value): button for button in ale.getLegalActionSet()}
+        self._actions = [int(button.value) for button in actions]
+        self._size, self._skip, self._noop_max, self._fires, self._sticky = size, skip, noop_max, fires, sticky
+        self._screens = np.zeros((2, *ale.getScreenDims()), np.uint8)
+        self._held = _NOOP
+        self.observation_space = gymnasium.spaces.Box(0, 255, (size, size), np.uint8)
+        self.action_space = gymnasium.spaces.Discrete(len(actions))
+        self.render_mode = render_mode
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._ale.restoreState(self._start)
+        self._held = _NOOP
+        # A restored emulator still shows its old screen, so it always runs for two frames.
+        self._play(_NOOP, 2 + int(self.np_random.integers(max(1, self._noop_max - 1))))
+        if self._fires:
+            self._play(_FIRE, self._skip)
+        return self._observation(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        ale = self._ale
+        lives = ale.lives()
+        reward = self._play(self._actions[action], self._skip)
+        if self._fires and 0 < ale.lives() < lives:
+            reward += self._play(_FIRE, self._skip)
+        return self._observation(), float(reward), ale.game_over(with_truncation=False), ale.game_truncated(), {}
+
+    def render(self) -> Any:
+        return self._ale.getScreenRGB()
+
+    def get_state(self) -> dict[str, Any]:
+        emulator = self._ale.cloneState(include_rng=False).serialize()
+        return {"emulator": emulator, "held": self._held, "generator": self.np_random.bit_generator.state}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._ale.restoreState(type(self._start)(state["emulator"]))
+        self._held, self.np_random.bit_generator.state = state["held"], state["generator"]
+
+    def _play(self, action: int, frames: int) -> int:
+        """Keeps the last two screens, since many games draw a sprite on only every other one."""
+        ale, reward = self._ale, 0
+        for left in reversed(range(frames)):
+            if not self._sticky or self.np_random.random() >= self._sticky:
+                self._held = action
+            reward += ale.act(self._buttons[self._held])
+            if left < 2:
+                ale.getScreenGrayscale(self._screens[left])
+        return reward
+
+    def _observation(self) -> np.ndarray:
+        screen = np.maximum(*self._screens) if self._skip > 1 else self._screens[0]
+        return self._cv2.resize(screen, (self._size, self._size), interpolation=self._cv2.INTER_AREA)
+
+
+def _check(key: str, value: Any, least: float, most: float) -> None:
+    whole = isinstance(least, int)
+    if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not least <= value <= most:
+        kind = "a whole number" if whole else "a number"
+        raise SettingError(f"env_config.{key}", f"is {value!r}. Make it {kind} from {least:g} to {most:g}.")
