@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from steadyrl.core.errors import InputError, suggestion
-from steadyrl.workers.base import Pool, Resources, Worker, WorkerDied, WorkerError, WorkerTimeout
+from steadyrl.workers.base import NoRoom, Pool, Resources, Worker, WorkerDied, WorkerError, WorkerTimeout
 from steadyrl.workers.inline import InlinePool
 from steadyrl.workers.process import ProcessPool
 from steadyrl.workers.system import usable_cpus
 
 __all__ = [
     "BackendName",
+    "NoRoom",
     "Pool",
     "Resources",
     "Worker",
@@ -30,12 +31,23 @@ def open_pool(
     preload: Sequence[str] = (),
     resources: Resources | None = None,
     address: str | None = None,
+    patience: float = 120.0,
 ) -> Pool:
-    """`preload` names modules to import once for all processes. `address` is that of a Ray cluster to join."""
+    """`preload` names modules to import once for all processes.
+
+    `address` is that of a Ray cluster to join, and `patience` the seconds to wait for it to find or make room.
+    """
     resources = resources or Resources()
     if backend == "inline":
         return InlinePool()
     if backend == "process":
         return ProcessPool(preload, resources)
+    if backend == "ray":
+        from steadyrl.workers.ray_cluster import connect
+
+        is_own = connect(address)
+        from steadyrl.workers.ray_pool import RayPool
+
+        return RayPool(resources, is_own, patience)
     known = ("inline", "process", "ray")
     raise InputError(f"There is no back end {backend!r}.{suggestion(str(backend), known)} Use process or ray.")

@@ -35,6 +35,10 @@ class WorkerDied(RunError):
         return f"{self.worker} {self.how}.{ending}"
 
 
+class NoRoom(RunError):
+    """The cluster cannot give a worker its resources. That worker has been ended; the others go on."""
+
+
 class WorkerTimeout(RunError):
     """No answer came in time. The call goes on: ask for its result again, or kill the worker."""
 
@@ -116,6 +120,10 @@ class Pool(ABC):
     def wait(self, workers: Sequence[Worker], timeout: float | None = None) -> list[Worker]:
         """Those of `workers` whose result() would not wait, as soon as there is one. Empty after `timeout`."""
 
+    def capacity(self) -> int | None:
+        """How many of this pool's workers the live nodes could hold, if nothing else ran. None: there is no limit."""
+        return None
+
     def close(self) -> None:
         _close(self._workers)
 
@@ -137,7 +145,7 @@ def _close(workers: Sequence[Worker]) -> None:
             while worker.pending:
                 try:
                     worker.result(max(0.0, deadline - time.monotonic()))
-                except (WorkerTimeout, WorkerDied):
+                except (WorkerTimeout, WorkerDied, NoRoom):
                     break
                 except Exception:
                     continue

@@ -1,9 +1,11 @@
 """Calls and their answers as bytes, and the host that runs them. The same in a process and on Ray."""
 
 import io
+import marshal
 import pickle
 import sys
 import traceback
+import types
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +23,9 @@ class _Pickler(cloudpickle.Pickler):
         if numpy and type(value) is numpy.ndarray:
             # Pickle would carry the read-only flag across, and put a strided array in the stream.
             return (value if value.flags.writeable and value.flags.forc else value.copy()).__reduce_ex__(5)
+        if type(value) is types.CodeType:
+            # Cloudpickle drops the file's name, and tracebacks from a script would show none of its lines.
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
@@ -49,8 +54,8 @@ def copied(parts: Parts) -> Parts:
 class Shared:
     """A value packed once. Inside another pickle it costs only a copy, and it unpickles as the value itself."""
 
-    def __init__(self, value: Any) -> None:
-        self.parts = copied(pack(value))
+    def __init__(self, parts: Parts) -> None:
+        self.parts = copied(parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpack, ([pickle.PickleBuffer(part) for part in self.parts],)

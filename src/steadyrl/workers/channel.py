@@ -44,7 +44,7 @@ class Channel:
     def send(self, slot: int, parts: Parts) -> None:
         size = 8 + sum(8 + len(part) for part in parts)
         if size <= PIPE_BYTES:
-            self.pipe.send_bytes(marshal.dumps(("pipe", slot, parts)))
+            self.pipe.send_bytes(marshal.dumps(("pipe", slot, [*parts])))
             return
         if size > len(self._regions[slot]):
             self._regions[slot] = range(self._end, self._end + 2 * size)  # pages cost nothing until touched

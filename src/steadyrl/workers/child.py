@@ -5,6 +5,8 @@ import faulthandler
 import importlib
 import os
 import sys
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from steadyrl.workers import system
@@ -12,6 +14,31 @@ from steadyrl.workers.calls import Host, unpack
 from steadyrl.workers.channel import Channel
 
 FILES = 4  # memory for calls and for answers, standard output and standard error
+
+
+@dataclass
+class Surroundings:
+    """What a worker takes from the driver, as it is when the worker starts."""
+
+    path: list[str]
+    argv: list[str]
+    folder: str
+    environment: dict[str, str]
+
+    @classmethod
+    def here(cls, thread_limits: dict[str, str]) -> "Surroundings":
+        try:
+            folder = str(Path.cwd())
+        except FileNotFoundError:
+            folder = "."
+        return cls(list(map(str, sys.path)), list(sys.argv), folder, os.environ | thread_limits)
+
+    def enter(self) -> None:
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        os.environ.clear()
+        os.environ.update(self.environment)
+        os.chdir(self.folder)
+        importlib.invalidate_caches()
 
 
 def main(handle: int) -> None:
@@ -23,12 +50,12 @@ def main(handle: int) -> None:
 def serve(pipe: Any, files: list[int]) -> None:
     system.become_worker()
     calls, answers, stdout, stderr = files
-    redirect_output(stdout, stderr)
+    _redirect_output(stdout, stderr)
     channel = Channel(pipe, outgoing=answers, incoming=calls)
     with contextlib.suppress(EOFError, ConnectionError):
         _, slot, parts = channel.receive()
-        name, factory, *surroundings = unpack(parts)
-        _imitate_driver(*surroundings)
+        name, factory, surroundings = unpack(parts)
+        surroundings.enter()
         channel.send(slot, [])
         host = Host(name, factory)
         while True:
@@ -37,7 +64,7 @@ def serve(pipe: Any, files: list[int]) -> None:
     os._exit(0)
 
 
-def redirect_output(stdout: int, stderr: int) -> None:
+def _redirect_output(stdout: int, stderr: int) -> None:
     for number, file in ((1, stdout), (2, stderr)):
         os.dup2(file, number)
         os.close(file)
@@ -46,12 +73,3 @@ def redirect_output(stdout: int, stderr: int) -> None:
         for number in (1, 2)
     )
     faulthandler.enable()
-
-
-def _imitate_driver(path: list[str], argv: list[str], folder: str | None, environment: dict[str, str]) -> None:
-    sys.path[:], sys.argv[:] = path, argv
-    os.environ.clear()
-    os.environ.update(environment)
-    if folder:
-        os.chdir(folder)
-    importlib.invalidate_caches()

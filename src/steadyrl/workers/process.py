@@ -6,33 +6,34 @@ import heapq
 import itertools
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from multiprocessing import connection
-from pathlib import Path
 from typing import Any, cast
 
 from steadyrl.workers import system
 from steadyrl.workers.base import Pool, Resources, Worker, WorkerDied, WorkerTimeout
 from steadyrl.workers.calls import Parts, Shared, copied, open_answer, pack
 from steadyrl.workers.channel import SLOTS, Channel
+from steadyrl.workers.child import Surroundings
 from steadyrl.workers.output import Output
 
 _KILL_SECONDS = 30.0  # a server that is still importing cannot kill yet
 
 
-class _ServerLink:
+class ServerLink:
     """The driver's end of a server, which is kept for the driver's life so that later pools start at once."""
 
-    def __init__(self, method: str, preload: tuple[str, ...], thread_limits: dict[str, str]) -> None:
+    def __init__(self, preload: Sequence[str], thread_limits: dict[str, str], sheltered: bool = False) -> None:
+        """A sheltered server outlives the killing of this process's children, which Ray does when it ends an actor."""
+        method = system.start_method()
         system.allow_many_files()
         self._control, theirs = connection.Pipe()
         with theirs:
             self.process = system.start_python("steadyrl.workers.server:main", theirs, os.environ | thread_limits)
-        self._control.send((os.getpid(), method, preload))
+        self._control.send((os.getpid(), method, list(preload), sheltered))
         self._driver = os.getpid()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
@@ -49,6 +50,13 @@ class _ServerLink:
         with self._lock, contextlib.suppress(OSError):
             self._control.send(("kill", number))
 
+    def guard(self, pids: Sequence[int]) -> None:
+        """Has other processes killed too, but only once this one is truly gone, so that they can first end well."""
+        atexit.unregister(self._stop)
+        atexit.register(lambda: self)  # keeps the link open
+        for pid in pids:
+            self._control.send(("guard", pid))
+
     def _stop(self) -> None:
         if os.getpid() == self._driver:
             self._control.close()
@@ -56,11 +64,11 @@ class _ServerLink:
                 self.process.wait(5)
 
 
-_servers: dict[tuple[Any, ...], _ServerLink] = {}
+_servers: dict[tuple[Any, ...], ServerLink] = {}
 
 
 class ProcessWorker(Worker):
-    def __init__(self, server: _ServerLink, name: str, introduction: Parts) -> None:
+    def __init__(self, server: ServerLink, name: str, factory: Parts, surroundings: Surroundings) -> None:
         super().__init__(name)
         self._server = server
         self._pid: int | None = None
@@ -78,7 +86,7 @@ class ProcessWorker(Worker):
         os.close(their_stderr)
         self._channel = Channel(cast(Any, ours), outgoing=calls, incoming=answers)
         self._output = Output(stdout, stderr)
-        self._send(introduction)
+        self._send(pack((name, copied(factory), surroundings)))
 
     @property
     def pid(self) -> int:
@@ -97,6 +105,10 @@ class ProcessWorker(Worker):
             self._unsent.append(copied(call))
 
     def result(self, timeout: float | None = None) -> Any:
+        return open_answer(self.answer(timeout))
+
+    def answer(self, timeout: float | None = None) -> Parts:
+        """The result, still packed."""
         if self.ended:
             raise self._died()
         self._expect_a_call()
@@ -107,7 +119,7 @@ class ProcessWorker(Worker):
         if not self._answers:
             raise self._died()
         self.pending -= 1
-        return open_answer(self._answers.popleft())
+        return self._answers.popleft()
 
     def kill(self) -> None:
         if self.ended:
@@ -170,25 +182,21 @@ def _wait(workers: Sequence[ProcessWorker], timeout: float | None) -> list[Proce
 class ProcessPool(Pool):
     def __init__(self, preload: Sequence[str], resources: Resources) -> None:
         super().__init__()
-        self._kind = (system.start_method(), tuple(preload))
+        self._preload = tuple(preload)
         self._thread_limits = resources.thread_limits()
         self._server()  # it imports while the caller prepares
 
-    def _server(self) -> _ServerLink:
-        key = (os.getpid(), *self._kind, *self._thread_limits.values())
+    def _server(self) -> ServerLink:
+        key = (os.getpid(), system.start_method(), self._preload, *self._thread_limits.values())
         if key not in _servers or _servers[key].process.poll() is not None:
-            _servers[key] = _ServerLink(*self._kind, self._thread_limits)
+            _servers[key] = ServerLink(self._preload, self._thread_limits)
         return _servers[key]
 
     def _start(self, factory: Callable[[], object], name: str) -> Worker:
-        folder = None
-        with contextlib.suppress(FileNotFoundError):
-            folder = str(Path.cwd())
-        surroundings = (sys.path, sys.argv, folder, os.environ | self._thread_limits)
-        return ProcessWorker(self._server(), name, pack((name, copied(pack(factory)), *surroundings)))
+        return ProcessWorker(self._server(), name, pack(factory), Surroundings.here(self._thread_limits))
 
     def share(self, value: Any) -> Any:
-        return Shared(value)
+        return Shared(pack(value))
 
     def wait(self, workers: Sequence[Worker], timeout: float | None = None) -> list[Worker]:
         return list(_wait(cast(Sequence[ProcessWorker], workers), timeout))

@@ -30,9 +30,15 @@ class _Child:
 
 def main(handle: int) -> None:
     system.ignore_job_signals()
-    system.adopt_orphans()
     control = system.open_pipe(handle)
-    driver, method, preload = control.recv()
+    try:
+        driver_pid, method, preload, sheltered = control.recv()
+        driver = psutil.Process(driver_pid)
+    except (EOFError, OSError, psutil.Error):
+        return  # the driver is gone already
+    if sheltered:
+        system.go_on_in_a_child()
+    system.adopt_orphans()
     for module in preload if method == "fork" else ():
         with contextlib.suppress(Exception):  # a worker that needs it will fail with the same error, and report it
             importlib.import_module(module)
@@ -44,10 +50,11 @@ def main(handle: int) -> None:
 
 
 class _Server:
-    def __init__(self, control: Any, driver: int, method: str) -> None:
+    def __init__(self, control: Any, driver: psutil.Process, method: str) -> None:
         self._control, self._method = control, method
-        self._driver = psutil.Process(driver)
+        self._driver = driver
         self._children: dict[int, _Child] = {}
+        self._guarded: list[psutil.Process] = []
 
     def serve(self) -> tuple[Any, list[int]] | None:
         """Returns in each forked worker, with its pipe and files; and in the server when all is over."""
@@ -64,6 +71,12 @@ class _Server:
                         return forked
                     if request == "kill" and number in self._children:
                         system.kill_tree(self._children[number].process.pid)
+                    if request == "guard":
+                        with contextlib.suppress(psutil.Error):
+                            self._guarded.append(psutil.Process(number))
+        for process in self._guarded:
+            with contextlib.suppress(psutil.Error):
+                process.kill()  # psutil checks that the id has not been reused
         for worker in self._children.values():
             system.kill_tree(worker.process.pid)
             system.kill_group(worker.process.pid)

@@ -148,6 +148,14 @@ def become_worker() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
+def go_on_in_a_child() -> None:
+    """Leaves a parent behind that only waits, and whose death changes nothing."""
+    if sys.platform != "win32" and (pid := os.fork()):
+        os.closerange(3, 256)
+        os.waitpid(pid, 0)
+        os._exit(0)
+
+
 def adopt_orphans() -> None:
     """On Linux, descendants whose parents die become this process's children, where they can still be found."""
     if sys.platform == "linux":
