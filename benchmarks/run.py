@@ -15,7 +15,7 @@ import whole_runs
 from processes import Failed
 from works import WORKS
 
-WHOLE_RUNS = {"solve": whole_runs.time_to_solve, "memory": whole_runs.memory}
+WHOLE_RUNS = {"solve": whole_runs.time_to_solve, "memory": whole_runs.memory, "replay": whole_runs.replay}
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""What a user sees of a whole run: the wait for a solved CartPole, and memory over a million steps."""
+"""What a user sees of a whole run: the wait for a solved CartPole, memory over a million steps, a full replay."""
 
 import json
 import statistics
@@ -46,3 +46,14 @@ def memory() -> None:
         run([sys.executable, HERE / "sides" / "memory.py"], folder, cache)
         early, late = json.loads((folder / "result.json").read_text())
     print(f"\nmemory: {early:.0f} MB at 100,000 steps and {late:.0f} MB at a million ({late / early - 1:+.1%})")
+
+
+def replay() -> None:
+    with scratch() as folder, scratch() as cache:
+        run([sys.executable, HERE / "sides" / "replay.py"], folder, cache, threads=1)
+        gigabytes, small, large = json.loads((folder / "result.json").read_text())
+    verdict = "meets" if gigabytes < 7.5 else "MISSES"
+    print(f"\nreplay: a million Pong frames of 84×84 take {gigabytes:.2f} GB ({verdict} 7.5)")
+    verdict = "meets" if large < 2 * small else "MISSES"
+    print(f"a prioritized batch of 256: {small:.0f} µs from a million rows, {large:.0f} from ten million", end="")
+    print(f": {large / small:.2f}× ({verdict} 2×)")

@@ -93,8 +93,8 @@ WORKS = {
         chunk_steps=1024,
         algorithm=OFF_POLICY
         | {"name": "dqn", "lr": 1e-4, "batch_size": 64, "updates_per_step": 0.25}
-        | {"target_sync_every": 1000, "grad_clip": 10},
-        model=LARGE,
+        | {"target_sync_every": 1000, "grad_clip": 10, "epsilon": 0.05, "double": False, "dueling": False},
+        model=LARGE | {"layer_norm": False},
         gains_from_threads=True,
         peers=("sb3",),
         variants=(Variant("compiled", {"sb3": 3}),),
