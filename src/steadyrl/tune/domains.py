@@ -1,0 +1,166 @@
+"""The values that one parameter can take. A search draws a raw number or an index, and the domain gives its value."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from steadyrl.core.errors import InputError, SettingError, suggestion
+from steadyrl.core.references import parameters_of
+from steadyrl.tune.values import dotted, is_number, rebuilt
+
+
+@dataclass(frozen=True)
+class Choice:
+    options: Sequence[Any]
+    is_grid: bool = False
+
+    def draw(self, generator: np.random.Generator) -> int:
+        return int(generator.integers(len(self.options)))
+
+    def value(self, raw: float) -> Any:
+        return self.options[int(raw)]
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    log: bool = False
+    whole: bool = False
+    q: float | None = None
+
+    def draw(self, generator: np.random.Generator) -> float:
+        share = generator.random()
+        return self.low * (self.high / self.low) ** share if self.log else self.low + (self.high - self.low) * share
+
+    def value(self, raw: float) -> float:
+        if self.q:
+            first, last = self.multiples()
+            value = min(max(round(raw / self.q), first), last) * self.q
+            return round(value) if self.whole else float(f"{value:.15g}")  # 0.3, not 0.30000000000000004
+        raw = min(max(raw, self.low), self.high)
+        return min(math.floor(raw), int(self.high) - 1) if self.whole else float(raw)
+
+    def multiples(self) -> tuple[int, int]:
+        """The first and the last multiple of `q` within the bounds."""
+        return math.ceil(self.low / (self.q or 1) - 1e-9), math.floor(self.high / (self.q or 1) + 1e-9)
+
+
+@dataclass(frozen=True)
+class SampleFrom:
+    function: Callable[..., Any]
+
+    def call(self, spec: Any) -> Any:
+        return self.function(spec) if parameters_of(self.function) else self.function()
+
+
+def grid_search(values: Iterable[Any]) -> Choice:
+    """Every one of `values`, in every combination with the other grids."""
+    return Choice(_options("grid_search", values), is_grid=True)
+
+
+def choice(categories: Iterable[Any]) -> Choice:
+    """One of `categories`."""
+    return Choice(_options("choice", categories))
+
+
+def uniform(lower: float, upper: float) -> Range:
+    return _range("uniform", lower, upper)
+
+
+def quniform(lower: float, upper: float, q: float) -> Range:
+    """Rounded to a multiple of `q`."""
+    return _range("quniform", lower, upper, q)
+
+
+def loguniform(lower: float, upper: float) -> Range:
+    """Each order of magnitude is as likely as the next. The bounds are values, not exponents."""
+    return _range("loguniform", lower, upper)
+
+
+def qloguniform(lower: float, upper: float, q: float) -> Range:
+    return _range("qloguniform", lower, upper, q)
+
+
+def randint(lower: int, upper: int) -> Range:
+    """A whole number below `upper`."""
+    return _range("randint", lower, upper)
+
+
+def qrandint(lower: int, upper: int, q: int = 1) -> Range:
+    """A multiple of `q`, up to and including `upper`."""
+    return _range("qrandint", lower, upper, q)
+
+
+def lograndint(lower: int, upper: int) -> Range:
+    return _range("lograndint", lower, upper)
+
+
+def qlograndint(lower: int, upper: int, q: int) -> Range:
+    return _range("qlograndint", lower, upper, q)
+
+
+def sample_from(function: Callable[..., Any]) -> SampleFrom:
+    """What `function(spec)` returns. It reads the trial's other values as `spec.config.a` or `spec["a"]`."""
+    if not callable(function):
+        raise InputError(f"sample_from takes a function, such as lambda spec: spec.config.a * 2, not {function!r}.")
+    return SampleFrom(function)
+
+
+def _options(name: str, values: Any) -> Sequence[Any]:
+    if isinstance(values, str | bytes | Mapping | set | frozenset) or not isinstance(values, Iterable):
+        raise InputError(f"{name} takes a list of values, such as [32, 64], not {values!r}.")
+    if not isinstance(values, range):  # which may be too long to hold
+        values = values.tolist() if isinstance(values, np.ndarray) else list(values)
+    if not values:
+        raise InputError(f"{name} has no values. Give it at least one.")
+    return values
+
+
+def _range(name: str, *numbers: Any) -> Range:
+    log, whole = "log" in name, name.endswith("int")
+    call = f"{name}({', '.join(map(repr, numbers))})"
+    if not all(is_number(number) and math.isfinite(number) and not (whole and number % 1) for number in numbers):
+        raise InputError(f"{call} needs {'whole' if whole else 'finite'} numbers.")
+    low, high, *q = map(float, numbers)
+    if low >= high:
+        raise InputError(f"{call} needs its lower bound first, and below its upper bound.")
+    if log and low <= 0:
+        raise InputError(f"{call} needs bounds above 0. Give the values themselves, such as 1e-5, not exponents.")
+    domain = Range(low, high, log, whole, *q)
+    if q and (q[0] <= 0 or domain.multiples()[0] > domain.multiples()[1]):
+        raise InputError(f"{call} needs a step above 0 that has a multiple between the bounds.")
+    return domain
+
+
+_RANGES: Sequence[Any] = (uniform, quniform, loguniform, qloguniform, randint, qrandint, lograndint, qlograndint)
+_FORMS: dict[str, Any] = {form.__name__: form for form in (grid_search, choice, sample_from, *_RANGES)}
+
+
+def read_forms(node: Any, find: Callable[[str, Any], Any], key: str = "") -> Any:
+    """Turns a file's `{loguniform: [a, b]}` and the like into domains. `find(key, name)` loads a named function."""
+    node = rebuilt(node, lambda name, child: read_forms(child, find, dotted(key, name)))
+    if not isinstance(node, dict) or len(node) != 1 or not key:
+        return node
+    [(name, given)] = node.items()
+    if name not in _FORMS:
+        # A user's own one-key section, such as {choices: [...]}, must not be taken for a slip.
+        meant = suggestion(str(name), set(_FORMS) - {"choice"})
+        if meant and isinstance(given, list) and abs(len(meant) - len(f" Did you mean {name}?")) <= 1:
+            raise SettingError(dotted(key, name), f"is not a kind of search space.{meant}")
+        return node
+    form = _FORMS[name]
+    arguments = given if form in _RANGES else [find(dotted(key, name), given) if form is sample_from else given]
+    try:
+        inspect.signature(form).bind(*arguments)
+    except TypeError:
+        example = f"{{{name}: [{', '.join(inspect.signature(form).parameters)}]}}"
+        raise SettingError(dotted(key, name), f"is {given!r}, but it must be written {example}.") from None
+    try:
+        return form(*arguments)
+    except InputError as error:
+        raise SettingError(key, f"is not valid: {error}") from None

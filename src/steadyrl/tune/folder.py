@@ -1,0 +1,122 @@
+"""The study folder: `study.json` says what is searched, and `trials.jsonl` is every change to a trial, in order."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.errors import Damaged, InputError
+from steadyrl.runs.files import explaining_disk_errors, refuse_newer, strict_json, write_atomically
+from steadyrl.runs.lock import WriterLock
+from steadyrl.runs.logs import Log
+from steadyrl.runs.state import load_state, save_state
+from steadyrl.tune.trial import Trial
+from steadyrl.tune.values import as_json, flattened, locked
+
+FORMAT_VERSION = 1
+
+
+class StudyFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.header_path = self.path / "study.json"
+        self.trials: list[Trial] = []
+        self._journal = Log(self.path / "trials.jsonl")
+
+    def read(self) -> dict[str, Any]:
+        """Loads the trials, and returns the header."""
+        if not self.header_path.is_file():
+            raise InputError(f"{self.path} is not a study: it has no study.json. Give the folder that was `out`.")
+        try:
+            header = json.loads(self.header_path.read_bytes())
+            refuse_newer(self.path, int(header["format_version"]), FORMAT_VERSION)
+            for row in self._journal.read():
+                for change in row.get("together", [row]):
+                    self._apply(change)
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise Damaged(f"{self.path} is damaged ({error!r}). Restore it, or use another out.") from None
+        return header
+
+    def claim(self) -> WriterLock:
+        try:
+            if not self.header_path.exists() and (self._journal.path.exists() or (self.path / "trials").exists()):
+                raise InputError(f"{self.path} has trials but no study.json. Use another out.")
+            self.path.mkdir(parents=True, exist_ok=True)
+            return WriterLock(self.path)
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be written: {error.strerror}. Use another out.") from None
+
+    def begin(self, identity: Mapping[str, Any], details: Mapping[str, Any]) -> None:
+        """Starts the study, or goes on with the one that is here, if it has the same `identity`."""
+        earlier = self.read() if self.header_path.exists() else {}
+        if self.trials:
+            was, now = flattened(earlier["identity"]), flattened(as_json(identity))
+            if not any(trial.status in ("done", "stopped") for trial in self.trials):
+                was.pop("metric", None), now.pop("metric", None)  # it may have been misspelt
+            for key in sorted(was.keys() | now.keys()):
+                if key not in was or key not in now or was[key] != now[key]:
+                    old, new = (json.dumps(side[key])[:200] if key in side else "absent" for side in (was, now))
+                    raise InputError(
+                        f"{self.path} holds a different study: {key} was {old} and is now {new}. "
+                        "Change it back to go on, or use another out."
+                    )
+        header = {"format_version": FORMAT_VERSION, **details, "identity": identity}
+        with explaining_disk_errors(self.header_path):
+            write_atomically(self.header_path, strict_json(as_json(header), indent=2) + "\n")
+
+    def record(self, trial: int, **fields: Any) -> Trial:
+        """Sets fields of a trial, on disk first. `report` adds one report, and `keep` drops all but so many."""
+        change = {"trial": trial, **fields}
+        self._journal.append(as_json(change))
+        return self._apply(change)
+
+    def record_together(self, changes: list[dict[str, Any]]) -> None:
+        """All or none of them survive a kill. `reports_of` replaces a trial's reports with another's."""
+        self._journal.append({"together": as_json(changes)})
+        for change in changes:
+            self._apply(change)
+
+    def sync(self) -> None:
+        self._journal.sync()
+
+    def record_with_checkpoint(self, trial: Trial, report: dict[str, Any], state: Any) -> None:
+        """The earlier checkpoint stays until the journal names the new one."""
+        earlier, count = self._checkpoint_path(trial, trial.checkpointed), len(trial.reports) + 1
+        save_state(self._checkpoint_path(trial, count), state)
+        self.record(trial.id, report=report, checkpointed=count)
+        shutil.rmtree(earlier, ignore_errors=True)
+
+    def checkpoint(self, trial: Trial) -> Any:
+        return load_state(self._checkpoint_path(trial, trial.checkpointed)) if trial.checkpointed else None
+
+    def copy_files(self, donor: Trial, trial: Trial) -> None:
+        with explaining_disk_errors(trial.folder):
+            shutil.rmtree(trial.folder, ignore_errors=True)
+            shutil.copytree(donor.folder, trial.folder)
+
+    def _checkpoint_path(self, trial: Trial, reports: int) -> Path:
+        return trial.folder / f"checkpoint-{reports}"
+
+    def _apply(self, change: Mapping[str, Any]) -> Trial:
+        number = change["trial"]
+        if number == len(self.trials):
+            self.trials.append(Trial(number, self.path / "trials" / f"{number:05d}"))
+        trial = self.trials[number]
+        for name, value in change.items():
+            if name == "report":
+                trial.reports.append(value)
+            elif name == "keep":
+                del trial.reports[value:]
+            elif name == "reports_of":
+                trial.reports = list(self.trials[value].reports)
+            elif name == "config":
+                trial._config = locked(value)
+            elif name == "sampled":
+                trial.sampled = trial._config = locked(value)
+            elif name != "trial":
+                setattr(trial, name, value)
+        return trial

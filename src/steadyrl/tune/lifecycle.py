@@ -1,0 +1,149 @@
+"""The steps of a trial's life that happen in the driver: creating, hooks, and recording. No workers."""
+
+import heapq
+import logging
+from collections.abc import Callable, Mapping
+
+from steadyrl.core.errors import Damaged, InputError
+from steadyrl.core.streams import derive_seed
+from steadyrl.tune.folder import StudyFolder
+from steadyrl.tune.plan import Plan
+from steadyrl.tune.scheduling import Verdict
+from steadyrl.tune.session import Assignment, Message, describe
+from steadyrl.tune.space import Draws
+from steadyrl.tune.trial import FAILURES, SUCCESSES, Status, Trial
+from steadyrl.tune.values import copy_of
+
+_log = logging.getLogger("steadyrl")
+
+
+class Lifecycle:
+    def __init__(self, plan: Plan, folder: StudyFolder) -> None:
+        self._plan, self._folder, self._trials = plan, folder, folder.trials
+        self._scheduler = plan.scheduler(self._trials)
+        self._has_seen_metric = any(plan.goal.score(trial.reports) is not None for trial in self._trials)
+        self._queue: list[int] = []  # trials that exist and are to start, the earliest first
+        self.total = max(plan.total, len(self._trials))
+        self.over = 0
+        self.on_over: Callable[[Trial], None] = lambda trial: None
+        for trial in self._trials:  # what an earlier invocation left
+            if trial.status == "running":
+                folder.record(trial.id, status="interrupted")
+            self._release(trial)
+
+    def is_over(self, trial: Trial) -> bool:
+        return trial.status in SUCCESSES or (trial.status in FAILURES and trial.failures > self._plan.settings.retries)
+
+    def next_trial(self, others_run: bool) -> Trial | None:
+        """The one to start now, if any."""
+        if not self._queue:
+            self._create()
+        if not self._queue and not others_run:
+            self._queue = [trial.id for trial in self._scheduler.wake(self._folder)]
+        return self._trials[heapq.heappop(self._queue)] if self._queue else None
+
+    def start(self, trial: Trial) -> Assignment | None:
+        """Resolves the config and calls before_trial. None if the trial ended on the way."""
+        # A task that saves itself reports its last row again, since it may not have had its verdict.
+        saves_itself = self._plan.task.saves_itself
+        keep = max(0, len(trial.reports) - (trial.status != "pending")) if saves_itself else trial.checkpointed
+        self._folder.record(trial.id, status="running", error=None, keep=keep, starts=trial.starts + 1)
+        if keep and not saves_itself and (verdict := self.judge(trial)) in ("done", "stopped", "paused"):
+            self.end(trial, verdict)
+            return None
+        try:
+            sampled, draws = self._plan.sample(trial, self._scheduler.fixed_values(trial))
+        except InputError:
+            self.end(trial, "interrupted")
+            raise
+        except Exception as error:
+            self.end(trial, "error", f"sample_from raised an exception:\n{describe(error)}")
+            return None
+        self._folder.record(trial.id, sampled=sampled, draws=draws)
+        problem = self._call_before_trial(trial)
+        try:
+            checkpoint = self._folder.checkpoint(trial)
+        except Damaged as error:
+            self._folder.record(trial.id, checkpointed=0)
+            problem = f"{error} A retry starts it from the beginning."
+        if problem:
+            self.end(trial, "error", problem)
+            return None
+        seed = derive_seed(self._plan.settings.seed, "trial", trial.id, keep)
+        return Assignment(copy_of(trial.config), seed, trial.folder, checkpoint, trial.result)
+
+    def note(self, trial: Trial, message: Message) -> None:
+        if message.report is None:
+            return
+        if message.checkpoint is None or message.is_nan:
+            self._folder.record(trial.id, report=message.report)
+        else:
+            self._folder.record_with_checkpoint(trial, message.report, message.checkpoint)
+        if self._plan.task.is_due(self._plan.goal.metric or ""):
+            self._require_metric(trial)
+
+    def judge(self, trial: Trial) -> Verdict:
+        return self._scheduler.judge(trial, self.is_over)
+
+    def end(self, trial: Trial, status: Status, error: str | None = None) -> None:
+        if status == "done":
+            self._require_metric(trial)
+        self._record_ending(trial, status, error)
+        self._release(trial)
+
+    def _create(self) -> None:
+        number = len(self._trials)
+        if number >= self.total:
+            return
+        point, index = divmod(number, len(self._plan.seeds))
+        draws: Draws | None
+        if index:
+            draws = self._plan.space.without_computed(self._trials[-1].draws)
+        elif (draws := self._plan.search.propose(point, self._trials, self.is_over)) is None:
+            return
+        self._queue.append(self._folder.record(number, point=point, draws=draws).id)
+
+    def _require_metric(self, trial: Trial) -> None:
+        if not self._has_seen_metric:
+            self._plan.require_metric(trial.reports)
+            self._has_seen_metric = True
+
+    def _call_before_trial(self, trial: Trial) -> str | None:
+        """What went wrong, if anything did."""
+        lock = trial._unlock()
+        try:
+            returned = self._plan.before_trial(trial) if self._plan.before_trial else None
+        except Exception as error:
+            self._folder.record(trial.id, config=trial.sampled)
+            return f"before_trial raised an exception:\n{describe(error)}"
+        finally:
+            lock.is_closed = True
+        config = trial.config if returned is None or returned is trial else returned
+        if isinstance(config, Mapping):
+            self._folder.record(trial.id, config=dict(config), is_held=True)
+            return None
+        self._folder.record(trial.id, config=trial.config if isinstance(trial.config, Mapping) else {}, is_held=True)
+        return f"before_trial gave {config!r} as the config. Edit trial.config and return nothing, or return a dict."
+
+    def _record_ending(self, trial: Trial, status: Status, error: str | None) -> None:
+        is_new_failure = status in FAILURES and trial.status not in FAILURES
+        self._folder.record(trial.id, status=status, error=error, failures=trial.failures + is_new_failure)
+        if error:
+            _log.warning(f"Trial {trial.id} ({status}): {error}")
+
+    def _release(self, trial: Trial) -> None:
+        """Calls after_trial if it is owed, and queues the trial if it is to start again."""
+        if trial.is_held:
+            try:
+                if self._plan.after_trial:
+                    self._plan.after_trial(trial)
+            except Exception as error:
+                problems = filter(None, [trial.error, f"after_trial raised an exception:\n{describe(error)}"])
+                self._record_ending(trial, trial.status if trial.status in FAILURES else "error", "\n".join(problems))
+            finally:
+                self._folder.record(trial.id, is_held=False)
+        if self.is_over(trial):
+            self.over += 1
+            self.on_over(trial)
+        elif trial.status != "paused":
+            heapq.heappush(self._queue, trial.id)

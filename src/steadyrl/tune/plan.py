@@ -1,0 +1,104 @@
+"""A study's settings, joined with its space and what it tunes: all that the runner needs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.errors import InputError, SettingError, suggestion
+from steadyrl.core.references import Reference
+from steadyrl.tune.asha import ASHAScheduler, Halving
+from steadyrl.tune.domains import Range
+from steadyrl.tune.pbt import Population, PopulationBasedTraining, mutable_domains
+from steadyrl.tune.scheduling import ITERATION, Scheduler
+from steadyrl.tune.search import RandomSearch, Search, TreeParzenSearch
+from steadyrl.tune.settings import TuneSettings
+from steadyrl.tune.space import Space
+from steadyrl.tune.trial import Goal, Trial
+from steadyrl.tune.values import MISSING, flattened, lookup
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is tuned."""
+
+    function: Callable[[dict[str, Any]], Any]
+    preload: Sequence[str] = ("steadyrl.tune",)
+    time_attr: str = ITERATION
+    saves_itself: bool = False
+    """It keeps its state in the trial's folder, saves it when stopped, and reports what follows `last_report`."""
+    is_due: Callable[[str], bool] = lambda metric: False
+    """Whether a metric must be in the very first report."""
+
+
+class Plan:
+    def __init__(self, task: Task, config: Mapping[str, Any], settings: TuneSettings, code_folder: Path) -> None:
+        self.task, self.settings = task, settings
+        self.goal = Goal(settings.metric, settings.mode)
+        self.space = Space(config, settings.seed)
+        self.seeds = self._seeds()
+        self.total = self.space.grid_size * settings.num_samples * len(self.seeds)
+        self.before_trial = find_function("tune.before_trial", settings.before_trial, code_folder)
+        self.after_trial = find_function("tune.after_trial", settings.after_trial, code_folder)
+        is_population = isinstance(settings.scheduler, PopulationBasedTraining)
+        self.mutable = mutable_domains(settings.scheduler, self.space) if is_population else {}
+        self.varied = list(dict.fromkeys([*self.space.varied, *self.mutable, *["seed"] * bool(settings.seeds)]))
+        ranges = [key for key, domain in self.space.domains.items() if isinstance(domain, Range)]
+        if settings.search == "grid" and ranges:
+            raise SettingError("tune.search", f"is grid, but {ranges[0]} is a range. Use random, which does grids too.")
+        if is_population and self.total < 2:
+            raise SettingError("tune.num_samples", "is 1, but a population needs at least two trials.")
+        self.search: Search = RandomSearch(self.space)
+        if settings.search == "tpe":
+            self.search = TreeParzenSearch(self.space, self.goal, len(self.seeds), settings.parallel)
+
+    def scheduler(self, trials: Sequence[Trial]) -> Scheduler:
+        chosen = self.settings.scheduler
+        if chosen is None:
+            return Scheduler()
+        time_attr = chosen.time_attr or self.task.time_attr
+        if isinstance(chosen, ASHAScheduler):
+            return Halving(chosen, time_attr, self.goal, trials)
+        return Population(chosen, time_attr, self.goal, self.space, self.task.saves_itself)
+
+    def identity(self) -> dict[str, Any]:
+        """What may not change when a study goes on."""
+        settings = self.settings
+        identity = {"config": self.space.description(), "seed": settings.seed, "seeds": self.seeds}
+        if settings.scheduler:
+            identity["scheduler"] = dict(settings.scheduler, hyperparam_mutations=Space(self.mutable, 0).description())
+        if settings.is_adaptive:
+            identity |= {"search": settings.search, "metric": settings.metric, "mode": settings.mode}
+        return identity
+
+    def details(self) -> dict[str, Any]:
+        return {"metric": self.goal.metric, "mode": self.goal.mode, "seeds_per_config": len(self.seeds)}
+
+    def sample(self, trial: Trial, fixed: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A trial's config, and its draws with the results of sample_from."""
+        point = trial.lineage[0]["donor"] if trial.lineage else trial.point  # a copy has its ancestor's random values
+        seed = {"seed": self.seeds[trial.id % len(self.seeds)]} if self.settings.seeds else {}
+        return self.space.resolve(point, trial.draws, fixed, seed)
+
+    def require_metric(self, reports: Sequence[Mapping[str, Any]]) -> None:
+        metric = self.goal.metric
+        if metric and all(lookup(report, metric) is MISSING for report in reports):
+            known = list(dict.fromkeys(key for report in reports for key in flattened(report)))
+            remedy = suggestion(metric, known) or f" It reported: {', '.join(known[:40])}."
+            raise InputError(
+                f"The metric {metric!r} was never reported."
+                + (remedy if known else f" Call tune.report({{{metric!r}: ...}}) in the function, or return the value.")
+            )
+
+    def _seeds(self) -> list[int | None]:
+        seeds, first = self.settings.seeds, self.space.template.get("seed", 0)
+        if seeds and type(first) is not int:
+            raise SettingError("tune.seeds", "sets each trial's seed, so the config's own must be a number or absent.")
+        return [None] if not seeds else list(range(first, first + seeds)) if isinstance(seeds, int) else seeds
+
+
+def find_function(key: str, target: Any, folder: Path) -> Callable[..., Any] | None:
+    found = None if target is None else Reference.find(key, target, folder).load()
+    if target is not None and not callable(found):
+        raise SettingError(key, f"must name a function, as file.py:function, but it is {found!r}.")
+    return found

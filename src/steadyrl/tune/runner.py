@@ -1,0 +1,179 @@
+"""The tuner's loop: it hands trials to reused workers, and answers their reports."""
+
+import contextlib
+import functools
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from steadyrl.core.errors import InputError, RunError
+from steadyrl.tune.lifecycle import Lifecycle
+from steadyrl.tune.plan import Plan
+from steadyrl.tune.session import Message, Session
+from steadyrl.tune.trial import FAILURES, Status, Trial
+from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool
+
+_TICK_SECONDS = 0.1  # between looks at signals and timeouts
+_SAVE_SECONDS = 60.0  # how long an interrupted trial that saves itself may take to do so
+_log = logging.getLogger("steadyrl")
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A worker that is starting (a call, no trial), idle, running a trial, or waiting for a verdict (no call)."""
+
+    worker: Worker
+    trial: Trial | None = None
+    ending: Status | None = None  # what the trial will be, once its function has unwound
+    seconds_left: float = math.inf
+    called_at: float = 0.0
+
+    def call(self, method: str, argument: Any) -> None:
+        self.worker.submit(method, argument)
+        self.called_at = time.monotonic()
+
+
+class Runner:
+    def __init__(self, plan: Plan, trials: Lifecycle, show: Callable[[], None]) -> None:
+        self._plan, self._trials, self._show = plan, trials, show
+        self._slots: list[_Slot] = []
+        self._room = plan.settings.parallel
+        self._interrupted_at: float | None = None
+
+    def run(self) -> None:
+        if self._trials.over == self._trials.total:
+            return
+        settings, task = self._plan.settings, self._plan.task
+        pool = open_pool(settings.backend, preload=task.preload, resources=settings.resources, address=settings.address)
+        with self._noting_signals(), pool:
+            try:
+                while self._goes_on():
+                    if self._interrupted_at is None:
+                        self._hire(pool)
+                        self._start_trials()
+                    self._answer_reports()
+                    self._listen(pool)
+                    self._show()
+            finally:
+                with contextlib.ExitStack() as endings:
+                    for slot in self._slots:
+                        if slot.trial:
+                            endings.callback(self._abort, slot, "interrupted")
+                        elif slot.worker.pending:
+                            slot.worker.kill()
+        if self._interrupted_at is not None:
+            raise KeyboardInterrupt
+
+    def _goes_on(self) -> bool:
+        if self._interrupted_at is None:
+            return self._trials.over < self._trials.total
+        is_in_time = time.monotonic() - self._interrupted_at < _SAVE_SECONDS
+        return self._plan.task.saves_itself and is_in_time and any(slot.trial for slot in self._slots)
+
+    def _hire(self, pool: Pool) -> None:
+        while len(self._slots) < min(self._room, self._trials.total - self._trials.over):
+            session = functools.partial(Session, self._plan.task.function, self._plan.goal.metric)
+            self._slots.append(_Slot(pool.start(session, name="The trial's process")))
+            self._slots[-1].worker.submit("ready")
+
+    def _start_trials(self) -> None:
+        for slot in self._slots:
+            while not slot.trial and not slot.worker.pending and self._interrupted_at is None:
+                trial = self._trials.next_trial(others_run=any(other.trial for other in self._slots))
+                if trial is None:
+                    return
+                slot.trial, slot.ending, slot.seconds_left = trial, None, self._plan.settings.timeout or math.inf
+                if not (assignment := self._trials.start(trial)):
+                    slot.trial = None
+                    continue
+                try:
+                    slot.call("begin", assignment)
+                except InputError as error:
+                    self._end(slot, "error", str(error))
+
+    def _answer_reports(self) -> None:
+        waiting = [(slot, slot.trial) for slot in self._slots if slot.trial and not slot.worker.pending]
+        for slot, trial in waiting:
+            verdict: Any = slot.ending or self._trials.judge(trial)
+            if verdict in ("go on", "wait") and self._interrupted_at is not None:
+                verdict = "interrupted"
+            if verdict != "wait":
+                slot.ending = None if verdict == "go on" else verdict
+                slot.call("answer", verdict == "go on")
+        if waiting and len(waiting) == len(self._slots) and not any(slot.worker.pending for slot in self._slots):
+            # All wait for a trial whose worker was lost for good, so the latest of them makes room for it.
+            slot, _ = max(waiting, key=lambda pair: pair[1].id)
+            slot.ending = "interrupted"
+            slot.call("answer", False)
+
+    def _listen(self, pool: Pool) -> None:
+        busy = {slot.worker: slot for slot in self._slots if slot.worker.pending}
+        for worker in pool.wait(list(busy), _TICK_SECONDS):
+            self._hear(busy.pop(worker))
+        for slot in busy.values():
+            is_late = slot.trial and time.monotonic() - slot.called_at > slot.seconds_left
+            if is_late and not pool.wait([slot.worker], 0):
+                limit = self._plan.settings.timeout
+                self._abort(slot, "timeout", f"It ran for longer than the timeout of {limit:g} s.")
+
+    def _hear(self, slot: _Slot) -> None:
+        try:
+            message: Message = slot.worker.result()
+        except NoRoom as shortage:
+            self._slots.remove(slot)
+            self._room -= 1
+            if not self._room:
+                raise
+            _log.warning(f"{shortage} The study goes on with {self._room} at once.")
+            return
+        except (WorkerDied, WorkerError) as failure:
+            if not slot.trial:
+                raise RunError(f"The function could not be loaded. {failure}") from None
+            self._abort(slot, "crashed" if isinstance(failure, WorkerDied) else "error", str(failure))
+            return
+        if not slot.trial:
+            return
+        slot.seconds_left -= time.monotonic() - slot.called_at
+        self._trials.note(slot.trial, message)
+        if message.is_nan:
+            slot.ending = "nan"
+        if message.kind == "error":
+            self._end(slot, "error", message.error)
+        elif message.kind == "return":
+            problem = f"It reported a value of {self._plan.goal.metric!r} that is NaN or infinite."
+            self._end(slot, slot.ending or "done", problem if slot.ending == "nan" else None)
+
+    def _end(self, slot: _Slot, status: Status, error: str | None = None) -> None:
+        if self._interrupted_at is not None and status in FAILURES:
+            status, error = "interrupted", None  # the signal may have reached its simulator, or Ray, as well
+        if slot.trial and slot.trial.status == "running":
+            self._trials.end(slot.trial, status, error)
+        slot.trial = None
+
+    def _abort(self, slot: _Slot, status: Status, error: str | None = None) -> None:
+        """The worker goes first, so that after_trial never takes away what is still in use."""
+        slot.worker.kill()
+        self._slots.remove(slot)
+        self._end(slot, status, error)
+
+    @contextlib.contextmanager
+    def _noting_signals(self) -> Iterator[None]:
+        """The first signal is only noted, so that it never falls between a hook and its record."""
+
+        def note(number: int, _frame: Any) -> None:
+            if self._interrupted_at is None:
+                self._interrupted_at = time.monotonic()
+            elif number == signal.SIGINT:
+                raise KeyboardInterrupt
+
+        with contextlib.ExitStack() as handlers:
+            for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+                if hasattr(signal, name) and threading.current_thread() is threading.main_thread():
+                    number = getattr(signal, name)
+                    handlers.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+            yield

@@ -1,0 +1,237 @@
+"""A search space: a nested config with domains in it. It turns a point's draws into that point's config."""
+
+import dataclasses
+import hashlib
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from steadyrl.core.errors import InputError, suggestion
+from steadyrl.core.streams import derive_seed, stream
+from steadyrl.tune.domains import Choice, Range, SampleFrom, grid_search
+from steadyrl.tune.values import as_json, children, copy_of, dotted, is_list, locked, rebuilt, refuse_change, replaced
+
+MAX_GRID = 1_000_000
+
+Draws: TypeAlias = dict[str, Any]
+"""By key: a range's raw number, or a choice's index. Inside option 2 of the choice `a`, keys start with `a=2`."""
+Pick: TypeAlias = Callable[[str, Choice | Range], float]
+
+
+class Space:
+    def __init__(self, config: Mapping[Any, Any], seed: int) -> None:
+        self.template = _with_tunes_grids(dict(config))
+        self.seed = seed
+        self.domains = dict(_domains(self.template, ""))
+        """Those within a choice's options too."""
+        self.varied = [key for key, _ in _domains(self.template, "", within_options=False)]
+        self.grids = {key: d for key, d in sorted(self.domains.items()) if isinstance(d, Choice) and d.is_grid}
+        if nested := sorted(set(self.grids) - set(self.varied)):
+            raise InputError(
+                f"{nested[0].partition('=')[0]} has a grid_search within one of its options. "
+                "List each combination in the outer grid_search, or make the inner one a choice."
+            )
+        self.grid_size = math.prod(len(grid.options) for grid in self.grids.values())
+        if self.grid_size > MAX_GRID:
+            sizes = " × ".join(str(len(grid.options)) for grid in self.grids.values())
+            raise InputError(
+                f"The grid has {self.grid_size:,} points ({sizes}), and the limit is {MAX_GRID:,}. "
+                "Use choice in place of some grid_search, and set num_samples."
+            )
+
+    def grid_draws(self, point: int) -> Draws:
+        """The whole grid comes first and then repeats, so a larger num_samples only adds points."""
+        draws = {}
+        for key, grid in reversed(self.grids.items()):
+            point, draws[key] = divmod(point, len(grid.options))
+        return draws
+
+    def draw(self, pick: Pick) -> Draws:
+        draws: Draws = {}
+        _filled(self.template, "", lambda key, domain: draws.setdefault(key, pick(key, domain)))
+        return draws
+
+    def resolve(
+        self, point: int, draws: Draws, fixed: Mapping[str, Any], added: dict[str, Any]
+    ) -> tuple[dict[Any, Any], Draws]:
+        """The config, and the draws with the results of sample_from added, so that a restart need not call it again.
+
+        `fixed` holds values that replace the space's own, by key, and `added` further top-level ones.
+        """
+        resolver = _Resolver(self.seed, point, dict(draws))
+        resolver.root = _filled(replaced(self.template | added, fixed), "", lambda key, _: draws[key])
+        return resolver.whole(resolver.root), resolver.draws
+
+    def without_computed(self, draws: Draws) -> Draws:
+        """For another trial, which calls sample_from itself."""
+        return {key: raw for key, raw in draws.items() if isinstance(self.domains.get(key), Choice | Range)}
+
+    def description(self) -> dict[str, Any]:
+        """What tells this space from another."""
+        return _describe(self.template)
+
+
+def _with_tunes_grids(node: Any) -> Any:
+    """Ray Tune's grid_search is a dict, and people write that dict by hand."""
+    if isinstance(node, Choice) and not isinstance(node.options, range):
+        return dataclasses.replace(node, options=_with_tunes_grids(node.options))
+    if isinstance(node, Mapping) and list(node) == ["grid_search"]:
+        return _with_tunes_grids(grid_search(node["grid_search"]))
+    return rebuilt(node, lambda _, child: _with_tunes_grids(child))
+
+
+def _domains(node: Any, key: str, within_options: bool = True) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, Choice | Range | SampleFrom):
+        yield key, node
+    if isinstance(node, Choice) and within_options:
+        for index, option in children(node.options):
+            yield from _domains(option, f"{key}={index}")
+    for name, child in children(node):
+        yield from _domains(child, dotted(key, name), within_options)
+
+
+@dataclasses.dataclass
+class _Pending:
+    key: str
+    domain: SampleFrom
+
+
+def _filled(node: Any, key: str, pick: Pick) -> Any:
+    if isinstance(node, Choice):
+        index = pick(key, node)
+        return _filled(node.value(index), f"{key}={index}", pick)
+    if isinstance(node, Range):
+        return node.value(pick(key, node))
+    if isinstance(node, SampleFrom):
+        return _Pending(key, node)
+    return rebuilt(node, lambda name, child: _filled(child, dotted(key, name), pick))
+
+
+class _Resolver:
+    """Calls each sample_from when its value is first needed, which is dependency order."""
+
+    def __init__(self, seed: int, point: int, draws: Draws) -> None:
+        self.root: Any = None
+        self.draws = draws
+        self._seed, self._point = seed, point
+        self._values: dict[str, Any] = {}
+        self._underway: list[str] = []
+
+    def whole(self, node: Any) -> Any:
+        if isinstance(node, _Pending):
+            return copy_of(self._value(node))
+        if isinstance(node, _View):
+            return self.whole(node._node)
+        return rebuilt(node, lambda _, child: self.whole(child))
+
+    def view(self, node: Any) -> Any:
+        """A section is read lazily, or to read one of its keys would need them all, and show cycles that are none."""
+        node = self._value(node) if isinstance(node, _Pending) else node
+        if isinstance(node, dict):
+            return _Section(node, self)
+        return _Items(node, self) if is_list(node) and self._is_lazy(node) else locked(self.whole(node))
+
+    def _is_lazy(self, node: Any) -> bool:
+        if isinstance(node, _Pending):
+            return node.key not in self._values
+        return any(isinstance(child, dict) or self._is_lazy(child) for _, child in children(node))
+
+    def _value(self, pending: _Pending) -> Any:
+        key = pending.key
+        if key in self._underway:
+            cycle = " → ".join([*self._underway[self._underway.index(key) :], key])
+            raise InputError(f"These sample_from values need each other: {cycle}. Make one of them independent.")
+        if key not in self._values:
+            self._values[key] = self.draws[key] if key in self.draws else self._call(pending)
+            if repr(recorded := as_json(self._values[key])) == repr(self._values[key]):  # nothing is lost
+                self.draws[key] = recorded
+        return self._values[key]
+
+    def _call(self, pending: _Pending) -> Any:
+        def pick(key: str, domain: Choice | Range) -> float:
+            if isinstance(domain, Choice) and domain.is_grid:
+                raise InputError(f"{pending.key} returns a grid_search, but sample_from adds no trials. Use choice.")
+            return domain.draw(stream(self._seed, "draw", self._point, key))
+
+        self._underway.append(pending.key)
+        with _seeded_globals(derive_seed(self._seed, "sample_from", self._point, pending.key)):
+            value = self.whole(pending.domain.call(_Spec(self.root, self)))
+        value = self.whole(_filled(value, f"{pending.key}=", pick))
+        self._underway.pop()
+        return value.item() if isinstance(value, np.generic) else value
+
+
+@contextmanager
+def _seeded_globals(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+class _View:
+    _node: Any
+    _resolver: _Resolver
+
+    def __init__(self, node: Any, resolver: _Resolver) -> None:
+        vars(self).update(_node=node, _resolver=resolver)
+
+    def __getitem__(self, name: Any) -> Any:
+        return self._resolver.view(self._node[name])
+
+    def __len__(self) -> int:
+        return len(self._node)
+
+    def __repr__(self) -> str:
+        return repr(self._resolver.whole(self._node))
+
+    __setitem__ = __delitem__ = __setattr__ = refuse_change
+
+
+class _Items(_View, Sequence):
+    def __eq__(self, other: object) -> bool:
+        return self._resolver.whole(self._node) == other
+
+
+class _Section(_View, Mapping):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._node)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name not in self._node:
+            raise AttributeError(f"The config has no {name!r} here.{suggestion(name, map(str, vars(self)['_node']))}")
+        return self[name]
+
+
+class _Spec(_Section):
+    @property
+    def config(self) -> _Section:
+        return _Section(self._node, self._resolver)
+
+
+def _describe(node: Any) -> Any:
+    if isinstance(node, Choice):
+        options = repr(node.options) if isinstance(node.options, range) else _describe(node.options)
+        return {"grid_search" if node.is_grid else "choice": options}
+    if isinstance(node, Range):
+        name = "q" * bool(node.q) + "log" * node.log + ("randint" if node.whole else "uniform")
+        return {name: [node.low, node.high, *[node.q] * bool(node.q)]}
+    if isinstance(node, SampleFrom):
+        code = getattr(node.function, "__code__", None)
+        return {"sample_from": _digest(code) if code else as_json(node.function)}
+    return as_json(rebuilt(node, lambda _, child: _describe(child)))
+
+
+def _digest(code: CodeType) -> str:
+    """Of what a function does, not of where it is written."""
+    constants = [_digest(each) if isinstance(each, CodeType) else as_json(each) for each in code.co_consts]
+    return "code " + hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()[:12]

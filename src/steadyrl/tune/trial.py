@@ -1,0 +1,84 @@
+"""One trial, and the goal by which trials are compared."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from steadyrl.tune.values import MISSING, Lock, is_number, locked, lookup, refuse_change
+
+Status: TypeAlias = Literal[
+    "pending", "running", "paused", "interrupted", "done", "stopped", "error", "crashed", "timeout", "nan"
+]
+SUCCESSES = ("done", "stopped")
+FAILURES = ("error", "crashed", "timeout", "nan")
+
+
+@dataclass(eq=False, repr=False)
+class Trial:
+    id: int
+    folder: Path
+    """Made when first needed. For a steadyrl config it is an ordinary run folder."""
+    point: int = 0
+    """The seeds of one config share it."""
+    status: Status = "pending"
+    error: str | None = None
+    sampled: Mapping[str, Any] = field(default_factory=dict)
+    """The config before before_trial."""
+    reports: list[dict[str, Any]] = field(default_factory=list)
+    starts: int = 0
+    failures: int = 0
+    lineage: list[dict[str, Any]] = field(default_factory=list)
+    """Each time that population-based training copied a trial: `donor`, `reports` so far, and the new `values`."""
+
+    # What the tuner needs in order to go on after a kill:
+    draws: dict[str, Any] = field(default_factory=dict)
+    mutations: dict[str, float] = field(default_factory=dict)
+    generation: int = 0
+    checkpointed: int = 0  # the number of reports at its checkpoint
+    is_held: bool = False  # before_trial has returned, and after_trial has not
+
+    _config: Mapping[str, Any] = field(default_factory=dict)
+    _lock: Lock = field(default_factory=Lock)
+
+    @property
+    def config(self) -> Any:
+        """What the trial receives. Only before_trial can change it."""
+        return self._config
+
+    @config.setter
+    def config(self, config: Mapping[str, Any]) -> None:
+        if self._lock.is_closed:
+            refuse_change()
+        self._config = config
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """Its last report."""
+        return self.reports[-1] if self.reports else {}
+
+    def __repr__(self) -> str:
+        return f"Trial(id={self.id}, status={self.status!r}, config={self.config!r}, result={self.result!r})"
+
+    def _unlock(self) -> Lock:
+        self._lock = Lock(is_closed=False)
+        self._config = locked(self.sampled, self._lock)
+        return self._lock
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str | None
+    mode: Literal["max", "min"]
+
+    def value(self, report: Mapping[str, Any]) -> float | None:
+        value = lookup(report, self.metric) if self.metric else MISSING
+        return value if is_number(value) or isinstance(value, bool) else None
+
+    def score(self, reports: list[dict[str, Any]]) -> float | None:
+        """The last value reported, since a metric such as an evaluation's is not in every report."""
+        return next((value for report in reversed(reports) if (value := self.value(report)) is not None), None)
+
+    def loss(self, score: float) -> float:
+        """Lower is better."""
+        return -score if self.mode == "max" else score
