@@ -1,0 +1,38 @@
+"""Reinforcement learning that gives the same result at any worker count, resumes exactly, and is fast.
+
+The names below, and `steadyrl.tune`, are the public API. They load on first use, since torch takes seconds to.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from steadyrl.config.config import Config
+    from steadyrl.core.errors import InputError, RunError
+    from steadyrl.evaluating import evaluate
+    from steadyrl.policy import Policy, load_policy
+    from steadyrl.trainer import Trainer
+
+__all__ = ["Config", "InputError", "Policy", "RunError", "Trainer", "evaluate", "load_policy"]
+
+_HOMES = {
+    "Config": "config.config",
+    "InputError": "core.errors",
+    "Policy": "policy",
+    "RunError": "core.errors",
+    "Trainer": "trainer",
+    "evaluate": "evaluating",
+    "load_policy": "policy",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("steadyrl")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'steadyrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"steadyrl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

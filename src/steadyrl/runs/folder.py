@@ -22,6 +22,7 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()  # an env may change the working directory
+        self.shown_path = Path(path)
         self.config_path = self.path / "config.yaml"
         self.summary_path = self.path / "summary.json"
         self.policy_path = self.path / "policy"
@@ -37,14 +38,23 @@ class RunFolder:
         return (Path(path).expanduser() / _MARKER).is_file()
 
     @classmethod
+    def check_free(cls, path: str | os.PathLike[str]) -> None:
+        """Refuses a place that `create` would, without making anything."""
+        run = cls(path)
+        if run.path.exists() and not run.path.is_dir():
+            raise InputError(f"{path} is a file, but a run needs a folder. Use another --out.")
+        if cls.holds_run(path):
+            lock.WriterLock(run.path).release()  # names the process that is writing it, if one is
+            raise InputError(f"{path} already holds a run. Continue it with --resume, or use another --out.")
+        if taken := [own.name for own in run._contents() if own.exists()]:
+            raise InputError(f"{path} has {', '.join(taken)}, which a run would overwrite. Use another --out.")
+
+    @classmethod
     def create(cls, path: str | os.PathLike[str]) -> "RunFolder":
         """A new run, locked for writing."""
         run = cls(path)
         try:
-            if run.path.exists() and not run.path.is_dir():
-                raise InputError(f"{path} is a file, but a run needs a folder. Use another --out.")
-            if not cls.holds_run(path) and (taken := [own.name for own in run._contents() if own.exists()]):
-                raise InputError(f"{path} has {', '.join(taken)}, which a run would overwrite. Use another --out.")
+            cls.check_free(path)
             run.path.mkdir(parents=True, exist_ok=True)
             run._lock = lock.WriterLock(run.path)
             if cls.holds_run(path):

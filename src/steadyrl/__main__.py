@@ -1,0 +1,3 @@
+from steadyrl.cli import main
+
+main()

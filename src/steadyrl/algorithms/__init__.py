@@ -1,0 +1,9 @@
+"""One file an algorithm. They are named here and imported only when a config asks for one."""
+
+BUILT_IN = {
+    "ppo": "steadyrl.algorithms.ppo:PPO",
+    "sac": "steadyrl.algorithms.sac:SAC",
+    "dqn": "steadyrl.algorithms.dqn:DQN",
+    "rainbow": "steadyrl.algorithms.dqn:Rainbow",
+    "apex": "steadyrl.algorithms.dqn:ApeX",
+}

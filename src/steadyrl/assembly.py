@@ -1,0 +1,96 @@
+"""Builds a run's parts and hooks from its config. A new feature is wired in here, and nowhere in the loop."""
+
+from contextlib import ExitStack
+
+from steadyrl.collect.backend import PRELOAD, Backend
+from steadyrl.config.config import Config
+from steadyrl.config.plan import Plan, make_plan, stage_of
+from steadyrl.config.schema import ResourceSettings
+from steadyrl.config.storing import plain, stored_name
+from steadyrl.hooks.evaluation import Evaluation, Evaluator
+from steadyrl.hooks.limits import Limits
+from steadyrl.hooks.notices import Notices, Warnings
+from steadyrl.hooks.records import Records
+from steadyrl.hooks.terminal import Terminal
+from steadyrl.learning.learner import Learner
+from steadyrl.loop import Hook, Run
+from steadyrl.runs.folder import RunFolder
+from steadyrl.saved_policies import policies_state
+from steadyrl.workers import Pool, open_pool
+
+
+def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, Backend]:
+    """The envs must exist before the plan can, since defaults follow their spaces."""
+    resources = config.resources
+    backend = Backend(cleanup.enter_context(pool_for(resources)), stage_of(config), resources.workers)
+    return make_plan(config, backend.facts()), backend
+
+
+def build_run(plan: Plan, backend: Backend) -> Run:
+    settings, pace, timeline = plan.settings, plan.pace, plan.timeline()
+    slots = pace.num_envs * len(plan.lineup)
+    learners = {
+        name: Learner(name, own, settings.numerics, seed=settings.seed, slots=slots, collect_steps=pace.collect_steps)
+        for name, own in plan.blueprints.items()
+    }
+    for name, learner in learners.items():
+        learner.use(timeline.at(name, 0))
+    run = Run(pace, backend, learners, timeline, plan.lineup)
+    backend.cast(plan.roles(_live_names(run), learns=True, greedy=False))
+    return run
+
+
+def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | None:
+    """It starts with the run, so that a mistake in its settings shows before any training is done."""
+    settings, resources = plan.settings.evaluation, plan.settings.resources
+    if settings.every is None:
+        return None
+    pool = cleanup.enter_context(pool_for(resources))
+    evaluator = Evaluator(pool, resources.workers, plan.stage, settings)
+    evaluator.check(plan.facts.agents)
+    evaluator.backend.cast(plan.roles(_live_names(run), learns=False, greedy=not settings.sample))
+    return evaluator
+
+
+def build_hooks(plan: Plan, run: Run, folder: RunFolder, evaluator: Evaluator | None, *, verbose: bool) -> list[Hook]:
+    """In the order in which they hear of things: what adds to a row comes before what reads it."""
+    hooks: list[Hook] = [Notices()]
+    if evaluator:
+        hooks.append(Evaluation(evaluator, plan.settings.evaluation, folder.best_policy_path, policies_state))
+    hooks += [Limits(plan.limits), Records(folder)]
+    hooks.append(Terminal(_introduction(plan, run, folder), plan.limits) if verbose else Warnings())
+    return hooks
+
+
+def pool_for(resources: ResourceSettings) -> Pool:
+    return open_pool(resources.backend if resources.workers else "inline", preload=PRELOAD)
+
+
+def _live_names(run: Run) -> dict[str, list[str]]:
+    return {
+        name: list(it.algorithm.acting_settings(run.timeline.at(name, 0), 0, 1)) for name, it in run.learners.items()
+    }
+
+
+def _introduction(plan: Plan, run: Run, folder: RunFolder) -> list[str]:
+    settings, numerics = plan.settings, plan.settings.numerics
+    workers = min(settings.resources.workers, plan.pace.num_envs)
+    where = f"on {workers} worker{'s' * (workers > 1)}" if workers else "in this process"
+    env = str(plain(plan.stage.source.named, stored_name)).rpartition("/" if plan.stage.source.factory.files else "\0")[
+        2
+    ]
+    lines = [
+        f"{env}: {plan.pace.num_envs} envs {where}, {plan.pace.collect_steps:,} steps a phase, seed {settings.seed}"
+    ]
+    for name, learner in run.learners.items():
+        algorithm = learner.algorithm
+        parameters = sum(group.vector.numel() for group in learner.weights.groups.values())
+        title = str(plain(algorithm.settings.name, stored_name)).rpartition(":")[2].upper()
+        whose = f" for {name}" if len(run.learners) > 1 else ""
+        lines.append(f"{title}{whose}: {parameters:,} parameters" + (f", {it}" if (it := algorithm.summary()) else ""))
+    threads = (
+        f"{numerics.threads} thread{'s' * (numerics.threads != 1)}" if numerics.device == "cpu" else numerics.device
+    )
+    lines.append(f"{'Compiled' if numerics.compile else 'Eager'}, {numerics.precision}, {threads}")
+    until = " or ".join(f"{limit.key[5:]} {limit.value:,.10g}" for limit in plan.limits) or "Ctrl-C"
+    return [*lines, f"Until {until}, into {folder.shown_path}"]

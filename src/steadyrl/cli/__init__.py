@@ -1,0 +1,44 @@
+"""The `steadyrl` command. A command imports what it needs only when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import steadyrl
+from steadyrl.cli import evaluate, train
+from steadyrl.core.errors import InputError, SteadyError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command()(train.train)
+app.command()(train.resume)
+app.command("eval")(evaluate.evaluate)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"steadyrl {steadyrl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Trains reinforcement-learning agents. To begin: steadyrl train CartPole-v1"""
+
+
+def main() -> None:
+    """Exit status: 0 done, 1 the run failed, 2 bad input, 130 interrupted after saving."""
+    sys.path.append("")  # so that package.module:factory finds the user's own package, as `python -m` would
+    try:
+        app(prog_name="steadyrl")
+    except SteadyError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

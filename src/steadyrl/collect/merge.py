@@ -1,0 +1,24 @@
+"""Joins the workers' rows into rollouts, in an order that does not show which worker had which env."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from steadyrl.core.envs import ONGOING
+from steadyrl.core.experience import Rollout
+from steadyrl.core.tree import Tree, concatenate, nest, take
+
+
+def merge_rollouts(shares: Sequence[Mapping[str, Tree]]) -> dict[str, Rollout]:
+    players = sorted({name for share in shares for name in share})
+    return {name: _rollout(concatenate([share[name] for share in shares if name in share])) for name in players}
+
+
+def _rollout(rows: Tree) -> Rollout:
+    columns = nest(take(rows, rows["slot"].argsort(kind="stable")))
+    slot, end = columns["slot"], columns["end"]
+    acted, reward = np.zeros(len(slot), bool), np.zeros(len(slot))
+    acted[:-1] = (slot[:-1] == slot[1:]) & (end[:-1] == ONGOING)
+    np.copyto(reward[:-1], columns["earned"][1:], where=acted[:-1])
+    memory, extras = columns.get("memory", {}), columns.get("extras", {})
+    return Rollout(slot, acted, end, columns["obs"], memory, columns["action"], extras, reward)

@@ -1,0 +1,88 @@
+"""Whoever can take an agent's turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from steadyrl.core.envs import Agent
+from steadyrl.core.streams import NoiseSpec
+from steadyrl.core.tree import Tree, under
+from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.program import Program, Tensors
+from steadyrl.nets.weights import Weights
+
+_TILE_WORK = 2_000_000  # rows × parameters. A costly model gets small tiles, so that workers repeat little padding
+_SMALLEST_TILE = 8
+
+
+class Player(Protocol):
+    """Decides for a tile of rows at once. Env n always has row n % tile, since bits depend on shape and position."""
+
+    tile: int
+    noise: NoiseSpec
+    inputs: Tree  # [tile, ...] under obs/, memory/, noise/ and live/
+    outputs: Tree  # [tile, ...] under env_action/, action/, extras/ and next_memory/
+    why_eager: str | None
+
+    def load(self, weights: Tree) -> None: ...
+
+    def run(self) -> None: ...
+
+
+class Role(Protocol):
+    """What a worker needs to set a player up."""
+
+    @property
+    def agents(self) -> Sequence[Agent]:
+        """Those that it may be asked to play."""
+
+    @property
+    def learns(self) -> bool:
+        """Whether its turns are kept as rollouts."""
+
+    def player(self, num_envs: int) -> Player: ...
+
+
+@dataclass(frozen=True)
+class NetworkRole:
+    agents: Sequence[Agent]
+    blueprint: Blueprint
+    live_names: Sequence[str]
+    compiled: bool
+    learns: bool = True
+    greedy: bool = False
+
+    def player(self, num_envs: int) -> Player:
+        return NetworkPlayer(self, num_envs)
+
+
+class NetworkPlayer:
+    def __init__(self, role: NetworkRole, num_envs: int) -> None:
+        self._actor = role.blueprint.build()
+        self._weights = Weights(self._actor.algorithm)
+        parameters = sum(group.vector.numel() for group in self._weights.groups.values())
+        self.tile = min(num_envs, max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters)))
+        self.noise = {} if role.greedy else self._actor.algorithm.acting_noise
+        noise = {name: np.zeros((self.tile, *shape), np.float32) for name, (_, shape) in self.noise.items()}
+        inputs = under("obs", role.blueprint.spaces.blank_observations(self.tile))
+        inputs |= under("memory", self._actor.blank_memory(self.tile)) | under("noise", noise)
+        inputs |= under("live", {name: np.zeros(self.tile, np.float32) for name in role.live_names})
+        self._program = Program(self._decide, inputs, compiled=role.compiled)
+        self.inputs, self.outputs = self._program.inputs, self._program.outputs
+
+    @property
+    def why_eager(self) -> str | None:
+        return self._program.why_eager
+
+    def load(self, weights: Tree) -> None:
+        self._weights.load(weights)
+
+    def run(self) -> None:
+        self._program.run()
+
+    def _decide(self, inputs: dict[str, Any]) -> Tensors:
+        with torch.no_grad():
+            return self._actor.forward(inputs)

@@ -1,0 +1,129 @@
+"""One player as one agent, in all of a worker's envs: it takes the turns, and keeps the rows of the rollout."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from steadyrl.collect.noise import ActionNoise
+from steadyrl.collect.players import Player
+from steadyrl.core.envs import Turn
+from steadyrl.core.tree import Tree, concatenate, section, take, under
+
+Copies = list[tuple[np.ndarray, np.ndarray]]  # (to, from)
+
+
+@dataclass
+class AgentView:
+    """What the seats of one agent share. Each array is [env, ...]."""
+
+    turn: Turn
+    slot: np.ndarray
+    action: Tree  # for the env's next step
+    earned: np.ndarray  # since the agent's last row
+
+
+class Seat:
+    def __init__(self, player: Player, agent: AgentView, envs: range, noise: ActionNoise, *, keeps_rows: bool) -> None:
+        self._player, self._agent, self._noise, self._keeps_rows = player, agent, noise, keeps_rows
+        count = len(envs)
+        inputs = {path: _zeros_like(array, count) for path, array in player.inputs.items()}
+        inputs |= under("obs", agent.turn.obs) | under("noise", noise.now)
+        outputs = {path: _zeros_like(array, count) for path, array in player.outputs.items()}
+        self.live, self._memory = section("live", inputs), section("memory", inputs)
+        self._tiles = [_Tile(player, inputs, outputs, envs, start) for start in _tile_starts(envs, player.tile)]
+        self._results: Copies = [(array, outputs[f"env_action/{key}"]) for key, array in agent.action.items()]
+        self._results += [(array, outputs[f"next_memory/{key}"]) for key, array in self._memory.items()]
+
+        self._row = {"slot": agent.slot, "earned": agent.earned, "end": agent.turn.end}
+        self._row |= {path: array for path, array in inputs.items() if path.startswith(("obs/", "memory/"))}
+        self._row |= {path: array for path, array in outputs.items() if path.startswith(("action/", "extras/"))}
+        self._rows: list[Tree] = []
+        self.playing = np.zeros(count, bool)  # in the env's current episode
+        self._open = np.zeros(count, bool)  # it has acted, and no later row has been written
+        self._waiting_row = {path: np.zeros_like(array) for path, array in self._row.items()} if keeps_rows else {}
+
+    def arrays(self) -> Tree:
+        """Its part of the bookmarks: the arrays themselves."""
+        waiting = under("waiting", self._waiting_row)
+        return {"playing": self.playing, "open": self._open} | under("memory", self._memory) | waiting
+
+    def sit_down(self, envs: np.ndarray, playing: np.ndarray) -> None:
+        self.playing[envs], self._open[envs] = playing, False
+        for memory in self._memory.values():
+            memory[envs] = 0
+
+    def begin_collection(self) -> None:
+        """An agent that waits for its next turn goes on from the row in which it acted."""
+        waiting = (self._open & ~self._agent.turn.due).nonzero()[0]
+        self._rows = [take(self._waiting_row, waiting)] if len(waiting) and self._keeps_rows else []
+
+    def act(self, tick: int, stepping: np.ndarray) -> None:
+        due = self._agent.turn.due & self.playing & stepping
+        envs = due.nonzero()[0]
+        if not len(envs):
+            return
+        everyone = len(envs) == len(due)
+        self._noise.move_to(tick)
+        for tile in self._tiles:
+            if everyone or due[tile.envs].any():
+                tile.run()
+        self._write_rows(envs)
+        self._open |= due
+        for target, source in self._results:
+            if everyone:
+                target[...] = source
+            else:
+                target[envs] = source[envs]
+
+    def end(self, envs: np.ndarray) -> None:
+        """The agent's episode has ended in these envs."""
+        envs = envs[self._open[envs]]
+        if len(envs):
+            self._write_rows(envs)
+            self._open[envs] = False
+            for memory in self._memory.values():
+                memory[envs] = 0
+
+    def end_collection(self) -> list[Tree]:
+        """Its rows, in time order. The turn that an agent is about to take closes its last transition."""
+        due = self._agent.turn.due
+        self._write_rows((self._open & due).nonzero()[0])
+        waiting = (self._open & ~due).nonzero()[0]
+        if len(waiting) and self._keeps_rows:
+            rows = concatenate(self._rows)
+            order = np.argsort(rows["slot"], kind="stable")
+            last = order[np.searchsorted(rows["slot"][order], self._agent.slot[waiting], side="right") - 1]
+            for path, array in self._waiting_row.items():
+                array[waiting] = rows[path][last]
+        return self._rows
+
+    def _write_rows(self, envs: np.ndarray) -> None:
+        if self._keeps_rows and len(envs):
+            self._rows.append({path: array.take(envs, 0) for path, array in self._row.items()})
+        self._agent.earned[envs] = 0
+
+
+class _Tile:
+    """The envs of this worker that fall in one of the player's tiles. The other rows are padding."""
+
+    def __init__(self, player: Player, inputs: Tree, outputs: Tree, envs: range, start: int) -> None:
+        first, last = max(start, envs.start), min(start + player.tile, envs.stop)
+        self.envs, rows = slice(first - envs.start, last - envs.start), slice(first - start, last - start)
+        self._player = player
+        self._copy_in = [(array[rows], inputs[path][self.envs]) for path, array in player.inputs.items()]
+        self._copy_out = [(outputs[path][self.envs], array[rows]) for path, array in player.outputs.items()]
+
+    def run(self) -> None:
+        for target, source in self._copy_in:
+            target[...] = source
+        self._player.run()
+        for target, source in self._copy_out:
+            target[...] = source
+
+
+def _tile_starts(envs: range, tile: int) -> range:
+    return range(envs.start - envs.start % tile, envs.stop, tile)
+
+
+def _zeros_like(array: np.ndarray, rows: int) -> np.ndarray:
+    return np.zeros((rows, *array.shape[1:]), array.dtype)

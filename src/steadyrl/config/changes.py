@@ -1,0 +1,113 @@
+"""Reads a request to change settings mid-run: all of it, or none."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from steadyrl.config.config import check_env_schedule
+from steadyrl.config.plan import Plan, not_configurable
+from steadyrl.config.policies import sections_of, unused_keys
+from steadyrl.config.schema import POLICY_SECTIONS
+from steadyrl.config.storing import check_nothing_is_missing, plain, stored_name
+from steadyrl.core.documents import Document
+from steadyrl.core.errors import InputError, SettingError, suggestion
+from steadyrl.core.timeline import ALGORITHM, ENV_CONFIG, FROZEN, Change, is_env_schedule
+from steadyrl.core.tree import dotted
+from steadyrl.core.validation import validate
+from steadyrl.envs.source import check_reconfigurable
+
+
+def read_changes(plan: Plan, asked: Mapping[str, Any], policy: str | None, steps: int) -> list[Change]:
+    if policy is not None and policy not in plan.blueprints:
+        raise InputError(f"There is no policy {policy!r}. The policies are: {', '.join(plan.blueprints)}.")
+    by_policy: dict[str | None, dict[str, Any]] = {}
+    for name, value in leaves(Document.of(asked).data).items():
+        owner, path = _split_policy(plan, name)
+        if owner and policy not in (None, owner):
+            raise SettingError(name, f"is for {owner}, but the change is for {policy}. Name one of them.")
+        owner = owner or policy
+        path = _full_path(plan, path)
+        if path.startswith(ENV_CONFIG) and owner:
+            raise SettingError(path, "belongs to the env, not to a policy. Set it without naming one.")
+        by_policy.setdefault(owner, {})[path] = _checked(plan, path, value, owner)
+    if not by_policy:
+        raise InputError("Nothing was given to set. Name a setting and its value, such as lr=1e-4.")
+    owners = sorted(by_policy, key=lambda owner: owner is not None)  # one policy's value wins over everyone's
+    return [Change(steps=steps, set=by_policy[owner], policy=owner) for owner in owners]
+
+
+def leaves(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted path. A value under `env_config` is the env's own business, and is kept whole."""
+    found = {}
+    for key, value in data.items():
+        is_section = isinstance(value, Mapping) and not f"{prefix}{key}".startswith(ENV_CONFIG)
+        found |= leaves(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return found
+
+
+def _split_policy(plan: Plan, path: str) -> tuple[str | None, str]:
+    owner = next((name for name in plan.blueprints if path.startswith(f"policies.{name}.")), None)
+    return owner, path.removeprefix(f"policies.{owner}.")
+
+
+def _live_paths(plan: Plan) -> set[str]:
+    return {ALGORITHM + name for own in plan.blueprints.values() for name, _ in own.settings.live_settings()}
+
+
+def _full_path(plan: Plan, name: str) -> str:
+    """A bare name is short for the one path that ends in it."""
+    live = _live_paths(plan) | {FROZEN}
+    top = {key: value for key, value in plan.settings if key not in (*POLICY_SECTIONS, "policies")}
+    known = live | set(dotted(plain(top, stored_name))) | {f"stop.{limit}" for limit in ("steps", "minutes")}
+    for blueprint in plan.blueprints.values():
+        known |= set(dotted(plain(sections_of(blueprint), stored_name)))
+    if name in known or name.startswith((ENV_CONFIG, "stop.")):
+        return name
+    matches = sorted(path for path in known if path.endswith(f".{name}"))
+    if len(matches) > 1:
+        raise SettingError(name, f"may mean {' or '.join(matches)}. Give the whole path.")
+    if not matches:
+        short = {path.rpartition(".")[2] for path in known}
+        hint = suggestion(name, known if "." in name else short) or f" These can change: {', '.join(sorted(live))}."
+        raise SettingError(name, f"is not a setting of this run.{hint}")
+    return matches[0]
+
+
+def _checked(plan: Plan, path: str, value: Any, owner: str | None) -> Any:
+    if path == FROZEN:
+        if not isinstance(value, bool):
+            raise SettingError(path, f"is {value!r}, but it must be true or false.")
+        return value
+    if path.startswith(ENV_CONFIG):
+        return _checked_for_env(plan, path, value)
+    name, checked, reasons = path.removeprefix(ALGORITHM), [], []
+    for policy, blueprint in plan.blueprints.items():
+        if owner in (None, policy) and path.startswith(ALGORITHM) and name in dict(blueprint.settings.live_settings()):
+            if why := unused_keys(blueprint).get(path):
+                reasons.append(why)
+                continue
+            data = Document.of(plain(blueprint.settings, lambda it: it)).overridden({name: value}).data
+            checked.append(dict(validate(type(blueprint.settings), data, "algorithm").live_settings())[name])
+    if checked:
+        return plain(checked[0], stored_name)
+    if reasons or path in _live_paths(plan):
+        raise SettingError(
+            path, f"would have no effect, since {reasons[0] if reasons else f'{owner} does not use it'}."
+        )
+    if path.startswith(("model.", "observations.frame_stack", "algorithm.name")):
+        raise SettingError(path, "cannot change in a run. Start a new one from its weights, with initial_weights: RUN.")
+    raise SettingError(path, f"cannot change while the run goes on. Stop it, then: steadyrl resume RUN {path}={value}")
+
+
+def _checked_for_env(plan: Plan, path: str, value: Any) -> Any:
+    if not plan.facts.configurable:
+        raise not_configurable(path)
+    if "." in (key := path.removeprefix(ENV_CONFIG)):
+        raise SettingError(path, f"is inside a value of the env's. Set {ENV_CONFIG}{key.partition('.')[0]} whole.")
+    check_reconfigurable(plan.stage.source, key)
+    if is_env_schedule(value):
+        check_env_schedule(path, value)
+    try:
+        check_nothing_is_missing({path: (stored := plain(value, stored_name))})
+    except SettingError:
+        raise SettingError(path, "must be numbers, text, lists or dicts, so that the run can record it.") from None
+    return stored

@@ -1,0 +1,83 @@
+"""`Config`: what the user asked for, checked as far as it can be before an env exists."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from steadyrl.config.policies import read_policies
+from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
+from steadyrl.config.storing import check_nothing_is_missing
+from steadyrl.core.documents import Document
+from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.settings import Live
+from steadyrl.core.sources import read_source
+from steadyrl.core.timeline import env_value, is_env_schedule
+from steadyrl.core.validation import located, validate
+from steadyrl.envs.source import EnvSource
+from steadyrl.hooks.limits import read_limits
+
+
+class Config:
+    """A checked config: `Config("lander.yaml")`, `Config("CartPole-v1", seed=1)`, `Config(env=MyEnv, num_envs=4)`.
+
+    Keywords, and `overrides` by dotted path, are laid over the source. Settings read as attributes.
+    """
+
+    def __init__(
+        self, source: "ConfigSource" = None, overrides: Mapping[str, Any] | None = None, **settings: Any
+    ) -> None:
+        self._document = document_of(source).overridden({**settings, **(overrides or {})}, "config")
+        with located(self._document):
+            self._settings = top = validate(RunSettings, self._document.data)
+            check_nothing_is_missing(self._document.data)
+            self._policies = read_policies(top, self._document.folder)
+            self._limits = read_limits(top.stop, self._policies, evaluates=top.evaluation.every is not None)
+            self._env_schedules = _env_schedules(top.env_config)
+            first_values = {key: env_value(value, 0) for key, value in top.env_config.items()}
+            self._source = EnvSource.find(top.env, first_values, self._document.folder)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in RunSettings.model_fields:
+            raise AttributeError(f"A config has no setting {name!r}.")
+        if name in POLICY_SECTIONS:
+            return next(iter(self._policies.values())).sections({})[name]
+        return getattr(self._settings, name)
+
+    def __repr__(self) -> str:
+        return f"Config({self.to_dict()!r})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """A copy of the settings that were given. A trainer's config has all of them."""
+        return Document.of(self._document.data).data
+
+
+ConfigSource = Config | Document | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def document_of(source: ConfigSource) -> Document:
+    if isinstance(source, Config):
+        return source._document
+    if isinstance(source, Document):
+        return source
+    if source is None or isinstance(source, Mapping):
+        return Document.of(source or {})
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"A config is a path, an env's name or a dict, not a {type(source).__name__}. Try Config(env=...)."
+        )
+    return read_source(source)
+
+
+def _env_schedules(env_config: Mapping[str, Any]) -> dict[str, Any]:
+    schedules = {key: value for key, value in env_config.items() if is_env_schedule(value)}
+    for key, value in schedules.items():
+        check_env_schedule(f"env_config.{key}", value)
+    return schedules
+
+
+def check_env_schedule(key: str, value: Mapping[str, Any]) -> None:
+    try:
+        points = [(step, 0) for step, _ in value["schedule"]]
+        Live().read(points)
+    except (TypeError, ValueError):
+        raise SettingError(key, "must be like {schedule: [[0, 1], [50_000, 2]]}, with steps that rise.") from None

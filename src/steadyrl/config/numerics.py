@@ -1,0 +1,68 @@
+"""Resolves each `auto` under `numerics`, from the model and the machine alone."""
+
+import platform
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from steadyrl.compiler import toolchain
+from steadyrl.core.errors import SettingError
+from steadyrl.nets.algorithm import Algorithm
+from steadyrl.nets.program import Numerics
+from steadyrl.workers import usable_cpus
+
+# Multiply-adds in a forward pass over one batch, below which more threads, or a GPU, cost more than they save.
+_WORTH_THREADS, _WORTH_A_GPU = 4_000_000, 100_000_000
+_MOST_THREADS = 8
+_WEIGHT_REUSE_OF_IMAGES = 10  # a convolution uses each weight many times
+
+
+def resolve_numerics(
+    asked: Numerics, algorithms: Sequence[Algorithm], *, overlapping: bool
+) -> tuple[Numerics, list[dict[str, Any]]]:
+    """Also returns events that explain the choices."""
+    work, notes = max(map(_work, algorithms)), []
+    compiled = asked.compile is not False and toolchain() is not None
+    if asked.compile is not False and not compiled:
+        message = (
+            "Running eagerly, which is several times slower: there is no C compiler. Install gcc or clang, or set CC."
+        )
+        notes.append({"kind": "eager", "message": message, "warning": asked.compile is True})
+    threads = asked.threads
+    if threads == "auto":
+        threads = max(1, min(usable_cpus() - overlapping, _MOST_THREADS, 1 + work // _WORTH_THREADS))
+    elif threads < 1:
+        raise SettingError("numerics.threads", f"is {threads}, but it must be at least 1, or auto.")
+    device = asked.device.lower()
+    if device == "auto":
+        device = "cuda" if work >= _WORTH_A_GPU and torch.cuda.is_available() else "cpu"
+    elif not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise SettingError("numerics.device", f"is {asked.device!r}, but it must be auto, cpu, cuda or cuda:N.")
+    elif not has_device(device):
+        problem = f"is {device}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs."
+        raise SettingError("numerics.device", f"{problem} Use cpu, or install a CUDA build of torch.")
+    return Numerics(compile=compiled, precision=asked.precision, threads=threads, device=device), notes
+
+
+def has_device(device: str) -> bool:
+    return not device.startswith("cuda") or (torch.device(device).index or 0) < torch.cuda.device_count()
+
+
+def machine(numerics: Numerics) -> dict[str, str | None]:
+    """What the bits of a result depend on, besides the config."""
+    return {
+        "CPU": str(torch.cpu.get_capabilities().get("cpu_name", "")) + " " + torch.backends.cpu.get_cpu_capability(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "GPU": None if numerics.device == "cpu" else torch.cuda.get_device_name(numerics.device),
+        "C compiler": toolchain() if numerics.compile else None,
+        **{package: version(package) for package in ("torch", "numpy", "gymnasium")},
+    }
+
+
+def _work(algorithm: Algorithm) -> int:
+    parameters = sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad)
+    rows = getattr(algorithm.settings, "minibatch_size", None) or getattr(algorithm.settings, "batch_size", 1)
+    return parameters * rows * (_WEIGHT_REUSE_OF_IMAGES if algorithm.spaces.has_images else 1)

@@ -1,0 +1,130 @@
+"""A config with every default and `auto` resolved, once the envs have shown their spaces."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from steadyrl.collect.collector import EnvFacts
+from steadyrl.collect.players import NetworkRole, Role
+from steadyrl.collect.stage import StageSpec
+from steadyrl.config.config import Config
+from steadyrl.config.numerics import resolve_numerics
+from steadyrl.config.policies import PolicyConfig, merged, seat_agents, unused_keys
+from steadyrl.config.schema import RunSettings
+from steadyrl.core.envs import Agent
+from steadyrl.core.errors import SettingError
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.timeline import Timeline
+from steadyrl.core.tree import dotted
+from steadyrl.hooks.limits import Limit
+from steadyrl.loop import Pace
+from steadyrl.nets.actor import Blueprint
+
+_DEFAULT_STEPS, _DEFAULT_STEPS_WITH_IMAGES = 200_000, 2_000_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: RunSettings  # its policy sections are as the user gave them: see `blueprints`
+    stage: StageSpec
+    facts: EnvFacts
+    blueprints: dict[str, Blueprint]
+    lineup: dict[Agent, str]
+    pace: Pace
+    limits: list[Limit]
+    env_schedules: dict[str, Any]
+    notes: list[dict[str, Any]]  # events that say how something was resolved
+
+    def agents_of(self, policy: str) -> list[Agent]:
+        return [agent for agent, name in self.lineup.items() if name == policy]
+
+    def timeline(self) -> Timeline:
+        live = {name: dict(blueprint.settings.live_settings()) for name, blueprint in self.blueprints.items()}
+        return Timeline(live, self.env_schedules, self.settings.changes)
+
+    def roles(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, Role]:
+        compiled = bool(self.settings.numerics.compile)
+        return {
+            name: NetworkRole(self.agents_of(name), blueprint, live_names[name], compiled, learns, greedy)
+            for name, blueprint in self.blueprints.items()
+        }
+
+
+def stage_of(config: Config) -> StageSpec:
+    """What can be known before an env exists."""
+    settings, source = config._settings, config._source
+    num_envs = settings.num_envs or max(policy.algorithm.num_envs for policy in config._policies.values())
+    return StageSpec(source, settings.seed, num_envs, settings.max_episode_steps or source.time_limit)
+
+
+def make_plan(config: Config, facts: EnvFacts) -> Plan:
+    settings, stage, policies = config._settings, stage_of(config), config._policies
+    lineup = seat_agents(settings, list(policies), list(facts.agents))
+    spaces = {name: _shared_spaces(name, lineup, facts) for name in policies}
+    suggested = [policy.algorithm.defaults(spaces[name], settings.collect_steps) for name, policy in policies.items()]
+    collect_steps = settings.collect_steps or max(own.get("collect_steps", 1024) for own in suggested)
+    policy_lag = (
+        max(own.get("policy_lag", 0) for own in suggested) if settings.policy_lag is None else settings.policy_lag
+    )
+    env_defaults = {"observations": {"frame_stack": stage.source.frame_stack}}
+    blueprints = {
+        name: policy.blueprint(
+            spaces[name], merged(env_defaults, policy.algorithm.defaults(spaces[name], collect_steps))
+        )
+        for name, policy in policies.items()
+    }
+    _refuse_unused_keys(policies, blueprints)
+    if config._env_schedules and not facts.configurable:
+        raise not_configurable(f"env_config.{next(iter(config._env_schedules))}")
+
+    seats, algorithms = Counter(lineup.values()), []
+    for name, blueprint in blueprints.items():
+        with policies[name].placing_errors():
+            algorithms.append(blueprint.build().algorithm)
+            algorithms[-1].check(collect_steps * seats[name])
+    numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=policy_lag > 0)
+
+    limits, stop = config._limits, settings.stop
+    if not stop:
+        steps = _DEFAULT_STEPS_WITH_IMAGES if any(own.has_images for own in spaces.values()) else _DEFAULT_STEPS
+        stop = {"steps": max(own.get("stop", {}).get("steps", steps) for own in suggested)}
+        limits = [Limit("steps", stop["steps"], from_above=False)]
+    pace = Pace(stage.num_envs, collect_steps, policy_lag, settings.report_every, settings.episode_window)
+    resolved = {**vars(pace), "max_episode_steps": stage.max_episode_steps, "stop": stop, "numerics": numerics}
+    return Plan(
+        settings.model_copy(update=resolved),
+        stage,
+        facts,
+        blueprints,
+        lineup,
+        pace,
+        limits,
+        config._env_schedules,
+        notes,
+    )
+
+
+def not_configurable(key: str) -> SettingError:
+    remedy = "Give it one, which is called before a reset with the settings that changed."
+    return SettingError(key, f"cannot change mid-run, since the env has no method reconfigure(**settings). {remedy}")
+
+
+def _shared_spaces(policy: str, lineup: dict[Agent, str], facts: EnvFacts) -> Spaces:
+    first, *others = (agent for agent, name in lineup.items() if name == policy)
+    for other in others:
+        if facts.agents[other] != facts.agents[first]:
+            problem = f"has {first} and {other} share the policy {policy}, but their spaces differ."
+            raise SettingError("policy_map", f"{problem} Give each a policy: policy_map: {{{first}: a, {other}: b}}.")
+    return facts.agents[first]
+
+
+def _refuse_unused_keys(policies: dict[str, PolicyConfig], blueprints: dict[str, Blueprint]) -> None:
+    """A key at the top level is in use if any policy uses it."""
+    unused = {name: unused_keys(blueprint) for name, blueprint in blueprints.items()}
+    for name, policy in policies.items():
+        for path in dotted(policy.given):
+            for key, why in unused[name].items():
+                for_nobody = path in policy.own_keys or all(key in own for own in unused.values())
+                if f"{path}.".startswith(f"{key}.") and for_nobody:
+                    with policy.placing_errors():
+                        raise SettingError(path, f"would have no effect, since {why}. Remove it.")

@@ -1,0 +1,143 @@
+"""Each policy's sections: the algorithm's defaults, under the config's top level, under the policy's own."""
+
+import fnmatch
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadyrl.algorithms import BUILT_IN
+from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
+from steadyrl.core.envs import Agent
+from steadyrl.core.errors import SettingError, suggestion
+from steadyrl.core.references import Code, Reference
+from steadyrl.core.settings import Settings
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.tree import dotted
+from steadyrl.core.validation import validate
+from steadyrl.nets.actions import ActionSettings
+from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.algorithm import Algorithm
+from steadyrl.nets.observations import ObservationSettings
+
+DEFAULT_POLICY, DEFAULT_ALGORITHM = "default", "ppo"
+
+
+@dataclass(frozen=True)
+class PolicyConfig:
+    """What the user said of one policy."""
+
+    name: str
+    reference: Reference
+    given: dict[str, Any]  # by section
+    own_keys: frozenset[str]  # those given under `policies.NAME`
+    folder: Path
+
+    @classmethod
+    def read(cls, name: str, top: Mapping[str, Any], own: Mapping[str, Any], folder: Path) -> "PolicyConfig":
+        top_name, own_name = (_algorithm_name(it.get("algorithm", {})) for it in (top, own))
+        if own_name not in (None, top_name or DEFAULT_ALGORITHM):  # another algorithm's keys would not fit it
+            top = {section: top.get(section, {}) for section in ("observations", "actions")}
+        given = merged({section: top.get(section, {}) for section in POLICY_SECTIONS}, own)
+        algorithm = own_name or top_name or DEFAULT_ALGORITHM
+        key = f"policies.{name}.algorithm.name" if own_name else "algorithm.name"
+        reference = _find_algorithm(key, algorithm, folder)
+        given["algorithm"] = {**given["algorithm"], "name": algorithm if algorithm in BUILT_IN else reference}
+        policy = cls(name, reference, given, frozenset(dotted(own)), folder)
+        policy.sections({})
+        return policy
+
+    @property
+    def algorithm(self) -> type[Algorithm]:
+        return self.reference.load()
+
+    def sections(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        classes = self.algorithm.Settings, self.algorithm.Model, ObservationSettings, ActionSettings
+        with self.placing_errors():
+            return {
+                section: validate(cls, self._with_code(cls, section, defaults.get(section, {})), section)
+                for section, cls in zip(POLICY_SECTIONS, classes)
+            }
+
+    def blueprint(self, spaces: Spaces, defaults: Mapping[str, Any]) -> Blueprint:
+        return Blueprint(spaces, self.reference, *self.sections(defaults).values())
+
+    @contextmanager
+    def placing_errors(self) -> Iterator[None]:
+        """A mistake in a key that the policy sets itself is reported there."""
+        try:
+            yield
+        except SettingError as error:
+            if any(f"{key}.".startswith(f"{error.key}.") or error.key.startswith(f"{key}.") for key in self.own_keys):
+                raise SettingError(f"policies.{self.name}.{error.key}", error.problem) from None
+            raise
+
+    def _with_code(self, cls: type[Settings], section: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        data = merged(defaults, self.given[section])
+        for key, field in cls.model_fields.items():
+            is_code = any(isinstance(mark, Code) for mark in field.metadata)
+            if is_code and (callable(value := data.get(key)) or (isinstance(value, str) and ":" in value)):
+                data[key] = Reference.find(f"{section}.{key}", value, self.folder)
+        return data
+
+
+def read_policies(settings: RunSettings, folder: Path) -> dict[str, PolicyConfig]:
+    names = list(dict.fromkeys([*settings.policies, *settings.policy_map.values()])) or [DEFAULT_POLICY]
+    if settings.policies:
+        for agent, name in settings.policy_map.items():
+            if name not in settings.policies:
+                hint = suggestion(name, settings.policies) or " Add it there."
+                raise SettingError(f"policy_map.{agent}", f"is {name!r}, which is not under policies.{hint}")
+    top = {section: getattr(settings, section) for section in POLICY_SECTIONS}
+    own = {name: sections.model_dump(exclude_unset=True) for name, sections in settings.policies.items()}
+    return {name: PolicyConfig.read(name, top, own.get(name, {}), folder) for name in names}
+
+
+def seat_agents(settings: RunSettings, policies: list[str], agents: list[Agent]) -> dict[Agent, str]:
+    """Without a map, one policy plays everyone, or each plays the agent whose name it has."""
+    patterns = settings.policy_map or ({"*": policies[0]} if len(policies) == 1 else {name: name for name in policies})
+    lineup = {}
+    for agent in agents:
+        matches = [agent] if agent in patterns else [it for it in patterns if fnmatch.fnmatchcase(agent, it)]
+        if not matches:
+            raise SettingError("policy_map", f"gives {agent} no policy. Map each agent: {', '.join(agents)}.")
+        lineup[agent] = patterns[matches[0]]
+    for pattern in patterns:
+        if pattern not in agents and not any(fnmatch.fnmatchcase(agent, pattern) for agent in agents):
+            raise SettingError(f"policy_map.{pattern}", f"matches no agent. The agents are: {', '.join(agents)}.")
+    for name in policies:
+        if name not in lineup.values():
+            raise SettingError(f"policies.{name}", "plays no agent. Give it one in policy_map, or remove it.")
+    return lineup
+
+
+def unused_keys(blueprint: Blueprint) -> dict[str, str]:
+    sections = sections_of(blueprint).items()
+    return {f"{name}.{key}": why for name, section in sections for key, why in section.unused(blueprint.spaces).items()}
+
+
+def sections_of(blueprint: Blueprint) -> dict[str, Any]:
+    return dict(zip(POLICY_SECTIONS, (blueprint.settings, blueprint.model, blueprint.observations, blueprint.actions)))
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    both = (key for key in base.keys() & over.keys() if isinstance(base[key], dict) and isinstance(over[key], dict))
+    return {**base, **over, **{key: merged(base[key], over[key]) for key in both}}
+
+
+def _algorithm_name(section: Mapping[str, Any]) -> Any:
+    name = section.get("name")
+    return name.lower().replace("-", "") if isinstance(name, str) and ":" not in name else name
+
+
+def _find_algorithm(key: str, name: Any, folder: Path) -> Reference:
+    if not (
+        callable(name) or isinstance(name, Reference) or (isinstance(name, str) and ":" in BUILT_IN.get(name, name))
+    ):
+        hint = suggestion(str(name), BUILT_IN) or f" Use {', '.join(BUILT_IN)}, or file.py:Class for your own."
+        raise SettingError(key, f"is {name!r}, which is not an algorithm.{hint}")
+    reference = name if isinstance(name, Reference) else Reference.find(key, BUILT_IN.get(name, name), folder)
+    if not (isinstance(found := reference.load(), type) and issubclass(found, Algorithm)):
+        raise SettingError(key, "must name a subclass of steadyrl.Algorithm.")
+    return reference

@@ -1,0 +1,40 @@
+"""A plan written out: the config.yaml from which the run repeats."""
+
+from collections.abc import Callable
+from typing import Any
+
+from steadyrl.config.plan import Plan
+from steadyrl.config.policies import DEFAULT_POLICY, sections_of, unused_keys
+from steadyrl.config.schema import POLICY_SECTIONS
+from steadyrl.config.storing import plain, stored_name
+from steadyrl.core.references import Reference
+from steadyrl.nets.actor import Blueprint
+
+
+def resolved_config(plan: Plan) -> tuple[dict[str, Any], list[Reference]]:
+    """Also returns the user's code that it names."""
+    references: list[Reference] = []
+
+    def name(reference: Reference) -> str:
+        references.append(reference)
+        return stored_name(reference)
+
+    settings = {key: value for key, value in plan.settings if key not in (*POLICY_SECTIONS, "policies")}
+    data = plain(settings | {"env": plan.stage.source.named}, name)
+    policies = {policy: policy_sections(blueprint, name) for policy, blueprint in plan.blueprints.items()}
+    # With several policies each is written out whole, so that none can inherit what is another's.
+    sections = policies[DEFAULT_POLICY] if list(policies) == [DEFAULT_POLICY] else {"policies": policies}
+    last = {key: data.pop(key) for key in ("numerics", "resources", "changes")}
+    return {key: value for key, value in (data | sections | last).items() if value not in ({}, [])}, references
+
+
+def policy_sections(blueprint: Blueprint, reference: Callable[[Reference], Any]) -> dict[str, Any]:
+    """Every key that has an effect."""
+    sections = plain(sections_of(blueprint), reference)
+    for path in unused_keys(blueprint):
+        *parents, key = path.split(".")
+        section = sections
+        for parent in parents:
+            section = section.get(parent) or {}
+        section.pop(key, None)
+    return {name: section for name, section in sections.items() if section}

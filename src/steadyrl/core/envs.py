@@ -1,0 +1,85 @@
+"""What the collector asks of a worker's envs. A single-agent env is a multi-agent one with one agent."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from steadyrl.core.errors import RunError
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.tree import Tree
+
+Agent: TypeAlias = str
+
+ONGOING, TERMINATED, TRUNCATED = 0, 1, 2
+
+
+@dataclass
+class Turn:
+    """Where one agent stands after the latest reset or step. Each field is [env, ...], and is rewritten in place."""
+
+    spaces: Spaces
+    obs: Tree  # current wherever the agent is due or has just ended
+    due: np.ndarray  # the agent acts in the next step. An episode is over when no agent is due
+    reward: np.ndarray  # of the latest step alone, whoever moved in it
+    end: np.ndarray  # TERMINATED or TRUNCATED on the step that ends the agent's episode, else ONGOING
+    info: list[Mapping[str, Any]]
+
+    @classmethod
+    def blank(cls, spaces: Spaces, envs: int) -> "Turn":
+        obs = spaces.blank_observations(envs)
+        return cls(spaces, obs, np.zeros(envs, bool), np.zeros(envs), np.zeros(envs, np.int8), [{}] * envs)
+
+
+class Envs(Protocol):
+    """All of a worker's envs, so that a foreign or vectorised simulator takes one call. They never reset themselves.
+
+    `which` counts from the worker's first env. A call leaves the turns of the other envs as they are.
+    """
+
+    turns: dict[Agent, Turn]  # made by the first reset, which shows whether there are masks
+    configurable: bool  # whether `configure` can work
+
+    def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None: ...
+
+    def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
+        """`actions` has a row for every env; those of agents that are not due mean nothing."""
+
+    def observe(self, which: Sequence[int]) -> None:
+        """Brings up to date the observations of agents that wait for their turn, before an episode is cut short."""
+
+    def configure(self, env: int, settings: Mapping[str, Any]) -> None:
+        """Hands `env_config` values to an env that is about to be reset, if they differ from those it has."""
+
+    def get_state(self, env: int) -> Any:
+        """Arrays, bytes and JSON from which `set_state` can go on; None if the env offers no such thing."""
+
+    def set_state(self, env: int, state: Any) -> None: ...
+
+    def can_replay(self, env: int) -> bool:
+        """False for hardware, and whatever else must not be stepped again."""
+
+    def unwrap(self, env: int) -> Any:
+        """The user's own object, for episode callbacks."""
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Surrounds each run of calls, so that process-wide state can be set aside once for all of them."""
+
+    def close(self) -> None: ...
+
+
+class EnvError(RunError):
+    """An exception in the user's env, with their own traceback."""
+
+    def __init__(self, env: int, doing: str, traceback: str) -> None:
+        super().__init__(env, doing, traceback)
+        self.env, self.doing, self.traceback = env, doing, traceback
+
+    def __str__(self) -> str:
+        return f"Env {self.env} failed in {self.doing}:\n{self.traceback}"
+
+
+class SharedRandomness(RunError):
+    """The envs began to draw from a global generator that was thought unused. The collection must be made again."""

@@ -1,0 +1,191 @@
+"""Finds the user's code that a config names: `package.module:name`, `file.py:name`, or a callable itself."""
+
+import ast
+import hashlib
+import importlib
+import inspect
+import json
+import sys
+import tempfile
+import traceback
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, reduce
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import core_schema
+
+from steadyrl.core.errors import SettingError, suggestion
+
+ORIGINS = "origins.json"  # beside a run's copies of the user's files: where each came from
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The user's object. It carries its source files, so that every worker runs the code that the run began with."""
+
+    key: str  # of the setting that names it
+    target: str | Callable[..., Any]  # "module:name", "/folder/file.py:name", or the object
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)  # the file and what it imports from its folder
+
+    @classmethod
+    def find(cls, key: str, target: str | Callable[..., Any], folder: Path) -> "Reference":
+        if not isinstance(target, str):
+            return cls(key, target)
+        where, _, name = target.rpartition(":")
+        if not where or not name:
+            raise SettingError(key, f"is {target!r}, but it must look like file.py:name or package.module:name.")
+        if not where.endswith(".py"):
+            reference = cls(key, target)
+            # Workers never run the script, so what it defines must travel as an object.
+            return cls(key, reference.load()) if where == "__main__" else reference
+        path = (folder / Path(where).expanduser()).resolve()
+        if not path.is_file():
+            raise SettingError(key, f"names the file {where}, but there is no {path}. Paths start from {folder}.")
+        files = _with_imports(path)
+        return cls(key, f"{_original_of(path, files)}:{name}", files)
+
+    @property
+    def path(self) -> Path | None:
+        return Path(str(self.target).rpartition(":")[0]) if self.files else None
+
+    def load(self) -> Any:
+        if not isinstance(self.target, str):
+            return self.target
+        where, _, name = self.target.rpartition(":")
+        module = self.module()
+        try:
+            return reduce(getattr, name.split("."), module)
+        except AttributeError:
+            raise SettingError(self.key, f"names {name}, which {where} does not define.{self._hint(module)}") from None
+
+    def module(self) -> types.ModuleType:
+        where = str(self.target).rpartition(":")[0]
+        try:
+            return _run_file(Path(where), tuple(self.files.items())) if self.files else importlib.import_module(where)
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
+                remedy = f"Install it, or for a file write {where.replace('.', '/')}.py:NAME."
+                raise SettingError(self.key, f"names the module {where}, which cannot be found. {remedy}") from None
+            raise SettingError(self.key, f"names {where}, which fails to import:\n{user_traceback(error)}") from None
+
+    def _hint(self, module: types.ModuleType) -> str:
+        name = str(self.target).rpartition(":")[2]
+        if module.__name__ == "__main__" or "<" in name:
+            argument = {"env": "env=...", "model.custom": "model=..."}.get(self.key, f"code={{{self.key!r}: ...}}")
+            return f" It was a Python object that cannot be imported, so give it again in Python, with {argument}"
+        return suggestion(name, [known for known in vars(module) if not known.startswith("_")])
+
+
+class Code:
+    """Marks a setting that names the user's code: `Annotated[Reference | None, Code()]`.
+
+    It is validated twice: as the user wrote it, and again once the config has put a `Reference` in its place.
+    """
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(self._read)
+
+    @staticmethod
+    def _read(value: Any) -> Any:
+        if value is None or isinstance(value, str | Reference) or callable(value):
+            return value
+        raise ValueError("must look like file.py:name or package.module:name")
+
+
+def name_of(target: Callable[..., Any]) -> str:
+    """How a config file names an object. A lambda or a local class gets a name that cannot be imported."""
+    return f"{getattr(target, '__module__', '__main__')}:{getattr(target, '__qualname__', '<object>')}"
+
+
+def call_with(target: Callable[..., Any], offered: Mapping[str, Any], **given: Any) -> Any:
+    """Calls the user's code with `given`, and with those of the `offered` arguments that it asks for by name."""
+    asked = parameters_of(target)
+    return target(**{name: value for name, value in offered.items() if name in asked}, **given)
+
+
+def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(target).parameters
+    except ValueError:  # compiled code may not tell
+        return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback from where it leaves this package."""
+    frames, ours = error.__traceback__, (str(Path(__file__).parents[1]), "<frozen", importlib.__file__)
+    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def holds(folder: Path, files: Mapping[str, bytes]) -> bool:
+    return all((folder / name).is_file() and (folder / name).read_bytes() == text for name, text in files.items())
+
+
+def _with_imports(path: Path) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    waiting = [path]
+    while waiting:
+        file = waiting.pop()
+        name = file.relative_to(path.parent).as_posix()
+        if name in files:
+            continue
+        files[name] = file.read_bytes()
+        for module in _imported_modules(files[name]):
+            top = path.parent / module.partition(".")[0]
+            waiting += top.rglob("*.py") if (top / "__init__.py").is_file() else []
+            waiting += filter(Path.is_file, [path.parent / f"{module.replace('.', '/')}.py"])
+    return files
+
+
+def _imported_modules(source: bytes) -> list[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return []  # running the file will say what is wrong with it
+    plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    return plain + [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+
+
+def _original_of(path: Path, files: Mapping[str, bytes]) -> Path:
+    """A run's copy gives way to an unchanged original, which has its data files beside it."""
+    origins = path.parent / ORIGINS
+    if origins.is_file():
+        original = Path(json.loads(origins.read_text())["files"].get(path.name, path))
+        if holds(original.parent, files):
+            return original
+    return path
+
+
+@cache
+def _run_file(path: Path, files: tuple[tuple[str, bytes], ...]) -> types.ModuleType:
+    sources = dict(files)
+    if not holds(path.parent, sources):  # another machine, or the files were edited since
+        path = Path(_scratch_folder(files).name) / path.name
+    digest = hashlib.sha256(repr((path, files)).encode()).hexdigest()[:12]
+    module = types.ModuleType(f"{path.stem}_{digest}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    for name in sources:  # another folder may have had modules of the same names
+        known = sys.modules.get(sibling := name.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+        if name != path.name and known and getattr(known, "__file__", None) != str(path.parent / name):
+            del sys.modules[sibling]
+    sys.path.insert(0, str(path.parent))
+    try:
+        exec(compile(sources[path.name], path, "exec"), vars(module))
+    finally:
+        sys.path.remove(str(path.parent))
+        sys.path.append(str(path.parent))  # for imports made later, without hiding installed packages
+    return module
+
+
+@cache
+def _scratch_folder(files: tuple[tuple[str, bytes], ...]) -> tempfile.TemporaryDirectory:
+    folder = tempfile.TemporaryDirectory(prefix="steadyrl-code-")
+    for name, text in files:
+        (file := Path(folder.name, name)).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(text)
+    return folder

@@ -1,0 +1,69 @@
+"""Episodes' returns, lengths and custom metrics, over a window of the latest ones."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from steadyrl.core.envs import Agent
+from steadyrl.core.experience import Episode
+from steadyrl.core.tree import State
+
+_EVERYONE = ""
+
+
+class Tally:
+    """Each figure has a window of its own, so a metric that only some episodes report is still a mean of `window`."""
+
+    def __init__(self, window: int, scored_envs: Mapping[str, range] | None = None) -> None:
+        self._window, self._scored = window, scored_envs or {}
+        self._values: dict[str, dict[str, deque[float]]] = {}  # by player, then by figure
+        self.episodes = 0
+
+    def add(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            self.episodes += 1
+            agents: dict[str, list[Agent]] = {}
+            for agent in episode.returns:
+                agents.setdefault(episode.players[agent], []).append(agent)
+            scored = [player for player in agents if episode.env in self._scored.get(player, (episode.env,))]
+            for player in scored:
+                self._note(player, episode, agents[player])
+            if agents and len(scored) == len(agents):
+                self._note(_EVERYONE, episode, list(episode.returns))
+
+    def measure(self, player: str = _EVERYONE, *, full_only: bool = False) -> dict[str, Any]:
+        least = self._window if full_only else 1
+        values = {name: own for name, own in self._values.get(player, {}).items() if len(own) >= least}
+        means = {name: sum(own) / len(own) for name, own in values.items()}
+        returns, mean = values.get("return", ()), means.get("return", 0.0)
+        spread = math.sqrt(sum((x - mean) * (x - mean) for x in returns) / len(returns)) if returns else None
+        return {
+            "return_mean": means.get("return"),
+            "return_std": spread,
+            "return_min": min(returns, default=None),
+            "return_max": max(returns, default=None),
+            "length_mean": means.get("length"),
+            "custom": {name[1:]: means[name] for name in sorted(means) if name.startswith(".")},
+        }
+
+    def state(self) -> State:
+        values = {player: {name: list(own) for name, own in it.items()} for player, it in self._values.items()}
+        return {"episodes": self.episodes, "values": values}
+
+    def restore(self, state: State) -> None:
+        self.episodes = state["episodes"]
+        for player, figures in state["values"].items():
+            self._values[player] = {name: deque(own, self._window) for name, own in figures.items()}
+
+    def _note(self, player: str, episode: Episode, agents: list[Agent]) -> None:
+        found = {"return": [episode.returns[agent] for agent in agents], "length": [float(episode.length)]}
+        for agent in agents:
+            for name, value in episode.metrics.get(agent, {}).items():
+                if math.isfinite(value):
+                    found.setdefault(f".{name}", []).append(value)
+        windows = self._values.setdefault(player, {})
+        for name, each in found.items():
+            if name not in windows:
+                windows[name] = deque(maxlen=self._window)
+            windows[name].append(sum(each) / len(each))

@@ -1,0 +1,92 @@
+"""The value of every changeable setting at every step: the config's schedules, and the changes made to them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import Field
+
+from steadyrl.core.settings import Scheduled, Settings, value_at
+from steadyrl.core.tree import State
+
+ALGORITHM, ENV_CONFIG, FROZEN = "algorithm.", "env_config.", "frozen"
+
+
+class Change(Settings):
+    """Settings that were changed mid-run."""
+
+    steps: int = Field(ge=0, description="The change applies from the first end of a phase at or after this step.")
+    set: dict[str, Any] = Field(description="New values or schedules, by dotted path.")
+    policy: str | None = Field(None, description="The policy that it is for; null is all of them.")
+
+
+class Timeline:
+    """The only place where a changeable setting lives. The update, the actors and the report all read it."""
+
+    def __init__(
+        self,
+        policies: Mapping[str, Mapping[str, Scheduled | None]],
+        env_schedules: Mapping[str, Any],
+        changes: Sequence[Change],
+    ) -> None:
+        self._policies: dict[str, dict[str, Any]] = {name: {**live, FROZEN: False} for name, live in policies.items()}
+        self._env = dict(env_schedules)
+        self.changes = sorted(changes, key=lambda change: change.steps)
+        self._applied = 0
+
+    def at(self, policy: str, step: int) -> dict[str, Any]:
+        settings = self._policies[policy]
+        return {name: value_at(value, step) if type(value) is tuple else value for name, value in settings.items()}
+
+    def env_settings_at(self, step: int) -> dict[str, Any]:
+        return {name: env_value(value, step) for name, value in self._env.items()}
+
+    def with_changes(self, new: Sequence[Change]) -> list[Change]:
+        """The list once `new`, made now, are in it. After a resume they may be waiting in it already."""
+        done, waiting = self.changes[: self._applied], self.changes[self._applied :]
+        if done[-len(new) :] == list(new):
+            return self.changes
+        return [*done, *new, *(other for other in waiting if other not in new)]
+
+    def advance(self, step: int) -> list[Change]:
+        """Applies the changes that are due, and returns them."""
+        first = self._applied
+        while self._applied < len(self.changes) and self.changes[self._applied].steps <= step:
+            self._apply(self.changes[self._applied])
+            self._applied += 1
+        return self.changes[first : self._applied]
+
+    def state(self) -> State:
+        return {"applied": self._applied}
+
+    def restore(self, state: State) -> None:
+        self._applied = state["applied"]
+        for change in self.changes[: self._applied]:
+            self._apply(change)
+
+    def _apply(self, change: Change) -> None:
+        # `lr` goes first, because it clears the separate rates, which the same change may set again.
+        for path, value in sorted(change.set.items(), key=lambda item: item[0] != f"{ALGORITHM}lr"):
+            if path.startswith(ENV_CONFIG):
+                self._env[path.removeprefix(ENV_CONFIG)] = value
+                continue
+            name = path.removeprefix(ALGORITHM)
+            for policy, settings in self._policies.items():
+                if change.policy in (None, policy) and name in settings:
+                    if name == "lr":
+                        settings.update({other: None for other in settings if other.endswith("_lr")})
+                    settings[name] = tuple(map(tuple, value)) if isinstance(value, list | tuple) else value
+
+
+def is_env_schedule(value: Any) -> bool:
+    """A list may be an env's own value, so a schedule under `env_config` is spelt `{schedule: [[step, value], ...]}`."""
+    return isinstance(value, dict) and set(value) == {"schedule"}
+
+
+def env_value(value: Any, step: int) -> Any:
+    if not is_env_schedule(value):
+        return value
+    points = tuple(map(tuple, value["schedule"]))
+    if any(isinstance(point[1], float) for point in points):
+        return float(value_at(points, step))
+    # Whole numbers, names and switches cannot be blended: each holds until the next point.
+    return next((held for start, held in reversed(points) if start <= step), points[0][1])

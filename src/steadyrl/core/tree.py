@@ -1,0 +1,51 @@
+"""A tree is a flat dict of arrays, keyed by paths such as "obs/position"."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+Tree: TypeAlias = dict[str, np.ndarray]
+State: TypeAlias = dict[str, Any]  # arrays, bytes and JSON, nested: what a checkpoint can hold
+
+Leaf = TypeVar("Leaf")
+
+
+def under(prefix: str, tree: Mapping[str, Leaf]) -> dict[str, Leaf]:
+    return {f"{prefix}/{path}": leaf for path, leaf in tree.items()}
+
+
+def section(prefix: str, tree: Mapping[str, Leaf]) -> dict[str, Leaf]:
+    """The inverse of `under`."""
+    start = f"{prefix}/"
+    return {path[len(start) :]: leaf for path, leaf in tree.items() if path.startswith(start)}
+
+
+def nest(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Splits off the first part of each path: {"obs/a": x, "reward": y} becomes {"obs": {"a": x}, "reward": y}."""
+    nested: dict[str, Any] = {}
+    for path, leaf in tree.items():
+        head, slash, rest = path.partition("/")
+        if slash:
+            nested.setdefault(head, {})[rest] = leaf
+        else:
+            nested[head] = leaf
+    return nested
+
+
+def take(tree: Tree, rows: np.ndarray) -> Tree:
+    return {path: leaf.take(rows, 0) for path, leaf in tree.items()}
+
+
+def concatenate(trees: Sequence[Tree]) -> Tree:
+    if len(trees) == 1:
+        return trees[0]
+    return {path: np.concatenate([tree[path] for tree in trees]) for path in trees[0]}
+
+
+def dotted(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of a config or of a report's row, by dotted path."""
+    leaves: dict[str, Any] = {}
+    for key, value in nested.items():
+        leaves |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return leaves

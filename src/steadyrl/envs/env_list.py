@@ -1,0 +1,170 @@
+"""Python envs, called one after another. A subclass speaks the API of one kind."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from steadyrl.core.envs import Agent, EnvError, Turn
+from steadyrl.core.errors import InputError
+from steadyrl.core.references import user_traceback
+from steadyrl.core.spaces import MASK, Spaces, find_mask
+from steadyrl.core.tree import Tree
+from steadyrl.envs.randomness import GlobalGenerators
+
+
+class EnvList:
+    def __init__(self, envs: list[Any], first: int, generators: GlobalGenerators, config: Mapping[str, Any]) -> None:
+        self._envs, self._first, self._generators = envs, first, generators
+        self._configs = [dict(config) for _ in envs]
+        self._with_state = [_offering(env, "get_state", "set_state") for env in envs]
+        self.turns: dict[Agent, Turn] = {}
+        self.configurable = _offering(envs[0], "reconfigure") is not None
+
+    def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:
+        for env, seed in zip(which, seeds):
+            self._generators.seed(env, seed)
+            self._clear(env)
+            self._call("reset", env, self._reset, seed)
+
+    def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
+        for env in which:
+            self._call("step", env, self._step, actions)
+
+    def observe(self, which: Sequence[int]) -> None:
+        pass
+
+    def configure(self, env: int, settings: Mapping[str, Any]) -> None:
+        config = self._configs[env]
+        changed = {key: value for key, value in settings.items() if key not in config or config[key] != value}
+        if changed:
+            self._call("reconfigure", env, lambda _: _offering(self._envs[env], "reconfigure").reconfigure(**changed))
+            config |= changed
+
+    def get_state(self, env: int) -> Any:
+        if self._with_state[env] is None:
+            return None
+        own = self._call("get_state", env, lambda _: self._with_state[env].get_state())
+        elapsed = [limit._elapsed_steps for limit in _time_limits(self._envs[env])]
+        return {"env": _copied(own), "elapsed": elapsed, "generators": self._generators.state(env)}
+
+    def set_state(self, env: int, state: Any) -> None:
+        self._call("set_state", env, lambda _: self._with_state[env].set_state(_copied(state["env"])))
+        for limit, elapsed in zip(_time_limits(self._envs[env]), state["elapsed"]):
+            limit._elapsed_steps = elapsed
+        self._generators.restore(env, state["generators"])
+
+    def can_replay(self, env: int) -> bool:
+        return all(getattr(layer, "replayable", True) for layer in _layers(self._envs[env]))
+
+    def unwrap(self, env: int) -> Any:
+        return getattr(self._envs[env], "unwrapped", self._envs[env])
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return self._generators.set_aside()
+
+    def close(self) -> None:
+        for env in self._envs:
+            if hasattr(env, "close"):
+                env.close()
+
+    def _reset(self, env: int, seed: int) -> None:
+        raise NotImplementedError
+
+    def _step(self, env: int, actions: Mapping[Agent, Tree]) -> None:
+        raise NotImplementedError
+
+    def _call(self, doing: str, env: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        self._generators.enter(env)
+        try:
+            result = function(env, *arguments)
+        except _Misuse as error:
+            raise EnvError(self._first + env, doing, str(error)) from None
+        except InputError:
+            raise
+        except Exception as error:
+            raise EnvError(self._first + env, doing, user_traceback(error)) from None
+        self._generators.leave(env)
+        return result
+
+    def _add_agents(self, spaces: Mapping[Agent, Spaces]) -> None:
+        self.turns = {agent: Turn.blank(own, len(self._envs)) for agent, own in spaces.items()}
+
+    def _clear(self, env: int) -> None:
+        for turn in self.turns.values():
+            turn.due[env], turn.reward[env], turn.end[env] = False, 0, 0
+
+    @staticmethod
+    def _show(turn: Turn, env: int, observation: Any, info: Mapping[str, Any]) -> None:
+        """Copies what an agent sees into its turn. Set `due` first."""
+        turn.info[env] = info
+        for key, part in turn.spaces.observation.parts.items():
+            try:
+                value = part.pick(observation) if part.path else observation
+                if getattr(value, "shape", None) != part.low.shape:  # assigning would broadcast it in silence
+                    value = part.read(value)
+                turn.obs[key][env] = value
+            except (LookupError, TypeError, ValueError) as error:
+                raise _Misuse(
+                    f"Its observation does not fit its space, {turn.spaces.observation}, at {key!r}: "
+                    f"{type(error).__name__}: {error}. Correct the observation or the space."
+                ) from None
+        if turn.spaces.masked:
+            _show_mask(turn, env, find_mask(observation, info))
+
+
+class _Misuse(Exception):
+    """The env broke its API. There is no traceback of the user's to show."""
+
+
+def unpack(result: Any, names: str) -> tuple:
+    """The values that `reset` or `step` must return."""
+    if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
+        got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+        raise _Misuse(f"It must return ({names}), but it returned {got}.")
+    return tuple(result)
+
+
+def _show_mask(turn: Turn, env: int, mask: np.ndarray | None) -> None:
+    row = turn.obs[MASK][env]
+    if mask is not None and mask.shape != row.shape:
+        raise _Misuse(f"Its action mask has {mask.size} entries, but there are {row.size} actions. Give one for each.")
+    row[:] = True if mask is None else mask
+    start = 0
+    for count in turn.spaces.choices:
+        if not row[start : start + count].any():
+            if turn.due[env]:
+                raise _Misuse("Its action mask allows no action. Allow at least one, or end the episode.")
+            row[start : start + count] = True  # an ended episode's last observation is still valued
+        start += count
+
+
+def _layers(env: Any) -> list[Any]:
+    """An env's wrappers from the outside in, then the env. Wrappers do not forward what they do not know."""
+    layers = [env]
+    while hasattr(inner := vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env")), "step"):
+        layers.append(inner)
+    return layers
+
+
+def _offering(env: Any, *methods: str) -> Any:
+    """The outermost layer that has these methods. The layer under a user's own env is the user's business."""
+    for layer in _layers(env):
+        if all(hasattr(type(layer), method) for method in methods):
+            return layer
+        if not hasattr(layer, "unwrapped") or layer.unwrapped is layer:
+            break
+    return None
+
+
+def _time_limits(env: Any) -> list[Any]:
+    return [layer for layer in _layers(env) if "_elapsed_steps" in vars(layer)]
+
+
+def _copied(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _copied(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return [_copied(value) for value in state]
+    return state.copy() if isinstance(state, np.ndarray) else state

@@ -1,0 +1,1 @@
+"""Everything that a run does besides collecting and learning."""

@@ -1,0 +1,85 @@
+"""Stops the run at the first limit that it reaches."""
+
+import math
+from collections.abc import Collection as Names
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from steadyrl.core.errors import SettingError, suggestion
+from steadyrl.core.experience import Collection
+from steadyrl.core.tree import dotted
+from steadyrl.loop import Hook, Run
+
+_PLAIN = ("steps", "minutes", "episodes", "return_mean", "return_std", "return_min", "return_max", "length_mean")
+_SECTIONS = ("custom", "evaluation", "policies", "time")
+_BELOW = ".below"
+
+
+@dataclass(frozen=True)
+class Limit:
+    metric: str
+    value: float
+    from_above: bool
+
+    @property
+    def key(self) -> str:
+        return f"stop.{self.metric}{_BELOW if self.from_above else ''}"
+
+    def is_reached(self, now: float | None) -> bool:
+        return now is not None and (now <= self.value if self.from_above else now >= self.value)
+
+
+def read_limits(stop: Mapping[str, Any], policies: Names[str], *, evaluates: bool) -> list[Limit]:
+    limits = []
+    for path, value in dotted(stop).items():
+        metric, key = path.removesuffix(_BELOW), f"stop.{path}"
+        section, _, rest = metric.partition(".")
+        if metric not in _PLAIN and not (section in _SECTIONS and rest):
+            hint = suggestion(metric, _PLAIN) or " Use steps, minutes, return_mean, or a path such as custom.success."
+            raise SettingError(key, f"is not a limit or a metric.{hint}")
+        if value is None:
+            continue
+        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+            raise SettingError(key, f"is {value!r}, but it must be a number, or null for no limit.")
+        if metric in ("steps", "minutes", "episodes") and value <= 0:
+            raise SettingError(key, f"is {value:g}, but it must be greater than 0.")
+        if section == "evaluation" and not evaluates:
+            raise SettingError(key, "can never be reached, since the run is not evaluated. Set evaluation.every.")
+        if section == "policies" and not any(rest.startswith(f"{name}.") for name in policies):
+            raise SettingError(key, f"names no policy's metric. The policies are: {', '.join(policies)}.")
+        limits.append(Limit(metric, value, path != metric))
+    return limits
+
+
+class Limits(Hook):
+    def __init__(self, limits: list[Limit]) -> None:
+        self._limits = limits
+        self._on_metrics = [limit for limit in limits if limit.metric not in ("steps", "minutes")]
+        self._unseen = {limit.metric for limit in self._on_metrics if "." in limit.metric}
+
+    def on_start(self, run: Run) -> None:
+        self._check(run)
+
+    def on_phase(self, run: Run, collection: Collection) -> None:
+        self._check(run)
+
+    def _check(self, run: Run) -> None:
+        now = {"steps": run.steps, "minutes": run.clock.seconds / 60}
+        if self._on_metrics and run.steps:
+            now |= dotted(run.measure(for_limits=True))
+            self._warn_of_unseen(run, now)
+        for limit in self._limits:
+            if limit.is_reached(now.get(limit.metric)):
+                run.stop(f"{limit.key} = {limit.value:,.10g}")
+
+    def _warn_of_unseen(self, run: Run, now: Mapping[str, Any]) -> None:
+        self._unseen -= now.keys()
+        ripe = run.tally.episodes >= 5 * run.pace.episode_window and all(it.updates for it in run.learners.values())
+        for metric in sorted(self._unseen) if ripe else ():
+            if not metric.startswith("evaluation.") or "evaluation.steps" in now:
+                self._unseen.remove(metric)
+                known = dotted(run.measure())
+                if metric not in known:
+                    message = f"stop.{metric} names a metric that has not been reported.{suggestion(metric, known)}"
+                    run.emit("unknown_limit", message, warning=True)

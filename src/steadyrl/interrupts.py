@@ -1,0 +1,52 @@
+"""Ctrl-C and a batch system's signals wait for the end of the phase, so that the run can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+INTERRUPTED = 130  # the exit status
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Interrupts:
+    """The first signal is put off while `deferring`. A second one, or one at any other time, raises at once."""
+
+    def __init__(self) -> None:
+        self._deferring = False
+        self._received: int | None = None
+
+    @contextmanager
+    def handling(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        # A signal that the user has taken for themselves, or that is ignored, stays as it is.
+        usual = (signal.SIG_DFL, signal.default_int_handler)
+        ours = [number for number in _SIGNALS if is_main and signal.getsignal(number) in usual]
+        before = {number: signal.signal(number, self._receive) for number in ours}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        with self.handling():
+            self._deferring = True
+            try:
+                yield
+                self.raise_if_received()
+            finally:
+                self._deferring, self._received = False, None
+
+    def raise_if_received(self) -> None:
+        if self._received is not None:
+            number, self._received = self._received, None
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(INTERRUPTED)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        at_once = self._received is not None or not self._deferring
+        self._received = number
+        if at_once:
+            self.raise_if_received()

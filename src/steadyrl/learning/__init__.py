@@ -1,0 +1,1 @@
+"""The learner, its one update, and the feeds that give it batches."""

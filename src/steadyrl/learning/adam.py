@@ -1,0 +1,46 @@
+"""Adam and AdamW on one flat vector, as tensor arithmetic that can be compiled and vetoed."""
+
+import torch
+from torch import Tensor
+
+from steadyrl.core.tree import State
+from steadyrl.nets.algorithm import AlgorithmSettings
+from steadyrl.nets.weights import ParameterGroup, to_arrays
+
+# An average that decays towards zero would become denormal, which is a hundred times slower to compute with.
+_NEGLIGIBLE = 1e-30
+
+
+class Adam:
+    """Kingma and Ba, 2015; Loshchilov and Hutter, 2019. It moves parameters as `torch.optim` does."""
+
+    def __init__(self, group: ParameterGroup, settings: AlgorithmSettings) -> None:
+        self._vector, self._settings = group.vector, settings
+        self._mean, self._square = torch.zeros_like(group.vector), torch.zeros_like(group.vector)
+        self._count = torch.zeros((), dtype=torch.float64, device=group.vector.device)
+
+    def step(self, gradient: Tensor, rate: Tensor, decay: Tensor, allowed: Tensor) -> None:
+        """Changes nothing unless `allowed`. `gradient` must then be finite; if not allowed, it must be zero."""
+        first, second = self._settings.adam_betas
+        vector, share = self._vector, allowed.float()
+        if self._settings.optimizer == "adam":
+            gradient, start = torch.addcmul(gradient, vector, decay), vector
+        else:
+            start = vector * (1 - rate * decay)
+        count = self._count + 1
+        self._count += allowed
+        self._mean.lerp_(gradient + _NEGLIGIBLE, share * (1 - first))
+        self._square.lerp_(gradient * gradient + _NEGLIGIBLE, share * (1 - second))
+        size = (rate / (1 - first**count)).float()
+        denominator = self._square.sqrt() * (1 - second**count).rsqrt().float() + self._settings.adam_epsilon
+        vector.copy_(torch.where(allowed & (rate > 0), start - size * self._mean / denominator, vector))
+
+    def state(self) -> State:
+        return dict(to_arrays(self._tensors()))
+
+    def restore(self, state: State) -> None:
+        for name, tensor in self._tensors().items():
+            tensor.copy_(torch.from_numpy(state[name]))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {"mean": self._mean, "square": self._square, "count": self._count}

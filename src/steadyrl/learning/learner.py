@@ -1,0 +1,178 @@
+"""One policy's learning: its networks, its feed and its update."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadyrl.core.errors import InputError
+from steadyrl.core.experience import LiveValues, Rollout
+from steadyrl.core.streams import derive_seed, draw_noise, stream
+from steadyrl.core.timeline import FROZEN
+from steadyrl.core.tree import State, Tree, nest, under
+from steadyrl.learning.statistics import Statistics
+from steadyrl.learning.update import Update
+from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.algorithm import FeedContext
+from steadyrl.nets.normalizer import Normalizer
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Numerics, Program, Tensors, torch_seed, torch_threads
+from steadyrl.nets.weights import Weights, acting_tensors, to_arrays
+
+_NOT_NETWORKS = ("targets.", "normalizers.")
+
+
+class Learner:
+    def __init__(
+        self, name: str, blueprint: Blueprint, numerics: Numerics, *, seed: int, slots: int, collect_steps: int
+    ) -> None:
+        self.blueprint, self._numerics, self._threads = blueprint, numerics, int(numerics.threads)
+        self._seed = derive_seed(seed, "policy", name)
+        self.algorithm = blueprint.build(self._seed).algorithm.to(numerics.device)
+        self.weights = Weights(self.algorithm)
+        self._generator = stream(seed, "learning", name)
+        self._live_names = [name for name, _ in blueprint.settings.live_settings()]
+        self._live = torch.zeros(len(self._live_names), device=numerics.device)
+        self._values: LiveValues = {}
+        self._update = Update(self.algorithm, self.weights, dict(zip(self._live_names, self._live)), self._autocast)
+        self._program: Program | None = None
+        self._passes: list[Program] = []
+        # Only layers such as dropout care for the mode, and setting it on all would cost more than a small update.
+        self._modal = [m for n, m in self.algorithm.named_modules() if not n.startswith(_NOT_NETWORKS) and _is_modal(m)]
+        self._feed = self.algorithm.feed(FeedContext(self._generator, slots, collect_steps, self._make_pass))
+        self.statistics = Statistics()
+        self.updates = self.skipped_updates = 0
+
+    def learn(self, rollout: Rollout | None, steps: range, live: LiveValues) -> None:
+        """One learning phase, on what was collected during `steps`."""
+        self.use(live)
+        if live[FROZEN]:
+            self._feed.skip()
+            return
+        if rollout is not None:
+            self._observations.update(rollout.obs, rollout.acted, steps.start)
+        rows = []
+        seeded = torch_seed(derive_seed(self._seed, steps.start), self._numerics.device) if self._modal else None
+        with torch_threads(self._threads), seeded or nullcontext():
+            for batch in self._feed.batches(rollout, steps, live):
+                outputs = self._run_update(batch)
+                if not outputs["finite"]:
+                    self.skipped_updates += 1
+                else:
+                    self.updates += not outputs["halted"]
+                    rows.append(outputs["statistics"].tolist())
+                self._feed.feedback(outputs)
+        self.statistics.add(self._update.statistic_names, rows, self._feed.statistics())
+
+    def use(self, live: LiveValues) -> None:
+        """Writes the changeable settings into the tensor that the update reads."""
+        if live != self._values:
+            self._values = live
+            off = dict.fromkeys(self.weights.groups, live["lr"])
+            numbers = [off.get(name, math.inf) if live[name] is None else live[name] for name in self._live_names]
+            self._live.copy_(torch.tensor(numbers))
+
+    def report(self) -> dict[str, Any]:
+        """Counts, and the settings as the update reads them."""
+        used = {name: float(str(number)) for name, number in zip(self._live_names, self._live.cpu().numpy())}
+        settings = {name: number if math.isfinite(number) else None for name, number in used.items()}
+        counts = {"updates": self.updates, "skipped_updates": self.skipped_updates}
+        return {**counts, FROZEN: self._values[FROZEN], **settings}
+
+    @property
+    def why_eager(self) -> str | None:
+        return next((p.why_eager for p in (self._program, *self._passes) if p and p.why_eager), None)
+
+    def policy_arrays(self) -> Tree:
+        """What inference needs: the networks and the normalisers."""
+        return to_arrays(acting_tensors(self.algorithm))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        tensors = self.algorithm.state_dict().items()
+        return {name: t.cpu().contiguous().clone() for name, t in tensors if not name.startswith(_NOT_NETWORKS)}
+
+    def state(self) -> State:
+        return {
+            "tensors": to_arrays(self.algorithm.state_dict()),
+            "normalizers": {name: normalizer.state() for name, normalizer in self._normalizers().items()},
+            "optimizers": self._update.state(),
+            "generator": self._generator.bit_generator.state,
+            "feed": self._feed.state(),
+            "statistics": self.statistics.state(),
+            "updates": self.updates,
+            "skipped_updates": self.skipped_updates,
+        }
+
+    def restore(self, state: State) -> list[str]:
+        """Returns what was lost, in words."""
+        check_fit(state["tensors"], self.algorithm.state_dict(), "The checkpoint")
+        self.algorithm.load_state_dict({name: torch.from_numpy(array) for name, array in state["tensors"].items()})
+        for name, normalizer in self._normalizers().items():
+            normalizer.restore(state["normalizers"][name])
+        self._update.restore(state["optimizers"])
+        self._generator.bit_generator.state = state["generator"]
+        self.statistics.restore(state["statistics"])
+        self.updates, self.skipped_updates = state["updates"], state["skipped_updates"]
+        return self._feed.restore(state["feed"])
+
+    def forget_open_episodes(self) -> None:
+        self._feed.skip()
+
+    @property
+    def _observations(self) -> Preprocessor:
+        return self.algorithm.normalizers["observations"]  # type: ignore[return-value]
+
+    def _normalizers(self) -> dict[str, Normalizer]:
+        return {name: module for name, module in self.algorithm.named_modules() if isinstance(module, Normalizer)}
+
+    def _run_update(self, batch: Tree) -> Tree:
+        batch |= under("noise", draw_noise(self.algorithm.learning_noise, self._generator))
+        for module in self._modal:
+            module.training = True
+        if self._program is None:
+            tensors = {path: torch.tensor(array, device=self._numerics.device) for path, array in batch.items()}
+            self._program = self._make_program(self._update, batch, self._update.example_outputs(nest(tensors)))
+        outputs = self._program(batch)
+        for module in self._modal:
+            module.training = False
+        return outputs
+
+    def _make_pass(self, function: Callable[[dict[str, Any]], Tensors], example: Tree) -> Program:
+        def without_gradients(inputs: dict[str, Any]) -> Tensors:
+            with torch.no_grad(), self._autocast():
+                return function(inputs)
+
+        self._passes.append(self._make_program(without_gradients, example, None))
+        return self._passes[-1]
+
+    def _make_program(self, function: Callable[[dict[str, Any]], Tensors], inputs: Tree, outputs: Any) -> Program:
+        compiled, device = bool(self._numerics.compile), self._numerics.device
+        return Program(function, inputs, outputs, compiled=compiled, threads=self._threads, device=device)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self._numerics.precision == "fp32":
+            return nullcontext()
+        return torch.autocast(torch.device(self._numerics.device).type, torch.bfloat16)
+
+
+def check_fit(given: dict[str, Any], wanted: dict[str, Tensor], what: str) -> None:
+    for name in sorted(given.keys() | wanted.keys()):
+        shapes = [list(np.shape(tensors[name])) if name in tensors else "absent" for tensors in (given, wanted)]
+        if shapes[0] != shapes[1]:
+            raise InputError(
+                f"{what} does not fit the model: {name} is {shapes[0]} there and {shapes[1]} in the model. "
+                "Use the model and observation settings that it was trained with, or start a new run."
+            )
+
+
+def _is_modal(module: torch.nn.Module) -> bool:
+    """Whether a layer may act differently in training. Anything that the user wrote may."""
+    plain = torch.nn.Linear | torch.nn.Conv2d | torch.nn.LayerNorm | torch.nn.Flatten | torch.nn.Identity
+    containers = torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential
+    activations = torch.nn.Tanh, torch.nn.ReLU, torch.nn.ELU, torch.nn.SiLU, torch.nn.GELU, torch.nn.LeakyReLU
+    ours = type(module).__module__.startswith("steadyrl.")
+    return not (ours or type(module) in (*plain.__args__, *containers, *activations))

@@ -1,0 +1,34 @@
+"""What a learner's updates have shown since the last report."""
+
+from collections.abc import Mapping, Sequence
+
+from steadyrl.core.tree import State
+
+
+class Statistics:
+    """Means, except that a name ending in `_min` or `_max` keeps the extreme."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[float]] = {}  # name: [sum or extreme, count]
+        self.latest: dict[str, float] = {}  # of the last phase that had any, so that reports cannot change a stop
+
+    def add(self, names: Sequence[str], updates: Sequence[Sequence[float]], others: Mapping[str, float]) -> None:
+        columns = [*zip(names, zip(*updates)), *((name, (value,)) for name, value in others.items())]
+        for name, values in columns:
+            combine = min if name.endswith("_min") else max if name.endswith("_max") else sum
+            part, count = combine(values), len(values) if combine is sum else 0
+            before = self._sums.get(name)
+            self._sums[name] = [combine((before[0], part)), before[1] + count] if before else [part, count]
+            self.latest[name] = part / (count or 1)
+
+    def since_report(self) -> dict[str, float]:
+        return {name: total / (count or 1) for name, (total, count) in self._sums.items()}
+
+    def clear(self) -> None:
+        self._sums = {}
+
+    def state(self) -> State:
+        return {"sums": self._sums, "latest": self.latest}
+
+    def restore(self, state: State) -> None:
+        self._sums, self.latest = state["sums"], state["latest"]

@@ -1,0 +1,87 @@
+"""The one update of every algorithm: loss, gradient, clipping, non-finite guard, optimiser, targets, statistics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadyrl.core.tree import State
+from steadyrl.learning.adam import Adam
+from steadyrl.nets.algorithm import Algorithm, Loss
+from steadyrl.nets.program import Tensors
+from steadyrl.nets.weights import Weights
+
+_CLIP_FLOOR = 1e-6
+
+
+class Update:
+    """A function of tensors with no branch on their values, so that the whole of it compiles."""
+
+    def __init__(self, algorithm: Algorithm, weights: Weights, live: Tensors, autocast: Any) -> None:
+        self._algorithm, self._groups, self._live, self._autocast = algorithm, weights.groups, live, autocast
+        self._optimizers = {rate: Adam(group, algorithm.settings) for rate, group in self._groups.items()}
+        self._parameters = [parameter for group in self._groups.values() for parameter in group.parameters]
+        trained = [module for name, module in algorithm.named_children() if name not in ("targets", "normalizers")]
+        self._buffers = [buffer for module in trained for buffer in module.buffers()]  # batch norm's, say
+        followed = [(target, algorithm.get_submodule(name)) for name, target in algorithm.targets.items()]
+        self._target_parameters = [pair for t, online in followed for pair in zip(t.parameters(), online.parameters())]
+        self._target_buffers = [pair for t, online in followed for pair in zip(t.buffers(), online.buffers())]
+        self.statistic_names: list[str] = []
+
+    def __call__(self, batch: dict[str, Any]) -> Tensors:
+        buffers_before = [buffer.clone() for buffer in self._buffers]
+        loss = self._loss(batch)
+        gradients = self._gradients(loss.total)
+        with torch.no_grad():
+            norms = {rate: torch.linalg.vector_norm(gradient) for rate, gradient in gradients.items()}
+            norm = torch.linalg.vector_norm(torch.stack(list(norms.values())))
+            finite = (norm + loss.total).abs() < torch.inf
+            halted = torch.zeros_like(finite) if loss.halt is None else loss.halt
+            allowed = finite & ~halted
+            for rate, optimizer in self._optimizers.items():
+                shrink = (self._live["grad_clip"] / (norms[rate] + _CLIP_FLOOR)).clamp(max=1)
+                gradient = torch.where(allowed, gradients[rate] * shrink, 0.0)
+                decay = self._live["weight_decay"] * (rate not in self._algorithm.undecayed)
+                optimizer.step(gradient, self._live[rate], decay, allowed)
+            for buffer, before in zip(self._buffers, buffers_before):
+                buffer.copy_(torch.where(allowed, buffer, before))
+            if "target_mix" in batch:
+                self._move_targets(batch["target_mix"])
+            return self._outputs(loss, norm, finite, halted)
+
+    def example_outputs(self, batch: dict[str, Any]) -> Tensors:
+        """What a call returns, found without changing anything."""
+        buffers_before = [buffer.clone() for buffer in self._buffers]
+        with torch.random.fork_rng(devices=[]):
+            loss = self._loss(batch)
+        for buffer, before in zip(self._buffers, buffers_before):
+            buffer.copy_(before)
+        self.statistic_names = ["loss", "grad_norm", *loss.statistics]
+        return self._outputs(loss, loss.total, loss.total > 0, loss.total > 0)
+
+    def state(self) -> State:
+        return {rate: optimizer.state() for rate, optimizer in self._optimizers.items()}
+
+    def restore(self, state: State) -> None:
+        for rate, optimizer in self._optimizers.items():
+            optimizer.restore(state[rate])
+
+    def _loss(self, batch: dict[str, Any]) -> Loss:
+        with torch.enable_grad(), self._autocast():
+            return self._algorithm.loss(batch, batch.get("noise", {}), self._live)
+
+    def _gradients(self, total: Tensor) -> Tensors:
+        each = iter(torch.autograd.grad(total, self._parameters, materialize_grads=True))
+        with torch.no_grad():
+            return {rate: group.flatten([next(each) for _ in group.parameters]) for rate, group in self._groups.items()}
+
+    def _move_targets(self, mix: Tensor) -> None:
+        for target, online in self._target_parameters:
+            target.lerp_(online, mix)
+        for target, online in self._target_buffers:
+            target.copy_(torch.where(mix > 0, online, target))
+
+    def _outputs(self, loss: Loss, norm: Tensor, finite: Tensor, halted: Tensor) -> Tensors:
+        statistics = torch.stack([loss.total, norm, *loss.statistics.values()]).detach().float()
+        priority = {} if loss.priority is None else {"priority": loss.priority.detach().float()}
+        return {"statistics": statistics, "finite": finite, "halted": halted, **priority}

@@ -1,0 +1,185 @@
+"""The one loop of every algorithm and back end. Whatever else a run does is a hook."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from steadyrl.collect.backend import Backend
+from steadyrl.core.clock import Clock
+from steadyrl.core.envs import Agent
+from steadyrl.core.experience import Collection, Order
+from steadyrl.core.tally import Tally
+from steadyrl.core.timeline import Timeline
+from steadyrl.core.tree import State
+from steadyrl.learning.learner import Learner
+
+Row = dict[str, Any]  # of metrics.jsonl
+Event = dict[str, Any]  # of events.jsonl
+
+
+class Hook:
+    """Reads the run between phases. It writes only through the run's timeline, `emit` and `stop`."""
+
+    def on_start(self, run: "Run") -> None: ...
+
+    def on_order(self, run: "Run", order: Order) -> None:
+        """May add players, and change who plays whom."""
+
+    def on_phase(self, run: "Run", collection: Collection) -> None: ...
+
+    def on_measure(self, run: "Run", row: Row) -> None:
+        """May add to the row. Limits measure too, so this must change nothing else."""
+
+    def on_report(self, run: "Run", row: Row) -> None: ...
+
+    def on_settled(self, run: "Run") -> None:
+        """The phase and its report are over: the moment to save."""
+
+    def on_checkpoint(self, run: "Run") -> None: ...
+
+    def on_event(self, run: "Run", event: Event) -> None: ...
+
+    def on_pause(self, run: "Run") -> None:
+        """The run has been saved, and may or may not go on."""
+
+    def close(self) -> None: ...
+
+    def state(self) -> Any: ...
+
+    def restore(self, state: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Pace:
+    num_envs: int
+    collect_steps: int
+    policy_lag: int
+    report_every: int
+    episode_window: int
+
+
+class Run:
+    def __init__(
+        self, pace: Pace, backend: Backend, learners: dict[str, Learner], timeline: Timeline, lineup: dict[Agent, str]
+    ) -> None:
+        self.pace, self.backend, self.learners, self.timeline, self.lineup = pace, backend, learners, timeline, lineup
+        scored = {name: learner.algorithm.scored_envs(pace.num_envs) for name, learner in learners.items()}
+        self.tally, self.clock = Tally(pace.episode_window, scored), Clock()
+        self.hooks: Sequence[Hook] = ()
+        self.steps = self._ordered_steps = self._earlier_steps = 0
+        self.exact = True  # no state has been lost
+        self.whole = True  # no phase is half done, so the run can be saved
+        self.stop_reason: str | None = None
+
+    def phase(self) -> Row | None:
+        """Collects, learns, and tells the hooks. Returns the report, if one fell due."""
+        self.apply_changes()
+        while self.backend.pending <= self.pace.policy_lag:
+            self.backend.submit(self._next_order())
+        started = time.perf_counter()
+        collection = self.backend.take()
+        collected, self.whole = time.perf_counter(), False
+        self._earlier_steps, self.steps = self.steps, collection.steps.stop
+        for name, learner in self.learners.items():
+            learner.learn(collection.rollouts.get(name), collection.steps, self.timeline.at(name, self.steps))
+        self.clock.spend(collection.seconds)
+        self.clock.spend({"collecting": collected - started, "learning": time.perf_counter() - collected})
+        self.tally.add(collection.episodes)
+        for event in collection.events:
+            self.emit(**event)
+        self.notify("on_phase", collection)
+        row = self.report() if self.reached(self.pace.report_every) else None
+        self.notify("on_settled")
+        self.whole = True
+        return row
+
+    def reached(self, every: int | None) -> bool:
+        """Whether the latest phase was the first to end at or after a multiple of `every`."""
+        return every is not None and self.steps // every > self._earlier_steps // every
+
+    def measure(self, *, for_limits: bool = False) -> Row:
+        """For limits, only full windows count, and only the latest phase, so that reports cannot move a stop."""
+        row = {"steps": self.steps, "episodes": self.tally.episodes, **self.tally.measure(full_only=for_limits)}
+        row |= {"evaluation": None, "policies": {}, "time": self.clock.measure(self.steps)}
+        for name, learner in self.learners.items():
+            statistics = learner.statistics.latest if for_limits else learner.statistics.since_report()
+            row["policies"][name] = self.tally.measure(name, full_only=for_limits) | learner.report() | statistics
+        self.notify("on_measure", row)
+        return row
+
+    def report(self) -> Row:
+        row = self.measure()
+        self.notify("on_report", row)
+        self.clock.lap(self.steps)
+        for learner in self.learners.values():
+            learner.statistics.clear()
+        return row
+
+    def apply_changes(self) -> None:
+        for change in self.timeline.advance(self.steps):
+            what = ", ".join(f"{path} = {value}" for path, value in change.set.items())
+            whose = f" for {change.policy}" if change.policy else ""
+            self.emit("set", f"Set {what}{whose}.", changes=change.set, policy=change.policy)
+
+    def emit(self, kind: str, message: str, **details: Any) -> None:
+        """Records an event. `exact=False` says that state was lost; `warning=True` that the user must see it."""
+        self.exact &= details.get("exact", True)
+        self.notify("on_event", {"steps": self.steps, "kind": kind, "message": message, **details})
+
+    def stop(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+
+    def notify(self, event: str, *details: Any) -> None:
+        for hook in self.hooks:
+            getattr(hook, event)(self, *details)
+
+    def state(self) -> State:
+        return {
+            "steps": self.steps,
+            "ordered_steps": self._ordered_steps,
+            "exact": self.exact,
+            "tally": self.tally.state(),
+            "clock": self.clock.state(),
+            "timeline": self.timeline.state(),
+            "backend": self.backend.state(),
+            "learners": {name: learner.state() for name, learner in self.learners.items()},
+            "hooks": {type(hook).__name__: hook.state() for hook in self.hooks},
+        }
+
+    def restore(self, state: State, *, same_envs: bool) -> None:
+        """Without `same_envs` the bookmarks are of no use, and every env starts a new episode."""
+        self.steps = self._earlier_steps = state["steps"]
+        self._ordered_steps = state["ordered_steps"] if same_envs else self.steps
+        self.exact = state["exact"]
+        self.tally.restore(state["tally"])
+        self.clock.restore(state["clock"], self.steps)
+        self.timeline.restore(state["timeline"])
+        losses = [loss for name, learner in self.learners.items() for loss in learner.restore(state["learners"][name])]
+        for name, learner in self.learners.items():
+            learner.use(self.timeline.at(name, self.steps))
+        for hook in self.hooks:
+            if (own := state["hooks"].get(type(hook).__name__)) is not None:
+                hook.restore(own)
+        if same_envs:
+            self.backend.restore(state["backend"])
+        else:
+            self.backend.restart(self.tally.episodes // self.pace.num_envs + 1)
+            for learner in self.learners.values():
+                learner.forget_open_episodes()
+        for loss in losses:
+            self.emit("state_lost", loss, exact=False)
+        for event in self.backend.take_events():
+            self.emit(**event)
+
+    def _next_order(self) -> Order:
+        start = self._ordered_steps
+        self._ordered_steps += self.pace.collect_steps
+        order = Order(range(start, self._ordered_steps), {}, {}, [self.lineup], self.timeline.env_settings_at(start))
+        for name, learner in self.learners.items():
+            order.weights[name] = learner.weights.snapshot()
+            order.live[name] = learner.algorithm.acting_settings(
+                self.timeline.at(name, start), start, self.pace.num_envs
+            )
+        self.notify("on_order", order)
+        return order

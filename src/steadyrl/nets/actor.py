@@ -1,0 +1,78 @@
+"""The one way from a raw observation to the env's action, for collection, evaluation and saved policies alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steadyrl.core.references import Reference
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.tree import Tree, under
+from steadyrl.nets.actions import ActionCodec, ActionSettings
+from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings
+from steadyrl.nets.encoders import ModelSettings
+from steadyrl.nets.observations import ObservationSettings, Preprocessor
+from steadyrl.nets.program import Tensors, torch_seed, torch_threads
+
+FRAMES = "frames:"  # starts the keys of the memory that holds earlier observations
+
+
+class Actor(nn.Module):
+    """A pure function of [row, ...] tensors. A frame stack is memory, like a recurrent state."""
+
+    def __init__(self, algorithm: Algorithm, observations: ObservationSettings, actions: ActionSettings) -> None:
+        super().__init__()
+        self.algorithm, self.spaces = algorithm, algorithm.spaces
+        self.codec = ActionCodec(algorithm.spaces, actions)
+        self._earlier_frames = observations.frame_stack - 1
+
+    def blank_memory(self, rows: int) -> Tree:
+        memory = {name: np.zeros((rows, size), np.float32) for name, size in self.algorithm.memory_sizes.items()}
+        for key, part in self.spaces.observation.parts.items() if self._earlier_frames else ():
+            memory[FRAMES + key] = np.zeros((rows, self._earlier_frames, *part.shape), part.dtype)
+        return memory
+
+    def forward(self, inputs: dict[str, Any]) -> Tensors:
+        """From `obs`, `memory`, `noise` and `live` to `env_action/`, `action/`, `extras/` and `next_memory/`."""
+        memory = inputs.get("memory", {})
+        stacked = stack_frames(inputs["obs"], memory, torch.cat)
+        features = self.algorithm.observe(stacked)
+        decision = self.algorithm.act(features, memory, inputs.get("noise"), inputs.get("live", {}))
+        frames = {FRAMES + key: frames[:, 1:] for key, frames in stacked.items() if FRAMES + key in memory}
+        return {
+            **under("env_action", self.codec.forward(decision.action)),
+            **under("action", decision.action),
+            **under("extras", decision.extras),
+            **under("next_memory", decision.memory | frames),
+        }
+
+    def value(self, obs: Tensors, memory: Tensors) -> Tensor:
+        return self.algorithm.value(self.algorithm.observe(stack_frames(obs, memory, torch.cat)), memory)
+
+
+def stack_frames(obs: dict[str, Any], memory: dict[str, Any], concatenate: Any = np.concatenate) -> dict[str, Any]:
+    """Puts each observation behind the earlier frames that `memory` holds of it, if it holds any."""
+    return {
+        key: concatenate([memory[FRAMES + key], now[:, None]], 1) if FRAMES + key in memory else now
+        for key, now in obs.items()
+    }
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that it takes to build a policy's networks, in any process."""
+
+    spaces: Spaces
+    algorithm: Reference
+    settings: AlgorithmSettings
+    model: ModelSettings
+    observations: ObservationSettings
+    actions: ActionSettings
+
+    def build(self, seed: int = 0) -> Actor:
+        with torch_threads(1), torch_seed(seed):
+            observations = Preprocessor(self.spaces, self.observations)
+            algorithm = self.algorithm.load()(self.spaces, observations, self.model, self.settings)
+            return Actor(algorithm, self.observations, self.actions).eval()

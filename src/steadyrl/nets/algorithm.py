@@ -1,0 +1,129 @@
+"""What an algorithm provides. It knows nothing of workers, files or compiling."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field
+from torch import Tensor, nn
+
+from steadyrl.core.experience import Feed, LiveValues
+from steadyrl.core.references import Code
+from steadyrl.core.settings import Live, Scheduled, Settings
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.streams import NoiseSpec
+from steadyrl.core.tree import Tree
+from steadyrl.nets.encoders import ModelSettings
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Program, Tensors
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class AlgorithmSettings(Settings):
+    """What every algorithm has."""
+
+    name: Annotated[Any, Code()] = Field(description="A built-in algorithm, or file.py:Class.")
+    lr: Annotated[Scheduled, Live(least=0)] = Field(3e-4, description="The learning rate.")
+    gamma: Annotated[Scheduled, Live(least=0, most=1)] = Field(0.99, description="The discount for each own turn.")
+    grad_clip: Annotated[Scheduled | None, Live(least=0, optional=True)] = Field(
+        0.5, description="The greatest norm of the gradient; null is no limit."
+    )
+    optimizer: Literal["adam", "adamw"] = Field("adam", description="adamw decays weights apart from the gradient.")
+    weight_decay: Annotated[Scheduled, Live(least=0)] = Field(0.0, description="With adam, an L2 penalty.")
+    adam_betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="The decay of Adam's two averages.")
+    adam_epsilon: float = Field(1e-5, gt=0, description="Added to Adam's denominator.")
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        """Keys that would have no effect, with the reason. Setting one is an error."""
+        return {}
+
+
+class Decision(NamedTuple):
+    action: Tensors  # `discrete`, `continuous`, or both: see `actions.py`
+    extras: Tensors  # [row, ...], kept in the rollout
+    memory: Tensors
+
+
+@dataclass
+class Loss:
+    total: Tensor
+    statistics: Tensors = field(default_factory=dict)  # scalars. Reports give their mean, or *_min and *_max as named
+    priority: Tensor | None = None  # [row], handed to the feed
+    halt: Tensor | None = None  # true: this update is not applied, and the feed hears of it
+
+
+@dataclass(frozen=True)
+class FeedContext:
+    generator: np.random.Generator  # saved and restored by the learner
+    slots: int
+    collect_steps: int
+    program: Callable[[Callable[[dict[str, Any]], Tensors], Tree], Program]  # a pass without gradients, from an example
+
+
+class Algorithm(nn.Module):
+    """One policy's networks, with how they act and what they minimise.
+
+    `act`, `value` and `loss` are recorded once and replayed, so they must be pure functions of tensors: randomness
+    comes in `noise`, and changeable settings in `live`, where one that is null reads as infinity.
+    """
+
+    Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
+    Model: ClassVar[type[ModelSettings]] = ModelSettings
+    num_envs: ClassVar[int] = 8  # the default, needed before there is an env to show its spaces
+    undecayed: ClassVar[tuple[str, ...]] = ()  # the parameter groups that `weight_decay` leaves alone
+
+    def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: Any) -> None:
+        super().__init__()
+        self.spaces, self.settings = spaces, settings
+        self.normalizers = nn.ModuleDict({"observations": observations})
+        self.targets = nn.ModuleDict()
+        self.observe: Callable[[Tensors], Tensors] = observations.forward
+        self.memory_sizes: dict[str, int] = {}  # float vectors carried from turn to turn; zeros at an episode's start
+        self.acting_noise: NoiseSpec = {}  # for each row
+        self.learning_noise: NoiseSpec = {}  # for each update
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
+        """The part of a config that suits this kind of task. `collect_steps` is the user's own, if they gave one."""
+        return {}
+
+    def check(self, most_transitions: int) -> None:
+        """Raises `SettingError` if the settings cannot work with phases of this size."""
+
+    def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
+        """No noise means the best action. `live` is what `acting_settings` gave, [row]."""
+        raise NotImplementedError
+
+    def value(self, features: Tensors, memory: Tensors) -> Tensor:
+        """The expected discounted return [row], in the reward's units."""
+        raise NotImplementedError
+
+    def feed(self, context: FeedContext) -> Feed:
+        raise NotImplementedError
+
+    def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
+        """`batch` is the feed's, as tensors nested one level. Its observations are raw: pass them to `self.observe`."""
+        raise NotImplementedError
+
+    def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
+        """What exploration needs to know, as float32 [env]."""
+        return {}
+
+    def scored_envs(self, num_envs: int) -> range:
+        """The envs whose episodes count towards `return_mean`."""
+        return range(num_envs)
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        """Parameters by the setting that holds their rate: `lr`, or a `*_lr` that follows `lr` while it is null."""
+        return {"lr": [parameter for parameter in self.parameters() if parameter.requires_grad]}
+
+    def summary(self) -> str | None:
+        """A line for the start of the run."""
+        return None
+
+    def add_target(self, name: str) -> None:
+        """Makes `self.targets[name]`, a copy of the network `self.<name>` that follows it as the feed asks."""
+        self.targets[name] = copy.deepcopy(self.get_submodule(name)).requires_grad_(False)

@@ -1,0 +1,110 @@
+"""Action distributions. They take their noise as an argument, so that a compiled actor stays a pure function."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.streams import NoiseSpec
+from steadyrl.nets.actions import CONTINUOUS, DISCRETE
+from steadyrl.nets.program import Tensors
+
+# Finite, so that 0 × log 0 is 0 in the entropy and in its gradient, yet low enough for a probability of exactly 0.
+ILLEGAL = -1e9
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return scores if mask is None else torch.where(mask, scores, ILLEGAL)
+
+
+class Categorical:
+    """Independent choices, whose logits [row, sum(choices)] lie side by side. Actions are [row, len(choices)]."""
+
+    def __init__(self, logits: Tensor, choices: list[int], mask: Tensor | None = None) -> None:
+        self.choices = choices
+        self.log_probabilities = [part.log_softmax(-1) for part in self._split(masked(logits, mask))]
+
+    def sample(self, gumbel: Tensor | None) -> Tensor:
+        scores = self.log_probabilities
+        if gumbel is not None:
+            scores = [part + noise for part, noise in zip(scores, self._split(gumbel))]
+        picks = [part.argmax(-1, keepdim=True) for part in scores]
+        return picks[0] if len(picks) == 1 else torch.cat(picks, -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        picked = [part.gather(-1, action[:, i : i + 1]) for i, part in enumerate(self.log_probabilities)]
+        return _total(picked).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        return -_total([(part.exp() * part).sum(-1) for part in self.log_probabilities])
+
+    def _split(self, columns: Tensor) -> list[Tensor]:
+        return [columns] if len(self.choices) == 1 else list(columns.split(self.choices, -1))
+
+
+class Gaussian:
+    """Diagonal. `log_std` is [row, component], or [component] if it does not depend on the state."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std, self.std = mean, log_std, log_std.exp()
+
+    def sample(self, normal: Tensor | None) -> Tensor:
+        return self.mean if normal is None else torch.addcmul(self.mean, self.std, normal)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        distance = (action - self.mean) / self.std
+        return torch.addcmul(-_HALF_LOG_TWO_PI - self.log_std, distance, distance, value=-0.5).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + (0.5 + _HALF_LOG_TWO_PI)).sum(-1).expand(self.mean.shape[0])
+
+
+class ActionDistribution:
+    """The joint distribution of an action's discrete and continuous components."""
+
+    def __init__(self, spaces: Spaces, outputs: Tensors, mask: Tensor | None) -> None:
+        self.parts: dict[str, Any] = {}
+        if spaces.choices:
+            self.parts[DISCRETE] = Categorical(outputs["logits"], spaces.choices, mask)
+        if spaces.continuous:
+            self.parts[CONTINUOUS] = Gaussian(outputs["mean"], outputs["log_std"])
+
+    @staticmethod
+    def noise(spaces: Spaces) -> NoiseSpec:
+        spec: NoiseSpec = {DISCRETE: ("gumbel", (sum(spaces.choices),)), CONTINUOUS: ("normal", (spaces.continuous,))}
+        return {kind: entry for kind, entry in spec.items() if entry[1][0]}
+
+    def sample(self, noise: Tensors | None) -> Tensors:
+        """No noise means the likeliest action."""
+        return {kind: part.sample(noise[kind] if noise else None) for kind, part in self.parts.items()}
+
+    def log_prob(self, action: Tensors) -> Tensor:
+        return _total([part.log_prob(action[kind]) for kind, part in self.parts.items()])
+
+    def entropy(self) -> Tensor:
+        return _total([part.entropy() for part in self.parts.values()])
+
+
+def bounded(values: Tensor, low: float, high: float) -> Tensor:
+    """A clamp that cannot trap its input: beyond a bound, the gradient that leads back inside still passes."""
+    return _Bounded.apply(values, low, high) if values.requires_grad else values.clamp(low, high)
+
+
+class _Bounded(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, low: float, high: float) -> Tensor:
+        inside = values.clamp(low, high)
+        context.save_for_backward(values - inside)
+        return inside
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (excess,) = context.saved_tensors
+        return torch.where(excess * gradient < 0, 0.0, gradient), None, None
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])

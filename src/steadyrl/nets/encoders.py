@@ -1,0 +1,138 @@
+"""The built-in body of every network: convolutions for images, then dense layers over everything."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from steadyrl.core.errors import SettingError
+from steadyrl.core.settings import Settings
+from steadyrl.core.spaces import Spaces
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Tensors
+
+Size = Annotated[int, Field(ge=1, le=65_536)]
+Layers = tuple[Size, ...]
+Activation = Literal["tanh", "relu", "elu", "silu", "gelu", "leaky_relu", "linear"]
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+    "leaky_relu": nn.LeakyReLU,
+    "linear": nn.Identity,
+}
+
+
+class ModelSettings(Settings):
+    """The network. Each algorithm adds keys of its own."""
+
+    hidden: Layers = Field((64, 64), description="The widths of the dense layers.")
+    activation: Activation = Field("tanh", description="After each hidden layer.")
+    layer_norm: bool = Field(False, description="Normalise each dense layer before its activation.")
+    conv: tuple[tuple[Size, Size, Size], ...] = Field(
+        (), description="[channels, kernel, stride] of each convolution over an image. The default suits its size."
+    )
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        """Keys that would have no effect, with the reason. Setting one is an error."""
+        return {} if spaces.has_images else {"conv": "the observations hold no image"}
+
+
+def default_convolutions(spaces: Spaces) -> list[list[int]]:
+    side = min(min(part.image_sides) for part in spaces.observation.parts.values() if part.image_sides)
+    if side >= 64:
+        return [[32, 8, 4], [64, 4, 2], [64, 3, 1]]  # Mnih et al., 2015
+    return [[16, 4, 2], [32, 4, 2], [32, 3, 1]] if side >= 24 else [[16, 3, 1], [32, 3, 2]]
+
+
+class Encoder(nn.Module):
+    """Features in, [row, size] out. `extra` more columns, such as a critic's action, may join the dense layers."""
+
+    def __init__(
+        self,
+        observations: Preprocessor,
+        settings: ModelSettings,
+        hidden: Sequence[int],
+        *,
+        keys: Iterable[str] | None = None,
+        extra: int = 0,
+    ) -> None:
+        super().__init__()
+        self.keys = list(observations.shapes if keys is None else keys)
+        self.inputs = nn.ModuleList()
+        size = extra
+        for key in self.keys:
+            shape = observations.shapes[key]
+            is_image = key in observations.image_keys and settings.conv
+            self.inputs.append(_Convolutions(shape, settings) if is_image else nn.Flatten())
+            size += self.inputs[-1](torch.zeros(1, *(shape or (1,)))).shape[1]
+        self._readers = list(zip(self.keys, self.inputs))
+        self.dense = Dense(size, hidden, settings)
+        self.size = self.dense.size
+
+    def forward(self, features: Tensors, *extra: Tensor) -> Tensor:
+        columns = [_read(reader, features[key]) for key, reader in self._readers] + list(extra)
+        return self.dense.forward(columns[0] if len(columns) == 1 else torch.cat(columns, -1))
+
+
+class Dense(nn.Sequential):
+    def __init__(self, size: int, hidden: Sequence[int], settings: ModelSettings) -> None:
+        super().__init__()
+        for width in hidden:
+            self.append(nn.Linear(size, width))
+            if settings.layer_norm:
+                self.append(nn.LayerNorm(width))
+            self.append(ACTIVATIONS[settings.activation]())
+            size = width
+        self.size = size
+
+    def forward(self, input: Tensor) -> Tensor:
+        for layer in self:
+            input = layer.forward(input)  # Module.__call__ costs as much as a small layer
+        return input
+
+
+class Head(nn.Linear):
+    """An output layer. It stays in float32 whatever the precision, since values and log-probabilities need it."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(input.device.type):
+            return super().forward(input)
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float())
+
+
+def initialize_orthogonally(module: nn.Module, gain: float = math.sqrt(2)) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+class _Convolutions(nn.Sequential):
+    def __init__(self, shape: tuple[int, ...], settings: ModelSettings) -> None:
+        super().__init__()
+        channels, *sides = shape
+        for width, kernel, stride in settings.conv:
+            if kernel > min(sides):
+                problem = f"has a kernel of {kernel} where the {shape[1]}×{shape[2]} image has shrunk to {min(sides)}."
+                raise SettingError("model.conv", f"{problem} Use smaller kernels or strides, or fewer layers.")
+            self.append(nn.Conv2d(channels, width, kernel, stride).to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+            self.append(ACTIVATIONS[settings.activation]())
+            channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).permute(0, 2, 3, 1).flatten(1)  # in the order of memory, so without a copy
+
+
+def _read(reader: nn.Module, feature: Tensor) -> Tensor:
+    if feature.dim() > 2:
+        return reader(feature)
+    return feature if feature.dim() == 2 else feature[:, None]

@@ -1,0 +1,73 @@
+"""An algorithm's tensors, laid out so that updating and sending them takes few operations."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steadyrl.core.tree import Tree
+from steadyrl.nets.algorithm import Algorithm
+
+_FLOATS_PER_CACHE_LINE = 16
+
+
+class ParameterGroup:
+    """Parameters that have become views of one `vector`."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        # Odd sizes go last, so that the large matrices stay aligned.
+        self.parameters = sorted(parameters, key=lambda parameter: parameter.numel() % _FLOATS_PER_CACHE_LINE != 0)
+        self._axes = [sorted(range(p.dim()), key=p.stride, reverse=True) for p in self.parameters]
+        self.vector = self.flatten([parameter.detach() for parameter in self.parameters])
+        for parameter, view in zip(self.parameters, self.views(self.vector)):
+            parameter.data = view
+
+    def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One tensor for each parameter, joined in the vector's order. Channels-last weights stay so."""
+        in_order = (tensor.permute(axes) if len(axes) > 2 else tensor for tensor, axes in zip(tensors, self._axes))
+        return torch.cat([tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in in_order])
+
+    def views(self, vector: Tensor) -> list[Tensor]:
+        """The inverse of `flatten`."""
+        pieces = vector.split([parameter.numel() for parameter in self.parameters])
+        return [
+            piece.view([p.shape[axis] for axis in axes]).permute(np.argsort(axes).tolist())
+            if len(axes) > 2
+            else piece.view(p.shape)
+            for piece, p, axes in zip(pieces, self.parameters, self._axes)
+        ]
+
+
+class Weights:
+    """What acting depends on: the trained parameters by group, and the other tensors but for the targets."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        self.groups = {rate: ParameterGroup(group) for rate, group in algorithm.parameter_groups().items() if group}
+        trained = {id(parameter) for group in self.groups.values() for parameter in group.parameters}
+        others = {name: t for name, t in acting_tensors(algorithm, keep_vars=True).items() if id(t) not in trained}
+        self._tensors = {rate: group.vector for rate, group in self.groups.items()}
+        self._tensors |= {name: tensor.detach() for name, tensor in others.items()}
+
+    def snapshot(self) -> Tree:
+        return to_arrays(self._tensors)
+
+    def load(self, snapshot: Tree) -> None:
+        for name, tensor in self._tensors.items():
+            tensor.copy_(torch.from_numpy(snapshot[name]))
+
+
+def acting_tensors(algorithm: Algorithm, *, keep_vars: bool = False) -> dict[str, Tensor]:
+    return {name: t for name, t in algorithm.state_dict(keep_vars=keep_vars).items() if not name.startswith("targets.")}
+
+
+def to_arrays(tensors: dict[str, Tensor]) -> Tree:
+    return {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
+
+
+def sha256(arrays: Tree) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,152 @@
+"""What a resume does besides loading: it takes the user's overrides in, and says what has changed since."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from steadyrl.config.changes import leaves
+from steadyrl.config.config import Config
+from steadyrl.config.numerics import has_device, machine
+from steadyrl.config.plan import Plan
+from steadyrl.config.resolved import resolved_config
+from steadyrl.config.schema import NEVER_CHANGE_A_RESULT, POLICY_SECTIONS
+from steadyrl.config.storing import changed_original, plain, stored_name
+from steadyrl.core.documents import Document
+from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.references import Reference
+from steadyrl.core.timeline import FROZEN
+from steadyrl.core.tree import State, dotted
+from steadyrl.loop import Run
+from steadyrl.runs.folder import RunFolder
+
+# With any of these changed, the envs' bookmarks and the pending orders belong to another run.
+_ENV_KEYS = ("num_envs", "env_config", "policy_map")
+_FIXED = ("algorithm.name", "changes")
+
+
+@dataclass(frozen=True)
+class Resumption:
+    config: Config
+    live_overrides: dict[str, Any]  # these become changes at the checkpoint's step, so that the config still repeats
+
+    @classmethod
+    def of(cls, folder: RunFolder, overrides: Mapping[str, Any], source: str) -> "Resumption":
+        stored = Document.read(folder.config_path)
+        overrides = leaves(overrides)
+        code = {key: value for key, value in overrides.items() if callable(value) or _holds_objects(value)}
+        base = stored.overridden(_for_each_policy(stored, code), source)
+        live_paths = {
+            f"algorithm.{name}"
+            for policy in Config(base)._policies.values()
+            for name, _ in policy.sections({})["algorithm"].live_settings()
+        }
+        live, fixed = {}, {}
+        for key, value in overrides.items():
+            tail = key.split(".", 2)[-1] if key.startswith("policies.") else key
+            if tail in _FIXED and key not in code:
+                raise InputError(f"{source}: {key} cannot change in a run. Start a new one, with initial_weights: RUN.")
+            is_live = tail in live_paths or f"algorithm.{tail}" in live_paths or tail == FROZEN
+            (live if is_live else fixed)[key] = from_working_directory(value)
+        if not has_device(stored.data.get("numerics", {}).get("device", "cpu")):
+            fixed.setdefault("numerics.device", "auto")
+        return cls(Config(base.overridden(_for_each_policy(stored, fixed), source)), live)
+
+
+def differences(given: Config, folder: RunFolder) -> dict[str, Any]:
+    """What a repeated `train --resume` says that the run's own config does not."""
+    stored = leaves(Document.read(folder.config_path).data)
+    found = {}
+    for key, value in leaves(given.to_dict()).items():
+        key = "algorithm.name" if key == "algorithm" else key
+        known = [stored[key]] if key in stored else [it for path, it in stored.items() if path.endswith(f".{key}")]
+        is_copied_file = any(isinstance(it, str) and it.startswith("code/") for it in known)
+        if callable(value) or _holds_objects(value) or (not is_copied_file and value != "auto" and _spelt(value) not in map(_spelt, known) and key != "changes"):
+            found[key] = value
+    return found
+
+
+def setup_of(plan: Plan) -> State:
+    spaces = {agent: own.state() for agent, own in plan.facts.agents.items()}
+    return {
+        "config": json.dumps(resolved_config(plan)[0]),
+        "machine": machine(plan.settings.numerics),
+        "spaces": spaces,
+    }
+
+
+def restore(run: Run, plan: Plan, folder: RunFolder) -> None:
+    if not folder.checkpoints.steps():  # killed before its first save: it starts again
+        folder.metrics.truncate(0)
+        folder.events.truncate(0)
+        return
+    steps, saved, problems = folder.checkpoints.latest()
+    before, now = saved["setup"], setup_of(plan)
+    changed = _changed(json.loads(before["config"]), json.loads(now["config"]))
+    if set(saved["run"]["learners"]) != set(run.learners) or list(before["spaces"]) != list(now["spaces"]):
+        raise SettingError("policies", "and the env's agents cannot change in a run. Start a new one.")
+    if "seed" in changed:
+        raise SettingError("seed", "cannot change in a run, whose random streams are under way. Start a new one.")
+    same_envs = not any(key.partition(".")[0] in _ENV_KEYS for key in changed)
+    run.restore(saved["run"], same_envs=same_envs)
+    folder.checkpoints.discard_after(steps)
+    for problem in problems:
+        run.emit("damaged_checkpoint", f"{problem} The checkpoint at step {steps:,} is used instead.", warning=True)
+    run.emit("resume", "Resumed.")
+    if changed:
+        told = ", ".join(f"{key} from {old} to {new}" for key, (old, new) in changed.items())
+        cut = "" if same_envs else " Every env starts a new episode."
+        run.emit(
+            "config_changed", f"Changed {told}.{cut}", changes={k: it[1] for k, it in changed.items()}, exact=same_envs
+        )
+    for part, (old, new) in _changed(before["machine"], now["machine"]).items():
+        run.emit(
+            "machine_changed", f"The {part} was {old} and is {new}, so the bits may differ from here.", exact=False
+        )
+    _report_changed_files(run, resolved_config(plan)[1])
+
+
+def _report_changed_files(run: Run, references: list[Reference]) -> None:
+    for reference in {it.key: it for it in references}.values():
+        if original := changed_original(reference):
+            name = str(reference.target).rpartition(":")[2]
+            message = f"{original}, or a file that it imports, has changed. The run goes on with its own copy."
+            run.emit(
+                "code_changed",
+                f"{message} For the new one, resume with {reference.key}={original}:{name}",
+                warning=True,
+            )
+
+
+def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    old, new = dotted(before), dotted(now)
+    keys = [key for key in old | new if key.partition(".")[0] not in (*NEVER_CHANGE_A_RESULT, "changes")]
+    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
+
+
+def _for_each_policy(stored: Document, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Several policies are stored whole, so an override at the top level must be given to each that has the key."""
+    policies, spread = stored.data.get("policies"), {}
+    for key, value in overrides.items():
+        if policies and key.partition(".")[0] in POLICY_SECTIONS:
+            owners = [name for name, own in policies.items() if key in dotted(own)] or policies
+            spread |= {f"policies.{name}.{key}": value for name in owners}
+        else:
+            spread[key] = value
+    return spread
+
+
+def from_working_directory(value: Any) -> Any:
+    """A file named on the command line lies in the working directory, not in the run."""
+    names_a_file = isinstance(value, str) and value.rpartition(":")[0].endswith(".py")
+    return str(Document.of({}).folder / value) if names_a_file else value
+
+
+def _holds_objects(value: Any) -> bool:
+    return "<given in Python" in json.dumps(plain(value, stored_name))
+
+
+def _spelt(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_spelt(inner) for inner in value]
+    return value.lower() if isinstance(value, str) else value

@@ -1,0 +1,110 @@
+"""The format of `policy/`: all that inference needs, and nothing that only training does."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from steadyrl.config.policies import PolicyConfig
+from steadyrl.config.resolved import policy_sections
+from steadyrl.config.storing import stored_name
+from steadyrl.core.errors import InputError, suggestion
+from steadyrl.core.references import Reference
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.tree import State, Tree
+from steadyrl.learning.learner import check_fit
+from steadyrl.loop import Run
+from steadyrl.nets.actor import Actor, Blueprint
+from steadyrl.nets.weights import acting_tensors
+from steadyrl.runs.files import refuse_newer
+from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.state import load_state
+
+FORMAT_VERSION = 1
+_SOURCE = "source files"
+
+Checkpoint = str | int  # "last", "best" or a step
+
+
+@dataclass(frozen=True)
+class SavedPolicy:
+    blueprint: Blueprint
+    tensors: Tree
+    live: dict[str, float]  # the acting settings of the least exploring env
+
+    def actor(self) -> Actor:
+        actor = self.blueprint.build()
+        check_fit(self.tensors, acting_tensors(actor.algorithm), "The saved policy")
+        actor.algorithm.load_state_dict({name: torch.from_numpy(it) for name, it in self.tensors.items()}, strict=False)
+        return actor
+
+
+def policies_state(run: Run) -> State:
+    policies = {}
+    for name, learner in run.learners.items():
+        live = learner.algorithm.acting_settings(run.timeline.at(name, run.steps), run.steps, run.pace.num_envs)
+        policies[name] = {
+            "spaces": learner.blueprint.spaces.state(),
+            "config": policy_sections(learner.blueprint, _with_source),
+            "tensors": learner.policy_arrays(),
+            "live": {key: float(by_env[-1]) for key, by_env in live.items()},
+        }
+    return {"format_version": FORMAT_VERSION, "steps": run.steps, "policies": policies}
+
+
+def read_policies_state(path: str | os.PathLike[str], checkpoint: Checkpoint) -> State:
+    """`path` is a run, or a policy folder on its own."""
+    folder = Path(path).expanduser()
+    if not RunFolder.holds_run(folder) and any(folder.glob("*.safetensors")):
+        if checkpoint != "last":
+            raise InputError(f"{path} holds one policy, so there is no checkpoint to choose. Give the run's folder.")
+        state = load_state(folder)
+        state = state.get("policy", state)
+    else:
+        state = _from_run(RunFolder.open(folder), checkpoint)
+    refuse_newer(folder, state["format_version"], FORMAT_VERSION)
+    return state
+
+
+def read_policy(state: State, name: str | None, given: Mapping[str, Callable[..., Any]]) -> SavedPolicy:
+    """`given` holds code that cannot be imported, by the last part of its key."""
+    names = list(state["policies"])
+    if name is None and len(names) > 1:
+        raise InputError(f"There are several policies. Name one: {', '.join(names)}.")
+    if name is not None and name not in names:
+        raise InputError(f"There is no policy {name!r}.{suggestion(name, names) or f' There are: {names}.'}")
+    saved = state["policies"][name or names[0]]
+    sections = {
+        section: {key: _code(f"{section}.{key}", value, given) for key, value in own.items()}
+        for section, own in saved["config"].items()
+    }
+    config = PolicyConfig.read(name or names[0], sections, {}, Path.cwd())
+    return SavedPolicy(config.blueprint(Spaces.from_state(saved["spaces"]), {}), saved["tensors"], saved["live"])
+
+
+def _from_run(run: RunFolder, checkpoint: Checkpoint) -> State:
+    if checkpoint == "best":
+        if not run.best_policy_path.exists():
+            raise InputError(f"{run.path} has no best policy, since it was never evaluated. Set evaluation.every.")
+        return load_state(run.best_policy_path)
+    if checkpoint == "last":
+        if not run.policy_path.exists() and not run.checkpoints.steps():
+            raise InputError(f"{run.path} has not been saved yet. Wait for a checkpoint, or lower checkpoint.every.")
+        return load_state(run.policy_path) if run.policy_path.exists() else run.checkpoints.latest()[1]["policy"]
+    step = str(checkpoint).replace("_", "").replace(",", "")
+    if not step.isdigit():
+        raise InputError(f"The checkpoint is {checkpoint!r}, but it must be last, best or a step.")
+    return run.checkpoints.load(int(step))["policy"]
+
+
+def _with_source(reference: Reference) -> Any:
+    return {"name": reference.target, _SOURCE: reference.files} if reference.files else stored_name(reference)
+
+
+def _code(key: str, value: Any, given: Mapping[str, Callable[..., Any]]) -> Any:
+    if key in given and value is not None:
+        return given[key]
+    return Reference(key, value["name"], value[_SOURCE]) if isinstance(value, dict) and _SOURCE in value else value

@@ -1,0 +1,171 @@
+"""`Trainer`: training from Python."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from steadyrl.config.config import Config, ConfigSource, document_of
+from steadyrl.config.resolved import resolved_config
+from steadyrl.config.storing import stored_name
+from steadyrl.core.documents import Document
+from steadyrl.core.errors import InputError
+from steadyrl.core.timeline import FROZEN
+from steadyrl.learning.learner import Learner
+from steadyrl.resuming import Resumption, differences
+from steadyrl.runs.folder import RunFolder
+from steadyrl.session import Session
+
+
+class Trainer:
+    """Trains the policies of one config, and keeps the run in the folder `out`.
+
+    `config` is a file, an env's name, a dict or a `Config`. With `resume`, a run that `out` already holds goes on.
+    Nothing is printed unless `verbose`.
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource,
+        *,
+        workers: int | None = None,
+        backend: str | None = None,
+        out: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        verbose: bool = False,
+    ) -> None:
+        checked = Config(document_of(config).overridden(_resources(workers, backend), "the arguments"))
+        if resume and out is None:
+            raise InputError("To resume a run or else start it, its folder must be known. Give --out.")
+        if out is not None and resume and RunFolder.holds_run(out):
+            folder = RunFolder.open(out, write=True)
+            if folder.config_path.exists():
+                self._resume(folder, lambda: differences(checked, folder), verbose)
+            else:
+                self._begin(Session(checked, folder, {}, verbose=verbose), verbose)
+            return
+        if out is not None:
+            RunFolder.check_free(out)
+        self._begin(Session(checked, None if out is None else Path(out), {}, verbose=verbose), verbose)
+
+    @classmethod
+    def resume(
+        cls,
+        run: str | os.PathLike[str],
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        workers: int | None = None,
+        backend: str | None = None,
+        env: Callable[..., Any] | None = None,
+        model: Callable[..., Any] | None = None,
+        code: Mapping[str, Callable[..., Any]] | None = None,
+        verbose: bool = False,
+    ) -> Self:
+        """Goes on from the last whole checkpoint. `overrides` are by dotted path, such as `{"stop.steps": 1e6}`.
+
+        Code that cannot be imported is given again: as `env`, as `model` for `model.custom`, or by its key in `code`.
+        """
+        given = {key: it for key, it in {"env": env, "model.custom": model, **(code or {})}.items() if it is not None}
+        trainer = cls.__new__(cls)
+        everything = {**(overrides or {}), **given, **_resources(workers, backend)}
+        trainer._resume(RunFolder.open(run, write=True), lambda: everything, verbose)
+        return trainer
+
+    @property
+    def done(self) -> bool:
+        """Whether a limit under `stop` has been reached. The run has then been saved and closed."""
+        return self._session.run.stop_reason is not None
+
+    @property
+    def steps(self) -> int:
+        return self._session.run.steps
+
+    @property
+    def out(self) -> Path:
+        return self._session.folder.path
+
+    @property
+    def config(self) -> Config:
+        """The resolved config, as in the run's config.yaml."""
+        data, references = resolved_config(self._session.plan)
+        objects = {stored_name(it): it.target for it in references}
+        return Config(Document(_with_objects(data, objects), self.out, {"": "config"}))
+
+    def train(self) -> dict[str, Any]:
+        """Trains up to the next report, and returns that row of metrics.jsonl."""
+        return self._session.train()
+
+    def run(self) -> dict[str, Any]:
+        """Trains until a limit is reached, and returns summary.json."""
+        with self._session.interrupts.handling():
+            while not self.done:
+                self.train()
+        return self._session.summary
+
+    def set(self, changes: Mapping[str, Any] | None = None, /, *, policy: str | None = None, **by_name: Any) -> None:
+        """Changes settings from the next phase on, for one policy or all: `set(lr=0)`, `set({"env_config.level": 2})`."""
+        self._session.set({**(changes or {}), **by_name}, policy)
+
+    def freeze(self, policy: str | None = None) -> None:
+        """The policy goes on playing, but nothing of it changes and no time is spent on learning."""
+        self.set({FROZEN: True}, policy=policy)
+
+    def unfreeze(self, policy: str | None = None) -> None:
+        self.set({FROZEN: False}, policy=policy)
+
+    def weights(self, policy: str | None = None) -> dict[str, Tensor]:
+        """A copy of the networks, as a plain `state_dict`, without targets or normalisers."""
+        return self._learner(policy).state_dict()
+
+    def save(self) -> None:
+        """Writes a checkpoint now."""
+        self._session.save()
+
+    def close(self) -> None:
+        """Saves the run and ends its workers."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        self._signals.enter_context(self._session.interrupts.handling())
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with self._signals:
+            self._session.close("interrupted" if kind in (KeyboardInterrupt, SystemExit) else "stopped")
+
+    def _resume(self, folder: RunFolder, overrides: Callable[[], Mapping[str, Any]], verbose: bool) -> None:
+        with ExitStack() as on_failure:
+            on_failure.callback(folder.close)
+            resumption = Resumption.of(folder, overrides(), "the overrides")
+            on_failure.pop_all()
+        self._begin(Session(resumption.config, folder, resumption.live_overrides, verbose=verbose), verbose)
+
+    def _begin(self, session: Session, verbose: bool) -> None:
+        self._session, self._signals = session, ExitStack()
+        weakref.finalize(self, session.close)  # a trainer that is dropped, or left open at exit, is still saved
+        if not session.had_work and not verbose:
+            message = f"There is nothing left to do: the run has reached {session.run.stop_reason}. Raise that limit."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+    def _learner(self, policy: str | None) -> Learner:
+        learners = self._session.run.learners
+        if policy in learners or (policy is None and len(learners) == 1):
+            return learners[policy or next(iter(learners))]
+        problem = "There are several policies" if policy is None else f"There is no policy {policy!r}"
+        raise InputError(f"{problem}. Name one of: {', '.join(learners)}.")
+
+
+def _resources(workers: int | None, backend: str | None) -> dict[str, Any]:
+    given = {"resources.workers": workers, "resources.backend": backend}
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _with_objects(data: Any, objects: Mapping[str, Any]) -> Any:
+    if isinstance(data, dict):
+        return {key: _with_objects(value, objects) for key, value in data.items()}
+    return objects.get(data, data) if isinstance(data, str) else data

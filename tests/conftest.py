@@ -1,0 +1,14 @@
+import os
+
+import pytest
+
+# Two test processes share the machine, and BLAS threads would only fight.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_compile_cache(tmp_path_factory):
+    """Shared by the test processes of one run, and apart from the user's own."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("STEADYRL_CACHE", str(shared / "compiled"))
