@@ -1,0 +1,216 @@
+"""Soft actor-critic (Haarnoja et al., 2018), and its form for discrete actions (Christodoulou, 2019).
+
+The critics, the policy and the temperature learn from one loss, whose three terms each reach only their own weights.
+"""
+
+import functools
+import math
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon_greedy, exploration_noise
+from steadyrl.core.errors import InputError
+from steadyrl.core.settings import Live, Scheduled
+from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.nets.actions import CONTINUOUS, DISCRETE, is_bounded
+from steadyrl.nets.algorithm import Decision, Loss
+from steadyrl.nets.distributions import Categorical, bounded
+from steadyrl.nets.encoders import default_convolutions
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Tensors
+from steadyrl.nets.soft_actor_critic import Critics, SoftActorCriticSettings, SoftPolicy, SquashedGaussian, held
+
+PositiveOrNull = Annotated[Scheduled | None, Live(least=0, optional=True)]
+
+_ALPHA_LIMITS = 1e-12, 1e6  # a temperature that chases a target out of reach would overflow
+
+
+class SACSettings(OffPolicySettings):
+    actor_lr: PositiveOrNull = Field(None, description="The policy's learning rate; null follows lr.")
+    critic_lr: PositiveOrNull = Field(None, description="The critics' learning rate; null follows lr.")
+    alpha_lr: PositiveOrNull = Field(None, description="The temperature's learning rate; null follows lr.")
+    alpha: PositiveOrNull = Field(None, description="A fixed temperature; null learns the one that meets the target.")
+    initial_alpha: float = Field(
+        1.0, ge=_ALPHA_LIMITS[0], le=_ALPHA_LIMITS[1], description="Where a learned temperature starts."
+    )
+    target_entropy: Annotated[Scheduled | None, Live(optional=True)] = Field(
+        None, description="In nats, for bounds scaled to ±1. null is -1 a component, or target_entropy_share."
+    )
+    target_entropy_share: Annotated[Scheduled, Live(least=0, most=1)] = Field(
+        0.3, description="The target for discrete actions, as a share of the entropy of a random legal action."
+    )
+    twin_critics: bool = Field(True, description="Trust the lower of two critics, since one alone overestimates.")
+    logit_penalty: Annotated[Scheduled, Live(least=0)] = Field(
+        0.0, description="The weight of the mean square of the policy's logits, or of its means before the squash."
+    )
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        unused = super().unused(spaces)
+        if spaces.continuous:
+            unused["target_entropy_share"] = "the actions are continuous"
+        elif self.target_entropy is not None:
+            unused["target_entropy_share"] = "algorithm.target_entropy is set"
+        if self.alpha is not None:
+            keys = ("alpha_lr", "initial_alpha", "target_entropy", "target_entropy_share")
+            unused |= dict.fromkeys(keys, "algorithm.alpha fixes the temperature")
+        return unused
+
+
+class Estimates(NamedTuple):
+    """What the loss needs of a batch, each [row]. All that differs between the two kinds of action is in here."""
+
+    taken: list[Tensor]  # each critic's Q(s, a), which trains it
+    q: Tensor  # E_π[min Q(s, ·)], which trains only the policy
+    entropy: Tensor
+    entropy_target: Tensor
+    next_q: Tensor  # by the target critics
+    next_entropy: Tensor
+
+
+class SAC(OffPolicy):
+    Settings, Model = SACSettings, SoftActorCriticSettings
+    num_envs = 1
+    undecayed = ("alpha_lr",)
+    settings: SACSettings
+
+    def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: SACSettings) -> None:
+        super().__init__(spaces, observations, model, settings)
+        _check_actions(spaces)
+        self.actor = SoftPolicy(spaces, observations, model)
+        self.critics = Critics(spaces, observations, model, 1 + settings.twin_critics)
+        self.log_alpha = nn.Parameter(torch.tensor([math.log(settings.initial_alpha)]))
+        self.add_target("critics")
+        size = spaces.continuous or spaces.choices[0]
+        self.acting_noise = exploration_noise(size) | {"policy": ("normal" if spaces.continuous else "gumbel", (size,))}
+        if spaces.continuous:
+            self.learning_noise = {"policy": ("normal", (2, settings.batch_size, size))}
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
+        algorithm: dict[str, Any] = {"grad_clip": None, "adam_epsilon": 1e-8}
+        model: dict[str, Any] = {"activation": "relu"}
+        if spaces.continuous:
+            algorithm |= {"lr": 1e-3}
+            model |= {"hidden": [256, 256], "std": "state"}
+        else:
+            algorithm |= {"lr": 1e-3, "batch_size": 128, "updates_per_step": 0.25, "n_step": 3, "initial_alpha": 0.1}
+            model |= {"hidden": [64, 64], "layer_norm": True}
+        if spaces.has_images:
+            algorithm |= {"lr": 3e-4, "batch_size": 64, "updates_per_step": 0.25, "learning_starts": 10_000}
+            algorithm |= {"replay": {"capacity": 200_000}}
+            model |= {"conv": default_convolutions(spaces), "hidden": [256], "layer_norm": True}
+        return {"collect_steps": 64, "algorithm": algorithm, "model": model}
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        groups = {"actor_lr": self.actor.parameters(), "critic_lr": self.critics.parameters()}
+        trained = {
+            rate: [parameter for parameter in group if parameter.requires_grad] for rate, group in groups.items()
+        }
+        return trained | {"alpha_lr": [self.log_alpha]}
+
+    def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
+        outputs, mask, draw = self.actor.forward(features), features.get(MASK), noise["policy"] if noise else None
+        if self.spaces.continuous:
+            action = SquashedGaussian(**outputs).sample(draw)
+            if noise:
+                coin, anywhere = noise["explore"][:, :1], 2 * noise["explore"][:, 1:] - 1
+                action = torch.where(coin < live["epsilon"][:, None], anywhere, action)
+            return Decision({CONTINUOUS: action}, {}, {})
+        action = Categorical(outputs["logits"], self.spaces.choices, mask).sample(draw)
+        return Decision({DISCRETE: epsilon_greedy(action, mask, noise, live["epsilon"]) if noise else action}, {}, {})
+
+    def value(self, features: Tensors, memory: Tensors) -> Tensor:
+        """The Q of the best action. It counts the entropy bonus of the later steps."""
+        action = self.act(features, memory, None, {}).action
+        if self.spaces.continuous:
+            return _least(self.critics(features, action[CONTINUOUS])).squeeze(-1)
+        return _least(self.critics(features)).gather(-1, action[DISCRETE]).squeeze(-1)
+
+    def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
+        features, after = self.observe(batch["obs"]), self.observe(batch["next_obs"])
+        outputs = self.actor.forward(features)
+        if self.spaces.continuous:
+            now = self._sampled(outputs, features, batch["action"][CONTINUOUS], after, noise["policy"], live)
+        else:
+            now = self._summed(outputs, features, batch["action"][DISCRETE], after, live)
+        log_alpha = bounded(self.log_alpha[0], *map(math.log, _ALPHA_LIMITS))
+        is_learned = live["alpha"] == math.inf
+        alpha = torch.where(is_learned, log_alpha.detach().exp(), live["alpha"])
+
+        target = batch["reward"] + batch["discount"] * (now.next_q + alpha * now.next_entropy)
+        errors = [q - target for q in now.taken]
+        critic_loss = 0.5 * functools.reduce(torch.add, [error.square() for error in errors]).dot(batch["weight"])
+
+        unsquashed = outputs["mean" if self.spaces.continuous else "logits"]
+        actor_loss = live["logit_penalty"] * unsquashed.square().mean() - (now.q + alpha * now.entropy).mean()
+
+        entropy, entropy_target = now.entropy.detach().mean(), now.entropy_target.mean()
+        alpha_loss = log_alpha * torch.where(is_learned, entropy - entropy_target, 0.0)
+
+        with torch.no_grad():
+            error, q = functools.reduce(torch.add, map(torch.abs, errors)) / len(errors), _least(now.taken)
+            statistics = {"critic_loss": critic_loss, "actor_loss": actor_loss, "td_error": error.mean()}
+            statistics |= {"q_mean": q.mean(), "q_max": q.amax(), "temperature": alpha}
+            statistics |= {"entropy": entropy, "entropy_target": entropy_target}
+            statistics |= {"logit_size": unsquashed.abs().mean(), "logit_size_max": unsquashed.abs().amax()}
+            if "log_std" in outputs:
+                log_std = outputs["log_std"]
+                statistics |= {"log_std_min": log_std.amin(), "log_std_max": log_std.amax()}
+                statistics |= {"log_std_mean": log_std.mean()}
+        return Loss(critic_loss + actor_loss + alpha_loss, statistics, priority=error)
+
+    def _sampled(
+        self, outputs: Tensors, features: Tensors, taken: Tensor, after: Tensors, normal: Tensor, live: Tensors
+    ) -> Estimates:
+        """Continuous actions: each expectation is one draw, through which the gradient passes."""
+        action, log_prob = SquashedGaussian(**outputs).sample_with_log_prob(normal[0])
+        with held(self.critics):
+            q = _least(self.critics.forward(features, action)).squeeze(-1)
+        with torch.no_grad():
+            next_action, next_log_prob = SquashedGaussian(**self.actor.forward(after)).sample_with_log_prob(normal[1])
+            next_q = _least(self.targets["critics"].forward(after, next_action)).squeeze(-1)
+        values = [value.squeeze(-1) for value in self.critics.forward(features, taken)]
+        entropy_target = torch.where(live["target_entropy"] == math.inf, -taken.shape[1], live["target_entropy"])
+        return Estimates(values, q, -log_prob, entropy_target, next_q, -next_log_prob)
+
+    def _summed(self, outputs: Tensors, features: Tensors, taken: Tensor, after: Tensors, live: Tensors) -> Estimates:
+        """Discrete actions: each expectation is an exact sum over the legal ones."""
+        values, mask = self.critics.forward(features), features.get(MASK)
+        q, entropy = _expected(outputs["logits"], mask, _least([value.detach() for value in values]))
+        with torch.no_grad():
+            future = _least(self.targets["critics"].forward(after))
+            next_q, next_entropy = _expected(self.actor.forward(after)["logits"], after.get(MASK), future)
+        # A target in nats is for a state where every action is legal, and shrinks with the choice.
+        most = math.log(max(self.spaces.choices[0], 2))
+        share = torch.where(
+            live["target_entropy"] == math.inf, live["target_entropy_share"], live["target_entropy"] / most
+        )
+        entropy_target = share * (math.log(self.spaces.choices[0]) if mask is None else mask.float().sum(-1).log())
+        taken_values = [value.gather(-1, taken).squeeze(-1) for value in values]
+        return Estimates(taken_values, q, entropy, entropy_target, next_q, next_entropy)
+
+
+def _expected(logits: Tensor, mask: Tensor | None, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The policy's mean of `values` [row, choice], and its entropy."""
+    policy = Categorical(logits, [logits.shape[-1]], mask)
+    return (policy.log_probabilities[0].exp() * values).sum(-1), policy.entropy()
+
+
+def _least(values: list[Tensor]) -> Tensor:
+    return functools.reduce(torch.minimum, values)
+
+
+def _check_actions(spaces: Spaces) -> None:
+    if len(spaces.choices) + bool(spaces.continuous) != 1:
+        raise InputError(
+            f"sac needs continuous actions or one Discrete action, and the env's actions are {spaces.action}. "
+            "Set algorithm.name to ppo."
+        )
+    if not all(is_bounded(part).all() for part in spaces.action.parts.values()):
+        raise InputError(
+            f"sac needs bounds on every action, and the env's actions are {spaces.action}. Give the env's "
+            "action_space a finite low and high that are wider than the best actions, or set algorithm.name to ppo."
+        )

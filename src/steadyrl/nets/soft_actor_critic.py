@@ -1,0 +1,102 @@
+"""The networks of SAC: a policy and its critics."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from steadyrl.core.spaces import Spaces
+from steadyrl.nets.actor_critic import StochasticPolicySettings
+from steadyrl.nets.distributions import Gaussian, bounded
+from steadyrl.nets.encoders import Activation, Encoder, Head, Layers
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Tensors
+
+_POLICY_GAIN = 0.1  # so that the first policy is nearly the same in every state
+
+
+class SoftActorCriticSettings(StochasticPolicySettings):
+    critic_hidden: Layers | None = Field(None, description="Each critic's widths; null is the same as hidden.")
+    critic_activation: Activation | None = Field(None, description="The critics' own; null is the same as activation.")
+
+
+class SquashedGaussian:
+    """The tanh of a Gaussian. Its density is that in the ±1 box, whatever the env's bounds."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.unsquashed = Gaussian(mean, log_std)
+
+    def sample(self, normal: Tensor | None) -> Tensor:
+        return self.unsquashed.sample(normal).tanh()
+
+    def sample_with_log_prob(self, normal: Tensor) -> tuple[Tensor, Tensor]:
+        point = self.unsquashed.sample(normal)
+        # From the noise itself: a tiny deviation would be lost in `point - mean`.
+        log_density = -0.5 * (normal.square() + math.log(2 * math.pi)) - self.unsquashed.log_std
+        log_slope = 2 * (math.log(2) - point - nn.functional.softplus(-2 * point))  # log(1 - tanh²), never log 0
+        return point.tanh(), (log_density - log_slope).sum(-1)
+
+
+class SoftPolicy(nn.Module):
+    """Gives `logits`, or the `mean` and `log_std` of the Gaussian that is to be squashed."""
+
+    def __init__(self, spaces: Spaces, observations: Preprocessor, settings: SoftActorCriticSettings) -> None:
+        super().__init__()
+        self._log_std_bounds = settings.log_std_bounds
+        self.body = Encoder(observations, settings, settings.hidden)
+        sizes = {"logits": sum(spaces.choices), "mean": spaces.continuous}
+        sizes["log_std"] = spaces.continuous if settings.std == "state" else 0
+        self.heads = nn.ModuleDict({name: Head(self.body.size, size) for name, size in sizes.items() if size})
+        for name, head in self.heads.items():
+            head.get_parameter("weight").data *= _POLICY_GAIN
+            nn.init.constant_(head.get_parameter("bias"), settings.initial_log_std if name == "log_std" else 0)
+        free = spaces.continuous and settings.std == "free"
+        self.log_std = nn.Parameter(torch.full((spaces.continuous,), settings.initial_log_std)) if free else None
+
+    def forward(self, features: Tensors) -> Tensors:
+        body = self.body.forward(features).float()
+        outputs: Tensors = {name: head.forward(body) for name, head in self.heads.items()}
+        if "mean" in outputs:
+            log_std = outputs["log_std"] if self.log_std is None else self.log_std
+            outputs["log_std"] = bounded(log_std, *self._log_std_bounds)
+        return outputs
+
+
+class Critics(nn.ModuleList):
+    """Q functions that share nothing. Each gives [row, choice], or [row, 1] for the continuous `action` given."""
+
+    def __init__(
+        self, spaces: Spaces, observations: Preprocessor, settings: SoftActorCriticSettings, count: int
+    ) -> None:
+        hidden = settings.hidden if settings.critic_hidden is None else settings.critic_hidden
+        settings = settings.model_copy(update={"activation": settings.critic_activation or settings.activation})
+        bodies = (Encoder(observations, settings, hidden, extra=spaces.continuous) for _ in range(count))
+        super().__init__(_Critic(body, sum(spaces.choices) or 1) for body in bodies)
+
+    def forward(self, features: Tensors, *action: Tensor) -> list[Tensor]:
+        return [critic.forward(features, *action) for critic in self]
+
+
+class _Critic(nn.Module):
+    def __init__(self, body: Encoder, outputs: int) -> None:
+        super().__init__()
+        self.body, self.head = body, Head(body.size, outputs)
+
+    def forward(self, features: Tensors, *action: Tensor) -> Tensor:
+        return self.head.forward(self.body.forward(features, *action))
+
+
+@contextmanager
+def held(network: nn.Module) -> Iterator[None]:
+    """Gradients pass through the network to its inputs, but those of its weights are never computed."""
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
