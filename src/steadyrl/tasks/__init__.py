@@ -2,5 +2,6 @@
 
 from steadyrl.tasks.docking import Docking, FleetDocking
 from steadyrl.tasks.lane_change import LaneChange
+from steadyrl.tasks.spacecraft import Spacecraft
 
-__all__ = ["Docking", "FleetDocking", "LaneChange"]
+__all__ = ["Docking", "FleetDocking", "LaneChange", "Spacecraft"]
