@@ -1,0 +1,128 @@
+"""What a step is made of: memory, views of it, and the kinds of work that read and write them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+
+class NotCompilable(Exception):
+    """The step must run eagerly. The message gives the reason and the remedy."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A block of memory: the storage of a tensor that outlives the step or, without one, scratch."""
+
+    nbytes: int
+    storage: torch.UntypedStorage | None = None
+
+
+class View(NamedTuple):
+    """A tensor's place in a buffer, counted in elements."""
+
+    buffer: Buffer
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    reach: int | None = None  # In a gather or scatter: how far past each element an index may lead.
+
+    @staticmethod
+    def scratch(shape: Sequence[int], dtype: torch.dtype) -> "View":
+        strides = tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return View(Buffer(prod(shape) * dtype.itemsize), 0, tuple(shape), strides, dtype)
+
+    def pick(self, dims: Sequence[int]) -> "View":
+        """Only these dimensions, in this order."""
+        return self._replace(shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
+
+    def broadcast(self, shape: tuple[int, ...]) -> "View":
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides))
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + strides)
+
+    def span(self) -> tuple[int, int]:
+        """The first byte, and the one after the last."""
+        last = self.offset + (self.reach or 0) + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides))
+        return self.offset * self.dtype.itemsize, (last + 1) * self.dtype.itemsize
+
+    def overlaps(self, other: "View") -> bool:
+        return self.buffer is other.buffer and self.span()[0] < other.span()[1] and other.span()[0] < self.span()[1]
+
+
+def views_in(value: Any) -> Iterator[View]:
+    if isinstance(value, View):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from views_in(item)
+
+
+@dataclass
+class Call:
+    """A call of an ATen operator. Those that `lower` leaves as they are, PyTorch runs."""
+
+    op: Any
+    arguments: dict[str, Any]  # Every argument by its name in the schema, with views for tensors.
+    results: list[View | None]
+    writes: tuple[View, ...]
+    grad_enabled: bool  # Some operators keep what their backward needs only if it is.
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return tuple(views_in(list(self.arguments.values())))
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.op.tags
+
+
+@dataclass
+class Native:
+    """Work that runs as C."""
+
+    out: View
+    reads: tuple[View, ...]
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.out,)
+
+    def with_views(self, views: Sequence[View]) -> Any:
+        return replace(self, out=views[0], reads=tuple(views[1:]))
+
+
+@dataclass
+class Statement(Native):
+    """out = expression, element by element. All views have one shape, and {0}, {1}, ... stand for the reads.
+
+    A read with a reach stands for a pointer to its element. An `out` with one is written {0} elements further on.
+    """
+
+    expression: str
+
+
+@dataclass
+class Reduction(Native):
+    """Folds the one read along the dimensions in which `out`, broadcast to its shape, has a stride of 0."""
+
+    start: str
+    fold: str
+
+
+class Product(Native):
+    """out[batch, m, n] = reads[0][batch, m, k] @ reads[1][batch, k, n], of float32, or of bfloat16 pairs as int32."""
+
+
+@dataclass
+class Loop:
+    """Statements of one shape that run together, element by element."""
+
+    statements: list[Statement]
+    reads: tuple[View, ...] = ()  # What is loaded from memory,
+    writes: tuple[View, ...] = ()  # and what is stored there.
+
+
+Node = Call | Native | Loop

@@ -1,0 +1,157 @@
+/* C = A B, for any strides. Each element is one chain of multiply-adds in the order of k, so its bits do not depend on
+   the tiling, the orientation, the threads or the other rows. With PAIRS, each word of A and B is two bfloat16. */
+typedef long long i64;
+
+#if defined __AVX512F__
+#define LANES 16
+#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
+#elif defined __AVX__
+#define LANES 8
+#define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
+#else
+#define LANES 4
+#define ZIP(n) n, n + 4, n + 1, n + 5
+#endif
+
+/* A tile of C, TALL rows by WIDE vectors, stays in registers, and a panel of B, DEEP rows by WIDE vectors, in L1. */
+#if defined __AVX512F__ || defined __aarch64__
+#define WIDE 4
+#else
+#define WIDE 2
+#endif
+enum { TALL = 6, DEEP = 128, PANEL = WIDE * LANES };
+
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define AT(pointer) (*(vector *)(pointer))
+
+typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int words __attribute__((vector_size(4 * LANES)));
+typedef struct { float *data; i64 batch, row, column; } Matrix;
+typedef struct { Matrix a, b, c; i64 batches, m, n, k, threads; } Product;
+
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
+#endif
+
+INLINE vector multiply_add(vector sum, const float *a, vector b) {
+#if PAIRS
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"((words){0} + *(const int *)a), "v"(b));
+    return sum;
+#else
+    return sum + *a * b;
+#endif
+}
+
+INLINE void tile(int rows, int vectors, Matrix a, Matrix b, Matrix c, i64 depth, int resume) {
+    vector sums[TALL][WIDE];
+    EACH(i, rows) EACH(j, vectors) sums[i][j] = resume ? AT(c.data + i * c.row + j * LANES) : (vector){0};
+    for (i64 k = 0; k < depth; k++, a.data += a.column, b.data += b.row) {
+        vector row[WIDE];
+        EACH(j, vectors) row[j] = AT(b.data + j * LANES);
+        EACH(i, rows) EACH(j, vectors) sums[i][j] = multiply_add(sums[i][j], a.data + i * a.row, row[j]);
+    }
+    EACH(i, rows) EACH(j, vectors) AT(c.data + i * c.row + j * LANES) = sums[i][j];
+}
+
+INLINE Matrix from(Matrix x, i64 row, i64 column) { return x.data += row * x.row + column * x.column, x; }
+INLINE Matrix transposed(Matrix x) { return (Matrix){x.data, x.batch, x.column, x.row}; }
+
+INLINE void tiles_down(int vectors, Matrix a, Matrix b, Matrix c, i64 m, i64 depth, int resume) {
+    i64 i = 0;
+    for (; i + TALL <= m; i += TALL) tile(TALL, vectors, from(a, i, 0), b, from(c, i, 0), depth, resume);
+    for (; i + 2 <= m; i += 2) tile(2, vectors, from(a, i, 0), b, from(c, i, 0), depth, resume);
+    if (i < m) tile(1, vectors, from(a, i, 0), b, from(c, i, 0), depth, resume);
+}
+
+/* B's and C's rows are contiguous and have room for whole vectors. */
+static __attribute__((noinline)) void tiles(Matrix a, Matrix b, Matrix c, i64 m, i64 width, i64 depth, int resume) {
+    if (width > PANEL - LANES) return tiles_down(WIDE, a, b, c, m, depth, resume);
+    i64 j = 0;
+    if (WIDE > 2 && width > LANES) tiles_down(2, a, b, c, m, depth, resume), j = 2 * LANES;
+    if (j < width) tiles_down(1, a, from(b, 0, j), from(c, 0, j), m, depth, resume);
+}
+
+static __attribute__((noinline)) void copy(Matrix to, Matrix source, i64 rows, i64 columns) {
+    for (i64 i = 0; i < rows; i++)
+        _Pragma("GCC unroll 4") for (i64 j = 0; j < columns; j++) *from(to, i, j).data = *from(source, i, j).data;
+}
+
+/* Copies part of B into a panel with contiguous rows. Lanes past `width` are computed and thrown away. */
+static void pack(Matrix panel, Matrix b, i64 depth, i64 width) {
+    if (b.column == 1 && width == PANEL) {
+        for (i64 k = 0; k < depth; k++) EACH(j, WIDE) AT(from(panel, k, j * LANES).data) = AT(from(b, k, j * LANES).data);
+    } else if (b.row == 1 && depth >= LANES) {
+        for (i64 j = 0; j < width; j += LANES)
+            for (i64 next = 0; next < depth; next += LANES) {
+                i64 k = LEAST(next, depth - LANES);
+                vector block[LANES], zipped[LANES];
+                const float *column = b.data + k + j * b.column;
+                EACH(i, LANES) block[i] = AT(column), column += j + i + 1 < width ? b.column : 0;
+                EACH(round, __builtin_ctz(LANES)) { /* Zipping the two halves log2(LANES) times transposes. */
+                    EACH(i, LANES / 2) {
+                        zipped[2 * i] = SHUFFLE(block[i], block[i + LANES / 2], ZIP(0));
+                        zipped[2 * i + 1] = SHUFFLE(block[i], block[i + LANES / 2], ZIP(LANES / 2));
+                    }
+                    EACH(i, LANES) block[i] = zipped[i];
+                }
+                EACH(i, LANES) AT(panel.data + (k + i) * PANEL + j) = block[i];
+            }
+    } else {
+        for (i64 k = 0; k < depth; k++) AT(from(panel, k, (width - 1) / LANES * LANES).data) = (vector){0};
+        copy(panel, b, depth, width);
+    }
+}
+
+static void multiply(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
+    enum { STAGED = 8 * TALL };
+    float packed[DEEP * PANEL] __attribute__((aligned(64))), staged[STAGED * PANEL] __attribute__((aligned(64)));
+    Matrix stage = {staged, 0, PANEL, 1};
+    for (i64 j = 0; j < n; j += PANEL)
+        for (i64 done = 0; done < k; done += DEEP) {
+            i64 width = LEAST(PANEL, n - j), depth = LEAST(DEEP, k - done);
+            Matrix panel = from(b, done, j);
+            int is_ragged = width % LANES != 0, is_sparse = b.row > PANEL && m > 2 * TALL;
+            if (b.column != 1 || is_ragged || is_sparse)
+                pack(panel = (Matrix){packed, 0, PANEL, 1}, from(b, done, j), depth, width);
+            if (c.column == 1 && !is_ragged) {
+                tiles(from(a, 0, done), panel, from(c, 0, j), m, width, depth, done > 0);
+                continue;
+            }
+            for (i64 i = 0; i < m; i += STAGED) { /* C cannot take whole vectors. */
+                i64 rows = LEAST(STAGED, m - i);
+                if (done) copy(stage, from(c, i, j), rows, width);
+                tiles(from(a, i, done), panel, stage, rows, width, depth, done > 0);
+                copy(from(c, i, j), stage, rows, width);
+            }
+        }
+}
+
+/* Rough cycles: multiply-adds, packing B, and staging C. */
+static i64 cost(Matrix b, Matrix c, i64 m, i64 n, i64 k) {
+    i64 vectors = (n + LANES - 1) / LANES, is_ragged = n % LANES != 0;
+    i64 packing = b.column == 1 && !is_ragged ? 0 : b.row == 1 && k >= LANES ? 3 * vectors * k : n * k;
+    return m * vectors * k / 2 + packing + (c.column == 1 && !is_ragged ? 0 : m * n * (1 + 2 * ((k - 1) / DEEP)));
+}
+
+/* One of `shares` parts of the work: some of the rows or, where they are few, some of the columns. */
+static void multiply_share(Product p, i64 share, i64 shares) {
+    int by_rows = 2 * p.m >= p.n;
+    i64 total = by_rows ? p.m : p.n, each = ((total + shares - 1) / shares + LANES - 1) / LANES * LANES;
+    i64 start = share * each, count = LEAST(each, total - start), i = by_rows ? start : 0, j = start - i;
+    for (; count > 0 && p.batches--; p.a.data += p.a.batch, p.b.data += p.b.batch, p.c.data += p.c.batch)
+        multiply(from(p.a, i, 0), from(p.b, 0, j), from(p.c, i, j), by_rows ? count : p.m, by_rows ? p.n : count, p.k);
+}
+
+int matmul(const Product *given) {
+    Product p = *given;
+    if (cost(transposed(p.a), transposed(p.c), p.n, p.m, p.k) < cost(p.b, p.c, p.m, p.n, p.k))
+        p = (Product){transposed(p.b), transposed(p.a), transposed(p.c), p.batches, p.n, p.m, p.k, p.threads};
+    if (p.threads == 1 || p.batches * p.m * p.n * (p.k + LANES) < 1 << 19) return multiply_share(p, 0, 1), 0;
+#pragma omp parallel for num_threads(p.threads)
+    for (i64 share = 0; share < p.threads; share++) multiply_share(p, share, p.threads);
+    return 0;
+}

@@ -1,0 +1,131 @@
+"""Gives scratch its addresses, and joins kernels and the calls left to PyTorch into one callable."""
+
+import ctypes
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.resources import files
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from steadyrl.compiler.build import build
+from steadyrl.compiler.emit import emit_loop, emit_reduction
+from steadyrl.compiler.graph import Buffer, Call, Loop, Node, Product, Reduction, View
+from steadyrl.compiler.record import tensors_in
+
+ALIGNMENT = 64
+PARTS = 2  # The kernels are split into this many libraries, to be compiled side by side.
+
+
+class Memory:
+    """One arena, in which buffers that are never needed at the same time share a place."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        last_use = {view.buffer: n for n, node in enumerate(nodes) for view in node.reads + node.writes}
+        self.places: dict[Buffer, int] = {}
+        taken: list[tuple[int, int, int]] = []  # Start, end and last use, in the order of memory.
+        for n, node in enumerate(nodes):
+            taken = [block for block in taken if block[2] >= n]
+            for buffer in (view.buffer for view in node.reads + node.writes):
+                if buffer.storage is None and buffer not in self.places:
+                    size, place = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT, 0
+                    for start, end, _ in taken:
+                        if start - place >= size:
+                            break
+                        place = end
+                    self.places[buffer] = place
+                    insort(taken, (place, place + size, last_use[buffer]))
+        size = max((place + buffer.nbytes for buffer, place in self.places.items()), default=0)
+        self.arena = torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()  # PyTorch aligns it to 64.
+        self.buffers = list(last_use)  # Keeps the outside tensors' memory alive.
+
+    def locate(self, view: View) -> tuple[torch.UntypedStorage, int]:
+        if view.buffer.storage is not None:
+            return view.buffer.storage, view.offset
+        return self.arena, self.places[view.buffer] // view.dtype.itemsize + view.offset
+
+    def address(self, view: View) -> int:
+        storage, offset = self.locate(view)
+        return storage.data_ptr() + offset * view.dtype.itemsize
+
+    def tensors(self, value: Any) -> Any:
+        if isinstance(value, View):
+            return torch.empty(0, dtype=value.dtype, device="cpu").set_(*self.locate(value), value.shape, value.strides)
+        return [self.tensors(item) for item in value] if isinstance(value, list) else value
+
+
+@dataclass
+class Program:
+    segments: list[Callable[[], Any]]
+    memory: Memory
+
+    def __call__(self) -> None:
+        for segment in self.segments:
+            if segment():
+                raise IndexError("index out of range in a compiled step. Run it eagerly to see where.")
+
+
+def link(nodes: list[Node], threads: int) -> Program:
+    memory = Memory(nodes)
+    kernels = {
+        id(node): emit_loop(node, threads) if isinstance(node, Loop) else emit_reduction(node, threads)
+        for node in nodes
+        if isinstance(node, Loop | Reduction)
+    }
+    bodies = list(dict.fromkeys(body for body, _ in kernels.values()))
+    dtypes = list(dict.fromkeys(node.reads[0].dtype for node in nodes if isinstance(node, Product)))
+    replay, functions = load_functions(bodies, dtypes, threads)
+
+    def launch(node: Node) -> list[int]:
+        if isinstance(node, Product):
+            a, b = node.reads
+            operands = [word for view in (a, b, node.out) for word in (memory.address(view), *view.strides)]
+            function, words = functions[a.dtype], [*operands, *node.out.shape, a.shape[2], threads]
+        else:
+            body, views = kernels[id(node)]
+            function, words = functions[body], [memory.address(view) for view in views]
+        return [function, len(words), *words]
+
+    segments: list[Callable[[], Any]] = []
+    for is_call, group in groupby(nodes, lambda node: isinstance(node, Call)):
+        if is_call:
+            segments += [eager_segment(node, memory) for node in group if isinstance(node, Call)]
+        else:
+            words = [*(word for node in group for word in launch(node)), 0]
+            segments.append(partial(replay, (ctypes.c_int64 * len(words))(*words)))
+    return Program(segments, memory)
+
+
+def load_functions(bodies: list[str], dtypes: list[torch.dtype], threads: int) -> tuple[Any, dict[Any, int]]:
+    """kernel.h's `replay`, and the address of each kernel by its body and of each matrix product by its dtype."""
+    header, matmul = (files(__package__).joinpath(name).read_text("utf-8") for name in ("kernel.h", "matmul.c"))
+    bodies = sorted(bodies, key=len)
+    parts = [bodies[start::PARTS] for start in range(PARTS)]
+    texts = ["\n".join(f"int kernel{n}(void **arguments) {body}" for n, body in enumerate(part)) for part in parts]
+    # A compiler free to fuse a * b + c might do so in a loop's vector part and not in its remainder.
+    sources = [(header + text, ["-ffp-contract=off"]) for text in texts]
+    sources += [(matmul, ["-ffp-contract=fast", f"-DPAIRS={int(dtype == torch.int32)}"]) for dtype in dtypes]
+    libraries = build(sources, threads)
+    found = {body: library[f"kernel{n}"] for library, part in zip(libraries, parts) for n, body in enumerate(part)}
+    functions = found | {dtype: library.matmul for dtype, library in zip(dtypes, libraries[PARTS:])}
+    return libraries[0].replay, {key: ctypes.cast(f, ctypes.c_void_p).value or 0 for key, f in functions.items()}
+
+
+def eager_segment(call: Call, memory: Memory) -> Callable[[], None]:
+    arguments = {key: memory.tensors(value) for key, value in call.arguments.items()}
+    keywords = {p.name: arguments.pop(p.name) for p in call.op._schema.arguments if p.kwarg_only}
+    inputs = {view.buffer for view in call.reads}
+    made = [(n, view) for n, view in enumerate(call.results) if view in call.writes and view.buffer not in inputs]
+    places = [(n, memory.tensors(view)) for n, view in made]
+
+    def run() -> None:
+        with torch.set_grad_enabled(call.grad_enabled):
+            result = call.op(*arguments.values(), **keywords)
+        results = tensors_in(result, keep_gaps=True)
+        for n, place in places:
+            place.copy_(results[n])
+
+    return run

@@ -1,0 +1,218 @@
+"""Runs a step on its real tensors, notes every ATen call, and undoes what the run changed."""
+
+import random
+import traceback
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from steadyrl.compiler.decompose import DECOMPOSITIONS
+from steadyrl.compiler.graph import Buffer, Call, NotCompilable, View
+
+READS_A_VALUE = "reads a tensor's value in Python", "Keep the value in a tensor, and choose with torch.where."
+SHAPE_FROM_DATA = "makes a tensor whose shape depends on the data", "Keep the shape fixed, and mask with torch.where."
+NOT_DENSE = "uses a tensor that is not plain and dense", "Use ordinary dense tensors."
+
+
+def record(step: Callable[[], None]) -> "Recording":
+    """Records twice: what a replay cannot repeat, such as a counter kept in Python, shows as a difference."""
+    first, second = Recording(), Recording()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        first.run(step)
+        second.run(step)
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+    for one, other in zip_longest(first.fingerprints, second.fingerprints):
+        if one != other:
+            raise NotCompilable(
+                f"two runs of the step differ (first at {(one or other)[0]}), so it depends on state kept in Python or "
+                "on numpy's or Python's random numbers. Keep state in tensors changed in place, and draw with torch."
+            )
+    second.refuse_hidden_aliases()
+    return second
+
+
+def refusal(problem: str, remedy: str) -> NotCompilable:
+    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+    frame = next(frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(ours))
+    return NotCompilable(f"{frame.filename}:{frame.lineno} {problem}. {remedy}")
+
+
+class ValueGuard(TorchFunctionMode):
+    """Catches the reads of a value that call no ATen operator."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__"):
+            raise refusal(*READS_A_VALUE)
+        if func is torch.nn.functional.one_hot:
+            func = one_hot
+        return func(*args, **(kwargs or {}))
+
+
+def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """PyTorch's own reads the values to check them."""
+    if num_classes < 0:
+        raise refusal(SHAPE_FROM_DATA[0], "Give one_hot its num_classes.")
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.fingerprints: list[Any] = []
+        self.uses_cuda = False
+        self._buffers: dict[int, Buffer] = {}
+        self._names: dict[Buffer, Any] = {}  # The same in two recordings of the same work.
+        self._held: list[torch.UntypedStorage] = []  # So that no address is used twice.
+        self._outside: dict[tuple[int, int], Buffer] = {}
+        self._undo: list[Callable[[], Any]] = [partial(torch.set_rng_state, torch.get_rng_state())]
+        if torch.cuda.is_initialized():
+            self._undo.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo, which takes seconds.
+
+    def run(self, step: Callable[[], None]) -> None:
+        try:
+            with ValueGuard(), self:
+                step()
+        finally:
+            self.restore()
+
+    def restore(self) -> None:
+        """Puts all that the step writes back as it was before the recording."""
+        with torch.inference_mode():
+            for undo in reversed(self._undo):
+                undo()
+
+    def refuse_hidden_aliases(self) -> None:
+        written = {view.buffer for call in self.calls for view in call.writes}
+        for (start, size), buffer in self._outside.items():
+            sharing = sum(start < other + length and other < start + size for other, length in self._outside)
+            if buffer in written and sharing > 1:
+                raise NotCompilable(
+                    "the step writes to a tensor that shares memory with another without being a view of it. "
+                    "Call torch.from_numpy once, on the whole array, and slice the tensor."
+                )
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name, parameters, is_composite = describe(func)
+        if is_composite:
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if name == "lift_fresh" or func in (torch.ops.aten.arange.default, torch.ops.aten.arange.start):
+            return self._constant(func(*args, **kwargs))
+        given = dict(zip(parameters, args)) | kwargs
+        arguments = {key: given.get(key, default) for key, (default, _) in parameters.items()}
+        refuse_dependence_on_data(func, arguments)
+        changed = [arguments[key] for key, (_, is_written) in parameters.items() if is_written]
+        if "batch_norm" in name and "backward" not in name:  # Its schema does not say that it writes them.
+            changed += [arguments.get("running_mean"), arguments.get("running_var")]
+        changed = [] if torch.Tag.inplace_view in func.tags else tensors_in(changed)
+        for tensor in tensors_in(list(arguments.values())):
+            self._buffer(tensor)
+        self._prepare_undo(changed, arguments.get("generator"))
+
+        result = func(*args, **kwargs)
+
+        results = list(result) if isinstance(result, list | tuple) else [result]
+        made = [tensor for tensor in tensors_in(results) if storage_of(tensor)._cdata not in self._buffers]
+        for tensor in made:
+            self._buffer(tensor, is_scratch=True)
+        written = [tensor for tensor in changed + made if tensor.numel()]
+        if not written or "empty" in name:
+            return result
+        if name in DECOMPOSITIONS and not changed:
+            with self:
+                if DECOMPOSITIONS[name](result, *arguments.values()) is not NotImplemented:
+                    return result
+        self._note(func, arguments, tensors_in(results, keep_gaps=True), written)
+        return result
+
+    def _note(self, func: Any, arguments: dict[str, Any], results: list[Any], written: list[torch.Tensor]) -> None:
+        views = {key: self._views(value) for key, value in arguments.items()}
+        call = Call(func, views, self._views(results), tuple(self._views(written)), torch.is_grad_enabled())
+        self.calls.append(call)
+        self.fingerprints.append((func, self._fingerprint([*views.values(), call.results])))
+
+    def _prepare_undo(self, changed: list[torch.Tensor], generator: torch.Generator | None) -> None:
+        for tensor in changed:
+            if self._buffer(tensor).storage is not None:
+                self._undo.append(partial(tensor.detach().copy_, tensor.clone()))
+        if generator is not None:
+            self._undo.append(partial(generator.set_state, generator.get_state()))
+
+    def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor made from Python's data. Its contents name it, as its address may be new in every run."""
+        self._names[self._buffer(tensor)] = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        if not tensor.untyped_storage().resizable():  # From numpy: the array may be an input or an output.
+            return tensor
+        with self:
+            return tensor.clone()  # The step may go on to change it.
+
+    def _buffer(self, tensor: torch.Tensor, is_scratch: bool = False) -> Buffer:
+        storage = storage_of(tensor)
+        if storage._cdata not in self._buffers:
+            self._held.append(storage)
+            self.uses_cuda |= tensor.is_cuda
+            place = None if is_scratch else (storage.data_ptr(), storage.nbytes())
+            buffer = Buffer(0) if place is None else self._outside.setdefault(place, Buffer(0, storage))
+            self._buffers[storage._cdata] = buffer
+            self._names.setdefault(buffer, place or len(self._names))
+        buffer = self._buffers[storage._cdata]
+        buffer.nbytes = storage.nbytes()  # An `out=` argument may have grown.
+        return buffer
+
+    def _views(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return View(self._buffer(value), int(value.storage_offset()), (*value.shape,), value.stride(), value.dtype)
+        return [self._views(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _fingerprint(self, value: Any) -> Any:
+        if isinstance(value, View):
+            return self._names[value.buffer], *value[1:]
+        if isinstance(value, list):
+            return [self._fingerprint(item) for item in value]
+        return value._cdata if isinstance(value, torch.Generator) else repr(value)  # As NaN is not equal to itself.
+
+
+@cache
+def describe(op: Any) -> tuple[str, dict[str, tuple[Any, bool]], bool]:
+    """Its name, each parameter's default and whether it is written, and whether it only calls other operators."""
+    parameters = {p.name: (p.default_value, bool(p.alias_info and p.alias_info.is_write)) for p in op._schema.arguments}
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_composite = op.namespace != "prim" and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    return op.name().removeprefix("aten::").partition(".")[0], parameters, is_composite
+
+
+def refuse_dependence_on_data(op: Any, arguments: dict[str, Any]) -> None:
+    if torch.Tag.data_dependent_output in op.tags:
+        raise refusal(*READS_A_VALUE)
+    if torch.Tag.dynamic_output_shape in op.tags:
+        masks = [index for index in tensors_in(arguments.get("indices")) if index.dtype in (torch.bool, torch.uint8)]
+        if masks or ("indices" not in arguments and arguments.get("output_size") is None):
+            raise refusal(*SHAPE_FROM_DATA)
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg() or not (tensor.is_cpu or tensor.is_cuda):
+        raise refusal(*NOT_DENSE)
+    return tensor.untyped_storage()
+
+
+def tensors_in(value: Any, keep_gaps: bool = False) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item, keep_gaps)]
+    return [value] if isinstance(value, torch.Tensor) else [None] * keep_gaps
