@@ -366,3 +366,12 @@ def test_a_resume_may_change_capacity_priorities_and_slots(tmp_path, keys, kept)
     other, lost = feed.resumed(checkpoints, **keys)
     assert lost == []
     assert set(starts(other.phase()[0])) == set(kept)
+
+
+def test_stored_priorities_follow_a_changed_exponent(tmp_path):
+    feed, checkpoints = Feed(replay={"prioritized": True, "priority_exponent": 0.5}), Checkpoints(tmp_path)
+    feed.phase({0: chain(1, 3)})
+    feed.set_errors({1: 1, 2: 3})
+    checkpoints.save(1, feed.replay.state(), keep=1)
+    other, _ = feed.resumed(checkpoints, replay={"prioritized": True, "priority_exponent": 1})
+    assert shares(other.phase()[0]) == pytest.approx({1: 0.25, 2: 0.75}, abs=3e-3)

@@ -82,24 +82,19 @@ class DQN(OffPolicy):
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
+        algorithm: dict[str, Any] = {"batch_size": 64, "n_step": 5, "tau": 1.0, "grad_clip": 10.0}
+        model: dict[str, Any] = {"hidden": [64, 64], "activation": "relu", "layer_norm": True}
+        observations: dict[str, Any] = {"normalize": True}
         if spaces.has_images:
-            algorithm = {"lr": 2.5e-4, "batch_size": 64, "updates_per_step": 1 / 16, "learning_starts": 10_000}
-            algorithm |= {"target_sync_every": 4000, "reward_clip": 1.0}
-            return {
-                "collect_steps": 64,
-                "algorithm": {**algorithm, "tau": 1.0, "n_step": 3, "grad_clip": 10.0, "replay": {"capacity": 200_000}}
-                | {"epsilon": [[10_000, 1.0], [100_000, 0.01]]},
-                "model": {"conv": default_convolutions(spaces), "hidden": [256], "activation": "relu"}
-                | {"layer_norm": True},
-                "observations": {"normalize": True, "normalize_until": 10_000},
-            }
-        algorithm = {"lr": 5e-4, "batch_size": 128, "updates_per_step": 0.25, "learning_starts": 1000, "n_step": 3}
-        algorithm |= {"tau": 1.0, "target_sync_every": 250, "grad_clip": 10.0}
-        return {
-            "collect_steps": 64,
-            "algorithm": {**algorithm, "epsilon": [[0, 1.0], [20_000, 0.05]]},
-            "model": {"hidden": [64, 64], "activation": "relu", "layer_norm": True},
-        }
+            algorithm |= {"updates_per_step": 1 / 16, "learning_starts": 10_000, "target_sync_every": 4000}
+            algorithm |= {"epsilon": [[10_000, 1.0], [100_000, 0.01]], "reward_clip": 1.0}
+            algorithm |= {"replay": {"capacity": 200_000}}
+            model |= {"conv": default_convolutions(spaces), "hidden": [256]}
+            observations |= {"normalize_until": 10_000}
+        else:
+            algorithm |= {"updates_per_step": 0.25, "target_sync_every": 250}
+            algorithm |= {"epsilon": [[0, 1.0], [20_000, 0.05]], "lr": [[0, 1e-3], [100_000, 1e-4]]}
+        return {"collect_steps": 64, "algorithm": algorithm, "model": model, "observations": observations}
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
         values, mask = self._values(self.model.forward(features, (noise or {}).get("weights"))), features.get(MASK)

@@ -96,7 +96,7 @@ class Replay:
             if replay.prioritized
             else Uniform(*common)
         )
-        self._wait = settings.learning_starts  # steps still to collect before learning
+        self._filled = 0  # steps collected since the start, or since replay was lost
         self._owed = 0.0
         self._synced: int | None = None  # the step up to which syncs are done
         self._drawn = np.zeros(0, np.int64)
@@ -109,8 +109,8 @@ class Replay:
             self._sampler.admit(places)
             if self._actor_priorities:
                 self._rank_by_acted_values(rollout, numbers, live["gamma"])
-        earning = steps[self._wait :]
-        self._wait -= len(steps) - len(earning)
+        earning = steps[max(0, settings.learning_starts - self._filled) :]
+        self._filled += len(steps)
         if not earning or not self._has_transitions():
             return
         self._synced = earning.start if self._synced is None else self._synced
@@ -134,6 +134,7 @@ class Replay:
 
     def skip(self) -> None:
         self._transitions.break_off()
+        self._synced = None
 
     def statistics(self) -> dict[str, float]:
         return {
@@ -147,18 +148,19 @@ class Replay:
         return {
             "transitions": self._transitions.state(with_rows=saved),
             "sampler": self._sampler.state() if saved else {},
-            "wait": self._wait,
+            "filled": self._filled,
             "owed": self._owed,
             "synced": self._synced,
         }
 
     def restore(self, state: State) -> list[str]:
-        self._wait, self._owed, self._synced = state["wait"], state["owed"], state["synced"]
+        self._filled, self._owed, self._synced = state["filled"], state["owed"], state["synced"]
         lost = self._transitions.restore(state["transitions"])
         self._sampler.restore(state["sampler"])
         if lost:
-            self._wait, self._synced = self._settings.learning_starts, None
-        return [f"{what} It refills for {self._wait:,} steps before learning goes on." for what in lost]
+            self._filled, self._synced = 0, None
+        wait = self._settings.learning_starts
+        return [f"{what} It refills for {wait:,} steps before learning goes on." for what in lost]
 
     def _has_transitions(self) -> bool:
         ring, usable = self._transitions.ring, self._transitions.usable

@@ -64,12 +64,17 @@ class Prioritized(Uniform):
 
     def state(self) -> State:
         ring = self._transitions.ring
-        return {"weights": self._tree.leaves.take(ring.places(ring.first, ring.count)), "greatest": self._greatest}
+        weights = self._tree.leaves.take(ring.places(ring.first, ring.count))
+        return {"weights": weights, "greatest": self._greatest, "exponent": self._exponent}
 
     def restore(self, state: State) -> None:
         ring = self._transitions.ring
         places = ring.places(ring.first, ring.count)
-        self._greatest = state.get("greatest", self._greatest)
-        self.admit(places)
-        if state and len(places):
-            self._tree.set(places, state["weights"][-len(places) :] * self._transitions.usable.take(places))
+        if not state:  # saved without priorities
+            self.admit(places)
+            return
+        weights = np.append(state["weights"][len(state["weights"]) - len(places) :], state["greatest"])
+        if state["exponent"] and state["exponent"] != self._exponent:
+            weights = (weights ** (self._exponent / state["exponent"])).clip(1 / _GREATEST_WEIGHT, _GREATEST_WEIGHT)
+        self._tree.set(places, weights[:-1] * self._transitions.usable.take(places))
+        self._greatest = float(weights[-1])
