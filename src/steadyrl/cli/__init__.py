@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import evaluate, train
+from steadyrl.cli import evaluate, train, tune
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command()(train.train)
 app.command()(train.resume)
 app.command("eval")(evaluate.evaluate)
+app.command()(tune.tune)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,5 +1,6 @@
 """The values that one parameter can take. A search draws a raw number or an index, and the domain gives its value."""
 
+import difflib
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.errors import InputError, SettingError, suggestion
+from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import parameters_of
 from steadyrl.tune.values import dotted, is_number, rebuilt
 
@@ -148,10 +149,10 @@ def read_forms(node: Any, find: Callable[[str, Any], Any], key: str = "") -> Any
         return node
     [(name, given)] = node.items()
     if name not in _FORMS:
-        # A user's own one-key section, such as {choices: [...]}, must not be taken for a slip.
-        meant = suggestion(str(name), set(_FORMS) - {"choice"})
-        if meant and isinstance(given, list) and abs(len(meant) - len(f" Did you mean {name}?")) <= 1:
-            raise SettingError(dotted(key, name), f"is not a kind of search space.{meant}")
+        # An env's own one-key section, such as {choices: [...]}, must not be taken for a slip.
+        forms = [form for form in _FORMS if form != "choice" or "env_config" not in key]
+        if isinstance(given, list) and (near := difflib.get_close_matches(str(name).lower(), forms, 1, cutoff=0.8)):
+            raise SettingError(dotted(key, name), f"is not a kind of search space. Did you mean {near[0]}?")
         return node
     form = _FORMS[name]
     arguments = given if form in _RANGES else [find(dotted(key, name), given) if form is sample_from else given]

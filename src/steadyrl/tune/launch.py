@@ -11,6 +11,7 @@ from typing import Any
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.validation import validate
+from steadyrl.tune import view
 from steadyrl.tune.folder import StudyFolder
 from steadyrl.tune.lifecycle import Lifecycle
 from steadyrl.tune.plan import Plan, Task
@@ -40,7 +41,9 @@ def run(
     if callable(trainable):
         plan = Plan(Task(trainable), config or {}, validate(TuneSettings, settings, "tune"), Path.cwd())
         return carry_out(plan, out, verbose)
-    raise InputError(f"tune.run takes a function, not {trainable!r}.")
+    from steadyrl.tune import native  # it imports torch
+
+    return native.run(trainable, config or {}, settings, out, verbose)
 
 
 def carry_out(plan: Plan, out: str | os.PathLike[str] | None, verbose: bool) -> Study:
@@ -53,14 +56,8 @@ def carry_out(plan: Plan, out: str | os.PathLike[str] | None, verbose: bool) -> 
         folder.begin(plan.identity(), plan.details())
         stack.callback(folder.sync)
         trials = Lifecycle(plan, folder)
-        show = stack.enter_context(_view().showing(plan, study, trials)) if verbose else lambda: None
+        show = stack.enter_context(view.showing(plan, study, trials)) if verbose else lambda: None
         Runner(plan, trials, show).run()
     if verbose and study.ranking:
-        print(_view().conclusion(plan, study))
+        print(view.conclusion(plan, study))
     return study
-
-
-def _view() -> Any:
-    from steadyrl.tune import view  # rich takes a while to import
-
-    return view

@@ -70,7 +70,7 @@ class Lifecycle:
             self.end(trial, "error", problem)
             return None
         seed = derive_seed(self._plan.settings.seed, "trial", trial.id, keep)
-        return Assignment(copy_of(trial.config), seed, trial.folder, checkpoint, trial.result)
+        return Assignment(copy_of(trial.config), seed, trial.folder, checkpoint, trial.result, list(trial.mutations))
 
     def note(self, trial: Trial, message: Message) -> None:
         if message.report is None:
@@ -79,15 +79,14 @@ class Lifecycle:
             self._folder.record(trial.id, report=message.report)
         else:
             self._folder.record_with_checkpoint(trial, message.report, message.checkpoint)
-        if self._plan.task.is_due(self._plan.goal.metric or ""):
-            self._require_metric(trial)
 
     def judge(self, trial: Trial) -> Verdict:
         return self._scheduler.judge(trial, self.is_over)
 
     def end(self, trial: Trial, status: Status, error: str | None = None) -> None:
-        if status == "done":
-            self._require_metric(trial)
+        if status == "done" and not self._has_seen_metric:
+            self._plan.require_metric(trial.reports)
+            self._has_seen_metric = True
         self._record_ending(trial, status, error)
         self._release(trial)
 
@@ -102,11 +101,6 @@ class Lifecycle:
         elif (draws := self._plan.search.propose(point, self._trials, self.is_over)) is None:
             return
         self._queue.append(self._folder.record(number, point=point, draws=draws).id)
-
-    def _require_metric(self, trial: Trial) -> None:
-        if not self._has_seen_metric:
-            self._plan.require_metric(trial.reports)
-            self._has_seen_metric = True
 
     def _call_before_trial(self, trial: Trial) -> str | None:
         """What went wrong, if anything did."""

@@ -27,8 +27,6 @@ class Task:
     time_attr: str = ITERATION
     saves_itself: bool = False
     """It keeps its state in the trial's folder, saves it when stopped, and reports what follows `last_report`."""
-    is_due: Callable[[str], bool] = lambda metric: False
-    """Whether a metric must be in the very first report."""
 
 
 class Plan:

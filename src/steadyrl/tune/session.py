@@ -26,6 +26,7 @@ class Assignment:
     folder: Path
     checkpoint: Any
     last_report: dict[str, Any]
+    mutated: list[str]  # the keys that population-based training has changed
 
 
 @dataclass
@@ -110,8 +111,10 @@ def describe(error: BaseException) -> str:
 _current: Session | None = None
 
 
-def current() -> Session | None:
-    return _current
+def assignment() -> Assignment:
+    """That of the trial which is running here."""
+    assert _current
+    return _current.assignment
 
 
 def report(metrics: Mapping[str, Any] | None = None, /, *, checkpoint: Any = None, **more: Any) -> None:

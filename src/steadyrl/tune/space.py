@@ -30,6 +30,7 @@ class Space:
         self.domains = dict(_domains(self.template, ""))
         """Those within a choice's options too."""
         self.varied = [key for key, _ in _domains(self.template, "", within_options=False)]
+        self.computed = [key for key, domain in self.domains.items() if isinstance(domain, SampleFrom)]
         self.grids = {key: d for key, d in sorted(self.domains.items()) if isinstance(d, Choice) and d.is_grid}
         if nested := sorted(set(self.grids) - set(self.varied)):
             raise InputError(
@@ -66,6 +67,10 @@ class Space:
         resolver = _Resolver(self.seed, point, dict(draws))
         resolver.root = _filled(replaced(self.template | added, fixed), "", lambda key, _: draws[key])
         return resolver.whole(resolver.root), resolver.draws
+
+    def example(self, generator: np.random.Generator) -> dict[Any, Any]:
+        """A config without the values of sample_from, which may be called only for a real trial."""
+        return _without_pending(_filled(self.template, "", lambda _, domain: domain.draw(generator)))
 
     def without_computed(self, draws: Draws) -> Draws:
         """For another trial, which calls sample_from itself."""
@@ -110,6 +115,15 @@ def _filled(node: Any, key: str, pick: Pick) -> Any:
     if isinstance(node, SampleFrom):
         return _Pending(key, node)
     return rebuilt(node, lambda name, child: _filled(child, dotted(key, name), pick))
+
+
+def _without_pending(node: Any) -> Any:
+    def is_pending(node: Any) -> bool:
+        return isinstance(node, _Pending) or (is_list(node) and any(map(is_pending, node)))
+
+    if isinstance(node, dict):
+        node = {name: child for name, child in node.items() if not is_pending(child)}
+    return rebuilt(node, lambda _, child: _without_pending(child))
 
 
 class _Resolver:
