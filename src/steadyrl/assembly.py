@@ -7,10 +7,12 @@ from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan, make_plan, stage_of
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
+from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
 from steadyrl.hooks.evaluation import Evaluation, Evaluator
 from steadyrl.hooks.limits import Limits
 from steadyrl.hooks.notices import Notices, Warnings
 from steadyrl.hooks.records import Records
+from steadyrl.hooks.remote_control import RemoteControl
 from steadyrl.hooks.terminal import Terminal
 from steadyrl.learning.learner import Learner
 from steadyrl.loop import Hook, Run
@@ -52,9 +54,13 @@ def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | Non
     return evaluator
 
 
-def build_hooks(plan: Plan, run: Run, folder: RunFolder, evaluator: Evaluator | None, *, verbose: bool) -> list[Hook]:
+def build_hooks(
+    plan: Plan, run: Run, folder: RunFolder, evaluator: Evaluator | None, setter: Setter, *, verbose: bool
+) -> list[Hook]:
     """In the order in which they hear of things: what adds to a row comes before what reads it."""
-    hooks: list[Hook] = [Notices()]
+    callbacks = [reference.instance() for reference in plan.settings.callbacks]
+    hooks: list[Hook] = [Notices(), Callbacks(callbacks, RunControl(run, setter, folder.path))]
+    hooks.append(RemoteControl(folder, setter))
     if evaluator:
         hooks.append(Evaluation(evaluator, plan.settings.evaluation, folder.best_policy_path, policies_state))
     hooks += [Limits(plan.limits), Records(folder)]

@@ -42,7 +42,10 @@ def evaluate(
             raise InputError(f"{key} has no effect on an evaluation.{hint or f' These do: {_MAY_BE_OVERRIDDEN}.'}")
     # What is asked for now wins over the run's held-out settings too.
     asked |= {f"evaluation.{key}": value for key, value in asked.items() if key.startswith("env_config.")}
-    config = Config(Document.read(folder.config_path).overridden({"resources.workers": 0} | asked, "the overrides"))
+    stored = Document.read(folder.config_path)
+    # Callbacks may add metrics, but one that was a Python object is no reason to refuse.
+    importable = [it for it in stored.data.get("callbacks", []) if "<" not in it and not it.startswith("__main__:")]
+    config = Config(stored.overridden({"resources.workers": 0, "callbacks": importable} | asked, "the overrides"))
     state = read_policies_state(run, checkpoint)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
     settings, resources = config.evaluation, config.resources

@@ -1,7 +1,7 @@
 """A trained policy, for use without a trainer or an env."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,22 +32,31 @@ class Policy:
 
     def act(self, obs: Any, mask: Any = None, sample: bool = False) -> Any:
         """The best action, or one drawn as in training. A mask may also come as `obs["action_mask"]`."""
-        inputs = under("obs", self._read(obs, mask)) | under("memory", self._memory) | under("live", self._live)
+        inputs = (
+            under("obs", self._read(obs, mask, self._actor.algorithm.acting_keys))
+            | under("memory", self._memory)
+            | under("live", self._live)
+        )
         if sample:
             inputs |= under("noise", draw_noise(self._actor.algorithm.acting_noise, self._generator, (1,)))
         with torch.no_grad(), torch_threads(1):
             outputs = {path: it.numpy() for path, it in self._actor(nest(_tensors(inputs))).items()}
-        self._memory = section("next_memory", outputs)
+        self._memory |= section("next_memory", outputs)
         return self._spaces.action.unflatten(section("env_action", outputs), 0)
 
     def value(self, obs: Any, mask: Any = None) -> float:
         """The expected discounted return, in the reward's units. With memory, ask before `act` takes `obs` in."""
         with torch.no_grad(), torch_threads(1):
-            return float(self._actor.value(_tensors(self._read(obs, mask)), _tensors(self._memory)))
+            return float(
+                self._actor.value(
+                    _tensors(self._read(obs, mask, self._spaces.observation.parts)), _tensors(self._memory)
+                )
+            )
 
-    def _read(self, obs: Any, mask: Any) -> Tree:
+    def _read(self, obs: Any, mask: Any, keys: Iterable[str]) -> Tree:
         row = {}
-        for key, part in self._spaces.observation.parts.items():
+        for key in keys:
+            part = self._spaces.observation.parts[key]
             try:
                 row[key] = part.read(part.pick(obs))[None]
             except (LookupError, TypeError, ValueError) as error:

@@ -22,7 +22,7 @@ from steadyrl.runs.folder import RunFolder
 
 # With any of these changed, the envs' bookmarks and the pending orders belong to another run.
 _ENV_KEYS = ("num_envs", "env_config", "policy_map")
-_FIXED = ("algorithm.name", "changes")
+_FIXED = ("algorithm.name", "changes", "initial_weights")
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,12 @@ def differences(given: Config, folder: RunFolder) -> dict[str, Any]:
     for key, value in leaves(given.to_dict()).items():
         key = "algorithm.name" if key == "algorithm" else key
         known = [stored[key]] if key in stored else [it for path, it in stored.items() if path.endswith(f".{key}")]
-        is_copied_file = any(isinstance(it, str) and it.startswith("code/") for it in known)
-        if callable(value) or _holds_objects(value) or (not is_copied_file and value != "auto" and _spelt(value) not in map(_spelt, known) and key != "changes"):
+        is_copied_file = '"code/' in json.dumps(known) or key == "initial_weights"
+        if (
+            callable(value)
+            or _holds_objects(value)
+            or (not is_copied_file and value != "auto" and _spelt(value) not in map(_spelt, known) and key != "changes")
+        ):
             found[key] = value
     return found
 

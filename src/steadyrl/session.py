@@ -19,6 +19,7 @@ from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.timeline import Change
 from steadyrl.core.validation import located
 from steadyrl.hooks.saving import Saving
+from steadyrl.initial_weights import keep_initial_weights, load_initial_weights
 from steadyrl.interrupts import Interrupts
 from steadyrl.loop import Row
 from steadyrl.runs.files import strict_json
@@ -39,6 +40,8 @@ class Session:
                 cleanup.callback(out.close)
             self.plan, backend = start_envs(config, cleanup)
             self.run = run = build_run(self.plan, backend)
+            if config.initial_weights:
+                load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), run.learners)
             evaluator = build_evaluator(self.plan, run, cleanup)
             for change in self.plan.settings.changes:
                 read_changes(self.plan, change.set, change.policy, change.steps)
@@ -48,10 +51,15 @@ class Session:
             # Only now is the input known to be good, so only now is anything written.
             self.folder = out if isinstance(out, RunFolder) else RunFolder.create(out or self._fresh_path())
             cleanup.callback(self.folder.close)
+            if config.initial_weights and not self.folder.config_path.exists():
+                keep_initial_weights(self.folder, run.learners)
             self._saving = Saving(
                 self.folder, self.plan.settings.checkpoint, resuming.setup_of(self.plan), policies_state
             )
-            run.hooks = [*build_hooks(self.plan, run, self.folder, evaluator, verbose=verbose), self._saving]
+            run.hooks = [
+                *build_hooks(self.plan, run, self.folder, evaluator, self._change, verbose=verbose),
+                self._saving,
+            ]
             for hook in run.hooks:
                 cleanup.callback(hook.close)
             if isinstance(out, RunFolder):
@@ -69,7 +77,7 @@ class Session:
 
     def train(self) -> Row:
         """Up to the next report. Whatever ends it early, the run is saved if it can be."""
-        self._expect_open()
+        self.expect_open()
         with self.interrupts.deferring():
             try:
                 with self.run.clock.running():
@@ -85,16 +93,11 @@ class Session:
                 raise
 
     def set(self, asked: Mapping[str, Any], policy: str | None) -> list[Change]:
-        self._expect_open()
-        changes = read_changes(self.plan, asked, policy, self.run.steps)
-        timeline = self.run.timeline
-        self._write_config(timeline.with_changes(changes))  # on disk before it applies
-        timeline.changes = list(self.plan.settings.changes)
-        self.run.apply_changes()
-        return changes
+        self.expect_open()
+        return self._change(asked, policy)
 
     def save(self) -> None:
-        self._expect_open()
+        self.expect_open()
         self._saving.save(self.run, again=True)
 
     def close(self, status: str = "stopped") -> None:
@@ -104,6 +107,14 @@ class Session:
                     self._pause(status)
             finally:
                 self._release()
+
+    def _change(self, asked: Mapping[str, Any], policy: str | None) -> list[Change]:
+        changes = read_changes(self.plan, asked, policy, self.run.steps)
+        timeline = self.run.timeline
+        self._write_config(timeline.with_changes(changes))  # on disk before it applies
+        timeline.changes = list(self.plan.settings.changes)
+        self.run.apply_changes()
+        return changes
 
     def _until_report(self) -> Row:
         row = None
@@ -118,7 +129,7 @@ class Session:
         return json.loads(strict_json(row))
 
     def _finish(self) -> Row | None:
-        """A closing row comes after the checkpoint, so a run that is extended has the rows of one that never stopped."""
+        """A closing row comes after the checkpoint, so an extended run has the rows of one that never stopped."""
         run = self.run
         try:
             self._saving.save(run)
@@ -142,7 +153,7 @@ class Session:
         self.closed = True
         self._cleanup.close()
 
-    def _expect_open(self) -> None:
+    def expect_open(self) -> None:
         if reason := self.run.stop_reason:
             raise InputError(f"The run has ended, at {reason}. To go on, raise that limit in Trainer.resume.")
         if self.closed:
@@ -163,8 +174,8 @@ class Session:
             self.run.emit(**note)
         workers, envs = self.plan.settings.resources.workers, self.plan.pace.num_envs
         if workers > envs:
-            message = f"{workers} workers were asked for, but num_envs is {envs}, so {envs} are used. Raise num_envs to use more."
-            self.run.emit("fewer_workers", message, warning=True)
+            message = f"{workers} workers were asked for, but num_envs is {envs}, so only {envs} are used."
+            self.run.emit("fewer_workers", f"{message} Raise num_envs to use more.", warning=True)
 
     def _fresh_path(self) -> Path:
         env = re.sub(r"[^\w.-]+", "", re.split("[:/]", str(plain(self.plan.stage.source.named, stored_name)))[-1])

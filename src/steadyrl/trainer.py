@@ -108,7 +108,7 @@ class Trainer:
         return self._session.summary
 
     def set(self, changes: Mapping[str, Any] | None = None, /, *, policy: str | None = None, **by_name: Any) -> None:
-        """Changes settings from the next phase on, for one policy or all: `set(lr=0)`, `set({"env_config.level": 2})`."""
+        """Changes settings from the next phase, for one policy or all: `set(lr=0)`, `set({"env_config.x": 2})`."""
         self._session.set({**(changes or {}), **by_name}, policy)
 
     def freeze(self, policy: str | None = None) -> None:
@@ -121,6 +121,13 @@ class Trainer:
     def weights(self, policy: str | None = None) -> dict[str, Tensor]:
         """A copy of the networks, as a plain `state_dict`, without targets or normalisers."""
         return self._learner(policy).state_dict()
+
+    def load_weights(self, state_dict: Mapping[str, Tensor], policy: str | None = None) -> None:
+        """The inverse of `weights`. The run is saved at once, since its config alone no longer repeats it."""
+        self._session.expect_open()
+        self._learner(policy).load_state_dict(state_dict, "The state_dict")
+        self._session.run.emit("weights_loaded", "Weights were loaded from a state_dict.", policy=policy)
+        self.save()
 
     def save(self) -> None:
         """Writes a checkpoint now."""

@@ -26,7 +26,7 @@ from steadyrl.nets.distributions import masked
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
-from steadyrl.nets.q_network import QModelSettings, QNetwork
+from steadyrl.nets.q_network import QModelSettings, QNetwork, UserQNetwork
 
 
 class DQNSettings(OffPolicySettings):
@@ -67,14 +67,19 @@ class DQN(OffPolicy):
                 f"{settings.name} needs one Discrete action, and the env's actions are {spaces.action}. "
                 f"Set algorithm.name to ppo{'' if spaces.choices else ' or sac'}."
             )
-        self.model = QNetwork(
-            observations,
-            model,
-            spaces.choices[0],
-            atoms=settings.atoms if settings.distributional else 1,
-            dueling=settings.dueling,
-            noise_scale=settings.noise_scale if settings.noisy else None,
-        )
+        actions, atoms = spaces.choices[0], settings.atoms if settings.distributional else 1
+        self.model: QNetwork | UserQNetwork
+        if not model.custom:
+            noise = settings.noise_scale if settings.noisy else None
+            self.model = QNetwork(
+                observations, model, actions, atoms=atoms, dueling=settings.dueling, noise_scale=noise
+            )
+        elif settings.dueling or settings.noisy:
+            problem = "gives the Q-values itself, so it cannot have dueling or noisy heads."
+            remedy = "Set algorithm.dueling and algorithm.noisy to false, or give your module as model.encoder."
+            raise SettingError("model.custom", f"{problem} {remedy}")
+        else:
+            self.model = UserQNetwork(observations, model, actions, atoms=atoms)
         self.add_target("model")
         self.register_buffer("support", torch.linspace(*settings.support, settings.atoms), persistent=False)
         self.acting_noise = exploration_noise(spaces.choices[0]) | self.model.noise("weights")

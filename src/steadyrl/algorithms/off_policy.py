@@ -37,7 +37,7 @@ class OffPolicySettings(FeedSettings):
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         keys = () if self.replay.prioritized else ("priority_exponent", "priority_floor", "importance_exponent")
-        return {f"replay.{key}": "algorithm.replay.prioritized is false" for key in keys}
+        return super().unused(spaces) | {f"replay.{key}": "algorithm.replay.prioritized is false" for key in keys}
 
 
 class OffPolicy(Algorithm):

@@ -21,10 +21,12 @@ from steadyrl.core.tree import State, Tree, under
 from steadyrl.learning.epochs import Epochs
 from steadyrl.learning.returns import generalized_advantages
 from steadyrl.nets.actor import stack_frames
-from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings
+from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings, UserActorCritic
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, FeedContext, Loss
-from steadyrl.nets.distributions import ActionDistribution
+from steadyrl.nets.custom_distribution import UserDistributions
+from steadyrl.nets.distributions import ActionDistributions
 from steadyrl.nets.encoders import default_convolutions
+from steadyrl.nets.memory import STATE
 from steadyrl.nets.normalizer import Normalizer
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Program, Tensors, in_chunks
@@ -53,7 +55,7 @@ class PPOSettings(AlgorithmSettings):
     bootstrap_terminations: bool = Field(False, description="Treat true ends like time limits, and bootstrap there.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
-        return {} if self.kl_penalty else {"kl_penalty_target": "algorithm.kl_penalty is 0"}
+        return super().unused(spaces) | ({} if self.kl_penalty else {"kl_penalty_target": "algorithm.kl_penalty is 0"})
 
 
 class PPO(Algorithm):
@@ -62,9 +64,15 @@ class PPO(Algorithm):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: PPOSettings) -> None:
         super().__init__(spaces, observations, model, settings)
-        self.model = ActorCritic(spaces, observations, model)
+        self._policies = (
+            UserDistributions(model.distribution, spaces) if model.distribution else ActionDistributions(spaces)
+        )
+        self.model = (UserActorCritic if model.custom else ActorCritic)(observations, model, self._policies.sizes)
         self.normalizers["returns"] = Normalizer(())
-        self.acting_noise = ActionDistribution.noise(spaces)
+        self.acting_noise = self._policies.noise
+        self.sequence_length = model.sequence_length if model.memory else 1
+        if recurrent := getattr(self.model, "recurrent", None):
+            self.memory_sizes = {STATE: recurrent.state_size}
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
@@ -98,18 +106,25 @@ class PPO(Algorithm):
                 f"is {self.settings.minibatch_size}, but a phase collects only {most_transitions} transitions. "
                 f"Lower it to {most_transitions} or less, or raise collect_steps.",
             )
+        if self.settings.minibatch_size % self.sequence_length:
+            problem = f"is {self.settings.minibatch_size}, which holds no whole number of sequences."
+            remedy = f"Make it a multiple of model.sequence_length, {self.sequence_length}."
+            raise SettingError("algorithm.minibatch_size", f"{problem} {remedy}")
 
     @property
     def returns(self) -> Normalizer:
         return self.normalizers["returns"]  # type: ignore[return-value]
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
-        policy = ActionDistribution(self.spaces, self.model.forward(features, with_value=False), features.get(MASK))
+        outputs = self.model.forward(features, memory, with_value=False)
+        policy = self._policies(outputs, features.get(MASK))
         action = policy.sample(noise)
-        return Decision(action, {"log_prob": policy.log_prob(action)}, {})
+        return Decision(
+            action, {"log_prob": policy.log_prob(action)}, {name: outputs[name] for name in self.memory_sizes}
+        )
 
     def value(self, features: Tensors, memory: Tensors) -> Tensor:
-        return self.returns.invert(self.model(features, with_value=True)["value"])
+        return self.returns.invert(self.model(features, memory, with_value=True)["value"])
 
     def assess(self, rows: dict[str, Any]) -> Tensors:
         """What the networks make of collected rows before they learn from them."""
@@ -144,17 +159,17 @@ class PPO(Algorithm):
             statistics |= {"log_std_min": log_std.amin(), "log_std_mean": log_std.mean(), "log_std_max": log_std.amax()}
         return Loss(total, statistics, halt=kl > _KL_STOP_MARGIN * live["target_kl"])
 
-    def _evaluate(self, rows: dict[str, Any]) -> tuple[ActionDistribution, Tensors]:
+    def _evaluate(self, rows: dict[str, Any]) -> tuple[Any, Tensors]:
         features = self.observe(rows["obs"])
-        outputs = self.model.forward(features, with_value=True)
-        return ActionDistribution(self.spaces, outputs, features.get(MASK)), outputs
+        outputs = self.model.forward(features, rows.get("memory", {}), with_value=True)
+        return self._policies(outputs, features.get(MASK)), outputs
 
 
 class Advantages(Epochs):
     """Epochs over a rollout with its advantages and value targets, and the weight of the KL penalty."""
 
     def __init__(self, ppo: PPO, context: FeedContext) -> None:
-        super().__init__(context.generator, ppo.settings.minibatch_size)
+        super().__init__(context.generator, ppo.settings.minibatch_size, ppo.sequence_length)
         self._ppo, self._context = ppo, context
         self._assess: Program | None = None
         self._kl_weight = ppo.settings.kl_penalty
@@ -162,6 +177,8 @@ class Advantages(Epochs):
     def prepare(self, rollout: Rollout, live: LiveValues) -> Tree:
         settings, returns, acted = self._ppo.settings, self._ppo.returns, rollout.acted
         rows = under("obs", stack_frames(rollout.obs, rollout.memory)) | under("action", rollout.action)
+        if STATE in rollout.memory:
+            rows |= under("memory", {STATE: rollout.memory[STATE], "continues": np.append(False, acted[:-1])})
         now = self._assessment(rows)
         advantages = generalized_advantages(
             rollout,

@@ -21,7 +21,14 @@ from steadyrl.nets.distributions import Categorical, bounded
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
-from steadyrl.nets.soft_actor_critic import Critics, SoftActorCriticSettings, SoftPolicy, SquashedGaussian, held
+from steadyrl.nets.soft_actor_critic import (
+    Critics,
+    SoftActorCriticSettings,
+    SoftPolicy,
+    SquashedGaussian,
+    UserSoftPolicy,
+    held,
+)
 
 PositiveOrNull = Annotated[Scheduled | None, Live(least=0, optional=True)]
 
@@ -79,7 +86,7 @@ class SAC(OffPolicy):
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: SACSettings) -> None:
         super().__init__(spaces, observations, model, settings)
         _check_actions(spaces)
-        self.actor = SoftPolicy(spaces, observations, model)
+        self.actor = (UserSoftPolicy if model.custom else SoftPolicy)(spaces, observations, model)
         self.critics = Critics(spaces, observations, model, 1 + settings.twin_critics)
         self.log_alpha = nn.Parameter(torch.tensor([math.log(settings.initial_alpha)]))
         self.add_target("critics")

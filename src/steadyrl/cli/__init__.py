@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import evaluate, train, tune
+from steadyrl.cli import control, evaluate, train, tune
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.command()(train.resume)
+app.command("set")(control.set_settings)
 app.command("eval")(evaluate.evaluate)
 app.command()(tune.tune)
 

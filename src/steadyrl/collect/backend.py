@@ -2,6 +2,7 @@
 their bookmarks, then send the pending orders again.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -37,7 +38,7 @@ class Backend:
         self._pool, self._spec = pool, spec
         count = max(1, min(workers, spec.num_envs))
         borders = [spec.num_envs * index // count for index in range(count + 1)]
-        ranges = [range(start, stop) for start, stop in zip(borders, borders[1:])]
+        ranges = [range(start, stop) for start, stop in itertools.pairwise(borders)]
         self._shards = [_Shard(envs, Ledger(len(envs)), self._start_worker(envs)) for envs in ranges]
         self._roles: Mapping[str, Role] = {}
         self._orders: deque[Order] = deque()

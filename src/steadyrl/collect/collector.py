@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from steadyrl.collect.bookmarks import Bookmarks, Progress
+from steadyrl.collect.episode_callbacks import EpisodeCallbacks
 from steadyrl.collect.noise import ActionNoise
 from steadyrl.collect.players import Player, Role
 from steadyrl.collect.seat import AgentView, Seat
@@ -56,6 +57,7 @@ class Collector:
         self._players: dict[str, Player] = {}
         self._seats: dict[tuple[Agent, str], Seat] = {}
         self._episodes: list[Episode] = []
+        self._callbacks = EpisodeCallbacks(spec.callbacks)
 
     def facts(self) -> EnvFacts:
         spaces = {agent: turn.spaces for agent, turn in self._stage.turns.items()}
@@ -202,7 +204,11 @@ class Collector:
             agent: _numbers(found) for agent in returns if (found := stage.turns[agent].info[env].get("metrics"))
         }
         step = tick * self._spec.num_envs + number
-        return Episode(step, number, stage.episode.item(env), stage.length.item(env), returns, players, metrics)
+        episode = Episode(step, number, stage.episode.item(env), stage.length.item(env), returns, players, metrics, [])
+        if self._callbacks and returns:
+            added = _numbers(self._callbacks(stage.envs.unwrap(env), episode, stage.turns[agents[0][1]].info[env]))
+            metrics |= {agent: metrics.get(agent, {}) | added for agent in returns}
+        return episode
 
     def _start_episodes(self, envs: np.ndarray, order: Order) -> None:
         self._stage.episode[envs] += 1

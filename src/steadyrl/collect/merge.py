@@ -20,5 +20,7 @@ def _rollout(rows: Tree) -> Rollout:
     acted, reward = np.zeros(len(slot), bool), np.zeros(len(slot))
     acted[:-1] = (slot[:-1] == slot[1:]) & (end[:-1] == ONGOING)
     np.copyto(reward[:-1], columns["earned"][1:], where=acted[:-1])
+    for action in columns["action"].values():
+        action[~acted] = 0  # what is left there depends on who else was acting
     memory, extras = columns.get("memory", {}), columns.get("extras", {})
     return Rollout(slot, acted, end, columns["obs"], memory, columns["action"], extras, reward)

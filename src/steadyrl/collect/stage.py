@@ -8,6 +8,7 @@ import numpy as np
 
 from steadyrl.collect.bookmarks import MAX_REPLAY, TAPED, Bookmarks
 from steadyrl.collect.tape import FINGERPRINT, Tape
+from steadyrl.core.references import Reference
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import Tree, under
 from steadyrl.envs.opening import open_envs
@@ -26,6 +27,7 @@ class StageSpec:
     max_episode_steps: int | None = None
     first_number: int = 0  # the `env_index` of env 0
     episodes: int | None = None  # envs fall idle once so many episodes have been started
+    callbacks: tuple[Reference, ...] = ()  # those with `on_episode_end`
     isolate_all: bool = False  # swap every global random generator, used or not
 
 

@@ -9,11 +9,13 @@ from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.storing import check_nothing_is_missing
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.references import Reference
 from steadyrl.core.settings import Live
 from steadyrl.core.sources import read_source
 from steadyrl.core.timeline import env_value, is_env_schedule
 from steadyrl.core.validation import located, validate
 from steadyrl.envs.source import EnvSource
+from steadyrl.hooks.callbacks import check_callback
 from steadyrl.hooks.limits import read_limits
 
 
@@ -32,6 +34,9 @@ class Config:
             check_nothing_is_missing(self._document.data)
             self._policies = read_policies(top, self._document.folder)
             self._limits = read_limits(top.stop, self._policies, evaluates=top.evaluation.every is not None)
+            self._callbacks = tuple(Reference.find("callbacks", it, self._document.folder) for it in top.callbacks)
+            for callback in self._callbacks:
+                check_callback(callback)
             self._env_schedules = _env_schedules(top.env_config)
             first_values = {key: env_value(value, 0) for key, value in top.env_config.items()}
             self._source = EnvSource.find(top.env, first_values, self._document.folder)

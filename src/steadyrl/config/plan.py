@@ -19,6 +19,7 @@ from steadyrl.core.tree import dotted
 from steadyrl.hooks.limits import Limit
 from steadyrl.loop import Pace
 from steadyrl.nets.actor import Blueprint
+from steadyrl.runs.folder import INITIAL_WEIGHTS
 
 _DEFAULT_STEPS, _DEFAULT_STEPS_WITH_IMAGES = 200_000, 2_000_000
 
@@ -54,7 +55,9 @@ def stage_of(config: Config) -> StageSpec:
     """What can be known before an env exists."""
     settings, source = config._settings, config._source
     num_envs = settings.num_envs or max(policy.algorithm.num_envs for policy in config._policies.values())
-    return StageSpec(source, settings.seed, num_envs, settings.max_episode_steps or source.time_limit)
+    callbacks = tuple(it for it in config._callbacks if hasattr(it.load(), "on_episode_end"))
+    limit = settings.max_episode_steps or source.time_limit
+    return StageSpec(source, settings.seed, num_envs, limit, callbacks=callbacks)
 
 
 def make_plan(config: Config, facts: EnvFacts) -> Plan:
@@ -91,6 +94,7 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
         limits = [Limit("steps", stop["steps"], from_above=False)]
     pace = Pace(stage.num_envs, collect_steps, policy_lag, settings.report_every, settings.episode_window)
     resolved = {**vars(pace), "max_episode_steps": stage.max_episode_steps, "stop": stop, "numerics": numerics}
+    resolved |= {"callbacks": config._callbacks, "initial_weights": settings.initial_weights and INITIAL_WEIGHTS}
     return Plan(
         settings.model_copy(update=resolved),
         stage,

@@ -139,5 +139,5 @@ def _find_algorithm(key: str, name: Any, folder: Path) -> Reference:
         raise SettingError(key, f"is {name!r}, which is not an algorithm.{hint}")
     reference = name if isinstance(name, Reference) else Reference.find(key, BUILT_IN.get(name, name), folder)
     if not (isinstance(found := reference.load(), type) and issubclass(found, Algorithm)):
-        raise SettingError(key, "must name a subclass of steadyrl.Algorithm.")
+        raise SettingError(key, "must name a subclass of steadyrl.extend.Algorithm.")
     return reference

@@ -1,5 +1,6 @@
 """The top level of a config. Each section is defined beside the code that reads it."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -8,11 +9,12 @@ from steadyrl.core.references import Code
 from steadyrl.core.settings import Settings
 from steadyrl.core.timeline import Change
 from steadyrl.hooks.evaluation import EvaluationSettings
+from steadyrl.hooks.loggers.settings import LoggerSettings
 from steadyrl.hooks.saving import CheckpointSettings
 from steadyrl.nets.program import Numerics
 
 POLICY_SECTIONS = ("algorithm", "model", "observations", "actions")
-NEVER_CHANGE_A_RESULT = ("resources", "report_every", "checkpoint", "evaluation", "stop", "episode_window")
+NEVER_CHANGE_A_RESULT = ("resources", "report_every", "checkpoint", "evaluation", "stop", "episode_window", "loggers")
 
 
 class ResourceSettings(Settings):
@@ -49,8 +51,11 @@ class RunSettings(PolicySections):
     stop: dict[str, Any] = Field({}, description="Limits on steps, minutes or any metric. The first reached stops.")
     checkpoint: CheckpointSettings = CheckpointSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    loggers: LoggerSettings = LoggerSettings()
     policies: dict[str, PolicySections] = Field({}, description="By name, each with what it overrides.")
     policy_map: dict[str, str] = Field({}, description="The policy of each agent. Keys may be patterns such as red_*.")
+    callbacks: tuple[Any, ...] = Field((), description="Your classes, each as file.py:Class.")
+    initial_weights: str | Path | None = Field(None, description="A run, or a state_dict file, to start from.")
     numerics: Numerics = Numerics()
     resources: ResourceSettings = ResourceSettings()
     changes: tuple[Change, ...] = Field((), description="Changes made mid-run. The run writes them here itself.")

@@ -61,7 +61,7 @@ def keep_copy(reference: Reference, code_folder: Path) -> None:
 
 
 def changed_original(reference: Reference) -> Path | None:
-    """The user's own file, if the run has had to fall back on its copy because that file, or one it imports, differs."""
+    """The user's own file, if the run falls back on its copy because that file, or one it imports, has changed."""
     if reference.path is None or not (origins := reference.path.with_name(ORIGINS)).is_file():
         return None
     original = Path(json.loads(origins.read_text())["files"].get(reference.path.name, reference.path))

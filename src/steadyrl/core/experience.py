@@ -56,6 +56,7 @@ class Episode(NamedTuple):
     returns: dict[Agent, float]
     players: dict[Agent, str]
     metrics: dict[Agent, dict[str, float]]
+    requests: list[tuple[str, Any, str | None]]  # of its callbacks: "set" or "stop", the argument, the policy
 
 
 @dataclass

@@ -61,6 +61,11 @@ class Reference:
         except AttributeError:
             raise SettingError(self.key, f"names {name}, which {where} does not define.{self._hint(module)}") from None
 
+    def instance(self) -> Any:
+        """A class is called without arguments; anything else is taken as it is."""
+        found = self.load()
+        return found() if isinstance(found, type) else found
+
     def module(self) -> types.ModuleType:
         where = str(self.target).rpartition(":")[0]
         try:

@@ -78,7 +78,7 @@ class Timeline:
 
 
 def is_env_schedule(value: Any) -> bool:
-    """A list may be an env's own value, so a schedule under `env_config` is spelt `{schedule: [[step, value], ...]}`."""
+    """A list may be an env's own value, so a schedule for one is spelt `{schedule: [[step, value], ...]}`."""
     return isinstance(value, dict) and set(value) == {"schedule"}
 
 

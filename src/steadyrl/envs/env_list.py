@@ -59,6 +59,7 @@ class EnvList:
         return all(getattr(layer, "replayable", True) for layer in _layers(self._envs[env]))
 
     def unwrap(self, env: int) -> Any:
+        self._generators.enter(env)  # what a callback draws must not come from another env's stream
         return getattr(self._envs[env], "unwrapped", self._envs[env])
 
     def in_use(self) -> AbstractContextManager[None]:

@@ -9,10 +9,13 @@ from steadyrl.core.tree import State, Tree, take
 
 
 class Epochs:
-    """An algorithm supplies `prepare`. A batch is its rows with a `weight` that sums to 1, and is 0 on padding."""
+    """An algorithm supplies `prepare`. A batch is its rows with a `weight` that sums to 1, and is 0 on padding.
 
-    def __init__(self, generator: np.random.Generator, minibatch_size: int) -> None:
-        self._generator, self._size = generator, minibatch_size
+    What is shuffled are sequences of `length` consecutive rows, cut from the rollout at fixed places.
+    """
+
+    def __init__(self, generator: np.random.Generator, minibatch_size: int, length: int = 1) -> None:
+        self._generator, self._size, self._length = generator, minibatch_size, length
         self._halted = False
         self._statistics: dict[str, float] = {}
 
@@ -24,15 +27,19 @@ class Epochs:
         self._halted, self._statistics = False, {}
         if rollout is None or not rollout.acted.any():
             return
-        rows, transitions = self.prepare(rollout, live), np.flatnonzero(rollout.acted)
+        rows, last = self.prepare(rollout, live), len(rollout.acted) - 1
+        # The last row is never a transition, so it can pad the last sequence.
+        sequences = np.arange(last + self._length - last % self._length).clip(max=last).reshape(-1, self._length)
+        sequences = sequences[rollout.acted[sequences].any(1)]
         # The minibatches share a remainder between them: one of a few rows would be all noise.
-        count = -(-len(transitions) // self._size)
-        used = np.arange(count * self._size).reshape(self._size, count).T
-        weights = (used < len(transitions)).astype(np.float32)
-        weights /= weights.sum(1, keepdims=True)
+        each = self._size // self._length
+        places = np.arange(-(-len(sequences) // each) * each).reshape(each, -1).T
+        is_first_use = (places < len(sequences)).repeat(self._length, 1)
         for _ in range(round(live["epochs"])):
-            shuffled = self._generator.permutation(transitions).take(used, mode="wrap")
-            for chosen, weight in zip(shuffled, weights):
+            shuffled = self._generator.permutation(len(sequences)).take(places, mode="wrap")
+            minibatches = sequences[shuffled].reshape(len(places), -1)
+            weights = (rollout.acted[minibatches] & is_first_use).astype(np.float32)
+            for chosen, weight in zip(minibatches, weights / weights.sum(1, keepdims=True)):
                 yield take(rows, chosen) | {"weight": weight}
                 if self._halted:
                     return

@@ -1,7 +1,7 @@
 """One policy's learning: its networks, its feed and its update."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,10 +18,11 @@ from steadyrl.learning.statistics import Statistics
 from steadyrl.learning.update import Update
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.algorithm import FeedContext
+from steadyrl.nets.custom import is_users
 from steadyrl.nets.normalizer import Normalizer
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Numerics, Program, Tensors, torch_seed, torch_threads
-from steadyrl.nets.weights import Weights, acting_tensors, to_arrays
+from steadyrl.nets.weights import Weights, acting_tensors, network_tensors, to_arrays
 
 _NOT_NETWORKS = ("targets.", "normalizers.")
 
@@ -85,6 +86,8 @@ class Learner:
 
     @property
     def why_eager(self) -> str | None:
+        if self._numerics.compile and not self._update.compiles:
+            return "a torch.optim optimiser cannot be compiled. The built-in adam and adamw can."
         return next((p.why_eager for p in (self._program, *self._passes) if p and p.why_eager), None)
 
     def policy_arrays(self) -> Tree:
@@ -92,13 +95,34 @@ class Learner:
         return to_arrays(acting_tensors(self.algorithm))
 
     def state_dict(self) -> dict[str, Tensor]:
-        tensors = self.algorithm.state_dict().items()
-        return {name: t.cpu().contiguous().clone() for name, t in tensors if not name.startswith(_NOT_NETWORKS)}
+        return {name: tensor.cpu().contiguous().clone() for name, tensor in network_tensors(self.algorithm).items()}
+
+    def load_state_dict(self, given: Mapping[str, Any], what: str) -> None:
+        """The targets take the new weights too. The optimiser keeps its state."""
+        tensors = network_tensors(self.algorithm)
+        check_fit(given, tensors, what)
+        values = {name: torch.as_tensor(value).detach() for name, value in given.items()}
+        for name in (name for name, value in values.items() if not value.isfinite().all()):
+            raise InputError(f"{what} has a NaN or an infinity in {name}. Give finite weights.")
+        for name, tensor in tensors.items():
+            tensor.copy_(values[name])
+        for name, target in self.algorithm.targets.items():
+            target.load_state_dict(self.algorithm.get_submodule(name).state_dict())
+
+    def load_networks(self, state: State, what: str) -> None:
+        """Takes from a learner's state the networks, their targets and the normalisers, and nothing else."""
+        check_fit(state["tensors"], self.algorithm.state_dict(), what)
+        self.algorithm.load_state_dict({name: torch.from_numpy(array) for name, array in state["tensors"].items()})
+        for name, normalizer in self._normalizers().items():
+            normalizer.restore(state["normalizers"][name])
+
+    def networks_state(self) -> State:
+        normalizers = {name: normalizer.state() for name, normalizer in self._normalizers().items()}
+        return {"tensors": to_arrays(self.algorithm.state_dict()), "normalizers": normalizers}
 
     def state(self) -> State:
         return {
-            "tensors": to_arrays(self.algorithm.state_dict()),
-            "normalizers": {name: normalizer.state() for name, normalizer in self._normalizers().items()},
+            **self.networks_state(),
             "optimizers": self._update.state(),
             "generator": self._generator.bit_generator.state,
             "feed": self._feed.state(),
@@ -109,10 +133,7 @@ class Learner:
 
     def restore(self, state: State) -> list[str]:
         """Returns what was lost, in words."""
-        check_fit(state["tensors"], self.algorithm.state_dict(), "The checkpoint")
-        self.algorithm.load_state_dict({name: torch.from_numpy(array) for name, array in state["tensors"].items()})
-        for name, normalizer in self._normalizers().items():
-            normalizer.restore(state["normalizers"][name])
+        self.load_networks(state, "The checkpoint")
         self._update.restore(state["optimizers"])
         self._generator.bit_generator.state = state["generator"]
         self.statistics.restore(state["statistics"])
@@ -151,6 +172,7 @@ class Learner:
 
     def _make_program(self, function: Callable[[dict[str, Any]], Tensors], inputs: Tree, outputs: Any) -> Program:
         compiled, device = bool(self._numerics.compile), self._numerics.device
+        compiled &= function is not self._update or self._update.compiles
         return Program(function, inputs, outputs, compiled=compiled, threads=self._threads, device=device)
 
     def _autocast(self) -> AbstractContextManager[Any]:
@@ -159,7 +181,7 @@ class Learner:
         return torch.autocast(torch.device(self._numerics.device).type, torch.bfloat16)
 
 
-def check_fit(given: dict[str, Any], wanted: dict[str, Tensor], what: str) -> None:
+def check_fit(given: Mapping[str, Any], wanted: dict[str, Tensor], what: str) -> None:
     for name in sorted(given.keys() | wanted.keys()):
         shapes = [list(np.shape(tensors[name])) if name in tensors else "absent" for tensors in (given, wanted)]
         if shapes[0] != shapes[1]:
@@ -171,8 +193,7 @@ def check_fit(given: dict[str, Any], wanted: dict[str, Tensor], what: str) -> No
 
 def _is_modal(module: torch.nn.Module) -> bool:
     """Whether a layer may act differently in training. Anything that the user wrote may."""
-    plain = torch.nn.Linear | torch.nn.Conv2d | torch.nn.LayerNorm | torch.nn.Flatten | torch.nn.Identity
-    containers = torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential
-    activations = torch.nn.Tanh, torch.nn.ReLU, torch.nn.ELU, torch.nn.SiLU, torch.nn.GELU, torch.nn.LeakyReLU
-    ours = type(module).__module__.startswith("steadyrl.")
-    return not (ours or type(module) in (*plain.__args__, *containers, *activations))
+    home = type(module).__module__
+    if home.startswith("torch.nn."):
+        return home.endswith(("dropout", "batchnorm", "instancenorm")) or is_users(module)
+    return not home.startswith("steadyrl.")

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from steadyrl.core.tree import State
 from steadyrl.learning.adam import Adam
+from steadyrl.learning.extra_loss import ExtraLoss
+from steadyrl.learning.torch_optimizer import TorchOptimizer
 from steadyrl.nets.algorithm import Algorithm, Loss
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.weights import Weights
@@ -19,7 +21,13 @@ class Update:
 
     def __init__(self, algorithm: Algorithm, weights: Weights, live: Tensors, autocast: Any) -> None:
         self._algorithm, self._groups, self._live, self._autocast = algorithm, weights.groups, live, autocast
-        self._optimizers = {rate: Adam(group, algorithm.settings) for rate, group in self._groups.items()}
+        settings = algorithm.settings
+        self.compiles = isinstance(settings.optimizer, str)
+        self._optimizers = {
+            rate: Adam(group, settings) if self.compiles else TorchOptimizer(group, settings)
+            for rate, group in self._groups.items()
+        }
+        self._extra = settings.extra_loss and ExtraLoss(settings.extra_loss, algorithm)
         self._parameters = [parameter for group in self._groups.values() for parameter in group.parameters]
         trained = [module for name, module in algorithm.named_children() if name not in ("targets", "normalizers")]
         self._buffers = [buffer for module in trained for buffer in module.buffers()]  # batch norm's, say
@@ -68,7 +76,8 @@ class Update:
 
     def _loss(self, batch: dict[str, Any]) -> Loss:
         with torch.enable_grad(), self._autocast():
-            return self._algorithm.loss(batch, batch.get("noise", {}), self._live)
+            loss = self._algorithm.loss(batch, batch.get("noise", {}), self._live)
+            return self._extra.added_to(loss, batch, self._live["extra_loss_coef"]) if self._extra else loss
 
     def _gradients(self, total: Tensor) -> Tensors:
         each = iter(torch.autograd.grad(total, self._parameters, materialize_grads=True))

@@ -1,15 +1,18 @@
 """A policy and a value function, as PPO uses them."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor, nn
+from torch import nn
 
 from steadyrl.core.errors import SettingError
+from steadyrl.core.references import Code
 from steadyrl.core.spaces import Spaces
+from steadyrl.nets.custom import UserNetwork, part_of
 from steadyrl.nets.distributions import bounded
-from steadyrl.nets.encoders import Encoder, Head, Layers, ModelSettings, initialize_orthogonally
+from steadyrl.nets.encoders import Encoder, Head, Keys, Layers, ModelSettings, Size, initialize_orthogonally
+from steadyrl.nets.memory import STATE, Recurrent
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
@@ -17,6 +20,7 @@ _POLICY_GAIN = 0.01  # so that the first policy is nearly the same in every stat
 
 
 class StochasticPolicySettings(ModelSettings):
+    critic_keys: Keys | None = Field(None, description="The observation keys that the critic reads; null is all.")
     std: Literal["free", "state"] = Field("free", description="Whether the deviation depends on the observation.")
     initial_log_std: float = Field(0.0, description="The log deviation at the start, for bounds scaled to ±1.")
     log_std_bounds: tuple[float, float] = Field((-10.0, 2.0), description="The least and greatest log deviation.")
@@ -39,38 +43,92 @@ class StochasticPolicySettings(ModelSettings):
 class ActorCriticSettings(StochasticPolicySettings):
     shared: bool = Field(False, description="One body under both the policy and the value, instead of one each.")
     value_hidden: Layers | None = Field(None, description="The value network's widths; null is the same as hidden.")
+    memory: Literal["lstm", "gru"] | None = Field(None, description="A recurrent layer after the policy's body.")
+    memory_size: Size = Field(64, description="Its width.")
+    sequence_length: int = Field(16, ge=1, le=1024, description="The turns through which its gradient flows.")
+    distribution: Annotated[Any, Code()] = Field(None, description="Your own action distribution.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
-        return super().unused(spaces) | ({"value_hidden": "model.shared is true"} if self.shared else {})
+        unused = {}
+        if self.shared:
+            unused |= dict.fromkeys(("value_hidden", "critic_keys"), "model.shared is true")
+        if not self.memory:
+            unused |= dict.fromkeys(("memory_size", "sequence_length"), "model.memory is null")
+        if self.distribution:
+            unused |= dict.fromkeys(("std", "initial_log_std", "log_std_bounds"), "model.distribution is your own")
+        if self.custom:
+            unused.pop("critic_keys", None)
+        return unused | super().unused(spaces)
 
 
 class ActorCritic(nn.Module):
-    """Gives `logits`, or `mean` and `log_std`, or all three; and `value` [row] when asked."""
+    """Gives the outputs in `sizes`, `value` [row] when asked, and the next recurrent state when acting with one.
 
-    def __init__(self, spaces: Spaces, observations: Preprocessor, settings: ActorCriticSettings) -> None:
+    `memory` is the state before each row. With `continues` in it, the rows are sequences to unroll.
+    """
+
+    def __init__(self, observations: Preprocessor, settings: ActorCriticSettings, sizes: dict[str, int]) -> None:
         super().__init__()
         self._settings = settings
         self.policy_body = Encoder(observations, settings, settings.hidden)
-        value_hidden = settings.hidden if settings.value_hidden is None else settings.value_hidden
-        self.value_body = None if settings.shared else Encoder(observations, settings, value_hidden)
+        self.recurrent = settings.memory and Recurrent(settings.memory, self.policy_body.size, settings.memory_size)
+        remembered = settings.memory_size if settings.memory else 0
+        hidden = settings.hidden if settings.value_hidden is None else settings.value_hidden
+        self.value_body = (
+            None if settings.shared else Encoder(observations, settings, hidden, role="critic", extra=remembered)
+        )
         initialize_orthogonally(self)
-        sizes = {"logits": sum(spaces.choices), "mean": spaces.continuous}
-        sizes["log_std"] = spaces.continuous if settings.std == "state" else 0
-        self.heads = nn.ModuleDict({name: Head(self.policy_body.size, size) for name, size in sizes.items() if size})
+        if self.recurrent:
+            initialize_orthogonally(self.recurrent, 1.0)
+        width, free = remembered or self.policy_body.size, "log_std" in sizes and settings.std == "free"
+        self.heads = nn.ModuleDict({it: Head(width, n) for it, n in sizes.items() if not (free and it == "log_std")})
         initialize_orthogonally(self.heads, _POLICY_GAIN)
-        self.value_head = Head((self.value_body or self.policy_body).size, 1)
+        self.value_head = Head(self.value_body.size if self.value_body else width, 1)
         initialize_orthogonally(self.value_head, 1.0)
-        free = spaces.continuous and settings.std == "free"
-        self.log_std = nn.Parameter(torch.full((spaces.continuous,), settings.initial_log_std)) if free else None
+        self.log_std = nn.Parameter(torch.full((sizes["log_std"],), settings.initial_log_std)) if free else None
         if "log_std" in self.heads:
             nn.init.constant_(self.heads.get_parameter("log_std.bias"), settings.initial_log_std)
 
-    def forward(self, features: Tensors, *, with_value: bool) -> Tensors:
-        body = self.policy_body.forward(features)
-        outputs: dict[str, Tensor] = {name: head.forward(body) for name, head in self.heads.items()}
+    def forward(self, features: Tensors, memory: Tensors, *, with_value: bool) -> Tensors:
+        body, outputs = self.policy_body.forward(features), {}
+        if self.recurrent and "continues" in memory:
+            body = self.recurrent.unroll(body, memory[STATE], memory["continues"], self._settings.sequence_length)
+        elif self.recurrent:
+            body, outputs[STATE] = self.recurrent.forward(body, memory[STATE])
+        outputs |= {name: head.forward(body) for name, head in self.heads.items()}
         if "mean" in outputs:
-            outputs["log_std"] = bounded(outputs.get("log_std", self.log_std), *self._settings.log_std_bounds)  # type: ignore[arg-type]
+            log_std = outputs["log_std"] if self.log_std is None else self.log_std
+            outputs["log_std"] = bounded(log_std, *self._settings.log_std_bounds)
         if with_value:
-            body = self.value_body.forward(features) if self.value_body else body
+            if self.value_body:
+                body = self.value_body.forward(features, *([body] if self.recurrent else []))
             outputs["value"] = self.value_head.forward(body).squeeze(-1)
         return outputs
+
+
+class UserActorCritic(nn.Module):
+    """The same of the user's module: from its `forward`, or if it has none, from its `actor` and its `critic`."""
+
+    def __init__(self, observations: Preprocessor, settings: ActorCriticSettings, sizes: dict[str, int]) -> None:
+        super().__init__()
+        self._bounds, self.network = settings.log_std_bounds, settings.build_custom(observations)
+        actor_keys, critic_keys = settings.keys_of("actor", observations), settings.keys_of("critic", observations)
+        # These are no children, so that each parameter is listed once, under the name that the user gave it.
+        if type(self.network).forward is nn.Module.forward:
+            why = "Give it a forward method, or the submodules `actor` and `critic`."
+            actor = UserNetwork(part_of(self.network, "actor", why), sizes, observations, actor_keys)
+            critic = UserNetwork(part_of(self.network, "critic", why), {"value": 1}, observations, critic_keys)
+            self._parts = [actor, critic]
+        elif actor_keys == critic_keys:
+            self._parts = [UserNetwork(self.network, sizes | {"value": 1}, observations, actor_keys)]
+        else:
+            problem = "has one forward, so its actor and critic cannot read different keys."
+            raise SettingError("model.custom", f"{problem} Give it the submodules `actor` and `critic` instead.")
+
+    def forward(self, features: Tensors, memory: Tensors, *, with_value: bool) -> Tensors:
+        outputs: Tensors = {}
+        for part in self._parts if with_value else self._parts[:1]:
+            outputs |= part.forward(features)
+        if "log_std" in outputs:
+            outputs["log_std"] = bounded(outputs["log_std"], *self._bounds)
+        return outputs | ({"value": outputs["value"].squeeze(-1)} if with_value else {})

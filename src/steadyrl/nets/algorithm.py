@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from steadyrl.core.experience import Feed, LiveValues
@@ -31,14 +31,29 @@ class AlgorithmSettings(Settings):
     grad_clip: Annotated[Scheduled | None, Live(least=0, optional=True)] = Field(
         0.5, description="The greatest norm of the gradient; null is no limit."
     )
-    optimizer: Literal["adam", "adamw"] = Field("adam", description="adamw decays weights apart from the gradient.")
+    optimizer: Annotated[Any, Code()] = Field(
+        "adam", description="adam, adamw, or a class such as torch.optim:RMSprop."
+    )
+    optimizer_config: dict[str, Any] = Field({}, description="Keyword arguments for that class.")
     weight_decay: Annotated[Scheduled, Live(least=0)] = Field(0.0, description="With adam, an L2 penalty.")
     adam_betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="The decay of Adam's two averages.")
     adam_epsilon: float = Field(1e-5, gt=0, description="Added to Adam's denominator.")
+    extra_loss: Annotated[Any, Code()] = Field(None, description="Your function, whose result is added to the loss.")
+    extra_loss_coef: Annotated[Scheduled, Live()] = Field(1.0, description="Its weight.")
+
+    @field_validator("optimizer")
+    @classmethod
+    def _known_or_named(cls, value: Any) -> Any:
+        if isinstance(value, str) and ":" not in value and (value := value.lower()) not in ("adam", "adamw"):
+            raise ValueError("must be adam, adamw, or a class such as torch.optim:RMSprop")
+        return value or "adam"
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         """Keys that would have no effect, with the reason. Setting one is an error."""
-        return {}
+        unused = {} if self.extra_loss else {"extra_loss_coef": "there is no algorithm.extra_loss"}
+        if isinstance(self.optimizer, str):
+            return unused | {"optimizer_config": "the optimiser is built in"}
+        return unused | dict.fromkeys(("adam_betas", "adam_epsilon"), "your optimiser takes algorithm.optimizer_config")
 
 
 class Decision(NamedTuple):
@@ -80,6 +95,7 @@ class Algorithm(nn.Module):
         self.spaces, self.settings = spaces, settings
         self.normalizers = nn.ModuleDict({"observations": observations})
         self.targets = nn.ModuleDict()
+        self.acting_keys = model.keys_of("actor", observations)
         self.observe: Callable[[Tensors], Tensors] = observations.forward
         self.memory_sizes: dict[str, int] = {}  # float vectors carried from turn to turn; zeros at an episode's start
         self.acting_noise: NoiseSpec = {}  # for each row

@@ -62,20 +62,27 @@ class Gaussian:
         return (self.log_std + (0.5 + _HALF_LOG_TWO_PI)).sum(-1).expand(self.mean.shape[0])
 
 
+class ActionDistributions:
+    """The built-in family: it says what outputs and noise it needs, and makes a distribution for each batch."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self._choices, logits, means = spaces.choices, sum(spaces.choices), spaces.continuous
+        self.sizes = {name: size for name, size in {"logits": logits, "mean": means, "log_std": means}.items() if size}
+        noise: NoiseSpec = {DISCRETE: ("gumbel", (logits,)), CONTINUOUS: ("normal", (means,))}
+        self.noise = {kind: entry for kind, entry in noise.items() if entry[1][0]}
+
+    def __call__(self, outputs: Tensors, mask: Tensor | None) -> "ActionDistribution":
+        parts: dict[str, Any] = {DISCRETE: Categorical(outputs["logits"], self._choices, mask)} if self._choices else {}
+        if "mean" in outputs:
+            parts[CONTINUOUS] = Gaussian(outputs["mean"], outputs["log_std"])
+        return ActionDistribution(parts)
+
+
 class ActionDistribution:
     """The joint distribution of an action's discrete and continuous components."""
 
-    def __init__(self, spaces: Spaces, outputs: Tensors, mask: Tensor | None) -> None:
-        self.parts: dict[str, Any] = {}
-        if spaces.choices:
-            self.parts[DISCRETE] = Categorical(outputs["logits"], spaces.choices, mask)
-        if spaces.continuous:
-            self.parts[CONTINUOUS] = Gaussian(outputs["mean"], outputs["log_std"])
-
-    @staticmethod
-    def noise(spaces: Spaces) -> NoiseSpec:
-        spec: NoiseSpec = {DISCRETE: ("gumbel", (sum(spaces.choices),)), CONTINUOUS: ("normal", (spaces.continuous,))}
-        return {kind: entry for kind, entry in spec.items() if entry[1][0]}
+    def __init__(self, parts: dict[str, Any]) -> None:
+        self.parts = parts
 
     def sample(self, noise: Tensors | None) -> Tensors:
         """No noise means the likeliest action."""

@@ -1,21 +1,24 @@
 """The built-in body of every network: convolutions for images, then dense layers over everything."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from steadyrl.core.errors import SettingError
+from steadyrl.core.references import Code
 from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
+from steadyrl.nets.custom import UserEncoder, build_module
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
 Size = Annotated[int, Field(ge=1, le=65_536)]
 Layers = tuple[Size, ...]
+Keys = Annotated[tuple[str, ...], Field(min_length=1)]
 Activation = Literal["tanh", "relu", "elu", "silu", "gelu", "leaky_relu", "linear"]
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -38,10 +41,26 @@ class ModelSettings(Settings):
     conv: tuple[tuple[Size, Size, Size], ...] = Field(
         (), description="[channels, kernel, stride] of each convolution over an image. The default suits its size."
     )
+    encoder: Annotated[Any, Code()] = Field(None, description="Your module, in front of the dense layers.")
+    custom: Annotated[Any, Code()] = Field(None, description="Your whole model, in place of the built-in one.")
+    config: dict[str, Any] = Field({}, description="Keyword arguments for your encoder or model.")
+    actor_keys: Keys | None = Field(None, description="The observation keys that acting reads; null is all.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         """Keys that would have no effect, with the reason. Setting one is an error."""
-        return {} if spaces.has_images else {"conv": "the observations hold no image"}
+        if self.custom:
+            kept = ("custom", "config", "actor_keys", "critic_keys", "log_std_bounds", "distribution")
+            return {key: "model.custom is the whole model" for key in type(self).model_fields if key not in kept}
+        if self.encoder:
+            return {"conv": "model.encoder reads the observations"}
+        unused = {"config": "there is no model.encoder or model.custom"}
+        return unused if spaces.has_images else unused | {"conv": "the observations hold no image"}
+
+    def keys_of(self, role: Literal["actor", "critic"], observations: Preprocessor) -> list[str]:
+        return observations.select(getattr(self, f"{role}_keys"), f"model.{role}_keys")
+
+    def build_custom(self, observations: Preprocessor) -> nn.Module:
+        return build_module(self.custom, self.config, observations, list(observations.parts))
 
 
 def default_convolutions(spaces: Spaces) -> list[list[int]]:
@@ -60,25 +79,35 @@ class Encoder(nn.Module):
         settings: ModelSettings,
         hidden: Sequence[int],
         *,
-        keys: Iterable[str] | None = None,
+        role: Literal["actor", "critic"] = "actor",
         extra: int = 0,
     ) -> None:
         super().__init__()
-        self.keys = list(observations.shapes if keys is None else keys)
-        self.inputs = nn.ModuleList()
-        size = extra
-        for key in self.keys:
-            shape = observations.shapes[key]
-            is_image = key in observations.image_keys and settings.conv
-            self.inputs.append(_Convolutions(shape, settings) if is_image else nn.Flatten())
-            size += self.inputs[-1](torch.zeros(1, *(shape or (1,)))).shape[1]
-        self._readers = list(zip(self.keys, self.inputs))
-        self.dense = Dense(size, hidden, settings)
+        keys = settings.keys_of(role, observations)
+        self.inputs = (
+            UserEncoder(settings.encoder, settings.config, observations, keys)
+            if settings.encoder
+            else _Inputs(observations, settings, keys)
+        )
+        self.dense = Dense(self.inputs.size + extra, hidden, settings)
         self.size = self.dense.size
 
     def forward(self, features: Tensors, *extra: Tensor) -> Tensor:
-        columns = [_read(reader, features[key]) for key, reader in self._readers] + list(extra)
-        return self.dense.forward(columns[0] if len(columns) == 1 else torch.cat(columns, -1))
+        inputs = self.inputs.forward(features)
+        return self.dense.forward(torch.cat([inputs, *extra], -1) if extra else inputs)
+
+
+class _Inputs(nn.ModuleList):
+    def __init__(self, observations: Preprocessor, settings: ModelSettings, keys: list[str]) -> None:
+        images = observations.image_keys if settings.conv else ()
+        shapes = {key: observations.shapes[key] for key in keys}
+        super().__init__(_Convolutions(shapes[key], settings) if key in images else nn.Flatten() for key in keys)
+        self._readers = list(zip(keys, self))
+        self.size: int = self.forward(observations.blank(1)).shape[1]
+
+    def forward(self, features: Tensors) -> Tensor:
+        columns = [_read(reader, features[key]) for key, reader in self._readers]
+        return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
 
 
 class Dense(nn.Sequential):
@@ -109,11 +138,12 @@ class Head(nn.Linear):
 
 
 def initialize_orthogonally(module: nn.Module, gain: float = math.sqrt(2)) -> None:
-    for layer in module.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
-            layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
+    """Leaves the user's own modules as they made them."""
+    if isinstance(module, nn.Linear | nn.Conv2d):
+        module.weight.data.copy_(nn.init.orthogonal_(torch.empty(module.weight.shape), gain))
+        nn.init.zeros_(module.get_parameter("bias"))
+    for child in () if isinstance(module, UserEncoder) else module.children():
+        initialize_orthogonally(child, gain)
 
 
 class _Convolutions(nn.Sequential):

@@ -1,12 +1,14 @@
 """From raw observations to what a network reads."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import MASK, Part, Spaces
 from steadyrl.core.tree import Tree
@@ -36,14 +38,28 @@ class Preprocessor(nn.Module):
 
     def __init__(self, spaces: Spaces, settings: ObservationSettings) -> None:
         super().__init__()
-        self.settings, self.parts = settings, spaces.observation.parts
+        self.spaces, self.settings, self.parts = spaces, settings, spaces.observation.parts
         self.readers = nn.ModuleList(_reader(part, settings) for part in self.parts.values())
         self._readers_by_key = list(zip(self.parts, self.readers))
         self.image_keys = [key for key, part in self.parts.items() if part.image_sides]
-        raw = {key: torch.from_numpy(rows) for key, rows in spaces.observation.zeros(1).items()}
-        if settings.frame_stack > 1:
-            raw = {key: torch.stack([rows] * settings.frame_stack, 1) for key, rows in raw.items()}
-        self.shapes = {key: tuple(feature.shape[1:]) for key, feature in self(raw).items()}
+        self.shapes = {key: tuple(feature.shape[1:]) for key, feature in self.blank(1).items() if key != MASK}
+
+    def blank(self, rows: int) -> Tensors:
+        """Features of the right shapes, to try a network on."""
+        raw = {key: torch.from_numpy(array) for key, array in self.spaces.blank_observations(rows).items()}
+        if (frames := self.settings.frame_stack) > 1:
+            raw |= {key: torch.stack([raw[key]] * frames, 1) for key in self.parts}
+        return self(raw)
+
+    def select(self, wanted: Sequence[str] | None, setting: str) -> list[str]:
+        """The keys that a network reads. The name of a nested dict stands for all that is in it; None is everything."""
+        if wanted is None:
+            return list(self.parts)
+        found = {name: [key for key in self.parts if f"{key}/".startswith(f"{name}/")] for name in wanted}
+        for name in (name for name, keys in found.items() if not keys):
+            hint = suggestion(name, self.parts) or f" Its keys are: {', '.join(self.parts)}."
+            raise SettingError(setting, f"names {name!r}, which is not in the observation.{hint}")
+        return sorted({key for keys in found.values() for key in keys}, key=list(self.parts).index)
 
     def forward(self, raw: Tensors) -> Tensors:
         features = {key: reader.forward(raw[key]) for key, reader in self._readers_by_key if key in raw}

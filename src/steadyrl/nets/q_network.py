@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from steadyrl.core.streams import NoiseSpec
+from steadyrl.nets.custom import UserNetwork, build_module
 from steadyrl.nets.encoders import ACTIVATIONS, Encoder, Layers, ModelSettings
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
@@ -57,6 +58,22 @@ class QNetwork(nn.Module):
             return outputs
         advantage, value = outputs[:, :-1], outputs[:, -1:]
         return advantage + (value - advantage.mean(1, keepdim=True))  # Wang et al., 2016
+
+
+class UserQNetwork(nn.Module):
+    """The user's module gives [row, action × atom] itself, so it has no dueling or noisy heads of ours."""
+
+    def __init__(self, observations: Preprocessor, settings: QModelSettings, actions: int, *, atoms: int) -> None:
+        super().__init__()
+        self._shape, keys = (-1, actions, atoms), settings.keys_of("actor", observations)
+        network = build_module(settings.custom, settings.config, observations, keys)
+        self.own = UserNetwork(network, {"q": actions * atoms}, observations, keys)
+
+    def noise(self, *names: str) -> NoiseSpec:
+        return {}
+
+    def forward(self, features: Tensors, noise: Tensor | None = None) -> Tensor:
+        return self.own.forward(features)["q"].reshape(self._shape)
 
 
 class NoisyLinear(nn.Linear):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from steadyrl.core.tree import Tree
 from steadyrl.nets.algorithm import Algorithm
+from steadyrl.nets.custom import is_users
 
 _FLOATS_PER_CACHE_LINE = 16
 
@@ -60,6 +61,15 @@ class Weights:
 
 def acting_tensors(algorithm: Algorithm, *, keep_vars: bool = False) -> dict[str, Tensor]:
     return {name: t for name, t in algorithm.state_dict(keep_vars=keep_vars).items() if not name.startswith("targets.")}
+
+
+def network_tensors(algorithm: Algorithm) -> dict[str, Tensor]:
+    """Without targets or normalisers. A model that is all the user's own has the names that they gave it."""
+    tensors = {name: t for name, t in acting_tensors(algorithm).items() if not name.startswith("normalizers.")}
+    for path, module in algorithm.named_modules():
+        if is_users(module) and all(name.startswith(f"{path}.") for name in tensors):
+            return {name.removeprefix(f"{path}."): tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def to_arrays(tensors: dict[str, Tensor]) -> Tree:

@@ -14,6 +14,7 @@ from steadyrl.runs.files import explaining_disk_errors, refuse_newer, strict_jso
 from steadyrl.runs.logs import Log
 
 FORMAT_VERSION = 1  # of the layout, the logs and the summary
+INITIAL_WEIGHTS = "initial-weights"  # a copy, so that the run repeats without their source
 _MARKER = "run.json"
 
 

@@ -1,0 +1,85 @@
+"""The user's callbacks. Those on an episode's end run beside the env: see `collect/episode_callbacks.py`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.errors import RunError, SettingError, SteadyError, suggestion
+from steadyrl.core.experience import Collection
+from steadyrl.core.references import Reference, user_traceback
+from steadyrl.core.timeline import FROZEN
+from steadyrl.loop import Event, Hook, Row, Run
+
+MOMENTS = ("on_episode_end", "on_report", "on_evaluation", "on_checkpoint")
+
+Setter = Callable[[Mapping[str, Any], str | None], Any]
+
+
+class RunControl:
+    """What a callback may see of the run, and do to it."""
+
+    def __init__(self, run: Run, setter: Setter, out: Path) -> None:
+        self._run, self._setter, self.out = run, setter, out
+
+    @property
+    def steps(self) -> int:
+        return self._run.steps
+
+    def set(self, changes: Mapping[str, Any] | None = None, /, *, policy: str | None = None, **by_name: Any) -> None:
+        self._setter({**(changes or {}), **by_name}, policy)
+
+    def freeze(self, policy: str | None = None) -> None:
+        self._setter({FROZEN: True}, policy)
+
+    def unfreeze(self, policy: str | None = None) -> None:
+        self._setter({FROZEN: False}, policy)
+
+    def stop(self, reason: str = "no reason given") -> None:
+        self._run.stop(f"a callback's stop ({reason})")
+
+
+class Callbacks(Hook):
+    def __init__(self, callbacks: Sequence[Any], control: RunControl) -> None:
+        self._callbacks, self._control = callbacks, control
+
+    def on_phase(self, run: Run, collection: Collection) -> None:
+        for episode in collection.episodes:
+            for method, arguments, policy in episode.requests:
+                getattr(self._control, method)(arguments, **({"policy": policy} if policy else {}))
+
+    def on_report(self, run: Run, row: Row) -> None:
+        for added in self._call("on_report", row):
+            row["custom"] |= added or {}
+
+    def on_event(self, run: Run, event: Event) -> None:
+        if event["kind"] == "evaluation":
+            for added in self._call("on_evaluation", event["evaluation"]):
+                event["evaluation"]["custom"] |= added or {}
+
+    def on_checkpoint(self, run: Run) -> None:
+        self._call("on_checkpoint")
+
+    def state(self) -> list[Any]:
+        return [callback.state_dict() if hasattr(callback, "state_dict") else None for callback in self._callbacks]
+
+    def restore(self, state: list[Any]) -> None:
+        for callback, own in zip(self._callbacks, state):
+            if own is not None and hasattr(callback, "load_state_dict"):
+                callback.load_state_dict(own)
+
+    def _call(self, moment: str, *details: Any) -> list[Any]:
+        try:
+            return [getattr(it, moment)(self._control, *details) for it in self._callbacks if hasattr(it, moment)]
+        except SteadyError:
+            raise
+        except Exception as error:
+            raise RunError(f"A callback failed in {moment}:\n{user_traceback(error)}") from error
+
+
+def check_callback(reference: Reference) -> None:
+    methods = [name for name in dir(reference.load()) if name.startswith("on_")]
+    for name in (name for name in methods if name not in MOMENTS):
+        hint = suggestion(name, MOMENTS) or f" Use {', '.join(MOMENTS)}."
+        raise SettingError(reference.key, f"has a method {name}, which would never be called.{hint}")
+    if not methods:
+        raise SettingError(reference.key, f"must be a class or an object with any of {', '.join(MOMENTS)}.")

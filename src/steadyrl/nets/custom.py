@@ -1,0 +1,133 @@
+"""The user's own modules, as plain PyTorch: builds them, calls them, and explains a mistake before training starts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces as gym_spaces
+from torch import Tensor, nn
+
+from steadyrl.core.errors import SettingError
+from steadyrl.core.references import Reference, call_with, parameters_of, user_traceback
+from steadyrl.core.spaces import MASK
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Tensors
+
+TRIAL_ROWS = 7  # unlike any likely width, so that rows and columns cannot be taken for each other
+_USERS = "_built_by_steadyrl"
+
+
+def build_module(reference: Reference, config: Mapping[str, Any], observations: Preprocessor, keys: list[str]) -> Any:
+    """The constructor gets `config`, and whichever facts about the task it asks for by name."""
+    shapes, spaces = {key: observations.shapes[key] for key in keys}, observations.spaces
+    boxes: dict[str, Any] = {key: gym_spaces.Box(-np.inf, np.inf, shape) for key, shape in shapes.items()}
+    offered = {
+        "observation_space": boxes[keys[0]] if len(keys) == 1 else gym_spaces.Dict(boxes),
+        "action_space": spaces.action.to_gymnasium(),
+        "input_shape": shapes[keys[0]] if len(keys) == 1 else shapes,
+        "input_size": sum(math.prod(shape) for shape in shapes.values()),
+        "action_size": sum(spaces.choices) + spaces.continuous,
+    }
+    target = reference.load()
+    if isinstance(target, nn.Module):
+        raise SettingError(reference.key, "is a module that is already built. Give its class, or a function for it.")
+    try:
+        module = call_with(target, {name: it for name, it in offered.items() if name not in config}, **config)
+    except Exception as error:
+        problem = f"cannot be built. It is given model.config, and may ask for {', '.join(offered)}."
+        raise SettingError(reference.key, f"{problem}\n{user_traceback(error)}") from None
+    if not isinstance(module, nn.Module):
+        raise SettingError(reference.key, f"gives a {type(module).__name__}, but it must give a torch.nn.Module.")
+    for inner in module.modules():
+        setattr(inner, _USERS, True)
+    return module
+
+
+def is_users(module: nn.Module) -> bool:
+    return getattr(module, _USERS, False)
+
+
+def part_of(module: nn.Module, name: str, why: str) -> nn.Module:
+    if not isinstance(part := getattr(module, name, None), nn.Module):
+        raise SettingError("model.custom", f"has no submodule `{name}`. {why}")
+    return part
+
+
+class Caller:
+    """Hands a module its observations: one tensor, or a dict if there are several keys, and `mask` if it asks."""
+
+    def __init__(self, key: str, module: nn.Module, keys: list[str]) -> None:
+        self._key, self._module, self._keys = key, module, keys
+        self._wants_mask = "mask" in parameters_of(module.forward)
+
+    def __call__(self, features: Tensors, *extra: Tensor) -> Any:
+        obs = features[self._keys[0]] if len(self._keys) == 1 else {key: features[key] for key in self._keys}
+        return self._module(obs, *extra, **({"mask": features.get(MASK)} if self._wants_mask else {}))
+
+    def trial(self, observations: Preprocessor, *extra: Tensor) -> Any:
+        features = observations.blank(TRIAL_ROWS)
+        self._module.eval()
+        try:
+            with torch.no_grad():
+                return self(features, *extra)
+        except Exception as error:
+            shapes = ", ".join(f"{key} {list(features[key].shape)}" for key in self._keys)
+            problem = f"fails on a batch of {TRIAL_ROWS} observations ({shapes}). Make it fit that input."
+            raise SettingError(self._key, f"{problem}\n{user_traceback(error)}") from None
+
+    def expect(self, what: str, tensor: Any, *shapes: Sequence[int]) -> None:
+        if not isinstance(tensor, Tensor) or list(tensor.shape) not in map(list, shapes):
+            got = f"of shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else f"as a {type(tensor).__name__}"
+            wanted = " or ".join(str(list(shape)) for shape in shapes)
+            raise SettingError(self._key, f"gives {what} {got} for {TRIAL_ROWS} rows, but must give a tensor {wanted}.")
+
+
+class UserEncoder(nn.Module):
+    """Takes the place of the built-in convolutions and flattening."""
+
+    def __init__(
+        self, reference: Reference, config: Mapping[str, Any], observations: Preprocessor, keys: list[str]
+    ) -> None:
+        super().__init__()
+        self.network = build_module(reference, config, observations, keys)
+        self._call = Caller(reference.key, self.network, keys)
+        output = self._call.trial(observations)
+        self.size = math.prod(output.shape[1:]) if isinstance(output, Tensor) else 1
+        self._call.expect("features", output, (TRIAL_ROWS, self.size))
+
+    def forward(self, features: Tensors) -> Tensor:
+        return self._call(features)
+
+
+class UserNetwork(nn.Module):
+    """A module with named outputs, given as a dict, as a tuple in the order of `sizes`, or alone if there is one.
+
+    Each comes out [row, size], except that a `log_std` may have no rows.
+    """
+
+    def __init__(
+        self, network: nn.Module, sizes: dict[str, int], observations: Preprocessor, keys: list[str], extra: int = 0
+    ) -> None:
+        super().__init__()
+        self.network, self._sizes = network, sizes
+        self._call = Caller("model.custom", network, keys)
+        outputs = self._named(self._call.trial(observations, *([torch.zeros(TRIAL_ROWS, extra)] if extra else [])))
+        for name, size in sizes.items():
+            others = [(size,), (1, size)] if name == "log_std" else [(TRIAL_ROWS,)] * (size == 1)
+            self._call.expect(name, outputs[name], (TRIAL_ROWS, size), *others)
+
+    def forward(self, features: Tensors, *extra: Tensor) -> Tensors:
+        outputs = self._named(self._call(features, *extra))
+        return {name: outputs[name].float().reshape(-1, size) for name, size in self._sizes.items()}
+
+    def _named(self, outputs: Any) -> Mapping[str, Any]:
+        if not isinstance(outputs, Mapping):
+            each = outputs if isinstance(outputs, tuple | list) else [outputs]
+            got = f"{len(each)} output{'s' * (len(each) != 1)}"
+            outputs = dict(zip(self._sizes, each)) if len(each) == len(self._sizes) else {got: None}
+        if outputs.keys() != self._sizes.keys():
+            problem = f"gives {', '.join(outputs)}, but this task needs {', '.join(self._sizes)}, as a dict or a tuple."
+            raise SettingError("model.custom", f"{problem} A module that only gives features is a model.encoder.")
+        return outputs
