@@ -16,7 +16,11 @@ Lowered = Sequence[Native] | None
 
 
 def lower(calls: list[Call]) -> list[Call | Native]:
-    return [node for call in calls for node in lower_call(call) or [call]]
+    nodes: list[Call | Native] = []
+    for call in calls:
+        lowered = lower_call(call)
+        nodes += [call] if lowered is None else lowered
+    return nodes
 
 
 def lower_call(call: Call) -> Lowered:
@@ -55,7 +59,7 @@ def pointwise(name: str, out: View, arguments: Arguments) -> Lowered:
             reads.append(value)
         else:
             operand = literal(value)
-        if name in PREDICATES and dtype == torch.bfloat16:
+        if dtype == torch.bfloat16 and (name in PREDICATES or name == "pow"):  # These round their numbers first.
             operand = f"round_bfloat16({operand})"
         operands[key] = operand if key in ("condition", "mask") else cast(operand, dtype)
     return [assign(out, expression.format(**operands), *reads)]
@@ -146,7 +150,8 @@ def product(left: str, right: str, out: View, arguments: Arguments) -> Lowered:
     if out.dtype not in (torch.float32, torch.bfloat16) or arguments.get("beta", 1) != 1:
         return None
     a, b = (
-        view if len(view.shape) == 3 else view.broadcast((1, *view.shape)) for view in map(arguments.get, (left, right))
+        view if len(view.shape) == 3 else view.broadcast((1, *view.shape))
+        for view in (arguments[left], arguments[right])
     )
     nodes: list[Native] = []
     if a.dtype == torch.bfloat16:

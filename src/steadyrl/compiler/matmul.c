@@ -4,7 +4,8 @@ typedef long long i64;
 
 #if defined __AVX512F__
 #define LANES 16
-#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
+#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
+               n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
 #elif defined __AVX__
 #define LANES 8
 #define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
@@ -83,7 +84,8 @@ static __attribute__((noinline)) void copy(Matrix to, Matrix source, i64 rows, i
 /* Copies part of B into a panel with contiguous rows. Lanes past `width` are computed and thrown away. */
 static void pack(Matrix panel, Matrix b, i64 depth, i64 width) {
     if (b.column == 1 && width == PANEL) {
-        for (i64 k = 0; k < depth; k++) EACH(j, WIDE) AT(from(panel, k, j * LANES).data) = AT(from(b, k, j * LANES).data);
+        for (i64 k = 0; k < depth; k++)
+            EACH(j, WIDE) AT(from(panel, k, j * LANES).data) = AT(from(b, k, j * LANES).data);
     } else if (b.row == 1 && depth >= LANES) {
         for (i64 j = 0; j < width; j += LANES)
             for (i64 next = 0; next < depth; next += LANES) {

@@ -1,7 +1,7 @@
 """The C expression of each element-by-element operator. Names in braces are those of the operator's schema."""
 
 from collections.abc import Callable
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import torch
@@ -55,7 +55,8 @@ def nan_to_num(arguments: dict[str, Any]) -> str:
     limit = torch.finfo(arguments["self"].dtype).max
     defaults = {"nan": 0.0, "posinf": limit, "neginf": -limit}
     nan, high, low = (literal(value) if arguments[key] is None else f"{{{key}}}" for key, value in defaults.items())
-    return f"{{self}} != {{self}} ? {nan} : {{self}} == {literal(inf)} ? {high} : {{self}} == {literal(-inf)} ? {low} : {{self}}"
+    bounded = f"{{self}} == INF ? {high} : {{self}} == -INF ? {low} : {{self}}"
+    return f"{{self}} != {{self}} ? {nan} : {bounded}"
 
 
 Table = dict[str, str | Callable[[dict[str, Any]], str | None]]
@@ -79,7 +80,7 @@ PREDICATES: Table = {
 # The rest are computed in the result's type.
 ANY_TYPE: Table = {
     **dict.fromkeys(["clone", "_to_copy"], "{self}"),
-    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros", "_efficientzerotensor"], "0"),
+    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], "0"),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], "1"),
     **dict.fromkeys(["full", "full_like", "new_full"], "{fill_value}"),
     **dict.fromkeys(["clamp", "clamp_min", "clamp_max"], clamp),

@@ -1,5 +1,6 @@
 """Runs a step on its real tensors, notes every ATen call, and undoes what the run changed."""
 
+import ctypes
 import random
 import traceback
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from steadyrl.compiler.graph import Buffer, Call, NotCompilable, View
 
 READS_A_VALUE = "reads a tensor's value in Python", "Keep the value in a tensor, and choose with torch.where."
 SHAPE_FROM_DATA = "makes a tensor whose shape depends on the data", "Keep the shape fixed, and mask with torch.where."
+ONLY_ALLOCATE = "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"
 NOT_DENSE = "uses a tensor that is not plain and dense", "Use ordinary dense tensors."
 
 
@@ -51,8 +53,13 @@ class ValueGuard(TorchFunctionMode):
     """Catches the reads of a value that call no ATen operator."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__dlpack__"):
+        name = getattr(func, "__name__", "")
+        if name in ("numpy", "tolist", "__array__", "__dlpack__"):
             raise refusal(*READS_A_VALUE)
+        if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
+            data = (*args, *(kwargs or {}).values())
+            if tensors_in([value for value in data if isinstance(value, list | tuple)]):
+                raise refusal(READS_A_VALUE[0], "Join tensors with torch.stack.")
         if func is torch.nn.functional.one_hot:
             func = one_hot
         return func(*args, **(kwargs or {}))
@@ -132,7 +139,7 @@ class Recording(TorchDispatchMode):
         for tensor in made:
             self._buffer(tensor, is_scratch=True)
         written = [tensor for tensor in changed + made if tensor.numel()]
-        if not written or "empty" in name:
+        if not written or name in ONLY_ALLOCATE:
             return result
         if name in DECOMPOSITIONS and not changed:
             with self:
@@ -156,7 +163,8 @@ class Recording(TorchDispatchMode):
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor made from Python's data. Its contents name it, as its address may be new in every run."""
-        self._names[self._buffer(tensor)] = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        dense = tensor.cpu().contiguous()
+        self._names[self._buffer(tensor)] = ctypes.string_at(dense.data_ptr(), dense.nbytes)
         if not tensor.untyped_storage().resizable():  # From numpy: the array may be an input or an output.
             return tensor
         with self:
@@ -185,7 +193,9 @@ class Recording(TorchDispatchMode):
             return self._names[value.buffer], *value[1:]
         if isinstance(value, list):
             return [self._fingerprint(item) for item in value]
-        return value._cdata if isinstance(value, torch.Generator) else repr(value)  # As NaN is not equal to itself.
+        if isinstance(value, torch.Generator):
+            return value._cdata  # type: ignore[attr-defined]
+        return repr(value)  # As NaN is not equal to itself.
 
 
 @cache

@@ -82,10 +82,10 @@ def fuse(nodes: list[Call | Native]) -> list[Node]:
         if isinstance(node, Statement) and node.out.reach is None:
             earliest = max(first_slot(node.reads + node.writes, written), first_slot(node.writes, read))
             choice = latest.get(node.out.shape, -1) if node.out.shape else earliest + earliest % 2
-            if earliest <= choice < len(slots) and isinstance(loop := slots[choice], Loop):
-                if len(loop.statements) < LONGEST_LOOP or not node.out.shape:
-                    slot = choice
-                    loop.statements.append(node)
+            loop = slots[choice] if earliest <= choice < len(slots) else None
+            if isinstance(loop, Loop) and (len(loop.statements) < LONGEST_LOOP or not node.out.shape):
+                slot = choice
+                loop.statements.append(node)
             latest[node.out.shape] = slot
         if slot == len(slots):
             slots += [Loop([node]) if isinstance(node, Statement) else node, Loop([])]
