@@ -1,0 +1,78 @@
+"""An env of any kind that draws itself into a video as it is played."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steadyrl.core.errors import SettingError
+from steadyrl.envs.source import EnvSource
+from steadyrl.runs.videos import VideoWriter
+
+_DEFAULT_FPS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilmedSource(EnvSource):
+    """For a process of its own, since renderers take over signals and can crash."""
+
+    original: EnvSource
+    number: int  # its `env_index`
+    path: Path | None  # with none, frames are only checked
+
+    def make(self, index: int) -> Any:
+        _go_without_a_display()
+        try:
+            env = replace(self.original, config={**self.config, "render_mode": "rgb_array"}).make(self.number)
+        except TypeError as error:
+            if "render_mode" not in str(error):
+                raise
+            env = replace(self.original, config=self.config).make(self.number)
+        fps = (getattr(env, "metadata", None) or {}).get("render_fps") or _DEFAULT_FPS
+        writer = VideoWriter(self.path, fps) if self.path else None
+
+        def film() -> None:
+            frame = _frame(env)
+            if writer:
+                writer.add(frame)
+
+        # Its methods are replaced, since a wrapper would have to know what kind of env it is.
+        env.reset, env.step = _followed_by(env.reset, film), _followed_by(env.step, film)
+        if writer:
+            env.close = _followed_by(writer.close, getattr(env, "close", lambda: None))
+        return env
+
+
+def _followed_by(method: Callable[..., Any], after: Callable[[], Any]) -> Callable[..., Any]:
+    def both(*arguments: Any, **keywords: Any) -> Any:
+        result = method(*arguments, **keywords)
+        after()
+        return result
+
+    return both
+
+
+def _frame(env: Any) -> np.ndarray:
+    frame = None
+    with contextlib.suppress(NotImplementedError):
+        frame = env.render() if hasattr(env, "render") else None
+    shape = np.shape(frame)  # type: ignore[arg-type]
+    if len(shape) != 2 and not (len(shape) == 3 and shape[2] in (1, 3, 4)):
+        got = f"an array of shape {shape}" if shape else "no picture"
+        remedy = "Have it return [height, width, 3] bytes when the env is made with render_mode='rgb_array'."
+        raise SettingError("evaluation.video", f"needs frames, but the env's render() gives {got}. {remedy}")
+    return np.asarray(frame)
+
+
+def _go_without_a_display() -> None:
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")

@@ -1,0 +1,206 @@
+"""What each logger makes of a run's rows, config, events and videos."""
+
+import csv
+import html
+import io
+import os
+import re
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.documents import to_yaml
+from steadyrl.core.tree import dotted
+from steadyrl.hooks.loggers.follower import Destination, Record
+from steadyrl.runs.files import write_atomically
+from steadyrl.runs.videos import as_gif
+
+_EVENT_COLUMNS = ("steps", "kind", "code", "severity", "message")
+_MLFLOW_METRICS, _MLFLOW_PARAMS, _MLFLOW_KEY, _MLFLOW_VALUE = 1000, 100, 250, 6000  # its limits
+
+
+class Csv(Destination):
+    """A header starts with one of our own words, so no cell can be taken for a formula."""
+
+    def open(self, sent: int, resumed_at: int) -> int:
+        self._path = self.folder.path / "metrics.csv"
+        self._columns: list[str] = []
+        return -1  # it is written afresh
+
+    def write_rows(self, rows: list[Record]) -> None:
+        columns = list(dict.fromkeys([*self._columns, *(key for row in rows for key in row)]))
+        text = io.StringIO()
+        writer = csv.DictWriter(text, columns)
+        if columns == self._columns:
+            writer.writerows(rows)
+            with self._path.open("ab") as file:
+                file.write(text.getvalue().encode())
+            return
+        writer.writeheader()
+        if self._columns:
+            with self._path.open(encoding="utf-8", newline="") as earlier:
+                writer.writerows(csv.DictReader(earlier))
+        writer.writerows(rows)
+        write_atomically(self._path, text.getvalue())
+        self._columns = columns
+
+
+class TensorBoard(Destination):
+    def open(self, sent: int, resumed_at: int) -> int:
+        from tensorboardX import SummaryWriter
+
+        kept, folder = min(sent, resumed_at), self.folder.path / Path(self.settings.folder).expanduser()
+        # Files are named by the second and read in the order of their names.
+        suffix = f".{time.time_ns()}"
+        self._writer = SummaryWriter(str(folder), purge_step=kept + 1, filename_suffix=suffix, flush_secs=2)
+        self._steps = max(kept, 0)
+        return kept
+
+    def write_rows(self, rows: list[Record]) -> None:
+        for row in rows:
+            self._steps = row["steps"]
+            for key, value in _charts(row).items():
+                self._writer.add_scalar(key, value, self._steps)
+
+    def write_config(self, config: Record) -> None:
+        self._writer.add_text("config", f"<pre>{html.escape(to_yaml(config))}</pre>", self._steps)
+
+    def write_event(self, event: Record) -> None:
+        tag = "findings" if event["kind"] == "finding" else "events"
+        self._writer.add_text(tag, f"<pre>{html.escape(_line(event))}</pre>", event["steps"])
+
+    def write_video(self, path: Path, steps: int) -> None:
+        """TensorBoard plays no video, but it does animate a GIF."""
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        image = Summary.Image(encoded_image_string=as_gif(path), colorspace=3)
+        self._writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag="video", image=image)]), steps)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def finish(self, status: str) -> None:
+        self._writer.close()
+
+
+class Wandb(Destination):
+    """W&B's own step may never go back, so `steps` is a metric, and the x axis of the others."""
+
+    def open(self, sent: int, resumed_at: int) -> int:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        self._wandb, settings = wandb, self.settings
+        self.run_id = self.run_id or uuid.uuid4().hex[:12]
+        self._run = wandb.init(
+            id=self.run_id,
+            resume="allow",
+            dir=self.folder.path,
+            name=settings.name or self.folder.path.name,
+            **settings.model_dump(include={"project", "entity", "group", "tags", "mode"}),
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        self._run.define_metric("steps")
+        self._run.define_metric("*", step_metric="steps")
+        return sent
+
+    def write_rows(self, rows: list[Record]) -> None:
+        for row in rows:
+            self._run.log({"steps": row["steps"], **_charts(row)})
+
+    def write_config(self, config: Record) -> None:
+        self._run.config.update(config, allow_val_change=True)
+
+    def write_event(self, event: Record) -> None:
+        """The table is sent whole, since the latest one is the one that is shown."""
+        is_finding = event["kind"] == "finding"
+        events = [it for it in self.folder.events.read() if (it["kind"] == "finding") == is_finding]
+        cells = [[it.get(key) for key in _EVENT_COLUMNS] for it in events if it["kind"] not in ("evaluation", "video")]
+        page = "".join(f"<tr>{''.join(f'<td>{_cell(it)}</td>' for it in row)}</tr>" for row in cells)
+        table = self._wandb.Html(f"<table>{page}</table>", data_is_not_path=True)
+        self._run.log({"steps": event["steps"], "findings" if is_finding else "events": table})
+
+    def write_video(self, path: Path, steps: int) -> None:
+        self._run.log({"steps": steps, "video": self._wandb.Video(str(path), format="mp4")})
+
+    def finish(self, status: str) -> None:
+        self._run.finish(exit_code=int(status == "failed"))
+
+
+class Mlflow(Destination):
+    def open(self, sent: int, resumed_at: int) -> int:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the hook tries again, and can say so
+        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        import mlflow
+
+        self._entities, settings, beside = mlflow.entities, self.settings, self.folder.path.parent
+        uri = settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self._client = client = mlflow.MlflowClient(uri or f"sqlite:///{beside / 'mlflow.db'}")
+        if self.run_id is not None:
+            try:
+                client.update_run(self.run_id, status="RUNNING")
+                return sent
+            except mlflow.MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # or else it is another store, which gets it all
+                    raise
+        known = client.get_experiment_by_name(settings.project)
+        artifacts = None if uri else (beside / "mlflow-artifacts").as_uri()
+        experiment = known.experiment_id if known else client.create_experiment(settings.project, artifacts)
+        tags = settings.tags if isinstance(settings.tags, dict) else dict.fromkeys(settings.tags, "")
+        run = client.create_run(experiment, tags=tags, run_name=settings.name or self.folder.path.name)
+        self.run_id = run.info.run_id
+        return -1
+
+    def write_rows(self, rows: list[Record]) -> None:
+        now = int(time.time() * 1000)
+        metrics = [
+            self._entities.Metric(_mlflow_key(key), float(value), now, row["steps"])
+            for row in rows
+            for key, value in _charts(row).items()
+        ]
+        for start in range(0, len(metrics), _MLFLOW_METRICS):
+            self._client.log_batch(self.run_id, metrics=metrics[start : start + _MLFLOW_METRICS])
+
+    def write_config(self, config: Record) -> None:
+        """A parameter can never change, so those are the first values, and config.yaml has the latest."""
+        logged = self._client.get_run(self.run_id).data.params
+        values = {_mlflow_key(key): str(value)[:_MLFLOW_VALUE] for key, value in dotted(config).items()}
+        new = [self._entities.Param(key, value) for key, value in values.items() if key not in logged]
+        for start in range(0, len(new), _MLFLOW_PARAMS):
+            self._client.log_batch(self.run_id, params=new[start : start + _MLFLOW_PARAMS])
+        self._client.log_artifact(self.run_id, str(self.folder.config_path))
+
+    def write_event(self, event: Record) -> None:
+        if event["kind"] == "finding":
+            self._client.set_tag(self.run_id, _mlflow_key(f"finding.{event['code']}"), _line(event)[:_MLFLOW_VALUE])
+        self._client.log_artifact(self.run_id, str(self.folder.events.path))
+
+    def write_video(self, path: Path, steps: int) -> None:
+        self._client.log_artifact(self.run_id, str(path), "videos")
+
+    def finish(self, status: str) -> None:
+        self._client.set_terminated(self.run_id, {"failed": "FAILED", "interrupted": "KILLED"}.get(status, "FINISHED"))
+
+
+DESTINATIONS = {"csv": Csv, "tensorboard": TensorBoard, "wandb": Wandb, "mlflow": Mlflow}
+
+
+def _charts(row: Record) -> Record:
+    """All three group charts by what comes before a slash."""
+    return {key.replace(".", "/"): value for key, value in row.items() if key not in ("steps", "evaluation.steps")}
+
+
+def _line(event: Record) -> str:
+    label = f"{event['severity']} {event['code']}" if event["kind"] == "finding" else event["kind"]
+    return f"Step {event['steps']:,}, {label}: {event['message']}"
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else html.escape(str(value))
+
+
+def _mlflow_key(key: str) -> str:
+    return re.sub(r"[^\w ./-]|\.\.+|//+|^[./]|/$", "_", key)[:_MLFLOW_KEY]

@@ -1,0 +1,83 @@
+"""Films the first episodes of an evaluation, by playing them again in a process of their own."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+
+from steadyrl.collect.backend import PRELOAD
+from steadyrl.collect.players import Role
+from steadyrl.collect.stage import StageSpec
+from steadyrl.core.envs import Agent
+from steadyrl.core.errors import RunError, SteadyError
+from steadyrl.core.experience import Collection
+from steadyrl.core.tree import State, Tree
+from steadyrl.envs.filming import FilmedSource
+from steadyrl.envs.source import EnvSource
+from steadyrl.hooks.evaluation import EvaluationSettings, Evaluator
+from steadyrl.loop import Hook, Run
+from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.videos import ffmpeg
+from steadyrl.workers import Pool, open_pool
+
+
+class Camera:
+    def __init__(self, training: StageSpec, settings: EvaluationSettings) -> None:
+        self._training = training
+        self._settings = settings.model_copy(update={"episodes": settings.video_episodes})
+        self._number = training.num_envs + min(settings.episodes, training.num_envs)  # after the evaluation's envs
+
+    def check(self) -> None:
+        """Refuses an env that cannot be filmed."""
+        ffmpeg()
+        with open_pool("process", preload=PRELOAD) as pool:
+            self._evaluator(pool, None)
+
+    def film(
+        self,
+        path: Path,
+        roles: Mapping[str, Role],
+        weights: dict[str, Tree],
+        live: Mapping[str, Mapping[str, float]],
+        lineup: dict[Agent, str],
+    ) -> None:
+        ffmpeg()
+        earlier = path.stat().st_mtime_ns if path.exists() else None
+        with open_pool("process", preload=PRELOAD) as pool:
+            evaluator = self._evaluator(pool, path.absolute())
+            evaluator.backend.cast(roles)
+            evaluator.score(weights, live, [lineup])
+        if not path.is_file() or path.stat().st_mtime_ns == earlier:
+            raise RunError(f"{path} could not be written. Check that its folder is writable and has room.")
+
+    def _evaluator(self, pool: Pool, path: Path | None) -> Evaluator:
+        training, most = self._training, self._settings.video_steps
+        common = {field.name: getattr(training.source, field.name) for field in fields(EnvSource)}
+        source = FilmedSource(**common, original=training.source, number=self._number, path=path)
+        limit = min(training.max_episode_steps or most, most)
+        return Evaluator(pool, 1, replace(training, source=source, num_envs=1, max_episode_steps=limit), self._settings)
+
+
+class Videos(Hook):
+    def __init__(
+        self,
+        training: StageSpec,
+        settings: EvaluationSettings,
+        roles: Mapping[str, Role],
+        folder: RunFolder,
+        policies: Callable[[Run], State],
+    ) -> None:
+        self._camera, self._every, self._roles = Camera(training, settings), settings.every, roles
+        self._folder, self._policies = folder, policies
+
+    def on_phase(self, run: Run, collection: Collection) -> None:
+        if not run.reached(self._every):
+            return
+        file = f"videos/step-{run.steps:010d}.mp4"
+        weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
+        live = {name: policy["live"] for name, policy in self._policies(run)["policies"].items()}
+        try:
+            self._camera.film(self._folder.path / file, self._roles, weights, live, run.lineup)
+        except (SteadyError, OSError) as error:
+            run.emit("video_failed", f"No video was made, and training goes on. {error}", warning=True)
+        else:
+            run.emit("video", f"Recorded {file}.", file=file)
