@@ -1,6 +1,7 @@
 """A record of the steps taken: the actions, and a fingerprint of what came back, by which a replay is checked."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,24 @@ class Tape:
         self.actions: Tree = {}
         for index, own in enumerate(actions.values()):
             self.actions |= under(str(index), own)
-        self._outcomes = [[turn.due, turn.end, turn.reward, *turn.obs.values()] for turn in turns.values()]
-        self._watched = [*self.actions.values(), *(array for own in self._outcomes for array in own)]
+        # A step's bytes are read back as one record, whose fields are whole words wherever they can be.
+        watched = dict(self.actions)
+        self._agents: list[tuple[str, str, str, dict[str, np.ndarray]]] = []
+        for agent, turn in turns.items():
+            words = under(f"obs/{agent}", {key: _words(array) for key, array in turn.obs.items()})
+            ends = under(f"turn/{agent}", {"due": turn.due, "end": turn.end.view(np.uint8)})
+            watched |= words | ends | {f"reward/{agent}": turn.reward.view(np.uint64)}
+            factors = {
+                path: stream(0, "fingerprint", path).bit_generator.random_raw(array.shape[1]) | np.uint64(1)
+                for path, array in words.items()
+            }
+            self._agents.append((f"turn/{agent}/due", f"turn/{agent}/end", f"reward/{agent}", factors))
+        fields = sorted(watched.items(), key=lambda field: -field[1].itemsize)
+        fields.append(("padding", np.zeros(8 - sum(array.nbytes for _, array in fields) % 8, np.uint8)))
+        self._watched = [array for _, array in fields]
+        self._layout = np.dtype([(path, array.dtype, array.shape) for path, array in fields])
         self._copies: list[bytes] = []
         self._stepped: list[np.ndarray] = []
-        self._factors: dict[int, np.ndarray] = {}
 
     def record(self, stepped: np.ndarray) -> None:
         """Called after every step, so it only copies bytes. `stepped` must not change afterwards."""
@@ -30,26 +44,20 @@ class Tape:
 
     def take(self) -> Tree:
         """What was recorded since the last call, [tick, env, ...]."""
-        ticks, every, envs = len(self._stepped), len(self._watched), len(self._watched[0])
-        columns = iter(
-            np.frombuffer(b"".join(self._copies[index::every]), array.dtype).reshape(ticks, *array.shape)
-            for index, array in enumerate(self._watched)
-        )
-        tape = {path: next(columns) for path in self.actions}
-        fingerprint = np.zeros((ticks, envs), np.uint64)
-        for own in self._outcomes if ticks else ():
-            due, end, reward, *obs = (next(columns) for _ in own)
-            seen = sum(self._hash(array) for array in obs) * (due | (end > 0))  # other observations are stale
-            fingerprint = fingerprint * np.uint64(0x9E3779B97F4A7C15) + seen + self._hash(reward) + end.view(np.uint8)
-        stepped = np.array(self._stepped, bool).reshape(ticks, envs)
+        steps = np.frombuffer(b"".join(self._copies), self._layout)
+        fingerprint: Any = None
+        for due, end, reward, factors in self._agents:
+            own = steps[reward] + steps[end]
+            shown = np.logical_or(steps[due], steps[end])  # other observations are stale
+            for path, factor in factors.items():  # a random linear combination of each row's bits
+                own += (steps[path] @ factor) * shown
+            fingerprint = own if fingerprint is None else fingerprint * np.uint64(0x9E3779B97F4A7C15) + own
+        stepped = np.array(self._stepped, bool).reshape(fingerprint.shape)
         self._stepped, self._copies = [], []
-        return tape | {FINGERPRINT: fingerprint, STEPPED: stepped}
+        return {path: steps[path].copy() for path in self.actions} | {FINGERPRINT: fingerprint, STEPPED: stepped}
 
-    def _hash(self, array: np.ndarray) -> np.ndarray:
-        """A random linear combination of each row's bits."""
-        octets = array.reshape(*array.shape[:2], -1).view(np.uint8)
-        words = octets if octets.shape[-1] % 4 else octets.view(np.uint32)
-        size = words.shape[-1]
-        if size not in self._factors:
-            self._factors[size] = stream(0, "fingerprint").bit_generator.random_raw(size) | np.uint64(1)
-        return np.einsum("tew,w->te", words, self._factors[size], dtype=np.uint64)
+
+def _words(array: np.ndarray) -> np.ndarray:
+    """A view, [env, word]."""
+    octets = array.reshape(len(array), -1).view(np.uint8)
+    return octets if octets.shape[1] % 4 else octets.view(np.uint32)

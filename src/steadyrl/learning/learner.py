@@ -75,7 +75,10 @@ class Learner:
             self._values = live
             off = dict.fromkeys(self.weights.groups, live["lr"])
             numbers = [off.get(name, math.inf) if live[name] is None else live[name] for name in self._live_names]
-            self._live.copy_(torch.tensor(numbers))
+            if self._live.is_cpu:
+                self._live.numpy()[:] = numbers  # several times faster, and a schedule comes here in every phase
+            else:
+                self._live.copy_(torch.tensor(numbers))
 
     def report(self) -> dict[str, Any]:
         """Counts, and the settings as the update reads them."""

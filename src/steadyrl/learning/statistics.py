@@ -1,8 +1,11 @@
 """What a learner's updates have shown since the last report."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from steadyrl.core.tree import State
+
+_EXTREMES: dict[str, Any] = {"_min": min, "_max": max}
 
 
 class Statistics:
@@ -15,7 +18,7 @@ class Statistics:
     def add(self, names: Sequence[str], updates: Sequence[Sequence[float]], others: Mapping[str, float]) -> None:
         columns = [*zip(names, zip(*updates)), *((name, (value,)) for name, value in others.items())]
         for name, values in columns:
-            combine = min if name.endswith("_min") else max if name.endswith("_max") else sum
+            combine = _EXTREMES.get(name[-4:], sum)
             part, count = combine(values), len(values) if combine is sum else 0
             before = self._sums.get(name)
             self._sums[name] = [combine((before[0], part)), before[1] + count] if before else [part, count]

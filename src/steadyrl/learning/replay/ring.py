@@ -31,9 +31,15 @@ class Ring:
 
     def append(self, rows: Tree, size: int) -> np.ndarray:
         """Returns the places of those of the rows that fit."""
-        places = self.places(self.count + max(0, size - self.capacity), self.count + size)
-        for key, column in self.columns.items():
-            column[places] = rows[key] if size <= self.capacity else rows[key][-self.capacity :]
+        start = self.count % self.capacity
+        if start + size <= self.capacity:
+            places = np.arange(start, start + size)
+            for key, column in self.columns.items():
+                column[start : start + size] = rows[key]
+        else:
+            places = self.places(self.count + max(0, size - self.capacity), self.count + size)
+            for key, column in self.columns.items():
+                column[places] = rows[key][-self.capacity :]
         self.count += size
         self.first = max(self.first, self.count - self.capacity)
         return places

@@ -19,7 +19,8 @@ class Uniform:
         ring, places = self._transitions.ring, None
         while places is None or len(places) < self._size:
             tried = (self._generator.random(2 * self._size) * len(ring)).astype(np.int64)
-            tried = (tried + ring.first) % ring.capacity
+            if ring.first and len(ring) < ring.capacity:  # after a loss, rows do not start at the first place
+                tried = (tried + ring.first) % ring.capacity
             usable = tried[self._transitions.usable.take(tried)]
             places = usable if places is None else np.concatenate([places, usable])
         return places[: self._size], self._equal
