@@ -7,15 +7,21 @@ from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan, make_plan, stage_of
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
+from steadyrl.core.errors import SettingError
 from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
 from steadyrl.hooks.evaluation import Evaluation, Evaluator
 from steadyrl.hooks.limits import Limits
+from steadyrl.hooks.loggers.hook import Logger
 from steadyrl.hooks.notices import Notices, Warnings
 from steadyrl.hooks.records import Records
 from steadyrl.hooks.remote_control import RemoteControl
+from steadyrl.hooks.scripted import ScriptedScores
+from steadyrl.hooks.self_play import SelfPlay, past_roles
 from steadyrl.hooks.terminal import Terminal
+from steadyrl.hooks.video import Camera, Videos
 from steadyrl.learning.learner import Learner
 from steadyrl.loop import Hook, Run
+from steadyrl.matches import Matchmaker
 from steadyrl.runs.folder import RunFolder
 from steadyrl.saved_policies import policies_state
 from steadyrl.workers import Pool, open_pool
@@ -23,6 +29,7 @@ from steadyrl.workers import Pool, open_pool
 
 def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, Backend]:
     """The envs must exist before the plan can, since defaults follow their spaces."""
+    config.loggers.check_installed()
     resources = config.resources
     backend = Backend(cleanup.enter_context(pool_for(resources)), stage_of(config), resources.workers)
     return make_plan(config, backend.facts()), backend
@@ -38,19 +45,27 @@ def build_run(plan: Plan, backend: Backend) -> Run:
     for name, learner in learners.items():
         learner.use(timeline.at(name, 0))
     run = Run(pace, backend, learners, timeline, plan.lineup)
-    backend.cast(plan.roles(_live_names(run), learns=True, greedy=False))
+    roles = plan.roles(_live_names(run), learns=True, greedy=False)
+    backend.cast(roles | (past_roles(roles, plan.lineup, plan.seating.teams) if settings.self_play else {}))
     return run
 
 
 def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | None:
     """It starts with the run, so that a mistake in its settings shows before any training is done."""
     settings, resources = plan.settings.evaluation, plan.settings.resources
+    if settings.video:
+        if settings.every is None:
+            raise SettingError(
+                "evaluation.video", "would have no effect in a run that is never evaluated. Set evaluation.every."
+            )
+        Camera(plan.stage, settings).check()
     if settings.every is None:
         return None
     pool = cleanup.enter_context(pool_for(resources))
     evaluator = Evaluator(pool, resources.workers, plan.stage, settings)
     evaluator.check(plan.facts.agents)
-    evaluator.backend.cast(plan.roles(_live_names(run), learns=False, greedy=not settings.sample))
+    matchmaker = Matchmaker(settings, plan.seating, run.learners, bool(plan.settings.numerics.compile))
+    evaluator.seat(matchmaker.match(plan.roles(_live_names(run), learns=False, greedy=not settings.sample)))
     return evaluator
 
 
@@ -59,17 +74,32 @@ def build_hooks(
 ) -> list[Hook]:
     """In the order in which they hear of things: what adds to a row comes before what reads it."""
     callbacks = [reference.instance() for reference in plan.settings.callbacks]
-    hooks: list[Hook] = [Notices(), Callbacks(callbacks, RunControl(run, setter, folder.path))]
+    hooks: list[Hook] = [
+        Notices(),
+        *_players_hooks(plan, run),
+        Callbacks(callbacks, RunControl(run, setter, folder.path)),
+    ]
     hooks.append(RemoteControl(folder, setter))
     if evaluator:
         hooks.append(Evaluation(evaluator, plan.settings.evaluation, folder.best_policy_path, policies_state))
     hooks += [Limits(plan.limits), Records(folder)]
+    if evaluator and (evaluation := plan.settings.evaluation).video:
+        hooks.append(Videos(plan.stage, evaluation, evaluator.match, folder, policies_state))
+    hooks += [Logger(name, options, folder) for name, options in plan.settings.loggers]
     hooks.append(Terminal(_introduction(plan, run, folder), plan.limits) if verbose else Warnings())
     return hooks
 
 
 def pool_for(resources: ResourceSettings) -> Pool:
     return open_pool(resources.backend if resources.workers else "inline", preload=PRELOAD)
+
+
+def _players_hooks(plan: Plan, run: Run) -> list[Hook]:
+    settings, scripted = plan.settings, plan.seating.script_roles()
+    hooks: list[Hook] = [ScriptedScores(scripted)] if scripted else []
+    return (
+        [*hooks, SelfPlay(settings.self_play, run, plan.seating.teams, settings.seed)] if settings.self_play else hooks
+    )
 
 
 def _live_names(run: Run) -> dict[str, list[str]]:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from steadyrl.assembly import pool_for
@@ -10,18 +12,21 @@ from steadyrl.collect.players import NetworkRole
 from steadyrl.config.changes import leaves
 from steadyrl.config.config import Config
 from steadyrl.config.plan import stage_of
-from steadyrl.config.policies import seat_agents
+from steadyrl.config.seating import Seating
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
 from steadyrl.core.validation import located
 from steadyrl.hooks.evaluation import Evaluator
+from steadyrl.hooks.video import Camera
+from steadyrl.matches import Matchmaker
 from steadyrl.nets.weights import Weights
 from steadyrl.resuming import from_working_directory
 from steadyrl.runs.files import strict_json
 from steadyrl.runs.folder import RunFolder
 from steadyrl.saved_policies import Checkpoint, read_policies_state, read_policy
 
-_MAY_BE_OVERRIDDEN = ("env", "env_config", "evaluation", "max_episode_steps", "num_envs", "resources", "policy_map")
+_MAY_BE_OVERRIDDEN = ("env", "env_config", "evaluation", "max_episode_steps", "num_envs", "resources")
+_MAY_BE_OVERRIDDEN += ("policy_map", "scripted", "teams")
 
 
 def evaluate(
@@ -30,11 +35,25 @@ def evaluate(
     *,
     episodes: int | None = None,
     checkpoint: Checkpoint = "last",
+    against: str | int | os.PathLike[str] | None = None,
+    policy: str | None = None,
+    video: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Plays episodes under the run's `evaluation` settings. `overrides` are by dotted path, and may give code again."""
+    """Plays episodes under the run's `evaluation` settings. `overrides` are by dotted path, and may give code again.
+
+    `against` plays the other seats: "random", a player's name, a checkpoint of this run, RUN or RUN@CHECKPOINT.
+    `policy` is then the only one that is scored.
+    `video` names an MP4 file, for the first `evaluation.video_episodes` of them.
+    """
+    if video is not None and Path(video).suffix.lower() != ".mp4":
+        raise InputError(f"A video is an MP4 file, so {video} must end in .mp4.")
     folder = RunFolder.open(run)
     asked = {key: from_working_directory(value) for key, value in leaves(overrides or {}).items()}
     asked |= {} if episodes is None else {"evaluation.episodes": episodes}
+    asked |= {} if policy is None else {"evaluation.policy": policy}
+    if (against := asked.get("evaluation.opponent") if against is None else against) is not None:
+        is_checkpoint = re.fullmatch(r"last|best|[\d_,]+", str(against)) and not isinstance(against, os.PathLike)
+        asked["evaluation.opponent"] = f"{folder.path}@{against}" if is_checkpoint else str(against)
     code = {key: value for key, value in asked.items() if callable(value)}
     for key in asked.keys() - code.keys():
         if key.partition(".")[0] not in _MAY_BE_OVERRIDDEN:
@@ -48,24 +67,29 @@ def evaluate(
     config = Config(stored.overridden({"resources.workers": 0, "callbacks": importable} | asked, "the overrides"))
     state = read_policies_state(run, checkpoint)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
-    settings, resources = config.evaluation, config.resources
+    settings, resources = config.evaluation.located([*config._players.scripts, *saved], Path.cwd()), config.resources
 
     with pool_for(resources) as pool, located(config._document):
         evaluator = Evaluator(pool, resources.workers, stage_of(config), settings)
-        lineup = seat_agents(config._settings, list(saved), list(evaluator.agents))
-        evaluator.check({agent: saved[name].blueprint.spaces for agent, name in lineup.items()})
+        seating = Seating.of(config._settings, config._players, saved, evaluator.agents)
+        trained = {agent: it.blueprint.spaces for name, it in saved.items() for agent in seating.agents_of(name)}
+        evaluator.check(evaluator.agents | trained)
         roles = {
             name: NetworkRole(
-                [agent for agent in lineup if lineup[agent] == name],
-                policy.blueprint,
-                list(policy.live),
+                seating.agents_of(name),
+                own.blueprint,
+                list(own.live),
                 compiled=bool(config.numerics.compile),
                 learns=False,
                 greedy=not settings.sample,
             )
-            for name, policy in saved.items()
+            for name, own in saved.items()
         }
-        evaluator.backend.cast(roles)
-        weights = {name: Weights(policy.actor().algorithm).snapshot() for name, policy in saved.items()}
-        scores = evaluator.score(weights, {name: policy.live for name, policy in saved.items()}, [lineup])
+        matchmaker = Matchmaker(settings, seating, saved, bool(config.numerics.compile), code)
+        evaluator.seat(matchmaker.match(seating.script_roles() | roles))
+        weights = {name: Weights(own.actor().algorithm).snapshot() for name, own in saved.items()}
+        live = {name: own.live for name, own in saved.items()}
+        if video is not None:
+            Camera(stage_of(config), settings).film(Path(video).expanduser(), evaluator.match, weights, live)
+        scores = evaluator.score(weights, live)
     return json.loads(strict_json({"steps": state["steps"], **scores}))

@@ -21,8 +21,8 @@ from steadyrl.loop import Run
 from steadyrl.runs.folder import RunFolder
 
 # With any of these changed, the envs' bookmarks and the pending orders belong to another run.
-_ENV_KEYS = ("num_envs", "env_config", "policy_map")
-_FIXED = ("algorithm.name", "changes", "initial_weights")
+_ENV_KEYS = ("num_envs", "env_config", "policy_map", "scripted", "teams", "self_play")
+_FIXED = ("algorithm.name", "central_critic", "changes", "initial_weights")
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def policies_state(run: Run) -> State:
             "tensors": learner.policy_arrays(),
             "live": {key: float(by_env[-1]) for key, by_env in live.items()},
         }
-    return {"format_version": FORMAT_VERSION, "steps": run.steps, "policies": policies}
+    return {"format_version": FORMAT_VERSION, "steps": run.steps, "policies": policies, "lineup": run.lineup}
 
 
 def read_policies_state(path: str | os.PathLike[str], checkpoint: Checkpoint) -> State:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +20,11 @@ def evaluate(
     episodes: Annotated[int | None, typer.Option(metavar="N", help="Default: evaluation.episodes.")] = None,
     checkpoint: Checkpoint = "last",
     sample: Annotated[bool, typer.Option("--sample", help="Sample actions instead of taking the best.")] = False,
+    video: Annotated[Path | None, typer.Option(metavar="FILE.mp4", help="Also film the first episode.")] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="WHO", help="random, a player, last, best, a step, RUN or RUN@CHECKPOINT.")
+    ] = None,
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="With --against: score only this one.")] = None,
     workers: Workers = None,
     as_json: Json = False,
 ) -> None:
@@ -28,13 +34,16 @@ def evaluate(
     changes = parse_overrides(overrides or []) | ({"evaluation.sample": True} if sample else {})
     changes |= {} if workers is None else {"resources.workers": workers}
     with output_to_stderr() if as_json else contextlib.nullcontext():
-        result = steadyrl.evaluate(run, changes, episodes=episodes, checkpoint=checkpoint)
+        result = steadyrl.evaluate(
+            run, changes, episodes=episodes, checkpoint=checkpoint, against=against, policy=policy, video=video
+        )
     if as_json:
         print(json.dumps(result))
         return
     print(f"{result['episodes']:,} episodes with the weights of step {result['steps']:,}")
     _print_scores(result)
-    for name, scores in result["policies"].items() if len(result["policies"]) > 1 else ():
+    players = result["policies"] | result.get("scripted", {})
+    for name, scores in players.items() if len(players) > 1 else ():
         print(name)
         _print_scores(scores)
 
@@ -60,5 +69,7 @@ def _print_scores(scores: dict[str, Any]) -> None:
     )
     print(f"  return  {mean} ± {std}, from {low} to {high}")
     print(f"  length  {length}")
+    if scores.get("win_rate") is not None:
+        print(f"  won {scores['win_rate']:.1%}, drew {scores['draw_rate']:.1%}, lost {scores['loss_rate']:.1%}")
     for name, value in scores["custom"].items():
         print(f"  {name}  {value:.5g}")

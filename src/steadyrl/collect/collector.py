@@ -1,23 +1,21 @@
 """What a worker holds. A collection is a function of an order and the bookmarks; the collector is only a cache."""
 
-import numbers
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from steadyrl.collect.bookmarks import Bookmarks, Progress
 from steadyrl.collect.episode_callbacks import EpisodeCallbacks
+from steadyrl.collect.lineups import choose_lineup
 from steadyrl.collect.noise import ActionNoise
 from steadyrl.collect.players import Player, Role
 from steadyrl.collect.seat import AgentView, Seat
 from steadyrl.collect.stage import Stage, StageSpec
-from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
+from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent, numbers_in
 from steadyrl.core.experience import Episode, Order
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import Tree, concatenate, under
 from steadyrl.nets.program import torch_threads
 
@@ -65,8 +63,8 @@ class Collector:
 
     def cast(self, roles: Mapping[str, Role]) -> None:
         for name, role in roles.items():
-            self._players[name] = player = role.player(self._spec.num_envs)
-            for agent in role.agents:
+            for agent, player in role.players(self._spec.num_envs).items():
+                self._players[name] = player  # one with weights is the same for all its agents
                 noise = ActionNoise(player.noise, self._spec.seed, agent, self._envs, self._spec.num_envs)
                 self._seats[agent, name] = Seat(player, self._agents[agent], self._envs, noise, keeps_rows=role.learns)
         self._arrays = self._stage.arrays() | {"returns": self._returns, "took_part": self._took_part}
@@ -201,12 +199,12 @@ class Collector:
         returns = {agent: self._returns.item(env, i) for i, agent in agents}
         players = {agent: name for (agent, name), seat in self._seats.items() if seat.playing[env]}
         metrics = {
-            agent: _numbers(found) for agent in returns if (found := stage.turns[agent].info[env].get("metrics"))
+            agent: numbers_in(found) for agent in returns if (found := stage.turns[agent].info[env].get("metrics"))
         }
         step = tick * self._spec.num_envs + number
         episode = Episode(step, number, stage.episode.item(env), stage.length.item(env), returns, players, metrics, [])
         if self._callbacks and returns:
-            added = _numbers(self._callbacks(stage.envs.unwrap(env), episode, stage.turns[agents[0][1]].info[env]))
+            added = numbers_in(self._callbacks(stage.envs.unwrap(env), episode, stage.turns[agents[0][1]].info[env]))
             metrics |= {agent: metrics.get(agent, {}) | added for agent in returns}
         return episode
 
@@ -220,22 +218,11 @@ class Collector:
 
     def _seat_players(self, envs: np.ndarray, order: Order) -> None:
         lineups = order.lineups * len(envs)
-        if len(order.lineups) > 1:
-            draws = (derive_seed(self._spec.seed, "lineup", n) for n in self._stage.serial_numbers(envs).tolist())
-            lineups = [order.lineups[draw % len(order.lineups)] for draw in draws]
+        if len(order.lineups) > 1 or self._spec.policy_map:
+            episodes = self._stage.serial_numbers(envs).tolist()
+            lineups = [choose_lineup(self._spec, order.lineups, episode, self._seats) for episode in episodes]
         for (agent, name), seat in self._seats.items():
             seat.sit_down(envs, np.array([lineup[agent] == name for lineup in lineups], bool))
         self._returns[envs], self._seated[envs] = 0, True
         for index, turn in enumerate(self._stage.turns.values()):
             self._took_part[envs, index] = turn.due[envs]
-
-
-def _numbers(metrics: Any, prefix: str = "") -> dict[str, float]:
-    """The numbers in `info["metrics"]`, by dotted path."""
-    found = {}
-    for key, value in metrics.items() if isinstance(metrics, Mapping) else ():
-        if isinstance(value, Mapping):
-            found |= _numbers(value, f"{prefix}{key}.")
-        elif isinstance(value, numbers.Real | np.bool_) or getattr(value, "shape", None) in ((), (1,)):
-            found[f"{prefix}{key}"] = float(value.item() if hasattr(value, "item") else value)
-    return found

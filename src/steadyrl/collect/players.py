@@ -36,14 +36,11 @@ class Role(Protocol):
     """What a worker needs to set a player up."""
 
     @property
-    def agents(self) -> Sequence[Agent]:
-        """Those that it may be asked to play."""
-
-    @property
     def learns(self) -> bool:
         """Whether its turns are kept as rollouts."""
 
-    def player(self, num_envs: int) -> Player: ...
+    def players(self, num_envs: int) -> dict[Agent, Player]:
+        """For each agent that it may be asked to play. Agents may share a player."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +52,8 @@ class NetworkRole:
     learns: bool = True
     greedy: bool = False
 
-    def player(self, num_envs: int) -> Player:
-        return NetworkPlayer(self, num_envs)
+    def players(self, num_envs: int) -> dict[Agent, Player]:
+        return dict.fromkeys(self.agents, NetworkPlayer(self, num_envs))
 
 
 class NetworkPlayer:

@@ -28,6 +28,7 @@ class StageSpec:
     first_number: int = 0  # the `env_index` of env 0
     episodes: int | None = None  # envs fall idle once so many episodes have been started
     callbacks: tuple[Reference, ...] = ()  # those with `on_episode_end`
+    policy_map: Reference | None = None  # a function of agent and episode, asked in place of the orders' lineups
     isolate_all: bool = False  # swap every global random generator, used or not
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from steadyrl.config.policies import read_policies
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
+from steadyrl.config.seating import Players
 from steadyrl.config.storing import check_nothing_is_missing
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError
@@ -32,8 +33,10 @@ class Config:
         with located(self._document):
             self._settings = top = validate(RunSettings, self._document.data)
             check_nothing_is_missing(self._document.data)
-            self._policies = read_policies(top, self._document.folder)
+            self._players = Players.read(top, self._document.folder)
+            self._policies = read_policies(top, self._players.scripts, self._document.folder)
             self._limits = read_limits(top.stop, self._policies, evaluates=top.evaluation.every is not None)
+            self._players.check_limits(top, self._limits)
             self._callbacks = tuple(Reference.find("callbacks", it, self._document.folder) for it in top.callbacks)
             for callback in self._callbacks:
                 check_callback(callback)

@@ -1,19 +1,19 @@
 """A config with every default and `auto` resolved, once the envs have shown their spaces."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from steadyrl.collect.collector import EnvFacts
 from steadyrl.collect.players import NetworkRole, Role
 from steadyrl.collect.stage import StageSpec
+from steadyrl.config.central_critic import check_central_critic, with_central_critic
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
-from steadyrl.config.policies import PolicyConfig, merged, seat_agents, unused_keys
+from steadyrl.config.policies import PolicyConfig, merged, unused_keys
 from steadyrl.config.schema import RunSettings
+from steadyrl.config.seating import Seating
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
-from steadyrl.core.spaces import Spaces
 from steadyrl.core.timeline import Timeline
 from steadyrl.core.tree import dotted
 from steadyrl.hooks.limits import Limit
@@ -30,14 +30,16 @@ class Plan:
     stage: StageSpec
     facts: EnvFacts
     blueprints: dict[str, Blueprint]
-    lineup: dict[Agent, str]
+    seating: Seating
     pace: Pace
     limits: list[Limit]
     env_schedules: dict[str, Any]
     notes: list[dict[str, Any]]  # events that say how something was resolved
 
-    def agents_of(self, policy: str) -> list[Agent]:
-        return [agent for agent, name in self.lineup.items() if name == policy]
+    @property
+    def lineup(self) -> dict[Agent, str]:
+        """That of the first episode."""
+        return self.seating.lineups[0]
 
     def timeline(self) -> Timeline:
         live = {name: dict(blueprint.settings.live_settings()) for name, blueprint in self.blueprints.items()}
@@ -45,46 +47,48 @@ class Plan:
 
     def roles(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, Role]:
         compiled = bool(self.settings.numerics.compile)
-        return {
-            name: NetworkRole(self.agents_of(name), blueprint, live_names[name], compiled, learns, greedy)
+        return self.seating.script_roles() | {
+            name: NetworkRole(self.seating.agents_of(name), blueprint, live_names[name], compiled, learns, greedy)
             for name, blueprint in self.blueprints.items()
         }
 
 
 def stage_of(config: Config) -> StageSpec:
     """What can be known before an env exists."""
-    settings, source = config._settings, config._source
+    settings, source = config._settings, replace(config._source, global_state=config.central_critic)
     num_envs = settings.num_envs or max(policy.algorithm.num_envs for policy in config._policies.values())
     callbacks = tuple(it for it in config._callbacks if hasattr(it.load(), "on_episode_end"))
     limit = settings.max_episode_steps or source.time_limit
-    return StageSpec(source, settings.seed, num_envs, limit, callbacks=callbacks)
+    return StageSpec(source, settings.seed, num_envs, limit, policy_map=config._players.function, callbacks=callbacks)
 
 
 def make_plan(config: Config, facts: EnvFacts) -> Plan:
     settings, stage, policies = config._settings, stage_of(config), config._policies
-    lineup = seat_agents(settings, list(policies), list(facts.agents))
-    spaces = {name: _shared_spaces(name, lineup, facts) for name in policies}
+    seating = Seating.of(settings, config._players, policies, facts.agents)
+    spaces = {name: seating.spaces_of(name) for name in policies}
     suggested = [policy.algorithm.defaults(spaces[name], settings.collect_steps) for name, policy in policies.items()]
     collect_steps = settings.collect_steps or max(own.get("collect_steps", 1024) for own in suggested)
     policy_lag = (
         max(own.get("policy_lag", 0) for own in suggested) if settings.policy_lag is None else settings.policy_lag
     )
     env_defaults = {"observations": {"frame_stack": stage.source.frame_stack}}
-    blueprints = {
-        name: policy.blueprint(
-            spaces[name], merged(env_defaults, policy.algorithm.defaults(spaces[name], collect_steps))
-        )
-        for name, policy in policies.items()
+    defaults = {
+        name: merged(env_defaults, it.algorithm.defaults(spaces[name], collect_steps)) for name, it in policies.items()
     }
+    if settings.central_critic:
+        defaults = {name: with_central_critic(own, spaces[name]) for name, own in defaults.items()}
+    blueprints = {name: policy.blueprint(spaces[name], defaults[name]) for name, policy in policies.items()}
+    if settings.central_critic:
+        check_central_critic(blueprints.values())
     _refuse_unused_keys(policies, blueprints)
     if config._env_schedules and not facts.configurable:
         raise not_configurable(f"env_config.{next(iter(config._env_schedules))}")
 
-    seats, algorithms = Counter(lineup.values()), []
+    algorithms = []
     for name, blueprint in blueprints.items():
         with policies[name].placing_errors():
             algorithms.append(blueprint.build().algorithm)
-            algorithms[-1].check(collect_steps * seats[name])
+            algorithms[-1].check(collect_steps * seating.most_seats(name))
     numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=policy_lag > 0)
 
     limits, stop = config._limits, settings.stop
@@ -95,12 +99,13 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
     pace = Pace(stage.num_envs, collect_steps, policy_lag, settings.report_every, settings.episode_window)
     resolved = {**vars(pace), "max_episode_steps": stage.max_episode_steps, "stop": stop, "numerics": numerics}
     resolved |= {"callbacks": config._callbacks, "initial_weights": settings.initial_weights and INITIAL_WEIGHTS}
+    resolved["evaluation"] = settings.evaluation.located([*config._players.scripts, *policies], config._document.folder)
     return Plan(
         settings.model_copy(update=resolved),
         stage,
         facts,
         blueprints,
-        lineup,
+        seating,
         pace,
         limits,
         config._env_schedules,
@@ -111,15 +116,6 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
 def not_configurable(key: str) -> SettingError:
     remedy = "Give it one, which is called before a reset with the settings that changed."
     return SettingError(key, f"cannot change mid-run, since the env has no method reconfigure(**settings). {remedy}")
-
-
-def _shared_spaces(policy: str, lineup: dict[Agent, str], facts: EnvFacts) -> Spaces:
-    first, *others = (agent for agent, name in lineup.items() if name == policy)
-    for other in others:
-        if facts.agents[other] != facts.agents[first]:
-            problem = f"has {first} and {other} share the policy {policy}, but their spaces differ."
-            raise SettingError("policy_map", f"{problem} Give each a policy: policy_map: {{{first}: a, {other}: b}}.")
-    return facts.agents[first]
 
 
 def _refuse_unused_keys(policies: dict[str, PolicyConfig], blueprints: dict[str, Blueprint]) -> None:

@@ -1,7 +1,6 @@
 """Each policy's sections: the algorithm's defaults, under the config's top level, under the policy's own."""
 
-import fnmatch
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 from steadyrl.algorithms import BUILT_IN
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
-from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Code, Reference
 from steadyrl.core.settings import Settings
@@ -82,34 +80,20 @@ class PolicyConfig:
         return data
 
 
-def read_policies(settings: RunSettings, folder: Path) -> dict[str, PolicyConfig]:
-    names = list(dict.fromkeys([*settings.policies, *settings.policy_map.values()])) or [DEFAULT_POLICY]
+def read_policies(settings: RunSettings, scripted: Collection[str], folder: Path) -> dict[str, PolicyConfig]:
+    mapping = settings.policy_map if isinstance(settings.policy_map, dict) else {}
+    mapped = {agent: name for agent, name in mapping.items() if name not in scripted}
+    if mapping and not mapped:
+        raise SettingError("policy_map", "names only scripted players, so nothing would learn. Give an agent a policy.")
+    names = list(dict.fromkeys([*settings.policies, *mapped.values()])) or [DEFAULT_POLICY]
     if settings.policies:
-        for agent, name in settings.policy_map.items():
+        for agent, name in mapped.items():
             if name not in settings.policies:
-                hint = suggestion(name, settings.policies) or " Add it there."
+                hint = suggestion(name, [*settings.policies, *scripted]) or " Add it there."
                 raise SettingError(f"policy_map.{agent}", f"is {name!r}, which is not under policies.{hint}")
     top = {section: getattr(settings, section) for section in POLICY_SECTIONS}
     own = {name: sections.model_dump(exclude_unset=True) for name, sections in settings.policies.items()}
     return {name: PolicyConfig.read(name, top, own.get(name, {}), folder) for name in names}
-
-
-def seat_agents(settings: RunSettings, policies: list[str], agents: list[Agent]) -> dict[Agent, str]:
-    """Without a map, one policy plays everyone, or each plays the agent whose name it has."""
-    patterns = settings.policy_map or ({"*": policies[0]} if len(policies) == 1 else {name: name for name in policies})
-    lineup = {}
-    for agent in agents:
-        matches = [agent] if agent in patterns else [it for it in patterns if fnmatch.fnmatchcase(agent, it)]
-        if not matches:
-            raise SettingError("policy_map", f"gives {agent} no policy. Map each agent: {', '.join(agents)}.")
-        lineup[agent] = patterns[matches[0]]
-    for pattern in patterns:
-        if pattern not in agents and not any(fnmatch.fnmatchcase(agent, pattern) for agent in agents):
-            raise SettingError(f"policy_map.{pattern}", f"matches no agent. The agents are: {', '.join(agents)}.")
-    for name in policies:
-        if name not in lineup.values():
-            raise SettingError(f"policies.{name}", "plays no agent. Give it one in policy_map, or remove it.")
-    return lineup
 
 
 def unused_keys(blueprint: Blueprint) -> dict[str, str]:

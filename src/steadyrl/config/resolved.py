@@ -20,7 +20,7 @@ def resolved_config(plan: Plan) -> tuple[dict[str, Any], list[Reference]]:
         return stored_name(reference)
 
     settings = {key: value for key, value in plan.settings if key not in (*POLICY_SECTIONS, "policies")}
-    data = plain(settings | {"env": plan.stage.source.named}, name)
+    data = plain(settings | {"env": plan.stage.source.named} | plan.seating.players.resolved(), name)
     policies = {policy: policy_sections(blueprint, name) for policy, blueprint in plan.blueprints.items()}
     # With several policies each is written out whole, so that none can inherit what is another's.
     sections = policies[DEFAULT_POLICY] if list(policies) == [DEFAULT_POLICY] else {"policies": policies}

@@ -1,16 +1,19 @@
 """The top level of a config. Each section is defined beside the code that reads it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from steadyrl.core.annotations import conform
 from steadyrl.core.references import Code
 from steadyrl.core.settings import Settings
 from steadyrl.core.timeline import Change
 from steadyrl.hooks.evaluation import EvaluationSettings
 from steadyrl.hooks.loggers.settings import LoggerSettings
 from steadyrl.hooks.saving import CheckpointSettings
+from steadyrl.hooks.self_play import SelfPlaySettings
 from steadyrl.nets.program import Numerics
 
 POLICY_SECTIONS = ("algorithm", "model", "observations", "actions")
@@ -53,9 +56,21 @@ class RunSettings(PolicySections):
     evaluation: EvaluationSettings = EvaluationSettings()
     loggers: LoggerSettings = LoggerSettings()
     policies: dict[str, PolicySections] = Field({}, description="By name, each with what it overrides.")
-    policy_map: dict[str, str] = Field({}, description="The policy of each agent. Keys may be patterns such as red_*.")
+    policy_map: dict[str, str] | str | Callable[..., Any] = Field(
+        {}, description="The player of each agent or pattern, such as red_*; or a function of agent and episode."
+    )
+    scripted: dict[str, Any] = Field({}, description="Players that do not learn, by name, each as file.py:function.")
+    teams: tuple[str | tuple[str, ...], ...] = Field((), description="Agents, or patterns, that are on one side.")
+    self_play: SelfPlaySettings | None = Field(None, description="Train against the latest self and past snapshots.")
+    central_critic: bool = Field(False, description="Critics also see the env's state(), or every agent's observation.")
     callbacks: tuple[Any, ...] = Field((), description="Your classes, each as file.py:Class.")
     initial_weights: str | Path | None = Field(None, description="A run, or a state_dict file, to start from.")
     numerics: Numerics = Numerics()
     resources: ResourceSettings = ResourceSettings()
     changes: tuple[Change, ...] = Field((), description="Changes made mid-run. The run writes them here itself.")
+
+    @field_validator("self_play", mode="before")
+    @classmethod
+    def _a_bare_switch(cls, value: Any) -> Any:
+        switch = conform(bool, value) if isinstance(value, str | bool) else value
+        return {} if switch is True else None if switch is False else value

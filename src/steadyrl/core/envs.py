@@ -1,5 +1,6 @@
 """What the collector asks of a worker's envs. A single-agent env is a multi-agent one with one agent."""
 
+import numbers
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -68,6 +69,17 @@ class Envs(Protocol):
         """Surrounds each run of calls, so that process-wide state can be set aside once for all of them."""
 
     def close(self) -> None: ...
+
+
+def numbers_in(metrics: Any, prefix: str = "") -> dict[str, float]:
+    """The numbers in `info["metrics"]`, by dotted path."""
+    found = {}
+    for key, value in metrics.items() if isinstance(metrics, Mapping) else ():
+        if isinstance(value, Mapping):
+            found |= numbers_in(value, f"{prefix}{key}.")
+        elif isinstance(value, numbers.Real | np.bool_) or getattr(value, "shape", None) in ((), (1,)):
+            found[f"{prefix}{key}"] = float(value.item() if hasattr(value, "item") else value)
+    return found
 
 
 class EnvError(RunError):

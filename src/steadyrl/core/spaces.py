@@ -13,6 +13,7 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.tree import State, Tree
 
 MASK = "action_mask"
+GLOBAL_STATE = "__global_state__"  # the part of an observation that only a centralised critic sees
 _SMALLEST_IMAGE_SIDE = 8
 
 
@@ -89,6 +90,10 @@ class Space:
             values[part.path] = value
         return _nested(values, dict, tuple)
 
+    def nested(self, tree: Tree) -> Any:
+        """All rows, nested as a vector env has them."""
+        return _nested({part.path: tree[key] for key, part in self.parts.items()}, dict, tuple)
+
     def to_gymnasium(self) -> gym_spaces.Space:
         spaces = {part.path: _to_gymnasium(part) for part in self.parts.values()}
         return _nested(spaces, gym_spaces.Dict, gym_spaces.Tuple)
@@ -126,6 +131,11 @@ class Spaces:
         masked = parts.pop(MASK, None) is not None or mask_in_info
         actions = Space.of(action, "action")
         return cls(Space(parts), actions, masked and any(part.choices for part in actions.parts.values()))
+
+    @cached_property
+    def own_observation(self) -> Space:
+        """What the env gives the agent: all but the global state."""
+        return Space({key: part for key, part in self.observation.parts.items() if key != GLOBAL_STATE})
 
     @cached_property
     def choices(self) -> list[int]:

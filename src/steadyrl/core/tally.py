@@ -10,6 +10,7 @@ from steadyrl.core.experience import Episode
 from steadyrl.core.tree import State
 
 _EVERYONE = ""
+OUTCOMES = "win", "draw", "loss"
 
 
 class Tally:
@@ -27,8 +28,9 @@ class Tally:
             for agent in episode.returns:
                 agents.setdefault(episode.players[agent], []).append(agent)
             scored = [player for player in agents if episode.env in self._scored.get(player, (episode.env,))]
+            results = outcomes(episode) if len(agents) > 1 else {}
             for player in scored:
-                self._note(player, episode, agents[player])
+                self._note(player, episode, agents[player], results.get(player))
             if agents and len(scored) == len(agents):
                 self._note(_EVERYONE, episode, list(episode.returns))
 
@@ -44,6 +46,7 @@ class Tally:
             "return_min": min(returns, default=None),
             "return_max": max(returns, default=None),
             "length_mean": means.get("length"),
+            **{f"{it}_rate": means.get(it) for it in OUTCOMES if it in self._values.get(player, ())},
             "custom": {name[1:]: means[name] for name in sorted(means) if name.startswith(".")},
         }
 
@@ -56,8 +59,10 @@ class Tally:
         for player, figures in state["values"].items():
             self._values[player] = {name: deque(own, self._window) for name, own in figures.items()}
 
-    def _note(self, player: str, episode: Episode, agents: list[Agent]) -> None:
+    def _note(self, player: str, episode: Episode, agents: list[Agent], outcome: str | None = None) -> None:
         found = {"return": [episode.returns[agent] for agent in agents], "length": [float(episode.length)]}
+        if outcome:
+            found |= {it: [float(it == outcome)] for it in OUTCOMES}
         for agent in agents:
             for name, value in episode.metrics.get(agent, {}).items():
                 if math.isfinite(value):
@@ -67,3 +72,15 @@ class Tally:
             if name not in windows:
                 windows[name] = deque(maxlen=self._window)
             windows[name].append(sum(each) / len(each))
+
+
+def outcomes(episode: Episode) -> dict[str, str]:
+    """By player, if there were several. The one whose agents have the highest mean return wins; a shared top draws."""
+    returns: dict[str, list[float]] = {}
+    for agent, earned in episode.returns.items():
+        returns.setdefault(episode.players[agent], []).append(earned)
+    if len(returns) < 2:
+        return {}
+    means = {player: sum(own) / len(own) for player, own in returns.items()}
+    top = [player for player, mean in means.items() if math.isclose(mean, max(means.values()), abs_tol=1e-12)]
+    return {player: "loss" if player not in top else "win" if len(top) == 1 else "draw" for player in means}

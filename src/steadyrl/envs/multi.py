@@ -1,102 +1,202 @@
 """Several agents: PettingZoo's turn-based and parallel APIs, and RLlib's dicts with `__all__`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED, Agent, Turn
-from steadyrl.core.errors import InputError
+from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED, Agent, Turn, numbers_in
+from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.envs.env_list import EnvList, unpack
+from steadyrl.envs.global_state import GlobalState
 
-_ALL = "__all__"
+_ALL, _COMMON = "__all__", "__common__"
+_MOST_IDLE_STEPS = 100_000
 
 
-class _MultiAgentEnvs(EnvList):
+class MultiAgentEnvs(EnvList):
     """An env may name its agents by any key; everything else knows them by that key as text."""
 
-    _keys: list[Any]
+    with_global_state = False
+    _global_state: GlobalState | None = None
+    _own_turns: dict[Any, Turn]  # by the env's key. They share their arrays with `turns`, but lack the global state
 
-    def _meet_agents(self, own: Any, seen: Sequence[Any], infos: Mapping[Any, Any]) -> None:
+    def get_state(self, env: int) -> Any:
+        """An agent that has left is never heard of again, so its metrics must be kept."""
+        if (state := super().get_state(env)) is None:
+            return None
+        return state | {"metrics": [numbers_in(turn.info[env].get("metrics")) for turn in self.turns.values()]}
+
+    def set_state(self, env: int, state: Any) -> None:
+        super().set_state(env, state)
+        for turn, metrics in zip(self.turns.values(), state["metrics"]):
+            turn.info[env] = {"metrics": metrics}
+
+    def _begin(self, env: int, seen: Collection[Any], infos: Mapping[Any, Any]) -> None:
         if not self.turns:
-            self._keys = list(getattr(own, "possible_agents", None) or _listed_agents(own) or seen)
-            masks = any(MASK in (infos.get(key) or {}) for key in self._keys)
-            spaces = {key: (_space(own, "observation", key), _space(own, "action", key)) for key in self._keys}
-            self._add_agents({str(key): Spaces.of(*pair, mask_in_info=masks) for key, pair in spaces.items()})
+            self._meet_agents(self._envs[env], seen, infos)
+        for turn in self.turns.values():
+            turn.info[env] = {}
+
+    def _meet_agents(self, own: Any, seen: Collection[Any], infos: Mapping[Any, Any]) -> None:
+        keys = _announced_agents(own) or list(seen)
+        if not keys:
+            raise SettingError("env", "has no agents. List them in possible_agents.")
+        masks = any(MASK in (infos.get(key) or {}) for key in keys)
+        spaces = {key: (_space(own, "observation", key), _space(own, "action", key)) for key in keys}
+        self._add_agents({str(key): Spaces.of(*pair, mask_in_info=masks) for key, pair in spaces.items()})
+        self._own_turns = dict(zip(keys, self.turns.values()))
+        if self.with_global_state:
+            self._global_state = GlobalState(own, self._own_turns)
+            self.turns = self._global_state.turns
 
     def _turn(self, key: Any) -> Turn:
-        if str(key) not in self.turns:
+        if key not in self._own_turns:
             raise InputError(f"The env has an agent {key!r} that it did not announce. List it in possible_agents.")
-        return self.turns[str(key)]
+        return self._own_turns[key]
 
     def _action(self, key: Any, env: int, actions: Mapping[Agent, Tree]) -> Any:
-        return self.turns[str(key)].spaces.action.unflatten(actions[str(key)], env)
+        return self._own_turns[key].spaces.action.unflatten(actions[str(key)], env)
+
+    def _pay(self, env: int, rewards: Mapping[Any, Any]) -> None:
+        for key, reward in rewards.items():
+            if key != _ALL:
+                self._turn(key).reward[env] += reward.item() if hasattr(reward, "item") else reward
+
+    def _show_agent(self, key: Any, env: int, observation: Any, info: Mapping[str, Any]) -> None:
+        turn = self._turn(key)
+        if MASK in info and not turn.spaces.masked and turn.spaces.choices:
+            raise InputError(f"The env gives {key} an action mask, but gave none at its reset. Give one there too.")
+        self._show(turn, env, observation, info)
 
 
-class TurnBasedEnvs(_MultiAgentEnvs):
+class TurnBasedEnvs(MultiAgentEnvs):
+    def observe(self, which: Sequence[int]) -> None:
+        for env in which:
+            self._call("observe", env, self._show_everyone)
+
     def _reset(self, env: int, seed: int) -> None:
         own = self._envs[env]
         own.reset(seed=seed)
-        self._meet_agents(own, own.agents, own.infos)
+        self._begin(env, own.agents, own.infos)
         self._pass_the_turn(env)
 
     def _step(self, env: int, actions: Mapping[Agent, Tree]) -> None:
         own = self._envs[env]
         own.step(self._action(own.agent_selection, env, actions))
         self._clear(env)
-        for key, reward in own.rewards.items():
-            self._turn(key).reward[env] = reward
+        self._pay(env, own.rewards)
         self._pass_the_turn(env)
 
-    def observe(self, which: Sequence[int]) -> None:
-        for env in which:
-            self._call("observe", env, self._show_everyone)
-
     def _pass_the_turn(self, env: int) -> None:
-        """A finished agent is selected once more, and leaves by `step(None)`."""
-        own = self._envs[env]
+        """A finished agent leaves by `step(None)` when it is next selected, and is paid until then."""
+        own, finished = self._envs[env], set()
         while own.agents:
             key = own.agent_selection
+            if key in finished:  # the env keeps its finished agents listed
+                if not all(own.terminations[other] or own.truncations[other] for other in own.agents):
+                    raise InputError(f"The env selects {key} again after its step(None). Call _was_dead_step in step.")
+                self._show_everyone(env)
+                return
             turn = self._turn(key)
             turn.end[env] = end = _end(own.terminations[key], own.truncations[key])
             turn.due[env] = not end
-            self._show(turn, env, own.observe(key), own.infos.get(key) or {})
+            self._show_agent(key, env, own.observe(key), own.infos.get(key) or {})
+            if self._global_state:
+                self._show_global_state(self._global_state, env, [key])
             if not end:
                 return
-            own.step(None)
+            finished.add(key)
+            self._dismiss(env)
+
+    def _dismiss(self, env: int) -> None:
+        """Some envs leave `rewards` as it was on such a step, so only the running sums tell what is new."""
+        own = self._envs[env]
+        before, leaving = dict(getattr(own, "_cumulative_rewards", {})), own.agent_selection
+        own.step(None)
+        after = getattr(own, "_cumulative_rewards", {})
+        self._pay(env, {key: after[key] - before.get(key, 0) for key in after if key != leaving})
 
     def _show_everyone(self, env: int) -> None:
         own = self._envs[env]
         for key in own.agents:
-            self._show(self._turn(key), env, own.observe(key), own.infos.get(key) or {})
+            self._turn(key).end[env] = _end(own.terminations[key], own.truncations[key])
+            self._show_agent(key, env, own.observe(key), own.infos.get(key) or {})
+        if self._global_state:
+            self._show_global_state(self._global_state, env, own.agents)
+
+    def _show_global_state(self, state: GlobalState, env: int, shown: Collection[Any]) -> None:
+        own = self._envs[env]
+        for key in own.agents if state.joins_observations else ():
+            if key not in shown:
+                self._show(self._turn(key), env, own.observe(key), own.infos.get(key) or {})
+        state.show(own, env, own.agents, to=shown)
 
 
-class SimultaneousEnvs(_MultiAgentEnvs):
+class SimultaneousEnvs(MultiAgentEnvs):
     """Those agents act that were given an observation and have not ended."""
+
+    def __init__(self, envs: list[Any], *others: Any) -> None:
+        super().__init__(envs, *others)
+        self._in_play: list[set[Any]] = [set() for _ in envs]  # seen, and not ended
+        # PettingZoo's `agents` are those in play. RLlib's may be anything.
+        self._is_pettingzoo = callable(getattr(envs[0], "observation_space", None))
+
+    def get_state(self, env: int) -> Any:
+        state = super().get_state(env)
+        return state and state | {"in_play": [key in self._in_play[env] for key in self._own_turns]}
+
+    def set_state(self, env: int, state: Any) -> None:
+        super().set_state(env, state)
+        self._in_play[env] = {key for key, playing in zip(self._own_turns, state["in_play"]) if playing}
 
     def _reset(self, env: int, seed: int) -> None:
         observations, infos = unpack(self._envs[env].reset(seed=seed), "observations, infos")
-        self._meet_agents(self._envs[env], list(observations), infos)
-        self._take_in(env, observations, {}, {}, infos)
+        self._begin(env, observations, infos or {})
+        self._in_play[env].clear()
+        if not self._take_in(env, observations, {}, {}, infos or {}):
+            raise InputError("The env's reset gave no agent an observation. Give one to each agent that acts first.")
 
     def _step(self, env: int, actions: Mapping[Agent, Tree]) -> None:
-        chosen = {key: self._action(key, env, actions) for key in self._keys if self.turns[str(key)].due[env]}
-        names = "observations, rewards, terminations, truncations, infos"
-        observations, rewards, terminations, truncations, infos = unpack(self._envs[env].step(chosen), names)
+        chosen = {key: self._action(key, env, actions) for key, turn in self._own_turns.items() if turn.due[env]}
         self._clear(env)
-        for key, reward in rewards.items():
-            self._turn(key).reward[env] = reward
-        self._take_in(env, observations, terminations, truncations, infos)
+        for _ in range(_MOST_IDLE_STEPS):  # like `step(None)`, a step in which nobody acts is not counted
+            names = "observations, rewards, terminations, truncations, infos"
+            observations, rewards, terminations, truncations, infos = unpack(self._envs[env].step(chosen), names)
+            self._pay(env, rewards)
+            if self._take_in(env, observations, terminations, truncations, infos) or not self._in_play[env]:
+                return
+            chosen = {}
+        raise InputError(f"The env asked no agent to act in {_MOST_IDLE_STEPS:,} steps. End the episode with __all__.")
 
-    def _take_in(self, env: int, observations: dict, terminations: dict, truncations: dict, infos: dict) -> None:
+    def _take_in(self, env: int, observations: dict, terminations: dict, truncations: dict, infos: dict) -> bool:
+        """Returns whether any agent is due."""
+        own, in_play, anyone_due = self._envs[env], self._in_play[env], False
         everyone = _end(terminations.get(_ALL), truncations.get(_ALL))
-        for key, turn in zip(self._keys, self.turns.values()):
-            turn.end[env] = _end(terminations.get(key), truncations.get(key)) or everyone
-            turn.info[env] = infos.get(key) or {}
-        for key, observation in observations.items():
-            turn = self._turn(key)
-            turn.due[env] = not turn.end[env]
-            self._show(turn, env, observation, turn.info[env])
+        listed = getattr(own, "agents", None) if self._is_pettingzoo else None
+        common = infos.get(_COMMON)
+        for key in observations.keys() - self._own_turns.keys():
+            self._turn(key)
+        present = []
+        for key, turn in self._own_turns.items():
+            end = _end(terminations.get(key), truncations.get(key)) or everyone
+            if not end and listed is not None and key not in listed:
+                end = TERMINATED
+            if key not in in_play and (end or key not in observations):
+                continue  # it has yet to join, or left earlier
+            turn.info[env] = info = {**common, **(infos.get(key) or {})} if common else infos.get(key) or {}
+            if end:
+                turn.end[env] = end
+                in_play.remove(key)
+            elif key in observations:
+                turn.due[env] = anyone_due = True
+                in_play.add(key)
+            if key in observations:
+                self._show_agent(key, env, observations[key], info)
+                present.append(key)
+        if self._global_state:
+            self._global_state.show(own, env, present, to=present)
+        return anyone_due
 
 
 def has_several_agents(env: Any) -> bool:
@@ -108,8 +208,11 @@ def _end(terminated: Any, truncated: Any) -> int:
     return TERMINATED if terminated else TRUNCATED if truncated else ONGOING
 
 
-def _listed_agents(own: Any) -> list[Any]:
-    return list(getattr(own, "observation_spaces", None) or sorted(getattr(own, "_agent_ids", None) or (), key=str))
+def _announced_agents(own: Any) -> list[Any]:
+    for name in ("possible_agents", "observation_spaces", "_agent_ids", "agents"):
+        if keys := getattr(own, name, None):
+            return sorted(keys, key=str) if isinstance(keys, set | frozenset) else list(keys)
+    return []
 
 
 def _space(own: Any, kind: str, key: Any) -> Any:
@@ -118,6 +221,9 @@ def _space(own: Any, kind: str, key: Any) -> Any:
     if callable(space):
         return space(key)
     if by_agent := getattr(own, f"{kind}_spaces", None):
-        return by_agent[key]
-    inner = getattr(space, "spaces", None)
-    return inner[key] if isinstance(inner, Mapping) and key in inner else space
+        space = by_agent.get(key)
+    elif isinstance(inner := getattr(space, "spaces", None), Mapping) and key in inner:
+        space = inner[key]
+    if space is None:
+        raise SettingError("env", f"has no {kind} space for {key}. Give it one in {kind}_spaces.")
+    return space

@@ -8,7 +8,7 @@ from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import user_traceback
 from steadyrl.core.streams import derive_seed
 from steadyrl.envs.env_list import EnvList
-from steadyrl.envs.multi import SimultaneousEnvs, TurnBasedEnvs, has_several_agents
+from steadyrl.envs.multi import MultiAgentEnvs, SimultaneousEnvs, TurnBasedEnvs, has_several_agents
 from steadyrl.envs.randomness import GlobalGenerators
 from steadyrl.envs.single import SingleAgentEnvs
 from steadyrl.envs.source import EnvSource
@@ -31,6 +31,10 @@ def open_envs(source: EnvSource, numbers: range, seed: int, *, isolate_all: bool
         if len(set(map(id, envs))) < len(envs):
             raise SettingError("env", "returns the same object each time. Make it build a new env on every call.")
         adapter = _adapter_for(envs[0])(envs, numbers.start, generators, source.config)
+        if isinstance(adapter, MultiAgentEnvs):
+            adapter.with_global_state = source.global_state
+        elif source.global_state:
+            raise SettingError("central_critic", "needs an env with several agents. For one, use model.critic_keys.")
         on_failure.pop_all()
     return adapter
 

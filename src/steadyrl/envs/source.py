@@ -37,6 +37,7 @@ class EnvSource:
     time_limit: int | None = None  # the registered one, which the collector applies in place of a wrapper
     frame_stack: int = 1  # the default
     named: str | Reference = ""  # as the config has it
+    global_state: bool = False  # add it to the observations, for a centralised critic
 
     @classmethod
     def find(cls, env: str | Callable[..., Any], config: Mapping[str, Any], folder: Path) -> "EnvSource":

@@ -1,7 +1,7 @@
 """Plays episodes with fixed seeds in envs of their own, so that training never feels it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,10 +9,12 @@ import numpy as np
 from pydantic import Field
 
 from steadyrl.collect.backend import Backend
+from steadyrl.collect.lineups import Lineup
+from steadyrl.collect.players import Role
 from steadyrl.collect.stage import StageSpec
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import Damaged, SettingError, suggestion
-from steadyrl.core.experience import Collection, Order
+from steadyrl.core.experience import Collection, Episode, Order
 from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
@@ -23,6 +25,7 @@ from steadyrl.runs.state import load_state, save_state
 from steadyrl.workers import Pool
 
 _TICKS_AN_ORDER = 512
+OPPONENT, _SCORED = "(opponent)", "scored"  # the first starts the names of the opponent's players
 
 
 class EvaluationSettings(Settings):
@@ -34,8 +37,30 @@ class EvaluationSettings(Settings):
     sample: bool = Field(False, description="Sample actions as in training, instead of taking the best.")
     seed: int = Field(0, ge=0, description="The same seed gives the same episodes, in every run.")
     max_episode_steps: int = Field(100_000, ge=1, description="For envs whose episodes have no limit otherwise.")
+    opponent: str | None = Field(None, description="Plays the other seats: random, a player, RUN or RUN@CHECKPOINT.")
+    policy: str | None = Field(None, description="The policy that meets the opponent; null is each in turn.")
     best_by: str = Field("return_mean", description="The evaluation's metric by which the best policy is kept.")
     best_mode: Literal["max", "min"] = Field("max", description="Whether more or less of it is better.")
+    video: bool = Field(False, description="Film each evaluation, into the run's videos/.")
+    video_episodes: int = Field(1, ge=1, le=1000, description="How many of its episodes a video shows.")
+    video_steps: int = Field(5000, ge=1, description="A filmed episode is cut after so many steps.")
+
+    def located(self, players: Container[str], folder: Path) -> "EvaluationSettings":
+        """An opponent that is no player is a run, whose path starts from `folder`."""
+        if self.opponent is None or self.opponent in players:
+            return self
+        return self.model_copy(update={"opponent": str(folder.absolute() / Path(self.opponent).expanduser())})
+
+
+@dataclass(frozen=True)
+class Match:
+    """Who plays in an evaluation. `weights` and `live` are those of the players that were loaded for it."""
+
+    roles: dict[str, Role]
+    lineups: list[Lineup]
+    weights: dict[str, Tree] = field(default_factory=dict)
+    live: dict[str, Mapping[str, float]] = field(default_factory=dict)
+    copies: dict[str, str] = field(default_factory=dict)  # players that take the weights of one of the run's policies
 
 
 class Evaluator:
@@ -48,6 +73,7 @@ class Evaluator:
             max_episode_steps=training.max_episode_steps or settings.max_episode_steps,
             first_number=training.num_envs,
             episodes=settings.episodes,
+            policy_map=None if settings.opponent else training.policy_map,
         )
         self.backend = Backend(pool, self._spec, workers)
         self.agents = self.backend.facts().agents
@@ -55,16 +81,19 @@ class Evaluator:
 
     def check(self, trained: Mapping[Agent, Spaces]) -> None:
         for agent, spaces in self.agents.items():
-            if not _fits(spaces, trained.get(agent)):
+            if not fits(spaces, trained.get(agent)):
                 problem = f"gives {agent} other spaces than those it was trained on. Keep their shapes the same."
                 raise SettingError("evaluation.env_config", problem)
 
-    def score(
-        self,
-        weights: dict[str, Tree],
-        live: Mapping[str, Mapping[str, float]],
-        lineups: list[dict[Agent, str]],
-    ) -> dict[str, Any]:
+    def seat(self, match: Match) -> None:
+        self.match = match
+        self.backend.cast(match.roles)
+
+    def score(self, weights: dict[str, Tree], live: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
+        """Takes the weights and acting settings of the run's own policies."""
+        match, lineups, policies = self.match, self.match.lineups, list(weights)
+        weights = weights | match.weights | {copy: weights[name] for copy, name in match.copies.items()}
+        live = {**live, **match.live, **{copy: live[name] for copy, name in match.copies.items()}}
         if self._used:
             self.backend.restart(0)
         self._used, width, episodes = True, self._spec.num_envs, self._spec.episodes or 0
@@ -74,10 +103,8 @@ class Evaluator:
             steps = range(start, start := start + width * _TICKS_AN_ORDER)
             self.backend.submit(Order(steps, weights, rows, lineups, {}))
             played += self.backend.take().episodes
-        tally = Tally(episodes)
-        tally.add(sorted(played, key=lambda episode: (episode.number, episode.env)))
-        players = dict.fromkeys(player for lineup in lineups for player in lineup.values())
-        return {"episodes": episodes, **tally.measure(), "policies": {name: tally.measure(name) for name in players}}
+        played.sort(key=lambda episode: (episode.number, episode.env))
+        return _scores(played, lineups, policies)
 
 
 class Evaluation(Hook):
@@ -96,9 +123,11 @@ class Evaluation(Hook):
         policies = self._policies(run)
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
         live = {name: policy["live"] for name, policy in policies["policies"].items()}
-        self._latest = {"steps": run.steps, **self._evaluator.score(weights, live, [run.lineup])}
+        self._latest = {"steps": run.steps, **self._evaluator.score(weights, live)}
         is_best = self._keep_if_best(run, dotted(self._latest), policies)
         message = f"Evaluation: return {self._latest['return_mean']:.5g} over {self._settings.episodes} episodes."
+        if (won := self._latest.get("win_rate")) is not None:
+            message += f" Won {won:.1%} and lost {self._latest['loss_rate']:.1%}."
         run.emit("evaluation", message, evaluation=self._latest, best=is_best)
 
     def on_measure(self, run: Run, row: Row) -> None:
@@ -133,7 +162,20 @@ class Evaluation(Hook):
         return best["score"] if best and comparable else -np.inf
 
 
-def _fits(spaces: Spaces, trained: Spaces | None) -> bool:
+def _scores(played: list[Episode], lineups: list[Lineup], policies: list[str]) -> dict[str, Any]:
+    """Against an opponent, the figures at the top are those of the side that is scored."""
+    tally, by_side = Tally(len(played)), Tally(len(played))
+    tally.add(played)
+    for episode in played:
+        sides = {agent: OPPONENT if it.startswith(OPPONENT) else _SCORED for agent, it in episode.players.items()}
+        by_side.add([episode._replace(players=sides)])
+    scores: dict[str, Any] = {"episodes": len(played), **by_side.measure(_SCORED), "policies": {}}
+    for name in dict.fromkeys(it for lineup in lineups for it in lineup.values() if not it.startswith(OPPONENT)):
+        scores.setdefault("policies" if name in policies else "scripted", {})[name] = tally.measure(name)
+    return scores
+
+
+def fits(spaces: Spaces, trained: Spaces | None) -> bool:
     """The bounds of observations may differ: no network depends on them."""
     if trained is None or (spaces.action, spaces.masked) != (trained.action, trained.masked):
         return False

@@ -12,7 +12,7 @@ from steadyrl.core.tree import dotted
 from steadyrl.loop import Hook, Run
 
 _PLAIN = ("steps", "minutes", "episodes", "return_mean", "return_std", "return_min", "return_max", "length_mean")
-_SECTIONS = ("custom", "evaluation", "policies", "time")
+_SECTIONS = ("custom", "evaluation", "policies", "scripted", "self_play", "time")
 _BELOW = ".below"
 
 

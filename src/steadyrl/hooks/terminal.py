@@ -18,7 +18,7 @@ from steadyrl.loop import Event, Hook, Row, Run
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 48
 _SECONDS_BETWEEN_VIEWS, _SECONDS_BETWEEN_LINES = 0.1, 2.0
-_HEALTH = ("entropy", "kl", "explained_variance", "q_mean", "td_error", "temperature", "epsilon")
+_HEALTH = ("win_rate", "entropy", "kl", "explained_variance", "q_mean", "td_error", "temperature", "epsilon")
 
 
 class Terminal(Hook):
@@ -127,7 +127,8 @@ class Terminal(Hook):
 
 
 def _custom(row: Row) -> list[str]:
-    return [f"{name} {_number(value)}" for name, value in list(row["custom"].items())[:4]]
+    rating = [("rating", row["self_play"]["rating"])] if "self_play" in row else []
+    return [f"{name} {_number(value)}" for name, value in [*rating, *row["custom"].items()][:4]]
 
 
 def _number(value: float | None) -> str:

@@ -5,15 +5,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from steadyrl.collect.backend import PRELOAD
-from steadyrl.collect.players import Role
 from steadyrl.collect.stage import StageSpec
-from steadyrl.core.envs import Agent
 from steadyrl.core.errors import RunError, SteadyError
 from steadyrl.core.experience import Collection
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.filming import FilmedSource
 from steadyrl.envs.source import EnvSource
-from steadyrl.hooks.evaluation import EvaluationSettings, Evaluator
+from steadyrl.hooks.evaluation import EvaluationSettings, Evaluator, Match
 from steadyrl.loop import Hook, Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.videos import ffmpeg
@@ -32,20 +30,13 @@ class Camera:
         with open_pool("process", preload=PRELOAD) as pool:
             self._evaluator(pool, None)
 
-    def film(
-        self,
-        path: Path,
-        roles: Mapping[str, Role],
-        weights: dict[str, Tree],
-        live: Mapping[str, Mapping[str, float]],
-        lineup: dict[Agent, str],
-    ) -> None:
+    def film(self, path: Path, match: Match, weights: dict[str, Tree], live: Mapping[str, Mapping[str, float]]) -> None:
         ffmpeg()
         earlier = path.stat().st_mtime_ns if path.exists() else None
         with open_pool("process", preload=PRELOAD) as pool:
             evaluator = self._evaluator(pool, path.absolute())
-            evaluator.backend.cast(roles)
-            evaluator.score(weights, live, [lineup])
+            evaluator.seat(match)
+            evaluator.score(weights, live)
         if not path.is_file() or path.stat().st_mtime_ns == earlier:
             raise RunError(f"{path} could not be written. Check that its folder is writable and has room.")
 
@@ -62,11 +53,11 @@ class Videos(Hook):
         self,
         training: StageSpec,
         settings: EvaluationSettings,
-        roles: Mapping[str, Role],
+        match: Match,
         folder: RunFolder,
         policies: Callable[[Run], State],
     ) -> None:
-        self._camera, self._every, self._roles = Camera(training, settings), settings.every, roles
+        self._camera, self._every, self._match = Camera(training, settings), settings.every, match
         self._folder, self._policies = folder, policies
 
     def on_phase(self, run: Run, collection: Collection) -> None:
@@ -76,7 +67,7 @@ class Videos(Hook):
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
         live = {name: policy["live"] for name, policy in self._policies(run)["policies"].items()}
         try:
-            self._camera.film(self._folder.path / file, self._roles, weights, live, run.lineup)
+            self._camera.film(self._folder.path / file, self._match, weights, live)
         except (SteadyError, OSError) as error:
             run.emit("video_failed", f"No video was made, and training goes on. {error}", warning=True)
         else:

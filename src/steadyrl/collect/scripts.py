@@ -1,0 +1,106 @@
+"""Players without a network: the user's functions, and one that acts at random."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from steadyrl.collect.players import Player
+from steadyrl.core.envs import Agent
+from steadyrl.core.errors import RunError, SettingError
+from steadyrl.core.references import Reference, parameters_of, user_traceback
+from steadyrl.core.spaces import MASK, Part, Spaces
+from steadyrl.core.streams import NoiseSpec
+from steadyrl.core.tree import Tree, section, under
+from steadyrl.nets.actions import is_bounded
+
+
+@dataclass(frozen=True)
+class ScriptRole:
+    spaces: Mapping[Agent, Spaces]
+    script: Reference | None  # None acts at random
+    learns: bool = False
+
+    def players(self, num_envs: int) -> dict[Agent, Player]:
+        return {
+            agent: ScriptedPlayer(spaces, self.script, agent) if self.script else RandomPlayer(spaces, num_envs)
+            for agent, spaces in self.spaces.items()
+        }
+
+
+class _PlayerWithoutWeights:
+    why_eager: str | None = None
+
+    def __init__(self, spaces: Spaces, tile: int, noise: NoiseSpec) -> None:
+        self._spaces, self.tile, self.noise = spaces, tile, noise
+        self._obs, self._action = spaces.blank_observations(tile), spaces.action.zeros(tile)
+        self._noise = {name: np.zeros((tile, *shape), np.float32) for name, (_, shape) in noise.items()}
+        self.inputs = under("obs", self._obs) | under("noise", self._noise)
+        self.outputs = under("env_action", self._action)
+
+    def load(self, weights: Tree) -> None:
+        pass
+
+
+class RandomPlayer(_PlayerWithoutWeights):
+    """Uniform over the legal actions, or within the bounds. A component without bounds is standard normal."""
+
+    def __init__(self, spaces: Spaces, num_envs: int) -> None:
+        noise: NoiseSpec = {"lots": ("uniform", (sum(spaces.choices),))}
+        for key, part in spaces.action.parts.items():
+            if part.kind == "box":
+                noise |= {f"uniform/{key}": ("uniform", part.shape), f"normal/{key}": ("normal", part.shape)}
+        super().__init__(spaces, num_envs, noise)
+
+    def run(self) -> None:
+        lots, start = np.where(self._obs.get(MASK, True), self._noise["lots"], -1), 0
+        for key, part in self._spaces.action.parts.items():
+            if part.kind == "box":
+                self._action[key][...] = _within(part, *(section(it, self._noise)[key] for it in ("uniform", "normal")))
+                continue
+            drawn = []
+            for count in part.choices:
+                drawn.append(lots[:, start : (start := start + count)].argmax(1))
+            self._action[key][...] = np.stack(drawn, 1).reshape(self._action[key].shape) + part.low
+
+
+class ScriptedPlayer(_PlayerWithoutWeights):
+    """Its tile is one row, so that the script is called only for an agent that is due."""
+
+    def __init__(self, spaces: Spaces, script: Reference, agent: Agent) -> None:
+        super().__init__(spaces, 1, {"seed": ("uniform", (2,))})
+        self._key, self._script, self._agent = script.key, script.load(), agent
+        self._asked = parameters_of(self._script).keys() & {"agent", "mask", "rng"}
+
+    def run(self) -> None:
+        obs = self._spaces.own_observation.unflatten(self._obs, 0)
+        offered = {"agent": self._agent, "mask": self._obs[MASK][0].astype(np.int8) if self._spaces.masked else None}
+        if self._spaces.masked and isinstance(obs, dict):
+            obs[MASK] = offered["mask"]
+        rng = {"rng": np.random.default_rng(self._noise["seed"][0].view(np.uint32))} if "rng" in self._asked else {}
+        try:
+            action = self._script(obs, **{name: it for name, it in offered.items() if name in self._asked}, **rng)
+        except Exception as error:
+            raise RunError(f"{self._key} failed as {self._agent}:\n{user_traceback(error)}") from None
+        self._write(action)
+
+    def _write(self, action: object) -> None:
+        chosen = []
+        for key, part in self._spaces.action.parts.items():
+            try:
+                value = self._action[key][0] = part.read(part.pick(action))
+                fits = ((part.low <= value) & (value <= part.high)).all()
+            except (LookupError, TypeError, ValueError):
+                fits = False
+            if not fits:
+                raise SettingError(self._key, f"gave {self._agent} {action!r}. Return one of {self._spaces.action}.")
+            chosen += (value - part.low).ravel().tolist() if part.choices else []
+        if self._spaces.masked and not self._obs[MASK][0, np.cumsum([0, *self._spaces.choices[:-1]]) + chosen].all():
+            raise SettingError(self._key, f"gave {self._agent} {action!r}, which is masked. Choose by its `mask`.")
+
+
+def _within(part: Part, uniform: np.ndarray, normal: np.ndarray) -> np.ndarray:
+    bounded, whole = is_bounded(part), part.dtype.kind != "f"
+    low, high = (np.where(bounded, bound, 0).astype(np.float64) for bound in (part.low, part.high))
+    value = np.where(bounded, low + uniform * (high - low + whole), normal)
+    return np.clip(np.floor(value) if whole else value, part.low, part.high)

@@ -1,0 +1,26 @@
+"""`central_critic`: the global state is one more observation key, which critics read and actors do not."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from steadyrl.config.policies import merged, unused_keys
+from steadyrl.core.errors import SettingError
+from steadyrl.core.spaces import GLOBAL_STATE, Spaces
+from steadyrl.nets.actor import Blueprint
+
+
+def with_central_critic(defaults: dict[str, Any], spaces: Spaces) -> dict[str, Any]:
+    separate = {"shared": False} if defaults.get("model", {}).get("shared") else {}
+    return merged(defaults, {"model": {"actor_keys": list(spaces.own_observation.parts), **separate}})
+
+
+def check_central_critic(blueprints: Iterable[Blueprint]) -> None:
+    in_use = False
+    for blueprint in blueprints:
+        if GLOBAL_STATE in (blueprint.model.actor_keys or [GLOBAL_STATE]):
+            raise SettingError("model.actor_keys", f"takes in {GLOBAL_STATE}, which only critics get. Leave it out.")
+        has_critic = hasattr(blueprint.model, "critic_keys") and "model.critic_keys" not in unused_keys(blueprint)
+        in_use |= has_critic and GLOBAL_STATE in (getattr(blueprint.model, "critic_keys", None) or [GLOBAL_STATE])
+    if not in_use:
+        remedy = "Use ppo or sac, without model.shared or a model.critic_keys that leaves it out; or remove it."
+        raise SettingError("central_critic", f"would have no effect, since no critic reads {GLOBAL_STATE}. {remedy}")

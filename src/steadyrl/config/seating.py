@@ -1,0 +1,164 @@
+"""Who may play which agent: `policy_map`, `scripted` and `teams`, once the env has shown its agents."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from steadyrl.collect.lineups import Lineup, ask_policy_map
+from steadyrl.collect.players import Role
+from steadyrl.collect.scripts import ScriptRole
+from steadyrl.config.schema import RunSettings
+from steadyrl.core.envs import Agent
+from steadyrl.core.errors import SettingError, suggestion
+from steadyrl.core.references import Reference
+from steadyrl.core.spaces import Spaces
+from steadyrl.hooks.limits import Limit
+
+RANDOM = "random"
+_SAMPLED_EPISODES = (*range(256), *(10**power + extra for power in range(3, 10) for extra in range(8)))
+
+
+@dataclass(frozen=True)
+class Players:
+    """What a config says of its players before there is an env."""
+
+    scripts: dict[str, Reference | None]  # None acts at random
+    function: Reference | None  # `policy_map`, if it is one
+
+    @classmethod
+    def read(cls, settings: RunSettings, folder: Path) -> "Players":
+        scripts: dict[str, Reference | None] = {} if RANDOM in settings.policies else {RANDOM: None}
+        for name, target in settings.scripted.items():
+            if name in settings.policies:
+                raise SettingError(f"scripted.{name}", "has the name of a policy. Rename one of them.")
+            scripts[name] = _function(f"scripted.{name}", target, folder)
+        mapped = isinstance(settings.policy_map, dict)
+        if settings.self_play and not mapped:
+            raise SettingError("self_play", "seats the players itself, so policy_map cannot be a function. Remove one.")
+        return cls(scripts, None if mapped else _function("policy_map", settings.policy_map, folder))
+
+    def check_limits(self, settings: RunSettings, limits: Iterable[Limit]) -> None:
+        for limit in limits:
+            if limit.metric.startswith("self_play.") and not settings.self_play:
+                raise SettingError(limit.key, "can never be reached, since self_play is off. Set self_play: true.")
+
+    def resolved(self) -> dict[str, object]:
+        """For the run's config."""
+        scripted = {name: script for name, script in self.scripts.items() if script}
+        return {"scripted": scripted} | ({"policy_map": self.function} if self.function else {})
+
+
+@dataclass(frozen=True)
+class Seating:
+    players: Players
+    spaces: Mapping[Agent, Spaces]
+    lineups: list[Lineup]  # a mapping's one, or those that a function gave for a sample of episodes
+    teams: list[list[Agent]]
+
+    @classmethod
+    def of(
+        cls, settings: RunSettings, players: Players, policies: Collection[str], spaces: Mapping[Agent, Spaces]
+    ) -> "Seating":
+        agents = list(spaces)
+        if players.function:
+            lineups = _sampled_lineups(players.function, agents, [*policies, *players.scripts])
+        else:
+            lineups = [_mapped_lineup(settings.policy_map, list(policies), agents)]  # type: ignore[arg-type]
+        teams = _named_teams(settings.teams, agents) if settings.teams else _default_teams(lineups[0])
+        seating = cls(players, spaces, lineups, teams)
+        for name in policies:
+            seating.spaces_of(name)
+        return seating
+
+    def spaces_of(self, policy: str) -> Spaces:
+        agents = self._seen_agents(policy)
+        if not agents:
+            raise SettingError(f"policies.{policy}", "plays no agent. Give it one in policy_map, or remove it.")
+        for other in agents:
+            if self.spaces[other] != self.spaces[agents[0]]:
+                problem = f"has {agents[0]} and {other} share the policy {policy}, but their spaces differ."
+                remedy = f"Give each a policy: policy_map: {{{agents[0]}: a, {other}: b}}."
+                raise SettingError("policy_map", f"{problem} {remedy}")
+        return self.spaces[agents[0]]
+
+    def agents_of(self, player: str) -> list[Agent]:
+        """A function may, in some later episode, give a player any agent that it is able to play."""
+        if not self.players.function:
+            return self._seen_agents(player)
+        fitting = None if player in self.players.scripts else self.spaces_of(player)
+        return [agent for agent, spaces in self.spaces.items() if fitting in (None, spaces)]
+
+    def most_seats(self, policy: str) -> int:
+        return max(list(lineup.values()).count(policy) for lineup in self.lineups)
+
+    def script_roles(self) -> dict[str, Role]:
+        agents = {name: self.agents_of(name) for name in self.players.scripts}
+        return {name: self.script_role(self.players.scripts[name], own) for name, own in agents.items() if own}
+
+    def script_role(self, script: Reference | None, agents: Iterable[Agent]) -> Role:
+        return ScriptRole({agent: self.spaces[agent] for agent in agents}, script)
+
+    def _seen_agents(self, player: str) -> list[Agent]:
+        return [agent for agent in self.spaces if any(lineup[agent] == player for lineup in self.lineups)]
+
+
+def _function(key: str, target: object, folder: Path) -> Reference:
+    reference = Reference.find(key, target, folder)  # type: ignore[arg-type]
+    if not callable(reference.load()):
+        raise SettingError(key, f"is {target}, which is no function. Name one, as file.py:function.")
+    return reference
+
+
+def _mapped_lineup(policy_map: Mapping[str, str], policies: list[str], agents: list[Agent]) -> Lineup:
+    """Without a map, one policy plays everyone, or each plays the agent whose name it has."""
+    patterns = policy_map or ({"*": policies[0]} if len(policies) == 1 else {name: name for name in policies})
+    for pattern in policy_map:
+        _matching(f"policy_map.{pattern}", pattern, agents)
+    lineup = {}
+    for agent in agents:
+        matches = [agent] if agent in patterns else [it for it in patterns if fnmatchcase(agent, it)]
+        if not matches:
+            raise SettingError("policy_map", f"gives {agent} no policy. Map each agent: {', '.join(agents)}.")
+        lineup[agent] = patterns[matches[0]]
+    return lineup
+
+
+def _sampled_lineups(function: Reference, agents: list[Agent], names: list[str]) -> list[Lineup]:
+    lineups = [ask_policy_map(function, agents, episode) for episode in _SAMPLED_EPISODES]
+    for episode, lineup in reversed(list(zip(_SAMPLED_EPISODES, lineups))):
+        if ask_policy_map(function, agents, episode) != lineup:
+            problem = f"gave two answers for episode {episode}, so the run could not be repeated."
+            raise SettingError("policy_map", f"{problem} Draw from random.Random(episode), and keep no state.")
+        for agent, name in lineup.items():
+            if name not in names:
+                hint = suggestion(name, names) or " Add it to one of them."
+                raise SettingError("policy_map", f"gives {agent} {name!r}, which is not in policies or scripted.{hint}")
+    return list({tuple(lineup.values()): lineup for lineup in lineups}.values())
+
+
+def _named_teams(patterns: Iterable[str | Iterable[str]], agents: list[Agent]) -> list[list[Agent]]:
+    teams = []
+    for own in patterns:
+        matched = {
+            it for pattern in ([own] if isinstance(own, str) else own) for it in _matching("teams", pattern, agents)
+        }
+        teams.append([agent for agent in agents if agent in matched])
+    for agent in agents:
+        if (count := sum(agent in team for team in teams)) != 1:
+            raise SettingError("teams", f"puts {agent} in {count} teams. Put each agent in one: {', '.join(agents)}.")
+    return teams
+
+
+def _default_teams(lineup: Lineup) -> list[list[Agent]]:
+    """The agents of each player; or, if one plays them all, each agent on its own."""
+    players = dict.fromkeys(lineup.values())
+    if len(players) == 1:
+        return [[agent] for agent in lineup]
+    return [[agent for agent in lineup if lineup[agent] == player] for player in players]
+
+
+def _matching(key: str, pattern: str, agents: list[Agent]) -> list[Agent]:
+    if found := [agent for agent in agents if agent == pattern or fnmatchcase(agent, pattern)]:
+        return found
+    raise SettingError(key, f"has {pattern}, which matches no agent. The agents are: {', '.join(agents)}.")

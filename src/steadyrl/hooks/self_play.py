@@ -1,0 +1,151 @@
+"""Self-play: the policies meet their latest selves and a pool of their past ones, in every seat.
+
+The pool lives here. Workers know only two benches of past players, however large it is. New episodes are seated
+against one bench; the other gets a new snapshot once its last episode has ended, and then they change places. So an
+opponent never changes in mid-game, and acting, compiling and bookmarks cost what two opponents cost.
+"""
+
+from collections.abc import Collection as Names
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+from pydantic import Field
+
+from steadyrl.collect.lineups import Lineup
+from steadyrl.collect.players import NetworkRole, Role
+from steadyrl.core.envs import Agent
+from steadyrl.core.errors import SettingError
+from steadyrl.core.experience import Collection, Episode, Order
+from steadyrl.core.settings import Settings
+from steadyrl.core.streams import derive_seed
+from steadyrl.core.tally import OUTCOMES, Tally, outcomes
+from steadyrl.core.tree import State, Tree
+from steadyrl.loop import Hook, Row, Run
+
+_BENCHES = 0, 1
+_ELO_STEP, _ELO_SCALE = 8.0, 400.0
+_SCORES = dict(zip(OUTCOMES, (1.0, 0.5, 0.0)))
+_PRESENT, _PAST = "present", "past"
+
+
+class SelfPlaySettings(Settings):
+    """Whom the policies train against."""
+
+    latest: float = Field(0.5, ge=0, le=1, description="The share of episodes against the latest self; to 2 decimals.")
+    pool: int = Field(10, ge=1, le=1000, description="How many of the latest snapshots the other episodes draw from.")
+    every: int = Field(10_000, ge=1, description="Steps between snapshots.")
+
+
+@dataclass
+class _Snapshot:
+    steps: int
+    rating: float  # of the present policies when it was taken
+    weights: dict[str, Tree] = field(repr=False)
+
+
+def past_roles(roles: Mapping[str, Role], home: Lineup, teams: list[list[Agent]]) -> dict[str, Role]:
+    """The players on the benches. Refuses a lineup in which policies have nobody to meet."""
+    policies = {name: role for name, role in roles.items() if isinstance(role, NetworkRole)}
+    _learning_teams(home, teams, policies)
+    return {past: replace(role, learns=False) for name, role in policies.items() for past in _past_players(name)}
+
+
+class SelfPlay(Hook):
+    def __init__(self, settings: SelfPlaySettings, run: Run, teams: list[list[Agent]], seed: int) -> None:
+        self._settings, self._seed = settings, seed
+        self._teams = {"+".join(team): team for team in teams}
+        self._lineups = [_lineups(run.lineup, teams, run.learners, settings.latest, bench) for bench in _BENCHES]
+        self._bench_of = {past: bench for name in run.learners for bench, past in enumerate(_past_players(name))}
+        self._pool: list[_Snapshot] = []
+        self._benches: list[_Snapshot] = []
+        self._open = 0  # the bench that new episodes meet
+        self._closed_at = 0  # the step from which the other has had no new episode
+        self._moved_on: set[int] = set()  # the envs that have ended an episode since
+        self._rating = 0.0
+        self._against_past, self._by_team = Tally(run.pace.episode_window), Tally(run.pace.episode_window)
+
+    def on_order(self, run: Run, order: Order) -> None:
+        if not self._pool:
+            self._take_snapshot(run)
+            self._benches = self._pool * len(_BENCHES)
+        if self._moved_on.issuperset(range(run.pace.num_envs)):
+            self._open, self._closed_at, self._moved_on = 1 - self._open, order.steps.start, set()
+            draw = derive_seed(self._seed, "opponent", order.steps.start)
+            self._benches[self._open] = self._pool[draw % len(self._pool)]
+        order.lineups = self._lineups[self._open]
+        for name in run.learners:
+            for past, snapshot in zip(_past_players(name), self._benches):
+                order.weights[past], order.live[past] = snapshot.weights[name], order.live[name]
+
+    def on_phase(self, run: Run, collection: Collection) -> None:
+        self._moved_on |= {episode.env for episode in collection.episodes if episode.step >= self._closed_at}
+        for episode in collection.episodes:
+            self._score(episode)
+        team_of = {agent: name for name, team in self._teams.items() for agent in team}
+        self._by_team.add(episode._replace(players=team_of) for episode in collection.episodes)
+        if run.reached(self._settings.every):
+            self._take_snapshot(run)
+
+    def on_measure(self, run: Run, row: Row) -> None:
+        """Limits read these too, so rates wait for a full window."""
+        against_past = self._against_past.measure(_PRESENT, full_only=True)
+        row["self_play"] = {
+            "rating": self._rating if self._settings.latest < 1 else None,
+            **{f"{outcome}_rate": against_past.get(f"{outcome}_rate") for outcome in OUTCOMES},
+            "seat_win_rates": {it: self._by_team.measure(it, full_only=True).get("win_rate") for it in self._teams},
+            "snapshots": len(self._pool),
+        }
+
+    def state(self) -> State:
+        return {
+            "pool": [vars(snapshot) for snapshot in self._pool],
+            "benches": [vars(snapshot) for snapshot in self._benches],
+            "open": self._open,
+            "closed_at": self._closed_at,
+            "moved_on": sorted(self._moved_on),
+            "rating": self._rating,
+            "tallies": [self._against_past.state(), self._by_team.state()],
+        }
+
+    def restore(self, state: State) -> None:
+        self._pool = [_Snapshot(**it) for it in state["pool"][-self._settings.pool :]]
+        self._benches = [_Snapshot(**it) for it in state["benches"]]
+        self._open, self._closed_at, self._moved_on = state["open"], state["closed_at"], set(state["moved_on"])
+        self._rating = state["rating"]
+        for tally, own in zip((self._against_past, self._by_team), state["tallies"]):
+            tally.restore(own)
+
+    def _take_snapshot(self, run: Run) -> None:
+        weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
+        self._pool = [*self._pool, _Snapshot(run.steps, self._rating, weights)][-self._settings.pool :]
+
+    def _score(self, episode: Episode) -> None:
+        """Elo's update, against a snapshot whose own rating stays fixed."""
+        sides = {agent: _PAST if name in self._bench_of else _PRESENT for agent, name in episode.players.items()}
+        match = episode._replace(players=sides)
+        if outcome := outcomes(match).get(_PRESENT):
+            bench = next(self._bench_of[name] for name in episode.players.values() if name in self._bench_of)
+            expected = 1 / (1 + 10 ** ((self._benches[bench].rating - self._rating) / _ELO_SCALE))
+            self._rating += _ELO_STEP * (_SCORES[outcome] - expected)
+            self._against_past.add([match])
+
+
+def _learning_teams(home: Lineup, teams: Iterable[list[Agent]], policies: Names[str]) -> list[list[Agent]]:
+    found = [team for team in teams if any(home[agent] in policies for agent in team)]
+    if len(found) < 2:
+        raise SettingError("self_play", "needs two or more agents, or teams, that are played by policies. Remove it.")
+    return found
+
+
+def _lineups(home: Lineup, teams: list[list[Agent]], policies: Names[str], latest: float, bench: int) -> list[Lineup]:
+    """Each episode draws one, so each is listed as often as its share asks."""
+    past = {agent: _past_players(name)[bench] if name in policies else name for agent, name in home.items()}
+    against_past = [past | {agent: home[agent] for agent in team} for team in _learning_teams(home, teams, policies)]
+    share = Fraction(latest).limit_denominator(100)
+    return [home] * (share.numerator * len(against_past)) + against_past * (share.denominator - share.numerator)
+
+
+def _past_players(policy: str) -> list[str]:
+    """One for each bench."""
+    return [f"{policy} (past {bench})" for bench in _BENCHES]

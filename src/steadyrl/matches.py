@@ -1,0 +1,100 @@
+"""Sets up an evaluation against `evaluation.opponent`: a script, another policy, a checkpoint or another run."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from steadyrl.collect.lineups import Lineup
+from steadyrl.collect.players import NetworkRole, Role
+from steadyrl.config.seating import Seating
+from steadyrl.core.envs import Agent
+from steadyrl.core.errors import InputError, SettingError, suggestion
+from steadyrl.core.tree import State
+from steadyrl.hooks.evaluation import OPPONENT, EvaluationSettings, Match, fits
+from steadyrl.nets.weights import Weights
+from steadyrl.saved_policies import read_policies_state, read_policy
+
+_KEY = "evaluation.opponent"
+
+
+@dataclass(frozen=True)
+class Matchmaker:
+    settings: EvaluationSettings
+    seating: Seating
+    policies: Collection[str]
+    compiled: bool
+    code: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what a saved opponent cannot import
+
+    def match(self, roles: Mapping[str, Role]) -> Match:
+        """`roles` are those of the run's own players."""
+        opponent, policy = self.settings.opponent, self.settings.policy
+        if opponent is None:
+            if policy is not None:
+                raise SettingError("evaluation.policy", f"would have no effect without {_KEY}. Set that too.")
+            return Match(dict(roles), self.seating.lineups)
+        sides = self._sides()
+        agents = [agent for agent in self.seating.spaces if any(agent not in side for side in sides)]
+        against = self._opponent(opponent, agents, roles)
+        lineups = [
+            {agent: side.get(agent) or against.lineups[0][agent] for agent in self.seating.spaces} for side in sides
+        ]
+        return Match({**roles, **against.roles}, lineups, against.weights, against.live, against.copies)
+
+    def _sides(self) -> list[Lineup]:
+        """Each team that is to be scored, with the players that it has in training."""
+        wanted = [name for name in self.policies if name != self.settings.opponent] or list(self.policies)
+        if (policy := self.settings.policy) is not None:
+            if policy not in self.policies:
+                raise SettingError("evaluation.policy", f"is {policy!r}. Name one of: {', '.join(self.policies)}.")
+            wanted = [policy]
+        if len(self.seating.teams) < 2:
+            raise SettingError(_KEY, "needs an env with two or more agents, or teams. Remove it.")
+        sides = [{agent: home[agent] for agent in team} for home in self.seating.lineups for team in self.seating.teams]
+        distinct = {tuple(side.items()): side for side in sides}.values()
+        return [side for side in distinct if any(name in wanted for name in side.values())]
+
+    def _opponent(self, opponent: str, agents: list[Agent], roles: Mapping[str, Role]) -> Match:
+        lineup, scripts = dict.fromkeys(agents, OPPONENT), self.seating.players.scripts
+        if opponent in scripts:
+            return Match({OPPONENT: self.seating.script_role(scripts[opponent], agents)}, [lineup])
+        if isinstance(own := roles.get(opponent), NetworkRole):
+            return Match({OPPONENT: self._role(own, agents)}, [lineup], copies={OPPONENT: opponent})
+        return self._saved_opponent(self._read(opponent), agents)
+
+    def _read(self, opponent: str) -> State:
+        run, checkpoint = (opponent, "last") if Path(opponent).is_dir() else _split(opponent)
+        if not Path(run).is_dir():
+            names = [*self.seating.players.scripts, *self.policies]
+            hint = suggestion(Path(run).name, names) or f" Use {', '.join(names)}, or a run's folder."
+            raise SettingError(_KEY, f"is {Path(run).name!r}, but there is no such player, and no folder {run}.{hint}")
+        try:
+            return read_policies_state(run, checkpoint)
+        except InputError as error:
+            raise SettingError(_KEY, f"cannot be loaded. {error}") from None
+
+    def _saved_opponent(self, state: State, agents: list[Agent]) -> Match:
+        """Each agent goes to the policy that played it in that run, or else to its only one."""
+        names = list(state["policies"])
+        chosen = {agent: names[0] if len(names) == 1 else state["lineup"].get(agent) for agent in agents}
+        match = Match({}, [{agent: f"{OPPONENT} {name}" for agent, name in chosen.items()}])
+        for name in dict.fromkeys(chosen.values()):
+            own = [agent for agent in agents if chosen[agent] == name]
+            if name not in names:
+                raise SettingError(_KEY, f"has no policy for {own[0]}. Choose a run that trained one.")
+            saved, player = read_policy(state, name, self.code), f"{OPPONENT} {name}"
+            match.roles[player] = self._role(NetworkRole(own, saved.blueprint, list(saved.live), self.compiled), own)
+            match.weights[player], match.live[player] = Weights(saved.actor().algorithm).snapshot(), saved.live
+        return match
+
+    def _role(self, role: NetworkRole, agents: list[Agent]) -> NetworkRole:
+        for agent in agents:
+            if not fits(self.seating.spaces[agent], role.blueprint.spaces):
+                raise SettingError(_KEY, f"cannot play {agent}: it was trained on other spaces. Choose another.")
+        greedy = not self.settings.sample
+        return NetworkRole(agents, role.blueprint, role.live_names, self.compiled, learns=False, greedy=greedy)
+
+
+def _split(opponent: str) -> tuple[str, str]:
+    run, at, checkpoint = opponent.rpartition("@")
+    return (run, checkpoint) if at and "/" not in checkpoint else (opponent, "last")
