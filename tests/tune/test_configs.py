@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+import gymnasium
 import pytest
 from processes import loopback_ray_environment, wait_until
 
@@ -116,6 +117,30 @@ def test_a_copied_run_goes_on_from_its_donors_checkpoint_with_the_new_rate(tmp_p
         rl.Trainer.resume(copied.folder, {"stop.steps": 999}) as at_the_end,
     ):
         assert all(at_the_end.weights()[name].equal(tensor) for name, tensor in at_the_copy.weights().items())
+
+
+def test_a_crashed_run_resumes_from_its_checkpoint_under_the_hooks_new_env_config(tmp_path):
+    class Fragile(gymnasium.Wrapper):
+        def __init__(self, start):
+            super().__init__(gymnasium.make("CartPole-v1"))
+            self.start, self.steps = start, 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.start == 1 and self.steps > 5 * 64:  # each of the two envs takes 64 steps a phase
+                os._exit(1)
+            return *self.env.step(action)[:4], {"metrics": {"start": self.start}}
+
+    config = SMALL | {"env": Fragile, "stop": {"steps": 6 * 128}, "checkpoint": {"every": 3 * 128}, "episode_window": 1}
+    study = tune.run(
+        config,
+        retries=1,
+        out=tmp_path,
+        before_trial=lambda trial: trial.config.update(env_config={"start": trial.starts}),
+    )
+    [trial] = study.trials
+    assert trial.reports == rows(trial.folder)
+    assert [row["custom"]["start"] for row in trial.reports] == [1, 1, 1, 2, 2, 2]
 
 
 def test_asha_stops_a_run_and_leaves_it_saved(tmp_path):

@@ -1,3 +1,5 @@
+import itertools
+import os
 import runpy
 import statistics
 import time
@@ -7,6 +9,8 @@ import pytest
 
 from steadyrl import tune
 from steadyrl.core.errors import InputError
+from steadyrl.workers import NoRoom
+from steadyrl.workers.process import ProcessPool
 
 quality = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/tune_quality.py"))
 
@@ -95,3 +99,32 @@ def test_a_scheduler_that_could_do_nothing_is_an_error(scheduler, message):
     settings = {"metric": "score", "num_samples": 2, "scheduler": scheduler}
     with pytest.raises(InputError, match=message):
         tune.run(lambda config: tune.report(score=1, epochs=1), {"rate": tune.uniform(0, 1)}, **settings)
+
+
+def test_a_study_goes_on_with_fewer_workers_when_a_lost_one_cannot_be_replaced(monkeypatch, tmp_path):
+    def no_room():
+        raise NoRoom("The cluster is full.")
+
+    def function(config):
+        if config["first_start"] and config["level"] == 1:
+            while not (tmp_path / "second runs").exists():
+                time.sleep(0.01)
+            os._exit(1)
+        (tmp_path / "second runs").touch()
+        tune.report(score=config["level"])
+
+    start, starts = ProcessPool.start, itertools.count()
+    monkeypatch.setattr(
+        ProcessPool, "start", lambda pool, made, name: start(pool, made if next(starts) < 2 else no_room, name=name)
+    )
+    study = tune.run(
+        function,
+        {"level": tune.grid_search([1, 2])},
+        metric="score",
+        parallel=2,
+        retries=1,
+        scheduler="asha",
+        before_trial=lambda trial: trial.config.update(first_start=trial.starts == 1),
+    )
+    # The second trial waited at its rung for the first, and so had to give up the only worker left.
+    assert [(trial.status, trial.starts) for trial in study.trials] == [("done", 2), ("done", 2)]

@@ -1,7 +1,9 @@
 """The steps of a trial's life that happen in the driver: creating, hooks, and recording. No workers."""
 
+import bisect
 import heapq
 import logging
+import operator
 from collections.abc import Callable, Mapping
 
 from steadyrl.core.errors import Damaged, InputError
@@ -75,7 +77,11 @@ class Lifecycle:
     def note(self, trial: Trial, message: Message) -> None:
         if message.report is None:
             return
-        if message.checkpoint is None or message.is_nan:
+        if self._plan.task.saves_itself:  # it may have gone back to a checkpoint, and then its later reports are void
+            time = operator.itemgetter(self._plan.task.time_attr)
+            keep = bisect.bisect_left(trial.reports, time(message.report), key=time)
+            self._folder.record(trial.id, keep=keep, report=message.report)
+        elif message.checkpoint is None or message.is_nan:
             self._folder.record(trial.id, report=message.report)
         else:
             self._folder.record_with_checkpoint(trial, message.report, message.checkpoint)
