@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from steadyrl.core.errors import RunError, import_extra
 from steadyrl.core.spaces import MASK, Space
 from steadyrl.core.tree import Tree, nest, under
-from steadyrl.nets.actor import Actor
+from steadyrl.nets.actor import FRAMES, Actor
 
 FORMAT_VERSION = 1
 _EXAMPLE_ROWS = 2  # with one row, the exporter would fix the batch size
@@ -35,7 +35,8 @@ def to_onnx(actor: Actor, live: dict[str, float]) -> bytes:
     import_extra("onnxscript", "onnx", "Export to ONNX")
     spaces, read = actor.spaces, (*actor.algorithm.acting_keys, MASK)
     seen = {key: rows for key, rows in spaces.blank_observations(_EXAMPLE_ROWS).items() if key in read}
-    memory = actor.blank_memory(_EXAMPLE_ROWS)
+    unread = {FRAMES + key for key in spaces.observation.parts if key not in read}
+    memory = {key: rows for key, rows in actor.blank_memory(_EXAMPLE_ROWS).items() if key not in unread}
     example: Tree = under("obs", seen) | under("memory", memory)
     input_names = [MASK if key == MASK else _name("obs", key, spaces.observation) for key in seen]
     outputs = [*under("env_action", spaces.action.parts), *under("next_memory", memory)]
@@ -58,7 +59,11 @@ def to_onnx(actor: Actor, live: dict[str, float]) -> bytes:
             "leave torch. Change that, or export a state_dict."
         ) from error
     assert program is not None
-    about = {"format_version": FORMAT_VERSION, "observations": str(spaces.observation), "actions": str(spaces.action)}
+    about = {
+        "format_version": FORMAT_VERSION,
+        "observations": str(spaces.own_observation),
+        "actions": str(spaces.action),
+    }
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # tracebacks, with this machine's paths

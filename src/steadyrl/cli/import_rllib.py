@@ -1,0 +1,90 @@
+"""`steadyrl import-rllib`, and RLlib's files given to `train` and `tune`."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from steadyrl.core.errors import InputError
+
+if TYPE_CHECKING:
+    from steadyrl.core.documents import Document
+    from steadyrl.rllib import Conversion
+
+
+def import_rllib(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="RLlib experiments, or one config, as YAML or JSON.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.yaml", help="Several get their names added. Default: print it.")
+    ] = None,
+    algorithm: Annotated[str | None, typer.Option(metavar="NAME", help="In place of the file's `run`.")] = None,
+) -> None:
+    """Convert an RLlib file, and say what became of every key."""
+    from steadyrl.core.documents import Document, to_yaml
+    from steadyrl.rllib import convert, experiments_in
+    from steadyrl.runs.outputs import write_output
+
+    conversions, refusals = [], []
+    for name, experiment in experiments_in(Document.read(file), algorithm).items():
+        try:
+            conversions += convert(name, experiment)
+        except InputError as error:
+            refusals.append(str(error))
+    texts = [_heading(conversion) + to_yaml(conversion.config) for conversion in conversions]
+    if out is None:
+        print("\n\n".join(map(str, conversions)), end="\n\n" * bool(conversions), file=sys.stderr)
+        print("---\n".join(texts), end="")
+    else:
+        paths = _paths(out.expanduser(), conversions)
+        for path, text in zip(paths, texts):
+            if path.is_file() and path.read_bytes() != text.encode():
+                raise InputError(f"{path} exists, and differs. Delete it, or use another --out.")
+        for conversion, path, text in zip(conversions, paths, texts):
+            write_output(path, text)
+            command = "tune" if "tune" in conversion.config else "train"
+            print(f"{conversion}\n\nWrote {path}. Next: steadyrl {command} {shlex.quote(str(path))}\n")
+    if refusals:
+        raise InputError("\n".join(refusals))
+
+
+def read_config(source: str) -> "Document":
+    """As `read_source`, but an RLlib file is converted, and its account printed."""
+    from steadyrl.core.sources import read_source
+
+    document = read_source(source)
+    if "env" in document.data and "run" not in document.data:
+        return document  # surely ours, so there is no need to import the rest
+
+    from steadyrl.rllib import convert, experiments_in, is_rllib
+
+    if not is_rllib(document.data):
+        return document
+    conversions = [it for name, experiment in experiments_in(document).items() for it in convert(name, experiment)]
+    remedy = f"steadyrl import-rllib {shlex.quote(source)} --out converted.yaml"
+    if len(conversions) > 1:
+        raise InputError(f"{source} makes {len(conversions)} configs. Write them out, and run each: {remedy}")
+    print(f"{conversions[0]}\n", file=sys.stderr)
+    if keys := [entry.key for entry in conversions[0].unsupported]:
+        raise InputError(f"{source} has unsupported keys: {', '.join(keys)}. To go on without them: {remedy}")
+    return conversions[0].document
+
+
+def _heading(conversion: "Conversion") -> str:
+    import textwrap
+
+    left_out = [f"LEFT OUT: {entry.key}: {entry.detail}" for entry in conversion.unsupported]
+    paragraphs = [f"Converted from the RLlib experiment {conversion.name}.", *left_out, *conversion.notes]
+    printable = (re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", paragraph) for paragraph in paragraphs)
+    return "".join(f"# {line}\n" for paragraph in printable for line in textwrap.wrap(paragraph, 110))
+
+
+def _paths(out: Path, conversions: list["Conversion"]) -> list[Path]:
+    if len(conversions) == 1:
+        return [out]
+    names = [re.sub(r"[^\w=-]+", "_", conversion.name)[:100] for conversion in conversions]
+    if len({name.lower() for name in names}) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+    return [out.with_name(f"{out.stem}-{name}{out.suffix}") for name in names]

@@ -1,0 +1,62 @@
+"""What a run would do: its resolved config, its updates and its memory. It makes the envs, and writes nothing."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from steadyrl.assembly import start_envs
+from steadyrl.config.config import Config
+from steadyrl.config.plan import Plan
+from steadyrl.config.resolved import resolved_config
+from steadyrl.config.storing import stored_name
+from steadyrl.core.documents import to_yaml
+from steadyrl.core.validation import located
+
+
+def describe(config: Config) -> str:
+    """YAML that can be trained from, with the plan in comments at its end."""
+    with ExitStack() as cleanup, located(config._document):
+        plan, _ = start_envs(config, cleanup)
+        lines = list(_plan_lines(plan))
+    data, references = resolved_config(plan)
+    text = to_yaml(data)
+    for reference in references:  # a run names its own copy of a file, and there is none yet
+        if reference.path is not None:
+            text = _with_original(text, stored_name(reference), str(reference.target))
+    return text + "\n" + "".join(f"# {line}\n" for line in lines)
+
+
+def _with_original(text: str, copy: str, original: str) -> str:
+    return text.replace(*(to_yaml({"k": name}).removeprefix("k: ").rstrip() for name in (copy, original)))
+
+
+def _plan_lines(plan: Plan) -> Iterator[str]:
+    size = plan.pace.collect_steps
+    limit = next((limit.value for limit in plan.limits if limit.metric == "steps"), None)
+    phases = int(-(-(limit or 1_000_000) // size))
+    span = "In the first" if limit is None else "Up to"
+    yield f"{span} {phases * size:,} steps: {phases:,} phases of {size:,}, over {plan.pace.num_envs} envs."
+    for name, blueprint in plan.blueprints.items():
+        algorithm, agents = blueprint.build().algorithm, len(plan.agents_of(name))
+        trained = sum(it.numel() for it in algorithm.parameters() if it.requires_grad)
+        row = sum(rows.nbytes for rows in blueprint.spaces.blank_observations(1).values())
+        memory = {
+            # Each trained parameter also has a gradient and Adam's two averages.
+            "networks and optimiser": sum(it.nbytes for it in algorithm.state_dict().values()) + 3 * 4 * trained,
+            "observations being collected": row
+            * blueprint.observations.frame_stack
+            * size
+            * agents
+            * (1 + plan.pace.policy_lag),
+        }
+        updates, buffers = algorithm.forecast(phases, size, size * agents)
+        memory |= buffers
+        whose = f"{name}: " if len(plan.blueprints) > 1 else ""
+        yield f"{whose}{updates or 'Updates as the algorithm decides'}, of {trained:,} parameters."
+        parts = ", ".join(f"{_bytes(count)} for {part}" for part, count in memory.items())
+        yield f"{whose}Memory: {_bytes(sum(memory.values()))}, besides Python, torch and the envs: {parts}."
+    yield from (note["message"] for note in plan.notes)
+
+
+def _bytes(count: float) -> str:
+    unit, size = next((it for it in (("GB", 1e9), ("MB", 1e6)) if count >= it[1]), ("kB", 1e3))
+    return f"{count / size:,.1f} {unit}"

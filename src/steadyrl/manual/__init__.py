@@ -1,0 +1,1 @@
+"""What is generated from the settings' types, and the files that `steadyrl init` starts a project with."""

@@ -1,0 +1,40 @@
+"""Curves that fit a page: thinned without losing their extremes, and pooled over seeds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+_GRID_POINTS, _RESAMPLES = 120, 500
+
+
+def extremes(values: np.ndarray, most: int) -> np.ndarray:
+    """At most `most` indices, in order: the ends, and the least and greatest value of each stretch."""
+    if len(values) <= most:
+        return np.arange(len(values))
+    width = -(-len(values) // ((most - 2) // 2))
+    stretches = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
+    starts = np.arange(len(stretches)) * width
+    found = [[0, len(values) - 1], starts + stretches.argmin(1), starts + stretches.argmax(1)]
+    return np.unique(np.concatenate(found))
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """Over the last axis, without its lowest and highest quarter (Agarwal et al., 2021)."""
+    cut = values.shape[-1] // 4
+    return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
+
+
+def pooled(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> dict[str, list[float]] | None:
+    """The interquartile mean and its 95% bootstrap interval, wherever every one of the curves has values."""
+    first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
+    if first > last:
+        return None
+    grid = np.unique(np.linspace(first, last, _GRID_POINTS))
+    values = np.stack([np.interp(grid, x, y) for x, y in curves], 1)
+    draws = np.random.default_rng(0).integers(len(curves), size=(_RESAMPLES, len(curves)))
+    low, high = np.quantile(interquartile_mean(values[:, draws]), [0.025, 0.975], axis=1)
+    return {"x": short(grid, 9), "y": short(interquartile_mean(values)), "low": short(low), "high": short(high)}
+
+
+def short(values: np.ndarray, digits: int = 6) -> list[float]:
+    return [float(f"{value:.{digits}g}") for value in values.tolist()]

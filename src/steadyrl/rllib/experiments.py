@@ -1,0 +1,207 @@
+"""From a file or a dict to conversions: its experiments, their algorithms and their grids."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.documents import Document
+from steadyrl.core.errors import InputError, SettingError, suggestion
+from steadyrl.core.validation import located
+from steadyrl.rllib.account import Conversion, brief
+from steadyrl.rllib.envs import Task, translate_env
+from steadyrl.rllib.ledger import Found, Ledger, Positive, Share
+from steadyrl.rllib.leftovers import settle_leftovers
+from steadyrl.rllib.models import translate_observations
+from steadyrl.rllib.off_policy import translate_off_policy
+from steadyrl.rllib.ppo import translate_ppo
+from steadyrl.rllib.running import translate_running
+
+_ALGORITHMS = {"PPO": "ppo", "DQN": "dqn", "SAC": "sac", "APEX": "apex", "APEX_DQN": "apex", "APEXDQN": "apex"}
+_NEAREST = {
+    "PPO, with policy_lag: 1 so that collecting overlaps learning": "IMPALA APPO DDPPO A3C",
+    "PPO": "A2C PG ES ARS MAML MBMPO MADDPG QMIX ALPHAZERO ALPHASTAR",
+    "SAC": "DDPG TD3 APEX_DDPG RNNSAC TQC DREAMER DREAMERV3",
+    "DQN": "SIMPLEQ R2D2 SLATEQ RAINBOW",
+    "SAC, which needs a live env in place of stored data": "CQL CRR IQL BC MARWIL DT",
+}
+_TELLING_KEYS = {"clip_param": "PPO", "twin_q": "SAC", "double_q": "DQN"}
+_MOST_POINTS, _MOST_CONFIGS = 2000, 100
+_ORDER = ("env", "env_config", "max_episode_steps", "seed", "num_envs", "collect_steps", "report_every", "episode_window", "stop", "algorithm", "model", "observations")  # fmt: skip
+_ABSENT = object()
+
+Place = tuple[Any, ...]  # keys and indices, from the experiment down
+Point = tuple[int, ...]  # an index into each axis of a grid
+
+
+def from_rllib(config: Any, algorithm: str | None = None, *, stop: Mapping[str, Any] | None = None) -> Conversion:
+    """Converts an RLlib config: a dict, an `AlgorithmConfig`, or an experiment with `run` and `config`.
+
+    `algorithm` is RLlib's name, such as "PPO". `print` the result for what became of each key, and pass its `config`
+    to `Trainer`.
+    """
+    data = config.to_dict() if hasattr(config, "to_dict") else config
+    if hasattr(config, "to_dict"):
+        algorithm = algorithm or type(config).__name__.removesuffix("Config")
+    (name, experiment), *others = experiments_in(Document.of(data), algorithm).items()
+    conversions = convert(name, experiment.overridden({"stop": stop} if stop else {}, "stop"))
+    if others or len(conversions) > 1:
+        raise InputError(
+            "This makes several configs: it has several experiments, or a grid over a key that decides more than one "
+            "setting, such as num_workers. Convert them one by one."
+        )
+    return conversions[0]
+
+
+def is_rllib(data: Mapping[str, Any]) -> bool:
+    """Whether these are RLlib's experiments, and no config of ours."""
+    return _is_experiment(data) or (bool(data) and all(map(_is_experiment, data.values())))
+
+
+def experiments_in(document: Document, algorithm: str | None = None) -> dict[str, Document]:
+    """By name. A config on its own, such as Tune's params.json, is one experiment."""
+    data, origins, name = document.data, document.origins, Path(document.origins[""]).stem
+    if _is_experiment(data):
+        found = {name: document}
+    elif any(map(_is_experiment, data.values())):
+        found = {}
+        for key, own in data.items():
+            if not _is_experiment(own):
+                raise InputError(
+                    f"{document.where(str(key))}: {key} is no experiment, since it has no `run`. Is it indented too little?"
+                )
+            inner = {path.removeprefix(f"{key}."): it for path, it in origins.items() if path.startswith(f"{key}.")}
+            found[str(key)] = Document(own, document.folder, inner | {"": document.where(str(key))})
+    elif not data:
+        raise InputError(f"{origins['']} is empty. Give an experiment with `run`, `env` and `config`.")
+    else:
+        told = {"run": it for key, it in _TELLING_KEYS.items() if key in data}
+        inner = {f"config.{path}": it for path, it in origins.items() if path}
+        found = {name: Document({**told, "config": data}, document.folder, inner | {"": origins[""]})}
+    return {name: it.overridden({"run": algorithm} if algorithm else {}, "the algorithm") for name, it in found.items()}
+
+
+def convert(name: str, experiment: Document) -> list[Conversion]:
+    """A grid over a key that decides one of our settings stays a grid. Any other makes a config for each value."""
+    with located(experiment):
+        axes = dict(_grids(experiment.data, ()))
+        if (size := math.prod(map(len, axes.values()))) > _MOST_POINTS:
+            raise SettingError(
+                "config",
+                f"has a grid of {size:,} points, and up to {_MOST_POINTS:,} are converted. Convert one, then add the grid.",
+            )
+        seen: dict[str, Task] = {}
+        ledgers = {
+            point: _translate(_at(experiment.data, axes, point), experiment.folder, seen)
+            for point in itertools.product(*(range(len(values)) for values in axes.values()))
+        }
+        decided = [_decided_by(axis, ledgers) for axis in range(len(axes))]
+        split = [axis for axis, keys in enumerate(decided) if not _stays_a_grid(keys, decided, ledgers)]
+        parts: dict[Point, dict[Point, Ledger]] = {}
+        for point, ledger in ledgers.items():
+            parts.setdefault(tuple(point[axis] for axis in split), {})[point] = ledger
+        if len(parts) > _MOST_CONFIGS:
+            raise SettingError("config", f"has a grid that makes {len(parts)} configs. Shrink it to {_MOST_CONFIGS}.")
+    places, conversions = list(axes), []
+    for chosen, own in parts.items():
+        labels = (f"{places[axis][-1]}={brief(axes[places[axis]][index])}" for axis, index in zip(split, chosen))
+        kept = {axis: keys for axis, keys in enumerate(decided) if axis not in split}
+        conversions.append(_joined("-".join([name, *labels]), experiment, own, kept))
+    return conversions
+
+
+def _is_experiment(value: Any) -> bool:
+    return isinstance(value, dict) and ("run" in value or ("config" in value and "env" in value))
+
+
+def _translate(experiment: dict[str, Any], folder: Path, seen: dict[str, Task]) -> Ledger:
+    for section in ("config", "stop"):
+        if not isinstance(experiment.get(section) or {}, dict):
+            raise SettingError(section, "must hold keys, each indented on a line of its own.")
+    ledger = Ledger(experiment, _algorithm(experiment.get("run")))
+    ledger.put("algorithm.name", ledger.algorithm, Found(None, "run"))
+    task = translate_env(ledger, folder, seen)
+    ledger.carry("algorithm.gamma", Share, 0.99, "gamma")
+    ledger.carry("algorithm.adam_epsilon", Positive, 1e-8, "adam_epsilon")
+    translate_observations(ledger)
+    iteration = (translate_ppo if ledger.algorithm == "ppo" else translate_off_policy)(ledger, task)
+    translate_running(ledger, task, iteration)
+    settle_leftovers(ledger)
+    return ledger
+
+
+def _algorithm(run: Any) -> str:
+    if run is None:
+        raise SettingError("run", "is missing. Name the algorithm: PPO, DQN, APEX or SAC.")
+    name = str(getattr(run, "__name__", run)).strip().upper().replace("APE-X", "APEX").replace("-", "_")
+    if (name := name.removeprefix("CONTRIB/").removesuffix("TRAINER")) in _ALGORITHMS:
+        return _ALGORITHMS[name]
+    nearest = next((f" The nearest is {it}." for it, names in _NEAREST.items() if name in names.split()), "")
+    remedy = nearest or suggestion(name, _ALGORITHMS) or " It has PPO, DQN, APEX and SAC."
+    raise SettingError("run", f"is {brief(run)}, which steadyrl does not have.{remedy}")
+
+
+def _grids(node: Any, place: Place) -> Iterator[tuple[Place, list[Any]]]:
+    if type(node) is dict and "grid_search" in node:
+        if len(node) > 1 or not isinstance(node["grid_search"], list | tuple) or not node["grid_search"]:
+            raise SettingError(".".join(map(str, place)), "must be {grid_search: [...]} with some values, and no more.")
+        yield place, list(node["grid_search"])
+    elif type(node) in (dict, list):
+        for key, child in node.items() if type(node) is dict else enumerate(node):
+            yield from _grids(child, (*place, key))
+
+
+def _at(data: dict[str, Any], axes: dict[Place, list[Any]], point: Point) -> dict[str, Any]:
+    data = Document.of(data).data
+    for ((*parents, last), values), index in zip(axes.items(), point):
+        node = data
+        for parent in parents:
+            node = node[parent]
+        node[last] = values[index]
+    return data
+
+
+def _decided_by(axis: int, ledgers: dict[Point, Ledger]) -> set[str]:
+    """Our keys that change along one axis."""
+    keys = set()
+    for point, ledger in ledgers.items():
+        here, first = ledger.config, ledgers[(*point[:axis], 0, *point[axis + 1 :])].config
+        keys |= {key for key in here | first if repr(here.get(key, _ABSENT)) != repr(first.get(key, _ABSENT))}
+    return keys
+
+
+def _stays_a_grid(keys: set[str], decided: list[set[str]], ledgers: dict[Point, Ledger]) -> bool:
+    is_alone = all(sum(key in others for others in decided) == 1 for key in keys)
+    return len(keys) <= 1 and is_alone and all(keys <= ledger.config.keys() for ledger in ledgers.values())
+
+
+def _joined(name: str, experiment: Document, ledgers: dict[Point, Ledger], grids: dict[int, set[str]]) -> Conversion:
+    first = next(iter(ledgers.values()))
+    flat = dict(first.config)
+    for axis, keys in grids.items():
+        for key in keys:
+            by_index = {point[axis]: ledger.config[key] for point, ledger in ledgers.items()}
+            flat[key] = {"grid_search": list(by_index.values())}
+            flat["tune.metric"] = "return_mean"
+    entries = {}
+    for key in dict.fromkeys(key for ledger in ledgers.values() for key in ledger.given):
+        own = [ledger.entries[key] for ledger in ledgers.values() if key in ledger.entries]
+        values = list({repr(entry.value): entry.value for entry in own}.values())
+        entry = max(own, key=lambda entry: (entry.fate == "unsupported", entry.fate == "changed"))
+        entries[key] = entry if len(values) == 1 else entry._replace(value={"grid_search": values})
+    origins = {target: experiment.where(key) for target, key in first.sources.items()} | {"": experiment.origins[""]}
+    document = replace(experiment, data=_nested(flat), origins=origins)
+    return Conversion(name, document, list(entries.values()), first.defaults, first.notes)
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    data: dict[str, Any] = {}
+    for path, value in flat.items():
+        *parents, last = path.split(".", 1 if path.startswith("env_config.") else -1)
+        section = data
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[last] = value
+    return {key: data[key] for key in (*_ORDER, *data) if key in data}
