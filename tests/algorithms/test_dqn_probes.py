@@ -5,7 +5,16 @@ import pytest
 import torch
 from support import train
 from support.games import TakeTurns
-from support.probes import Chain, NameTheBit, OneStep, RememberTheBit, SometimesLegal, one_hot
+from support.probes import (
+    Chain,
+    NameTheBit,
+    OneStep,
+    PaysTheAction,
+    PaysWhatItShows,
+    RememberTheBit,
+    SometimesLegal,
+    one_hot,
+)
 
 import steadyrl as rl
 from steadyrl.config.policies import merged
@@ -14,7 +23,13 @@ every_algorithm = pytest.mark.parametrize("name", ["dqn", "rainbow", "apex"])
 
 
 def learnt(folder, name, env, **settings):
-    algorithm = {"name": name, "gamma": 0.9, "lr": [[750, 0.03], [1500, 0.005], [2000, 0.001]], "n_step": 1, "batch_size": 128}
+    algorithm = {
+        "name": name,
+        "gamma": 0.9,
+        "lr": [[750, 0.03], [1500, 0.005], [2000, 0.001]],
+        "n_step": 1,
+        "batch_size": 128,
+    }
     algorithm |= {"learning_starts": 500, "updates_per_step": 0.16, "target_sync_every": 0}
     config = {
         "env": env,
@@ -38,7 +53,9 @@ def action_values(policy, obs, actions=2):
 @pytest.mark.parametrize(
     ("rewards", "limit", "n_step", "values"),
     [
-        pytest.param([0, 1], None, 1, [0.9, 1], id="discounts and stops at a termination"),
+        pytest.param([1], None, 1, [1], id="stops at a termination"),
+        pytest.param([0, 1], None, 1, [0.9, 1], id="discounts"),
+        pytest.param([1], 5, 1, [10], id="goes on past a truncation"),
         pytest.param([0, 1], 2, 1, [9, 10], id="bootstraps from the observation before a truncation"),
         pytest.param([1, 2, 3, 4], None, 3, [8.146, 7.94, 6.6, 4], id="sums no reward of the next episode"),
         pytest.param([1], 2, 3, [10], id="discounts a short window by its length"),
@@ -52,10 +69,14 @@ def test_the_value_of_a_chain(tmp_path, name, rewards, limit, n_step, values):
 
 
 @every_algorithm
-def test_rewards_line_up_with_observations_and_actions(tmp_path, name):
-    policy = learnt(tmp_path, name, NameTheBit)()
-    assert action_values(policy, [-1]) + action_values(policy, [1]) == pytest.approx([1, -1, -1, 1], abs=0.05)
-    assert [policy.act([-1]), policy.act([1])] == [0, 1]
+@pytest.mark.parametrize(
+    ("env", "values"), [(PaysWhatItShows, [-1, -1, 1, 1]), (PaysTheAction, [0, 1, 0, 1]), (NameTheBit, [1, -1, -1, 1])]
+)
+def test_rewards_line_up_with_observations_and_actions(tmp_path, name, env, values):
+    policy = learnt(tmp_path, name, env)()
+    found = [action_values(policy, [sign]) for sign in (-1, 1)]
+    assert np.ravel(found) == pytest.approx(values, abs=0.05)
+    assert [policy.act([sign]) for sign in (-1, 1)] == np.argmax(found, 1).tolist()
 
 
 @every_algorithm

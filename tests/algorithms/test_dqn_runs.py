@@ -63,6 +63,11 @@ def test_the_ratio_is_printed_and_counted_whatever_the_number_of_envs(tmp_path, 
     assert after["q_max"] > after["q_mean"] and after["td_error"] > 0
 
 
+def test_a_soft_sync_that_comes_seldom_is_pointed_out(tmp_path, capsys):
+    train(config_for("dqn", algorithm={"tau": 0.005}, stop={"steps": 100}), tmp_path, verbose=True)
+    assert "targets move by only 0.005 every 130 steps" in " ".join("".join(capsys.readouterr()).split())
+
+
 @pytest.mark.parametrize("cause", ["left out", "damaged"])
 def test_a_resume_without_replay_says_so_and_refills_first(tmp_path, cause):
     train(config_for("dqn", algorithm={"replay": {"save": cause != "left out"}}, stop={"steps": 400}), tmp_path)

@@ -226,11 +226,11 @@ def test_chances_and_importance_weights_follow_the_formula():
     assert weights == pytest.approx({1: 1, 2: 0.847, 3: 0.768, 4: 0.717}, abs=1e-3)
 
 
-def test_a_skipped_update_leaves_priorities_alone():
+def test_a_skipped_update_demotes_only_the_transitions_that_spoilt_it():
     feed = Feed(replay={"prioritized": True})
-    feed.phase({0: chain(1, 3)})
-    feed.replay.feedback({"finite": False, "priority": np.full(512, np.nan, np.float32)})
-    assert shares(feed.phase()[0]) == {1: 0.5, 2: 0.5}
+    (batch,) = feed.phase({0: chain(1, 4)})
+    feed.replay.feedback({"finite": False, "priority": np.array([9, 1, np.nan])[np.array(starts(batch)) - 1]})
+    assert shares(feed.phase()[0]) == pytest.approx({1: 0.5, 2: 0.5}, abs=3e-3)
 
 
 @pytest.mark.parametrize("steps_at_once", [1, 2, 4])

@@ -25,7 +25,7 @@ from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
-from steadyrl.learning.replay.feed import FeedSettings, Replay, check_memory
+from steadyrl.learning.replay.feed import FeedSettings, Replay, check_memory, replay_bytes
 from steadyrl.nets.algorithm import Algorithm, FeedContext
 from steadyrl.nets.distributions import masked
 from steadyrl.nets.observations import Preprocessor
@@ -54,6 +54,16 @@ class OffPolicy(Algorithm):
             )
         check_memory(self.spaces, self.settings.replay)
 
+    def forecast(self, phases: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
+        settings, stride = self.settings, steps * -(-phases // 100_000)
+        ends = [*range(stride, phases * steps, stride), phases * steps]
+        owed = sum(
+            value_at(settings.updates_per_step, end) * max(0, end - max(start, settings.learning_starts))
+            for start, end in zip([0, *ends], ends)
+        )
+        replay = {"replay when full": replay_bytes(self.spaces, settings.replay)}
+        return f"{int(owed + 1e-6):,} updates in batches of {settings.batch_size:,}", replay
+
     def feed(self, context: FeedContext) -> Replay:
         return Replay(self.spaces, self.frame_stack, self.settings, context)
 
@@ -63,11 +73,16 @@ class OffPolicy(Algorithm):
 
     def summary(self) -> str:
         settings = self.settings
-        ratio = value_at(settings.updates_per_step, settings.learning_starts)
+        ratio, tau, every = (
+            value_at(setting, settings.learning_starts)
+            for setting in (settings.updates_per_step, settings.tau, settings.target_sync_every)
+        )
         clipping = f", on rewards clipped to ±{settings.reward_clip:g}" if settings.reward_clip else ""
+        # Seldom and by a little is most often one of the two keys set without the other.
+        targets = f"; targets move by only {tau:g} every {every:,.0f} steps" if every and tau < 1 else ""
         return (
             f"{ratio:g} updates per step × batch {settings.batch_size} = {ratio * settings.batch_size:g} samples "
-            f"trained per step, from step {settings.learning_starts:,}{clipping}"
+            f"trained per step, from step {settings.learning_starts:,}{clipping}{targets}"
         )
 
     @property

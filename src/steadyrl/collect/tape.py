@@ -25,7 +25,7 @@ class Tape:
             words = under(f"obs/{agent}", {key: _words(array) for key, array in turn.obs.items()})
             ends = under(f"turn/{agent}", {"due": turn.due, "end": turn.end.view(np.uint8)})
             watched |= words | ends | {f"reward/{agent}": turn.reward.view(np.uint64)}
-            factors = {
+            factors: dict[str, Any] = {
                 path: stream(0, "fingerprint", path).bit_generator.random_raw(array.shape[1]) | np.uint64(1)
                 for path, array in words.items()
             }

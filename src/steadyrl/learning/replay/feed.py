@@ -59,9 +59,13 @@ class FeedSettings(AlgorithmSettings):
     replay: ReplaySettings = ReplaySettings()
 
 
+def replay_bytes(spaces: Spaces, settings: ReplaySettings) -> int:
+    rows = bytes_needed(example_row(spaces, with_q=False), settings.capacity)
+    return rows + settings.prioritized * settings.capacity * _PRIORITY_BYTES
+
+
 def check_memory(spaces: Spaces, settings: ReplaySettings) -> None:
-    needed = bytes_needed(example_row(spaces, with_q=False), settings.capacity)
-    needed += settings.prioritized * settings.capacity * _PRIORITY_BYTES
+    needed = replay_bytes(spaces, settings)
     present = psutil.virtual_memory().total
     for limit in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
@@ -131,6 +135,9 @@ class Replay:
     def feedback(self, outputs: Tree) -> None:
         if outputs["finite"]:
             self._sampler.rank(self._drawn, outputs["priority"])
+        else:  # the transitions to blame would otherwise keep their priority, and spoil update after update
+            spoilt = self._drawn[~np.isfinite(outputs["priority"])]
+            self._sampler.rank(spoilt, np.zeros(len(spoilt)))
 
     def skip(self) -> None:
         self._transitions.break_off()
