@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import re
@@ -51,11 +52,9 @@ def start_example(folder, *overrides):
     )
 
 
-@pytest.mark.parametrize("backend", ["process", "ray"])
-def test_each_trial_trains_from_its_own_generator_and_the_pool_ends_empty(tmp_path, pool, backend):
-    if backend == "ray":
-        pytest.importorskip("ray")
-    driver = start_example(tmp_path, f"tune.backend={backend}")
+def test_each_trial_trains_from_its_own_generator_and_the_pool_ends_empty(tmp_path, pool):
+    """It starts on Ray, where that is installed, and goes on in processes after a Ctrl-C."""
+    driver = start_example(tmp_path, f"tune.backend={'ray' if importlib.util.find_spec('ray') else 'process'}")
     wait_until(lambda: len(pool.served) >= 5 or driver.poll() is not None, 240)
     driver.send_signal(signal.SIGINT)
     errors = driver.communicate(timeout=240)[1]
