@@ -1,0 +1,1 @@
+"""Says why training goes badly: evidence in the rows, checks that read it, and findings with remedies."""

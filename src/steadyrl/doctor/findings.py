@@ -1,0 +1,105 @@
+"""What a check finds, and the order in which findings are told."""
+
+import json
+import shlex
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Event = dict[str, Any]
+SEVERITIES = ("error", "warning", "note")
+
+# Faults of the env or the config. Training cannot cause them, so they come first, however late they are seen.
+_CAUSES = (
+    "env_error",
+    "non_finite",
+    "nondeterministic_env",
+    "reused_observation",
+    "observation_out_of_space",
+    "observation_outliers",
+    "observation_scale",
+    "endless_episodes",
+    "no_reward_signal",
+    "reward_scale",
+    "entropy_target",
+    "low_update_ratio",
+)
+# These cause one another, so the one that began first leads. Of two that began together, the earlier here does.
+_SYMPTOMS = (
+    "std_collapse",
+    "kl_spike",
+    "value_divergence",
+    "gradient_explosion",
+    "dead_parameters",
+    "action_saturation",
+    "non_finite",
+    "entropy_frozen",
+    "performance_collapse",
+)
+CODES = tuple(dict.fromkeys((*_CAUSES, *_SYMPTOMS, "env_speed", "check_failed")))
+UPDATE = "update"  # the subject of a `non_finite` that is a symptom
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`problem` has the evidence in numbers and the cause in words. `overrides` are the remedy, by dotted path."""
+
+    code: str
+    problem: str
+    remedy: str = ""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    began: int = 0  # the step
+    severity: Literal["error", "warning", "note"] = "warning"
+    subject: str = ""  # a code is told once for each policy and subject
+
+    def __post_init__(self) -> None:
+        if self.severity not in SEVERITIES:
+            raise ValueError(f"A finding's severity is one of {', '.join(SEVERITIES)}, not {self.severity!r}.")
+
+    def told(self, policy: str | None = None) -> Event:
+        """As events.jsonl and `--json` have it. `policy` is named only where there are several."""
+        sections = ("algorithm.", "model.", "observations.", "actions.") if policy else ()
+        overrides = {f"policies.{policy}." * key.startswith(sections) + key: it for key, it in self.overrides.items()}
+        pasted = shlex.join(f"{key}={json.dumps(value)}" for key, value in overrides.items())
+        since = f"It began by step {self.began:,}." if self.began else ""
+        parts = [policy and f"In policy {policy}:", self.problem, since, self.remedy, pasted and f"Try: {pasted}"]
+        head = {"code": self.code, "severity": self.severity, "message": " ".join(filter(None, parts))}
+        return head | {"began": self.began, "policy": policy, "subject": self.subject, "overrides": overrides}
+
+
+def identity(finding: Event) -> tuple[Any, ...]:
+    return finding["code"], finding.get("policy"), finding.get("subject", "")
+
+
+def ranked(findings: Iterable[Event]) -> list[Event]:
+    """Each once, at its gravest, with the likeliest cause first."""
+    gravest: dict[tuple[Any, ...], Event] = {}
+    for finding in sorted(findings, key=lambda it: SEVERITIES.index(it["severity"])):
+        gravest.setdefault(identity(finding), finding)
+    return sorted(gravest.values(), key=_rank)
+
+
+def recorded(events: Iterable[Event]) -> list[Event]:
+    hidden = ("kind", "warning")
+    found = (event for event in events if event["kind"] == "finding")
+    return ranked({key: value for key, value in event.items() if key not in hidden} for event in found)
+
+
+def as_text(findings: Iterable[Event], width: int = 110) -> str:
+    """The remedy's overrides stay on one line, so that they can be pasted."""
+    blocks = []
+    for finding in findings:
+        words, marker, pasted = finding["message"].rpartition(" Try: ")
+        paragraphs = (words if marker else pasted).splitlines()
+        lines = [line for it in paragraphs for line in textwrap.wrap(it, width, break_on_hyphens=False)]
+        lines += [f"Try: {pasted}"] if marker else []
+        blocks.append("\n  ".join([f"{finding['severity']}: {finding['code']}", *lines]))
+    return "\n\n".join(blocks)
+
+
+def _rank(finding: Event) -> tuple[Any, ...]:
+    code, is_note = finding["code"], finding["severity"] == "note"
+    if code in _CAUSES and finding.get("subject") != UPDATE:
+        return is_note, 0, _CAUSES.index(code)
+    return is_note, 1, finding.get("began", 0), _SYMPTOMS.index(code) if code in _SYMPTOMS else len(_SYMPTOMS)

@@ -1,0 +1,149 @@
+"""The doctor in a run: adds evidence to the rows, tells findings as they come, and ends a run that cannot learn."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from steadyrl.core.envs import Agent
+from steadyrl.core.experience import Collection, Rollout
+from steadyrl.core.tree import State, Tree, take
+from steadyrl.doctor import incidents, probe
+from steadyrl.doctor.blow_up import BlowUp
+from steadyrl.doctor.checks.policy import dead_parameters
+from steadyrl.doctor.checks.stability import BLOW_UPS
+from steadyrl.doctor.evidence import Evidence
+from steadyrl.doctor.examiner import Examiner
+from steadyrl.doctor.findings import UPDATE, Finding
+from steadyrl.doctor.settings import DoctorSettings
+from steadyrl.learning.guards import REWARD
+from steadyrl.learning.learner import Learner
+from steadyrl.loop import Event, Hook, Row, Run
+from steadyrl.runs.folder import RunFolder
+
+_FIRST_PROBE, _PROBE_GROWTH = 4096, 4  # probes on real observations grow ever rarer
+_STARVED_STEPS = 2000
+
+
+class Doctor(Hook):
+    """With `doctor.enabled` false, only what the guards caught is told."""
+
+    def __init__(
+        self,
+        settings: DoctorSettings,
+        config: Mapping[str, Any],
+        agents: list[Agent],
+        run: Run,
+        folder: RunFolder,
+        policies: Callable[[Run], State],
+    ) -> None:
+        self._enabled, self._agents, self._folder = settings.enabled, agents, folder
+        self._examiner, self._blow_up = Examiner(config, settings), BlowUp(folder, policies)
+        watched = run.learners.items() if settings.enabled else ()
+        self._evidence = {name: Evidence(learner.observations) for name, learner in watched}
+        self._dead: dict[str, Any] = {}  # by policy, until the next row
+        self._next_probe = _FIRST_PROBE
+        self._skipped = dict.fromkeys(run.learners, 0)
+        self._starved = dict.fromkeys(run.learners, 0)  # steps in a row whose every reward was spoilt
+
+    def on_start(self, run: Run) -> None:
+        for row in self._folder.metrics.read():
+            self._examiner.add_row(row)
+        for event in self._folder.events.read():
+            self._examiner.add_event(event)
+        self._blow_up.mark_healthy(run)
+        for name, learner in run.learners.items():
+            self._skipped[name] = learner.skipped_updates
+            if learner.incidents.is_stuck:  # it stopped for that, and is being given another try
+                learner.incidents.forgive()
+            if self._enabled and not run.steps:
+                seen = probe.made_up_observations(learner.blueprint.spaces)
+                health = {"dead": probe.dead_parts(learner.algorithm, seen, real=False)}
+                chart = self._examiner.chart(name, {"steps": 0, "policies": {name: {"health": health}}})
+                for finding in dead_parameters(chart):
+                    self._tell(run, finding, name)
+
+    def on_phase(self, run: Run, collection: Collection) -> None:
+        for name, evidence in self._evidence.items():
+            if (rollout := collection.rollouts.get(name)) is not None:
+                evidence.add(rollout)
+        for name, learner in run.learners.items():
+            if learner.incidents.spoilt or self._starved[name]:
+                self._note_spoilt(run, name, collection)
+            if learner.skipped_updates != self._skipped[name] or learner.incidents.idle_phases:
+                self._note_skipped(run, name, learner, collection.steps)
+        if self._enabled and run.steps >= self._next_probe:
+            self._next_probe = run.steps * _PROBE_GROWTH
+            for name, rollout in collection.rollouts.items():
+                self._dead[name] = probe.dead_parts(run.learners[name].algorithm, _sample(rollout), real=True)
+        for code, what in collection.habits.items() if self._enabled else ():
+            self._tell(run, incidents.habit(code, what), None)
+
+    def on_report(self, run: Run, row: Row) -> None:
+        for name, evidence in self._evidence.items():
+            dead = self._dead.pop(name, None)
+            if health := (evidence.report() or {}) | ({"dead": dead} if dead else {}):
+                row["policies"][name]["health"] = health
+        if self._examiner.add_row(row) or run.stop_reason:
+            for finding in self._examiner.examine() if self._enabled else ():
+                self._emit(run, finding)
+            self._blow_up.mark_healthy(run)
+
+    def on_event(self, run: Run, event: Event) -> None:
+        self._examiner.add_event(event)
+
+    def state(self) -> State:
+        evidence = {name: own.state() for name, own in self._evidence.items()}
+        probes = {"dead": self._dead, "next_probe": self._next_probe}
+        return {"evidence": evidence, "starved": self._starved, "blown_up": self._blow_up.is_kept, **probes}
+
+    def restore(self, state: State) -> None:
+        for name in self._evidence.keys() & state["evidence"].keys():
+            self._evidence[name].restore(state["evidence"][name])
+        self._dead, self._next_probe = state["dead"], state["next_probe"]
+        self._starved, self._blow_up.is_kept = state["starved"], state["blown_up"]
+
+    def _note_spoilt(self, run: Run, name: str, collection: Collection) -> None:
+        if (rollout := collection.rollouts.get(name)) is None:
+            return
+        starved, self._starved[name] = self._starved[name], 0
+        for spoilt in run.learners[name].incidents.spoilt:
+            finding = incidents.spoilt_by_env(spoilt, rollout, collection.steps, run.pace.num_envs, self._agents)
+            self._tell(run, finding, name)
+            if spoilt.key == REWARD and len(spoilt.rows) == np.count_nonzero(rollout.acted):
+                self._starved[name] = starved + len(collection.steps)
+                if self._starved[name] >= _STARVED_STEPS:
+                    what = f"No reward has been finite for {self._starved[name]:,} steps, so nothing can be learned."
+                    run.fail(f"{what} {finding.told()['message']}")
+
+    def _note_skipped(self, run: Run, name: str, learner: Learner, steps: range) -> None:
+        count, self._skipped[name] = learner.skipped_updates - self._skipped[name], learner.skipped_updates
+        is_first = count and count == learner.skipped_updates
+        if is_first or learner.incidents.is_stuck:
+            finding = incidents.skipped_update(self._examiner.chart(name, run.measure()), count, steps)
+        if is_first:
+            self._tell(run, finding, name)
+        if learner.incidents.is_stuck:
+            halted = (
+                "Each was stopped by the KL limit before it began, as happens when a model's dropout or batch norm "
+                "changes its policy. Try: algorithm.target_kl=null"
+            )
+            what = f"No update of the policy {name} could be applied in {learner.incidents.idle_phases:,} phases."
+            cause = f"In the last, {finding.told()['message']}" if count else halted
+            run.fail(f"{what} The weights are finite, and the run is saved. {cause}")
+
+    def _tell(self, run: Run, finding: Finding, policy: str | None) -> None:
+        if told := self._examiner.tell(finding, policy):
+            self._emit(run, told)
+
+    def _emit(self, run: Run, finding: Event) -> None:
+        if finding["code"] in BLOW_UPS or finding["subject"] == UPDATE:
+            kept = self._blow_up.keep(run, finding["policy"] or next(iter(run.learners)))
+            words, marker, pasted = finding["message"].partition(" Try: ")
+            finding = finding | {"message": f"{words} {kept}".strip() + marker + pasted}
+        run.emit("finding", **finding, warning=finding["severity"] != "note")
+
+
+def _sample(rollout: Rollout) -> Tree:
+    rows = take(rollout.obs, np.linspace(0, len(rollout.acted) - 1, probe.ROWS).astype(int))
+    return {key: np.nan_to_num(array, posinf=0, neginf=0) for key, array in rows.items()}

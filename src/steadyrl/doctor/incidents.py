@@ -1,0 +1,59 @@
+"""Puts into words what the guards and the envs have noticed."""
+
+import numpy as np
+
+from steadyrl.core.envs import Agent
+from steadyrl.core.experience import Rollout
+from steadyrl.doctor.chart import Chart
+from steadyrl.doctor.checks.env import SEED_REMEDY, named
+from steadyrl.doctor.checks.rewards import slower
+from steadyrl.doctor.checks.stability import first_mover
+from steadyrl.doctor.findings import UPDATE, Finding
+from steadyrl.learning.guards import REWARD, Spoilt
+
+
+def spoilt_by_env(spoilt: Spoilt, rollout: Rollout, steps: range, num_envs: int, agents: list[Agent]) -> Finding:
+    """Names the earliest value. An agent that took every step of its env shows which step that was."""
+    slots, turns_before = rollout.slot[spoilt.rows], np.cumsum(rollout.acted) - rollout.acted
+    turns = turns_before[spoilt.rows] - turns_before[np.searchsorted(rollout.slot, slots)]
+    first = int(turns.argmin())
+    row, (env, agent) = spoilt.rows[first], divmod(int(slots[first]), len(agents))
+    own_steps = steps[(env - steps.start) % num_envs :: num_envs]
+    turn = int(turns[first]) - (spoilt.key != REWARD)  # an observation comes from the turn before its row
+    if np.count_nonzero(rollout.acted[rollout.slot == slots[first]]) != len(own_steps):
+        when = f"between steps {steps.start:,} and {steps.stop:,}"
+    elif turn < 0:
+        when = f"in the reset before step {steps.start:,}"
+    else:
+        is_reset = spoilt.key != REWARD and not rollout.acted[row - 1]
+        when = f"{'in the reset after' if is_reset else 'at'} step {own_steps[turn]:,}"
+    components = (~np.isfinite(spoilt.values[first])).nonzero()[0].tolist()
+    what = "the reward" if spoilt.key == REWARD else named(spoilt.key, components)
+    whose = f" of {agents[agent]}" if len(agents) > 1 else ""
+    return non_finite_value(f"Env {env}", f"{what}{whose}", spoilt.values[first, components[0]], when, spoilt.key)
+
+
+def non_finite_value(env: str, what: str, value: float, when: str, key: str) -> Finding:
+    problem = f"{env} gave {value} as {what}, {when}. Such values are read as 0, so that they reach nothing."
+    remedy = "Look in the env for a division by zero, an overflow or a solver that diverges."
+    return Finding("non_finite", problem, remedy, severity="error", subject=key or "reward")
+
+
+def skipped_update(chart: Chart, count: int, steps: range) -> Finding:
+    problem = (
+        f"{count:,} update{' was' if count == 1 else 's were'} skipped, since the loss or its gradient was not finite. "
+        f"{first_mover(chart, steps.stop)}"
+    )
+    remedy = "If the loss or the model is your own, look for a log, a root or a division that can meet 0."
+    return Finding("non_finite", problem, remedy, slower(chart), steps.stop, "error", UPDATE)
+
+
+def habit(code: str, what: str) -> Finding:
+    if code == "nondeterministic_env":
+        problem = f"The env ignores its seed: {what}. So the run cannot be repeated, or resumed exactly."
+        return Finding(code, problem, SEED_REMEDY)
+    problem = (
+        f"The env rewrote {what} after it had returned it. steadyrl copies each observation at once, but a wrapper or "
+        "a callback that keeps one sees it change."
+    )
+    return Finding(code, problem, "Return a copy.", severity="note")

@@ -1,0 +1,72 @@
+"""The guards around the update: they keep an env's NaN and infinity out, and keep the evidence of trouble."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from steadyrl.core.experience import Rollout
+from steadyrl.core.tree import State, Tree
+
+REWARD = ""  # in the place of an observation's key
+_IDLE_PHASES, _IDLE_UPDATES = 3, 100
+_UPDATES_IN_A_HALT = 10  # a halt costs the rest of its phase
+
+
+@dataclass(frozen=True)
+class Spoilt:
+    """The values of one rollout, under one key, that the env gave as NaN or infinity."""
+
+    key: str
+    rows: np.ndarray
+    values: np.ndarray  # [spoilt row, component]
+
+
+def screened(rollout: Rollout) -> tuple[Rollout, list[Spoilt]]:
+    """They become 0, which is also what the actor saw."""
+    spoilt, mended = [], {}
+    for key, array in (*rollout.obs.items(), (REWARD, rollout.reward)):
+        if array.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(array)) != array.size:
+            rows = (~finite.reshape(len(array), -1).all(1)).nonzero()[0]
+            spoilt.append(Spoilt(key, rows, array.reshape(len(array), -1)[rows]))
+            mended[key] = np.where(finite, array, 0)
+    if not spoilt:
+        return rollout, spoilt
+    return replace(rollout, reward=mended.pop(REWARD, rollout.reward), obs=rollout.obs | mended), spoilt
+
+
+class Incidents:
+    """What has gone wrong in a learner's updates."""
+
+    def __init__(self) -> None:
+        self.spoilt: list[Spoilt] = []  # in the latest phase
+        self.steepest = -1.0  # the greatest gradient norm since `forget_batch`; infinite if an update was not finite
+        self.batch: Tree = {}  # the one that gave it
+        self.idle_phases = self._idle_updates = 0
+
+    def note_batch(self, batch: Tree, gradient_norm: float) -> None:
+        if gradient_norm > self.steepest:
+            self.steepest, self.batch = gradient_norm, batch
+
+    def forget_batch(self) -> None:
+        self.steepest, self.batch = -1.0, {}
+
+    def note_phase(self, applied: int, skipped: int, halted: int) -> None:
+        if applied:
+            self.forgive()
+        elif skipped or halted:
+            self.idle_phases += 1
+            self._idle_updates += skipped + _UPDATES_IN_A_HALT * halted
+
+    def forgive(self) -> None:
+        self.idle_phases = self._idle_updates = 0
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether it has long tried to update, and never could."""
+        return self.idle_phases >= _IDLE_PHASES and self._idle_updates >= _IDLE_UPDATES
+
+    def state(self) -> State:
+        return {"idle_phases": self.idle_phases, "idle_updates": self._idle_updates}
+
+    def restore(self, state: State) -> None:
+        self.idle_phases, self._idle_updates = state["idle_phases"], state["idle_updates"]
