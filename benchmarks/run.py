@@ -11,11 +11,18 @@ import functools
 import sys
 
 import speed
+import tune
 import whole_runs
 from processes import Failed
 from works import WORKS
 
-WHOLE_RUNS = {"solve": whole_runs.time_to_solve, "memory": whole_runs.memory, "replay": whole_runs.replay}
+WHOLE_RUNS = {
+    "solve": whole_runs.time_to_solve,
+    "memory": whole_runs.memory,
+    "replay": whole_runs.replay,
+    "scaling": whole_runs.scaling,
+    "tune": tune.overhead,
+}
 
 
 def main() -> int:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import steadyrl as rl
@@ -82,3 +83,16 @@ def script(text, folder, **variables):
     (folder / "script.py").write_text(text)
     arguments = {"cwd": folder, "env": environment(**variables), "capture_output": True, "text": True}
     return subprocess.run([sys.executable, "script.py"], timeout=300, check=False, **arguments)
+
+
+def wait_for(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+
+
+def off_policy(name, env, **settings):
+    """The same for an algorithm with replay."""
+    algorithm = {"name": name, "batch_size": 16, "learning_starts": 32, "updates_per_step": 1 / 16}
+    return merged(small(env) | {"algorithm": algorithm | {"replay": {"capacity": 1000}}}, settings)

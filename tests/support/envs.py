@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -90,3 +91,11 @@ class Catch(gym.Env):
         image = np.zeros((10, 8, 3), np.uint8)
         image[self.ball[0], self.ball[1], 0] = image[9, self.paddle, 2] = 255
         return image.transpose(2, 0, 1) if self.channels_first else image
+
+
+class Slow(Walk):
+    """Leaves a test time to act on a run without the run getting far."""
+
+    def step(self, action):
+        time.sleep(0.001)
+        return super().step(action)

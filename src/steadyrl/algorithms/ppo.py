@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import LiveValues, Rollout
-from steadyrl.core.settings import Live, Scheduled
+from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import State, Tree, under
 from steadyrl.learning.epochs import Epochs
@@ -51,11 +52,14 @@ class PPOSettings(AlgorithmSettings):
     kl_penalty: float = Field(0.0, ge=0, description="The first weight of an adaptive KL penalty; 0 is none.")
     kl_penalty_target: Positive = Field(0.01, description="The KL that the penalty's weight is steered towards.")
     normalize_advantages: bool = Field(True, description="To mean 0 and deviation 1 over each collection.")
-    normalize_returns: bool = Field(True, description="The critic learns returns scaled by their running statistics.")
+    normalize_returns: bool = Field(True, description="The critic learns returns divided by their running size.")
     bootstrap_terminations: bool = Field(False, description="Treat true ends like time limits, and bootstrap there.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
-        return super().unused(spaces) | ({} if self.kl_penalty else {"kl_penalty_target": "algorithm.kl_penalty is 0"})
+        unused = super().unused(spaces)
+        if self.value_clip is None:
+            unused["value_clip"] = "the run began without value clipping"
+        return unused if self.kl_penalty else unused | {"kl_penalty_target": "algorithm.kl_penalty is 0"}
 
 
 class PPO(Algorithm):
@@ -99,6 +103,12 @@ class PPO(Algorithm):
         config["algorithm"]["minibatch_size"] = min(config["algorithm"]["minibatch_size"], collect_steps or math.inf)
         return config
 
+    def forecast(self, phases: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
+        settings, size = self.settings, self.settings.minibatch_size
+        epochs = sum(round(value_at(settings.epochs, steps * phase)) for phase in range(1, phases + 1))
+        bound = "" if settings.target_kl is None else "At most "
+        return f"{bound}{epochs * -(-transitions // size):,} updates in minibatches of {size:,}", {}
+
     def check(self, most_transitions: int) -> None:
         if self.settings.minibatch_size > most_transitions:
             raise SettingError(
@@ -124,12 +134,15 @@ class PPO(Algorithm):
         )
 
     def value(self, features: Tensors, memory: Tensors) -> Tensor:
-        return self.returns.invert(self.model(features, memory, with_value=True)["value"])
+        return self.model(features, memory, with_value=True)["value"] * self.returns.deviation
+
+    def outputs(self, features: Tensors, memory: Tensors) -> Tensors:
+        return self.model.forward(features, memory, with_value=True)
 
     def assess(self, rows: dict[str, Any]) -> Tensors:
         """What the networks make of collected rows before they learn from them."""
         policy, outputs = self._evaluate(rows)
-        return {"log_prob": policy.log_prob(rows["action"]), "value": self.returns.invert(outputs["value"])}
+        return {"log_prob": policy.log_prob(rows["action"]), "value": outputs["value"] * self.returns.deviation}
 
     def feed(self, context: FeedContext) -> "Advantages":
         return Advantages(self, context)
@@ -138,16 +151,22 @@ class PPO(Algorithm):
         policy, outputs = self._evaluate(batch)
         weight, advantage = batch["weight"], batch["advantage"]
 
-        log_ratio = (policy.log_prob(batch["action"]) - batch["log_prob"]).clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT)
+        limit = _LOG_RATIO_LIMIT if self.settings.guards else math.inf
+        log_ratio = (policy.log_prob(batch["action"]) - batch["log_prob"]).clamp(-limit, limit)
         ratio = log_ratio.exp()
-        clipped = ratio.clamp(1 - live["clip"], 1 + live["clip"])
-        policy_loss = -torch.minimum(ratio * advantage, clipped * advantage).dot(weight)
+        clipped = ratio.detach().clamp(1 - live["clip"], 1 + live["clip"])
+        # min(ρA, clip(ρ) A), written so that the backward pass has only one branch to follow.
+        free, bound = ratio * advantage, clipped * advantage
+        policy_loss = -torch.where(free <= bound, free, bound).dot(weight)
         kl = (ratio - 1 - log_ratio).dot(weight)  # Schulman's k3, an estimate of KL(old ‖ new)
         entropy = policy.entropy().dot(weight)
 
         value, target = outputs["value"], batch["value_target"]
-        near_old = value.clamp(batch["value"] - live["value_clip"], batch["value"] + live["value_clip"])
-        value_loss = torch.maximum((value - target).square(), (near_old - target).square()).dot(weight)
+        errors = mse_loss(value, target, reduction="none")
+        if self.settings.value_clip is not None:
+            near_old = value.clamp(batch["value"] - live["value_clip"], batch["value"] + live["value_clip"])
+            errors = torch.maximum(errors, mse_loss(near_old, target, reduction="none"))
+        value_loss = errors.dot(weight)
 
         total = policy_loss + live["value_coef"] * value_loss - live["entropy_coef"] * entropy
         if self.settings.kl_penalty:
@@ -197,10 +216,13 @@ class Advantages(Epochs):
             advantages = (advantages - advantages[acted].mean()) / (spread + 1e-8)
         advantages *= np.exp(np.minimum(now["log_prob"] - rollout.extras["log_prob"], math.log(_LAG_WEIGHT_LIMIT)))
         if settings.normalize_returns:
-            returns.update(targets[acted])
-        mean, deviation = float(returns.mean), float(returns.deviation)
-        columns = {"advantage": advantages, "log_prob": now["log_prob"]}
-        columns |= {"value": (now["value"] - mean) / deviation, "value_target": (targets - mean) / deviation}
+            # Their root mean square, from rewards alone: a scale that followed the critic would drag it along.
+            earned = generalized_advantages(rollout, np.zeros(len(acted)), live["gamma"], 1)[acted]
+            returns.update(np.concatenate([earned, -earned]))
+        scale = float(returns.deviation)
+        columns = {"advantage": advantages, "log_prob": now["log_prob"], "value_target": targets / scale}
+        if settings.value_clip is not None:
+            columns["value"] = now["value"] / scale
         self._rows = rows | {name: column.astype(np.float32) for name, column in columns.items()}
         return self._rows
 

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from steadyrl.algorithms import BUILT_IN
 from steadyrl.config.policies import read_policies
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.seating import Players
@@ -17,6 +19,7 @@ from steadyrl.core.timeline import env_value, is_env_schedule
 from steadyrl.core.validation import located, validate
 from steadyrl.envs.source import EnvSource
 from steadyrl.hooks.callbacks import check_callback
+from steadyrl.hooks.evaluation import EvaluationSettings
 from steadyrl.hooks.limits import read_limits
 
 
@@ -31,6 +34,7 @@ class Config:
     ) -> None:
         self._document = document_of(source).overridden({**settings, **(overrides or {})}, "config")
         with located(self._document):
+            _refuse_misplaced_keys(self._document.data)
             self._settings = top = validate(RunSettings, self._document.data)
             check_nothing_is_missing(self._document.data)
             self._players = Players.read(top, self._document.folder)
@@ -54,6 +58,10 @@ class Config:
     def __repr__(self) -> str:
         return f"Config({self.to_dict()!r})"
 
+    def _evaluation_from(self, folder: Path) -> EvaluationSettings:
+        """With the path of an opponent, if it is a run, starting from `folder`."""
+        return self._settings.evaluation.located([*self._players.scripts, *self._policies], folder)
+
     def to_dict(self) -> dict[str, Any]:
         """A copy of the settings that were given. A trainer's config has all of them."""
         return Document.of(self._document.data).data
@@ -74,6 +82,14 @@ def document_of(source: ConfigSource) -> Document:
             f"A config is a path, an env's name or a dict, not a {type(source).__name__}. Try Config(env=...)."
         )
     return read_source(source)
+
+
+def _refuse_misplaced_keys(data: Mapping[str, Any]) -> None:
+    for key in data.keys() - RunSettings.model_fields.keys():
+        for algorithm in (Reference("algorithm", name).load() for name in BUILT_IN.values()):
+            for section, settings in (("algorithm", algorithm.Settings), ("model", algorithm.Model)):
+                if key in settings.model_fields:
+                    raise SettingError(key, f"is not a setting at the top level. Did you mean {section}.{key}?")
 
 
 def _env_schedules(env_config: Mapping[str, Any]) -> dict[str, Any]:

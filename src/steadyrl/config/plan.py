@@ -12,10 +12,12 @@ from steadyrl.config.numerics import resolve_numerics
 from steadyrl.config.policies import PolicyConfig, merged, unused_keys
 from steadyrl.config.schema import RunSettings
 from steadyrl.config.seating import Seating
+from steadyrl.config.vectors import check_vector, whole_ticks
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.timeline import Timeline
 from steadyrl.core.tree import dotted
+from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
 from steadyrl.loop import Pace
 from steadyrl.nets.actor import Blueprint
@@ -59,7 +61,10 @@ def stage_of(config: Config) -> StageSpec:
     num_envs = settings.num_envs or max(policy.algorithm.num_envs for policy in config._policies.values())
     callbacks = tuple(it for it in config._callbacks if hasattr(it.load(), "on_episode_end"))
     limit = settings.max_episode_steps or source.time_limit
-    return StageSpec(source, settings.seed, num_envs, limit, policy_map=config._players.function, callbacks=callbacks)
+    stage = StageSpec(source, settings.seed, num_envs, limit, policy_map=config._players.function, callbacks=callbacks)
+    resources = settings.resources
+    timeouts = Timeouts(resources.step_timeout, resources.start_timeout) if resources.step_timeout else None
+    return replace(stage, timeouts=timeouts if resources.workers else None, max_faults=resources.max_faults)
 
 
 def make_plan(config: Config, facts: EnvFacts) -> Plan:
@@ -68,6 +73,10 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
     spaces = {name: seating.spaces_of(name) for name in policies}
     suggested = [policy.algorithm.defaults(spaces[name], settings.collect_steps) for name, policy in policies.items()]
     collect_steps = settings.collect_steps or max(own.get("collect_steps", 1024) for own in suggested)
+    vector_notes = check_vector(settings, facts)
+    if facts.vector_size:
+        collect_steps = settings.collect_steps or whole_ticks(collect_steps, stage.num_envs, facts.vector_size)
+        stage = replace(stage, num_envs=facts.vector_size)
     policy_lag = (
         max(own.get("policy_lag", 0) for own in suggested) if settings.policy_lag is None else settings.policy_lag
     )
@@ -91,7 +100,8 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
             algorithms[-1].check(collect_steps * seating.most_seats(name))
     numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=policy_lag > 0)
 
-    limits, stop = config._limits, settings.stop
+    limits = config._limits
+    stop = {key: int(it) if isinstance(it, float) and it.is_integer() else it for key, it in settings.stop.items()}
     if not stop:
         steps = _DEFAULT_STEPS_WITH_IMAGES if any(own.has_images for own in spaces.values()) else _DEFAULT_STEPS
         stop = {"steps": max(own.get("stop", {}).get("steps", steps) for own in suggested)}
@@ -99,7 +109,8 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
     pace = Pace(stage.num_envs, collect_steps, policy_lag, settings.report_every, settings.episode_window)
     resolved = {**vars(pace), "max_episode_steps": stage.max_episode_steps, "stop": stop, "numerics": numerics}
     resolved |= {"callbacks": config._callbacks, "initial_weights": settings.initial_weights and INITIAL_WEIGHTS}
-    resolved["evaluation"] = settings.evaluation.located([*config._players.scripts, *policies], config._document.folder)
+    resolved["doctor"] = settings.doctor.located(config._document.folder)
+    resolved["evaluation"] = config._evaluation_from(config._document.folder)
     return Plan(
         settings.model_copy(update=resolved),
         stage,
@@ -109,7 +120,7 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
         pace,
         limits,
         config._env_schedules,
-        notes,
+        notes + vector_notes,
     )
 
 
@@ -122,7 +133,7 @@ def _refuse_unused_keys(policies: dict[str, PolicyConfig], blueprints: dict[str,
     """A key at the top level is in use if any policy uses it."""
     unused = {name: unused_keys(blueprint) for name, blueprint in blueprints.items()}
     for name, policy in policies.items():
-        for path in dotted(policy.given):
+        for path in (path for path, value in dotted(policy.given).items() if value is not None):
             for key, why in unused[name].items():
                 for_nobody = path in policy.own_keys or all(key in own for own in unused.values())
                 if f"{path}.".startswith(f"{key}.") and for_nobody:

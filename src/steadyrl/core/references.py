@@ -17,7 +17,7 @@ from typing import Any
 
 from pydantic_core import core_schema
 
-from steadyrl.core.errors import SettingError, suggestion
+from steadyrl.core.errors import SettingError, SteadyError, suggestion
 
 ORIGINS = "origins.json"  # beside a run's copies of the user's files: where each came from
 
@@ -39,17 +39,32 @@ class Reference:
             raise SettingError(key, f"is {target!r}, but it must look like file.py:name or package.module:name.")
         if not where.endswith(".py"):
             reference = cls(key, target)
-            # Workers never run the script, so what it defines must travel as an object.
-            return cls(key, reference.load()) if where == "__main__" else reference
+            return reference if is_importable(where) else cls(key, reference.load())
         path = (folder / Path(where).expanduser()).resolve()
         if not path.is_file():
             raise SettingError(key, f"names the file {where}, but there is no {path}. Paths start from {folder}.")
-        files = _with_imports(path)
+        return cls.of_files(key, path, name, _with_imports(path))
+
+    @classmethod
+    def of_files(cls, key: str, path: Path, name: str, files: dict[str, bytes]) -> "Reference":
         return cls(key, f"{_original_of(path, files)}:{name}", files)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Runs the file on arrival in a worker, since what comes next may be of a class that it defines."""
+        vars(self).update(state)
+        if self.files:
+            self.module()
 
     @property
     def path(self) -> Path | None:
         return Path(str(self.target).rpartition(":")[0]) if self.files else None
+
+    def on_disk(self) -> Path:
+        """The file, where another program can read it with the contents that the run began with."""
+        assert self.path is not None
+        if holds(self.path.parent, self.files):
+            return self.path
+        return Path(_scratch_folder(tuple(self.files.items())).name) / self.path.name
 
     def load(self) -> Any:
         if not isinstance(self.target, str):
@@ -84,20 +99,34 @@ class Reference:
         return suggestion(name, [known for known in vars(module) if not known.startswith("_")])
 
 
+@dataclass(frozen=True)
 class Code:
     """Marks a setting that names the user's code: `Annotated[Reference | None, Code()]`.
 
     It is validated twice: as the user wrote it, and again once the config has put a `Reference` in its place.
     """
 
+    or_mapping: bool = False
+
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
         return core_schema.no_info_plain_validator_function(self._read)
 
-    @staticmethod
-    def _read(value: Any) -> Any:
+    def _read(self, value: Any) -> Any:
+        if self.or_mapping and isinstance(value, Mapping):
+            return value
         if value is None or isinstance(value, str | Reference) or callable(value):
             return value
         raise ValueError("must look like file.py:name or package.module:name")
+
+
+@cache
+def is_importable(module: str) -> bool:
+    """Whether a worker could import a module that is loaded here. It never runs the script, and cannot find what
+    pytest or a plug-in system loaded from a path; what those define must travel as objects.
+    """
+    top = module.partition(".")[0]
+    findable = any(finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return module != "__main__" and (findable or module not in sys.modules)
 
 
 def name_of(target: Callable[..., Any]) -> str:
@@ -123,6 +152,10 @@ def user_traceback(error: BaseException) -> str:
     frames, ours = error.__traceback__, (str(Path(__file__).parents[1]), "<frozen", importlib.__file__)
     while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
         frames = frames.tb_next
+    link: BaseException | None = error
+    while link:  # it may have been raised while one of our own errors was being dealt with
+        link.__context__ = None if isinstance(link.__context__, SteadyError) else link.__context__
+        link = link.__context__
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
@@ -168,9 +201,9 @@ def _original_of(path: Path, files: Mapping[str, bytes]) -> Path:
 @cache
 def _run_file(path: Path, files: tuple[tuple[str, bytes], ...]) -> types.ModuleType:
     sources = dict(files)
+    digest = hashlib.sha256(repr((str(path), files)).encode()).hexdigest()[:12]
     if not holds(path.parent, sources):  # another machine, or the files were edited since
         path = Path(_scratch_folder(files).name) / path.name
-    digest = hashlib.sha256(repr((path, files)).encode()).hexdigest()[:12]
     module = types.ModuleType(f"{path.stem}_{digest}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module

@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from steadyrl.core.errors import SettingError, import_extra, missing_extra, suggestion
-from steadyrl.core.references import Reference, parameters_of
+from steadyrl.core.references import Reference, name_of, parameters_of
+from steadyrl.envs.foreign.launch import find_launch, is_foreign
 
 _EXTRAS = {"gymnasium.envs.mujoco": ("mujoco", "mujoco"), "gymnasium.envs.box2d": ("Box2D", "box2d")}
 _MPE_NAMES = ("simple_", "mpe2")
@@ -32,15 +33,19 @@ class EnvContext(dict):
 class EnvSource:
     """Builds one env. It is found once, in the driver, and sent to the workers, which need no registry."""
 
+    # As the config has it. It comes first, so that it is unpickled first.
+    named: str | Reference | Mapping[str, Any] = field(default="", kw_only=True)
     factory: Reference
     config: Mapping[str, Any]
     time_limit: int | None = None  # the registered one, which the collector applies in place of a wrapper
     frame_stack: int = 1  # the default
-    named: str | Reference = ""  # as the config has it
     global_state: bool = False  # add it to the observations, for a centralised critic
 
     @classmethod
-    def find(cls, env: str | Callable[..., Any], config: Mapping[str, Any], folder: Path) -> "EnvSource":
+    def find(cls, env: Any, config: Mapping[str, Any], folder: Path) -> "EnvSource":
+        if is_foreign(env):
+            launch, named = find_launch(env, folder)
+            return cls(Reference("env", launch), config, named=named)
         if isinstance(env, str) and ":" not in env:
             return replace(_registered(env, config), named=env)
         if env is None:
@@ -54,6 +59,18 @@ class EnvSource:
             raise SettingError("env", f"is {env}, which is no class or function. Name one that returns an env.")
         _check_arguments(factory, config)
         return cls(reference, config, named=reference)
+
+    @property
+    def title(self) -> str:
+        """A short name, for people."""
+        named = self.named
+        if isinstance(named, Mapping):
+            named = named.get("julia") or Path(str(named["command"][-1])).name
+        if not isinstance(named, Reference):
+            return named
+        if not isinstance(named.target, str):
+            return name_of(named.target)
+        return Path(named.target).name.removesuffix(":") if named.files else named.target
 
     def make(self, index: int) -> Any:
         factory, config = self.factory.load(), copy.deepcopy(dict(self.config))

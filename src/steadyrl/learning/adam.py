@@ -18,6 +18,8 @@ class Adam:
         self._vector, self._settings = group.vector, settings
         self._mean, self._square = torch.zeros_like(group.vector), torch.zeros_like(group.vector)
         self._count = torch.zeros((), dtype=torch.float64, device=group.vector.device)
+        self._log_betas = self._count.new_tensor(settings.adam_betas).log()
+        self._negligible = group.vector.new_tensor(_NEGLIGIBLE)
 
     def step(self, gradient: Tensor, rate: Tensor, decay: Tensor, allowed: Tensor) -> None:
         """Changes nothing unless `allowed`. `gradient` must then be finite; if not allowed, it must be zero."""
@@ -27,13 +29,14 @@ class Adam:
             gradient, start = torch.addcmul(gradient, vector, decay), vector
         else:
             start = vector * (1 - rate * decay)
-        count = self._count + 1
         self._count += allowed
+        # 1 - β^t for both averages. While the count is 0 these are 0, but then nothing is allowed either.
+        corrections = (1 - (self._count * self._log_betas).exp()).float()
         self._mean.lerp_(gradient + _NEGLIGIBLE, share * (1 - first))
-        self._square.lerp_(gradient * gradient + _NEGLIGIBLE, share * (1 - second))
-        size = (rate / (1 - first**count)).float()
-        denominator = self._square.sqrt() * (1 - second**count).rsqrt().float() + self._settings.adam_epsilon
-        vector.copy_(torch.where(allowed & (rate > 0), start - size * self._mean / denominator, vector))
+        self._square.lerp_(torch.addcmul(self._negligible, gradient, gradient), share * (1 - second))
+        denominator = (self._square / corrections[1]).sqrt_().add_(self._settings.adam_epsilon)
+        moved = torch.addcmul(start, self._mean / denominator, rate / corrections[0], value=-1)
+        vector.copy_(torch.where(allowed & (rate > 0), moved, vector))
 
     def state(self) -> State:
         return dict(to_arrays(self._tensors()))

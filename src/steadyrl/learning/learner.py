@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from steadyrl.core.experience import LiveValues, Rollout
 from steadyrl.core.streams import derive_seed, draw_noise, stream
 from steadyrl.core.timeline import FROZEN
 from steadyrl.core.tree import State, Tree, nest, under
+from steadyrl.learning.guards import Incidents, screened
 from steadyrl.learning.statistics import Statistics
 from steadyrl.learning.update import Update
 from steadyrl.nets.actor import Blueprint
@@ -22,9 +24,7 @@ from steadyrl.nets.custom import is_users
 from steadyrl.nets.normalizer import Normalizer
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Numerics, Program, Tensors, torch_seed, torch_threads
-from steadyrl.nets.weights import Weights, acting_tensors, network_tensors, to_arrays
-
-_NOT_NETWORKS = ("targets.", "normalizers.")
+from steadyrl.nets.weights import NOT_NETWORKS, Weights, acting_tensors, network_tensors, to_arrays
 
 
 class Learner:
@@ -43,20 +43,21 @@ class Learner:
         self._program: Program | None = None
         self._passes: list[Program] = []
         # Only layers such as dropout care for the mode, and setting it on all would cost more than a small update.
-        self._modal = [m for n, m in self.algorithm.named_modules() if not n.startswith(_NOT_NETWORKS) and _is_modal(m)]
+        self._modal = [m for n, m in self.algorithm.named_modules() if not n.startswith(NOT_NETWORKS) and _is_modal(m)]
         self._feed = self.algorithm.feed(FeedContext(self._generator, slots, collect_steps, self._make_pass))
-        self.statistics = Statistics()
+        self.statistics, self.incidents = Statistics(), Incidents()
         self.updates = self.skipped_updates = 0
 
     def learn(self, rollout: Rollout | None, steps: range, live: LiveValues) -> None:
         """One learning phase, on what was collected during `steps`."""
         self.use(live)
+        rollout = self._admit(rollout)
         if live[FROZEN]:
             self._feed.skip()
             return
         if rollout is not None:
-            self._observations.update(rollout.obs, rollout.acted, steps.start)
-        rows = []
+            self.observations.update(rollout.obs, rollout.acted, steps.start)
+        rows, updates, skipped = [], self.updates, self.skipped_updates
         seeded = torch_seed(derive_seed(self._seed, steps.start), self._numerics.device) if self._modal else None
         with torch_threads(self._threads), seeded or nullcontext():
             for batch in self._feed.batches(rollout, steps, live):
@@ -66,7 +67,10 @@ class Learner:
                 else:
                     self.updates += not outputs["halted"]
                     rows.append(outputs["statistics"].tolist())
+                self.incidents.note_batch(batch, rows[-1][1] if outputs["finite"] else math.inf)
                 self._feed.feedback(outputs)
+        applied = self.updates - updates
+        self.incidents.note_phase(applied, self.skipped_updates - skipped, len(rows) - applied)
         self.statistics.add(self._update.statistic_names, rows, self._feed.statistics())
 
     def use(self, live: LiveValues) -> None:
@@ -132,6 +136,7 @@ class Learner:
             "statistics": self.statistics.state(),
             "updates": self.updates,
             "skipped_updates": self.skipped_updates,
+            "incidents": self.incidents.state(),
         }
 
     def restore(self, state: State) -> list[str]:
@@ -140,6 +145,7 @@ class Learner:
         self._update.restore(state["optimizers"])
         self._generator.bit_generator.state = state["generator"]
         self.statistics.restore(state["statistics"])
+        self.incidents.restore(state["incidents"])
         self.updates, self.skipped_updates = state["updates"], state["skipped_updates"]
         return self._feed.restore(state["feed"])
 
@@ -147,8 +153,16 @@ class Learner:
         self._feed.skip()
 
     @property
-    def _observations(self) -> Preprocessor:
+    def observations(self) -> Preprocessor:
         return self.algorithm.normalizers["observations"]  # type: ignore[return-value]
+
+    def _admit(self, rollout: Rollout | None) -> Rollout | None:
+        settings, self.incidents.spoilt = self.blueprint.settings, []
+        if rollout is not None and settings.guards:
+            rollout, self.incidents.spoilt = screened(rollout)
+        if rollout is not None and settings.reward_scale != 1:
+            rollout = replace(rollout, reward=rollout.reward * settings.reward_scale)
+        return rollout
 
     def _normalizers(self) -> dict[str, Normalizer]:
         return {name: module for name, module in self.algorithm.named_modules() if isinstance(module, Normalizer)}

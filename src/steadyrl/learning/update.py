@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from steadyrl.core.tree import State
 from steadyrl.learning.adam import Adam
@@ -11,7 +11,7 @@ from steadyrl.learning.extra_loss import ExtraLoss
 from steadyrl.learning.torch_optimizer import TorchOptimizer
 from steadyrl.nets.algorithm import Algorithm, Loss
 from steadyrl.nets.program import Tensors
-from steadyrl.nets.weights import Weights
+from steadyrl.nets.weights import NOT_NETWORKS, Weights
 
 _CLIP_FLOOR = 1e-6
 
@@ -29,11 +29,12 @@ class Update:
         }
         self._extra = settings.extra_loss and ExtraLoss(settings.extra_loss, algorithm)
         self._parameters = [parameter for group in self._groups.values() for parameter in group.parameters]
-        trained = [module for name, module in algorithm.named_children() if name not in ("targets", "normalizers")]
-        self._buffers = [buffer for module in trained for buffer in module.buffers()]  # batch norm's, say
+        stored = (it for name, it in algorithm.state_dict(keep_vars=True).items() if not name.startswith(NOT_NETWORKS))
+        self._buffers = [tensor for tensor in stored if not isinstance(tensor, nn.Parameter)]  # batch norm's, say
         followed = [(target, algorithm.get_submodule(name)) for name, target in algorithm.targets.items()]
         self._target_parameters = [pair for t, online in followed for pair in zip(t.parameters(), online.parameters())]
         self._target_buffers = [pair for t, online in followed for pair in zip(t.buffers(), online.buffers())]
+        self._no_decay = torch.zeros_like(live["weight_decay"])
         self.statistic_names: list[str] = []
 
     def __call__(self, batch: dict[str, Any]) -> Tensors:
@@ -42,14 +43,16 @@ class Update:
         gradients = self._gradients(loss.total)
         with torch.no_grad():
             norms = {rate: torch.linalg.vector_norm(gradient) for rate, gradient in gradients.items()}
-            norm = torch.linalg.vector_norm(torch.stack(list(norms.values())))
+            norm = _joined(list(norms.values()))
             finite = (norm + loss.total).abs() < torch.inf
             halted = torch.zeros_like(finite) if loss.halt is None else loss.halt
+            if not (guarded := self._algorithm.settings.guards):
+                finite, halted = torch.ones_like(finite), torch.zeros_like(finite)
             allowed = finite & ~halted
             for rate, optimizer in self._optimizers.items():
                 shrink = (self._live["grad_clip"] / (norms[rate] + _CLIP_FLOOR)).clamp(max=1)
-                gradient = torch.where(allowed, gradients[rate] * shrink, 0.0)
-                decay = self._live["weight_decay"] * (rate not in self._algorithm.undecayed)
+                gradient = torch.where(allowed, gradients[rate] * shrink, 0.0) if guarded else gradients[rate]
+                decay = self._no_decay if rate in self._algorithm.undecayed else self._live["weight_decay"]
                 optimizer.step(gradient, self._live[rate], decay, allowed)
             for buffer, before in zip(self._buffers, buffers_before):
                 buffer.copy_(torch.where(allowed, buffer, before))
@@ -94,3 +97,7 @@ class Update:
         statistics = torch.stack([loss.total, norm, *loss.statistics.values()]).detach().float()
         priority = {} if loss.priority is None else {"priority": loss.priority.detach().float()}
         return {"statistics": statistics, "finite": finite, "halted": halted, **priority}
+
+
+def _joined(norms: list[Tensor]) -> Tensor:
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))

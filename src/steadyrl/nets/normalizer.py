@@ -26,9 +26,6 @@ class Normalizer(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.deviation
 
-    def invert(self, normalized: Tensor) -> Tensor:
-        return normalized * self.deviation + self.mean
-
     def update(self, rows: np.ndarray) -> None:
         """Takes in `rows` [row, ...], unless that would leave a statistic non-finite."""
         if not len(rows):

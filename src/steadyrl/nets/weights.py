@@ -11,6 +11,7 @@ from steadyrl.core.tree import Tree
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.custom import is_users
 
+NOT_NETWORKS = ("targets.", "normalizers.")
 _FLOATS_PER_CACHE_LINE = 16
 
 

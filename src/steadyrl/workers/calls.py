@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 
 from steadyrl.core.errors import InputError, SteadyError
+from steadyrl.core.references import is_importable
 from steadyrl.workers.base import WorkerError
 
 Parts: TypeAlias = Sequence[bytes | bytearray | memoryview]  # a pickle, then the memory of each array in it
@@ -26,6 +27,11 @@ class _Pickler(cloudpickle.Pickler):
         if type(value) is types.CodeType:
             # Cloudpickle drops the file's name, and tracebacks from a script would show none of its lines.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, type | types.FunctionType):
+            module = sys.modules.get(value.__module__)
+            is_from_a_path = getattr(module, "__spec__", None) and getattr(module, "__file__", None)
+            if is_from_a_path and not is_importable(value.__module__):
+                cloudpickle.register_pickle_by_value(module)
         return super().reducer_override(value)
 
 

@@ -1,0 +1,134 @@
+"""The pieces of the update, each against a plain computation or a worked figure."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from steadyrl.core.envs import TERMINATED, TRUNCATED
+from steadyrl.core.experience import Rollout
+from steadyrl.learning.adam import Adam
+from steadyrl.learning.epochs import Epochs
+from steadyrl.learning.returns import generalized_advantages
+from steadyrl.nets.algorithm import AlgorithmSettings
+from steadyrl.nets.distributions import Categorical, Gaussian, bounded
+from steadyrl.nets.memory import Recurrent
+from steadyrl.nets.normalizer import Normalizer
+from steadyrl.nets.weights import ParameterGroup
+
+
+def rollout_of(*stretches):
+    """Each stretch is its rewards and how it ends."""
+    acted = [flag for rewards, _ in stretches for flag in [True] * len(rewards) + [False]]
+    end = [flag for rewards, how in stretches for flag in [0] * len(rewards) + [how]]
+    reward = [value for rewards, _ in stretches for value in [*rewards, 0]]
+    return Rollout(np.zeros(len(end), int), np.array(acted), np.array(end), {}, {}, {}, {}, np.array(reward, float))
+
+
+@pytest.mark.parametrize(("end", "expected"), [(TRUNCATED, [2.7824, 2.67, 2.5]), (TERMINATED, [1.84928, 1.374, 0.7])])
+def test_advantages_match_the_worked_figures(end, expected):
+    advantages = generalized_advantages(rollout_of(([1, 1, 1], end)), np.array([0.5, 0.4, 0.3, 2]), 0.9, 0.8)
+    assert advantages[:3] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("end", "expected"), [(TRUNCATED, [2.5, 3]), (TERMINATED, [1.5, 1])])
+def test_the_next_episode_never_leaks_into_a_target(end, expected):
+    values = np.array([0, 0, 4, 0, 0.0])
+    advantages = generalized_advantages(rollout_of(([1, 1], end), ([100], TERMINATED)), values, 0.5, 1)
+    assert advantages[:2] == pytest.approx(expected)
+
+
+STRETCHES = st.lists(
+    st.tuples(st.lists(st.floats(-9, 9), max_size=40), st.sampled_from([0, 1, 2])), min_size=1, max_size=5
+)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(STRETCHES, st.floats(0, 1), st.floats(0, 1))
+def test_advantages_match_a_backward_loop(stretches, gamma, trace):
+    rollout = rollout_of(*stretches)
+    values = np.random.default_rng(0).normal(size=len(rollout.acted))
+    expected = np.zeros(len(values))
+    for row in reversed(np.flatnonzero(rollout.acted)):
+        after = 0 if rollout.end[row + 1] == TERMINATED else values[row + 1]
+        expected[row] = rollout.reward[row] + gamma * after - values[row] + gamma * trace * expected[row + 1]
+    assert generalized_advantages(rollout, values, gamma, trace) == pytest.approx(expected, abs=1e-9)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(STRETCHES, st.sampled_from([1, 4]))
+def test_an_epoch_weighs_every_transition_once_and_nothing_else(stretches, length):
+    class Numbered(Epochs):
+        def prepare(self, rollout, live):
+            return {"row": np.arange(len(rollout.acted))}
+
+    rollout = rollout_of(*stretches)
+    batches = list(Numbered(np.random.default_rng(0), 8, length).batches(rollout, range(1), {"epochs": 1}))
+    assert all(len(batch["row"]) == 8 and batch["weight"].sum() == pytest.approx(1) for batch in batches)
+    weighed = [row for batch in batches for row in batch["row"][batch["weight"] > 0]]
+    assert sorted(weighed) == np.flatnonzero(rollout.acted).tolist()
+
+
+@pytest.mark.parametrize(("name", "reference"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
+def test_the_optimiser_moves_weights_as_torchs_does(name, reference):
+    generator = torch.Generator().manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.linspace(-1, 1, 50)) for _ in range(2))
+    optimizer = Adam(ParameterGroup([ours]), AlgorithmSettings(name="any", optimizer=name))
+    plain = reference([theirs], lr=0.01, eps=1e-5, weight_decay=0.1)
+    for _ in range(30):
+        theirs.grad = torch.randn(50, generator=generator)
+        with torch.no_grad():
+            optimizer.step(theirs.grad, torch.tensor(0.01), torch.tensor(0.1), torch.tensor(True))
+            optimizer.step(torch.zeros(50), torch.tensor(0.01), torch.tensor(0.1), torch.tensor(False))
+        plain.step()
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
+
+
+def test_the_normaliser_matches_the_worked_figures_and_refuses_what_is_not_finite():
+    normalizer = Normalizer(())
+    for values in ([1, 2, 3], [np.nan], [10, 20], [1e300], [np.inf, 1]):
+        normalizer.update(np.array(values, float))
+    assert (normalizer.count, normalizer.exact_mean, normalizer.squares) == (
+        5,
+        pytest.approx(7.2),
+        pytest.approx(254.8),
+    )
+
+
+def test_a_masked_choice_has_no_probability_and_no_nan():
+    logits = torch.tensor([[1.0, 2.0, 5.0]], requires_grad=True)
+    choice = Categorical(logits, [3], torch.tensor([[True, True, False]]))
+    choice.entropy().sum().backward()
+    assert choice.log_probabilities[0].exp()[0].tolist() == pytest.approx([0.269, 0.731, 0], abs=1e-3)
+    assert choice.entropy().item() == pytest.approx(0.5822, abs=1e-4)
+    assert logits.grad.isfinite().all()
+
+
+def test_distributions_agree_with_torchs():
+    first, second, point = torch.randn(3, 6, 5, generator=torch.Generator().manual_seed(0))
+    normal = torch.distributions.Normal(first, second.exp())
+    torch.testing.assert_close(Gaussian(first, second).log_prob(point), normal.log_prob(point).sum(-1))
+    torch.testing.assert_close(Gaussian(first, second).entropy(), normal.entropy().sum(-1))
+    parts = [torch.distributions.Categorical(logits=logits) for logits in first.split([2, 3], -1)]
+    action = torch.tensor([[1, 2]] * 6)
+    expected = parts[0].log_prob(action[:, 0]) + parts[1].log_prob(action[:, 1])
+    torch.testing.assert_close(Categorical(first, [2, 3]).log_prob(action), expected)
+
+
+@pytest.mark.parametrize(("push", "expected"), [(1.0, [0, 1, 1]), (-1.0, [-1, -1, 0])])
+def test_a_bound_passes_the_gradient_that_leads_back_inside(push, expected):
+    values = torch.tensor([-9.0, 0.0, 9.0], requires_grad=True)
+    (push * bounded(values, -1, 1)).sum().backward()
+    assert values.grad.tolist() == expected
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_recurrent_layers_agree_with_torchs_and_restart_where_told(kind):
+    torch.manual_seed(0)
+    ours, theirs = Recurrent(kind, 3, 4), (torch.nn.LSTM if kind == "lstm" else torch.nn.GRU)(3, 4)
+    for name, layer in (("ih", ours.from_input), ("hh", ours.from_state)):
+        layer.load_state_dict({part: theirs.state_dict()[f"{part}_{name}_l0"] for part in ("weight", "bias")})
+    inputs, continues = torch.randn(6, 3), torch.tensor([False, True, True, True, False, True])
+    outputs = ours.unroll(inputs, torch.zeros(6, ours.state_size), continues, 6)
+    torch.testing.assert_close(outputs, torch.cat([theirs(inputs[:4])[0], theirs(inputs[4:])[0]]))
