@@ -19,6 +19,7 @@ from works import WORKS
 WHOLE_RUNS = {
     "solve": whole_runs.time_to_solve,
     "memory": whole_runs.memory,
+    "own-model": whole_runs.own_model,
     "replay": whole_runs.replay,
     "scaling": whole_runs.scaling,
     "tune": tune.overhead,

@@ -57,3 +57,22 @@ def replay() -> None:
     verdict = "meets" if large < 2 * small else "MISSES"
     print(f"a prioritized batch of 256: {small:.0f} µs from a million rows, {large:.0f} from ten million", end="")
     print(f": {large / small:.2f}× ({verdict} 2×)")
+
+
+def scaling() -> None:
+    print("\nscaling: steps a second from 8 simulators that take 20 ms a step, with 1 worker and with 8")
+    for distribution, target in {"fixed": 6, "exponential": 5}.items():
+        with scratch() as folder, scratch() as cache:
+            run([sys.executable, HERE / "sides" / "slow_simulator.py", distribution], folder, cache, threads=1)
+            (one, one_in_all), (eight, eight_in_all) = json.loads((folder / "result.json").read_text())
+        verdict = "meets" if eight >= target * one else "MISSES"
+        print(f"{distribution} step times: {one:.1f} and {eight:.1f}: {eight / one:.2f}× ({verdict} {target}×)", end="")
+        print(f"; with the learning counted, {eight_in_all / one_in_all:.2f}×", flush=True)
+
+
+def own_model() -> None:
+    with scratch() as folder, scratch() as cache:
+        run([sys.executable, HERE / "sides" / "own_model.py"], folder, cache, threads=1)
+        built_in, own = json.loads((folder / "result.json").read_text())
+    verdict = "meets" if own >= 0.9 * built_in else "MISSES"
+    print(f"\nown-model: {own:,.0f} steps a second against {built_in:,.0f}: {own / built_in:.2f}× ({verdict} 0.9×)")

@@ -64,6 +64,11 @@ def test_terminations_can_bootstrap_too(learn):
     assert values(policy, 1) == pytest.approx([2], abs=0.03)
 
 
+def test_clipped_rewards_are_learned_and_whole_ones_reported(learn, tmp_path):
+    policy = learn(Chain, 4096, env_config={"rewards": [7]}, algorithm={"reward_clip": 1})
+    assert (values(policy, 1), rows(tmp_path)[-1]["return_mean"]) == (pytest.approx([1], abs=0.03), 7)
+
+
 def test_values_follow_their_own_rows(learn):
     policy = learn(PaysWhatItShows)
     assert [policy.value([-1]), policy.value([1])] == pytest.approx([-1, 1], abs=0.03)

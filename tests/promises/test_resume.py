@@ -155,7 +155,7 @@ def test_after_a_full_disk_the_last_whole_checkpoint_resumes(tmp_path, monkeypat
 
     with monkeypatch.context() as full:
         full.setattr(os, "fsync", no_space)
-        with pytest.raises(rl.RunError, match="(?i)space|full"):
+        with pytest.raises(rl.RunError, match=r"(?i)space|full"):
             trainer.run()
     rl.Trainer.resume(tmp_path / "run").run()
     train(config, tmp_path / "whole")

@@ -6,6 +6,7 @@ The policy that the update stays near is the learner's own at the start of the p
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -53,6 +54,7 @@ class PPOSettings(AlgorithmSettings):
     kl_penalty_target: Positive = Field(0.01, description="The KL that the penalty's weight is steered towards.")
     normalize_advantages: bool = Field(True, description="To mean 0 and deviation 1 over each collection.")
     normalize_returns: bool = Field(True, description="The critic learns returns divided by their running size.")
+    reward_clip: float | None = Field(None, gt=0, description="Learn from rewards clipped to ± this; null is off.")
     bootstrap_terminations: bool = Field(False, description="Treat true ends like time limits, and bootstrap there.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
@@ -198,6 +200,8 @@ class Advantages(Epochs):
         rows = under("obs", stack_frames(rollout.obs, rollout.memory)) | under("action", rollout.action)
         if STATE in rollout.memory:
             rows |= under("memory", {STATE: rollout.memory[STATE], "continues": np.append(False, acted[:-1])})
+        if settings.reward_clip:
+            rollout = replace(rollout, reward=rollout.reward.clip(-settings.reward_clip, settings.reward_clip))
         now = self._assessment(rows)
         advantages = generalized_advantages(
             rollout,
