@@ -5,9 +5,12 @@ from contextlib import ExitStack
 from steadyrl.collect.backend import PRELOAD, Backend
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan, make_plan, stage_of
+from steadyrl.config.resolved import resolved_config
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.errors import SettingError
+from steadyrl.doctor.findings import recorded
+from steadyrl.doctor.hook import Doctor
 from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
 from steadyrl.hooks.evaluation import Evaluation, Evaluator
 from steadyrl.hooks.limits import Limits
@@ -24,13 +27,15 @@ from steadyrl.loop import Hook, Run
 from steadyrl.matches import Matchmaker
 from steadyrl.runs.folder import RunFolder
 from steadyrl.saved_policies import policies_state
-from steadyrl.workers import Pool, open_pool
+from steadyrl.workers import Pool, Resources, open_pool
 
 
 def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, Backend]:
     """The envs must exist before the plan can, since defaults follow their spaces."""
     config.loggers.check_installed()
     resources = config.resources
+    for key, need in resources.unused().items():
+        raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
     backend = Backend(cleanup.enter_context(pool_for(resources)), stage_of(config), resources.workers)
     return make_plan(config, backend.facts()), backend
 
@@ -61,6 +66,8 @@ def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | Non
         Camera(plan.stage, settings).check()
     if settings.every is None:
         return None
+    # Its workers take turns with those of training, so they reserve no CPU of their own.
+    resources = resources.model_copy(update={"cpus": 0}) if resources.cpus < 2 else resources
     pool = cleanup.enter_context(pool_for(resources))
     evaluator = Evaluator(pool, resources.workers, plan.stage, settings)
     evaluator.check(plan.facts.agents)
@@ -82,20 +89,28 @@ def build_hooks(
     hooks.append(RemoteControl(folder, setter))
     if evaluator:
         hooks.append(Evaluation(evaluator, plan.settings.evaluation, folder.best_policy_path, policies_state))
-    hooks += [Limits(plan.limits), Records(folder)]
+    doctor = Doctor(plan.settings.doctor, resolved_config(plan)[0], list(plan.facts.agents), run, folder, policies_state)
+    hooks += [Limits(plan.limits), doctor, Records(folder)]
     if evaluator and (evaluation := plan.settings.evaluation).video:
         hooks.append(Videos(plan.stage, evaluation, evaluator.match, folder, policies_state))
     hooks += [Logger(name, options, folder) for name, options in plan.settings.loggers]
-    hooks.append(Terminal(_introduction(plan, run, folder), plan.limits) if verbose else Warnings())
-    return hooks
+    if not verbose:
+        return [*hooks, Warnings()]
+    return [*hooks, Terminal(_introduction(plan, run, folder), plan.limits, lambda: recorded(folder.events.read()))]
 
 
 def pool_for(resources: ResourceSettings) -> Pool:
-    return open_pool(resources.backend if resources.workers else "inline", preload=PRELOAD)
+    return open_pool(
+        resources.backend if resources.workers else "inline",
+        preload=PRELOAD,
+        resources=Resources(resources.cpus, resources.gpus, resources.custom),
+        address=resources.address,
+        patience=resources.placement_timeout,
+    )
 
 
 def _players_hooks(plan: Plan, run: Run) -> list[Hook]:
-    settings, scripted = plan.settings, plan.seating.script_roles()
+    settings, scripted = plan.settings, plan.seating.seated_scripts()
     hooks: list[Hook] = [ScriptedScores(scripted)] if scripted else []
     return (
         [*hooks, SelfPlay(settings.self_play, run, plan.seating.teams, settings.seed)] if settings.self_play else hooks
@@ -110,11 +125,9 @@ def _live_names(run: Run) -> dict[str, list[str]]:
 
 def _introduction(plan: Plan, run: Run, folder: RunFolder) -> list[str]:
     settings, numerics = plan.settings, plan.settings.numerics
-    workers = min(settings.resources.workers, plan.pace.num_envs)
+    workers = min(settings.resources.workers, 1 if plan.facts.vector_size else plan.pace.num_envs)
     where = f"on {workers} worker{'s' * (workers > 1)}" if workers else "in this process"
-    env = str(plain(plan.stage.source.named, stored_name)).rpartition("/" if plan.stage.source.factory.files else "\0")[
-        2
-    ]
+    env = plan.stage.source.title
     lines = [
         f"{env}: {plan.pace.num_envs} envs {where}, {plan.pace.collect_steps:,} steps a phase, seed {settings.seed}"
     ]

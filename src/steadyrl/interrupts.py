@@ -40,6 +40,10 @@ class Interrupts:
             finally:
                 self._deferring, self._received = False, None
 
+    def request(self) -> None:
+        """As if a batch system had sent its signal."""
+        self._received = self._received or signal.SIGTERM
+
     def raise_if_received(self) -> None:
         if self._received is not None:
             number, self._received = self._received, None

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from steadyrl.config.changes import leaves
@@ -10,7 +11,7 @@ from steadyrl.config.config import Config
 from steadyrl.config.numerics import has_device, machine
 from steadyrl.config.plan import Plan
 from steadyrl.config.resolved import resolved_config
-from steadyrl.config.schema import NEVER_CHANGE_A_RESULT, POLICY_SECTIONS
+from steadyrl.config.schema import NEVER_CHANGE_A_RESULT, POLICY_SECTIONS, ResourceSettings
 from steadyrl.config.storing import changed_original, plain, stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError
@@ -22,7 +23,8 @@ from steadyrl.runs.folder import RunFolder
 
 # With any of these changed, the envs' bookmarks and the pending orders belong to another run.
 _ENV_KEYS = ("num_envs", "env_config", "policy_map", "scripted", "teams", "self_play")
-_FIXED = ("algorithm.name", "central_critic", "changes", "initial_weights")
+_OPPONENT = "evaluation.opponent"
+_FIXED = ("algorithm.name", "algorithm.reward_scale", "central_critic", "changes", "initial_weights")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,16 @@ class Resumption:
             (live if is_live else fixed)[key] = from_working_directory(value)
         if not has_device(stored.data.get("numerics", {}).get("device", "cpu")):
             fixed.setdefault("numerics.device", "auto")
-        return cls(Config(base.overridden(_for_each_policy(stored, fixed), source)), live)
+        config = Config(base.overridden(_for_each_policy(stored, fixed), source))
+        if _OPPONENT in fixed:
+            config = Config(config, {_OPPONENT: config._evaluation_from(Path.cwd()).opponent})
+        # What only the earlier back end could use does not stand in the way of another.
+        left_behind = {
+            f"resources.{key}": ResourceSettings.model_fields[key].default
+            for key in config.resources.unused()
+            if not any(f"{path}.".startswith(f"resources.{key}.") for path in fixed)
+        }
+        return cls(Config(config, left_behind) if left_behind else config, live)
 
 
 def differences(given: Config, folder: RunFolder) -> dict[str, Any]:
@@ -59,8 +70,9 @@ def differences(given: Config, folder: RunFolder) -> dict[str, Any]:
     found = {}
     for key, value in leaves(given.to_dict()).items():
         key = "algorithm.name" if key == "algorithm" else key
+        value = given._evaluation_from(given._document.folder).opponent if key == _OPPONENT else value
         known = [stored[key]] if key in stored else [it for path, it in stored.items() if path.endswith(f".{key}")]
-        is_copied_file = '"code/' in json.dumps(known) or key == "initial_weights"
+        is_copied_file = '"code/' in json.dumps(known) or key in ("initial_weights", "env.folder")
         if (
             callable(value)
             or _holds_objects(value)
@@ -117,7 +129,7 @@ def _report_changed_files(run: Run, references: list[Reference]) -> None:
             message = f"{original}, or a file that it imports, has changed. The run goes on with its own copy."
             run.emit(
                 "code_changed",
-                f"{message} For the new one, resume with {reference.key}={original}:{name}",
+                f"{message} For the new one, resume with {reference.key}={original}:{name}".removesuffix(":"),
                 warning=True,
             )
 
@@ -142,7 +154,7 @@ def _for_each_policy(stored: Document, overrides: Mapping[str, Any]) -> dict[str
 
 def from_working_directory(value: Any) -> Any:
     """A file named on the command line lies in the working directory, not in the run."""
-    names_a_file = isinstance(value, str) and value.rpartition(":")[0].endswith(".py")
+    names_a_file = isinstance(value, str) and (value.rpartition(":")[0].endswith(".py") or value.endswith(".jl"))
     return str(Document.of({}).folder / value) if names_a_file else value
 
 

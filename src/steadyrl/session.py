@@ -14,11 +14,12 @@ from steadyrl.assembly import build_evaluator, build_hooks, build_run, start_env
 from steadyrl.config.changes import read_changes
 from steadyrl.config.config import Config
 from steadyrl.config.resolved import resolved_config
-from steadyrl.config.storing import keep_copy, plain, stored_name
+from steadyrl.config.storing import keep_copy
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.timeline import Change
 from steadyrl.core.validation import located
 from steadyrl.hooks.saving import Saving
+from steadyrl.hooks.time_limit import TimeLimit
 from steadyrl.initial_weights import keep_initial_weights, load_initial_weights
 from steadyrl.interrupts import Interrupts
 from steadyrl.loop import Row
@@ -34,7 +35,7 @@ class Session:
         """`out` is an open run to go on with, or the place for a new one."""
         self.interrupts, self.closed = Interrupts(), False
         self.summary: dict[str, Any] = {}
-        self._reported_steps = 0
+        self._reported_steps, started = 0, time.monotonic()
         with contextlib.ExitStack() as cleanup, located(config._document):
             if isinstance(out, RunFolder):
                 cleanup.callback(out.close)
@@ -60,6 +61,8 @@ class Session:
                 *build_hooks(self.plan, run, self.folder, evaluator, self._change, verbose=verbose),
                 self._saving,
             ]
+            if minutes := self.plan.settings.resources.time_limit_minutes:
+                run.hooks = [*run.hooks, TimeLimit(minutes, started, self.interrupts.request)]
             for hook in run.hooks:
                 cleanup.callback(hook.close)
             if isinstance(out, RunFolder):
@@ -121,6 +124,8 @@ class Session:
         while row is None and self.run.stop_reason is None:
             self.interrupts.raise_if_received()
             row = self.run.phase()
+            if self.run.failure:
+                raise RunError(self.run.failure)
         self._reported_steps = row["steps"] if row else self._reported_steps
         if self.run.stop_reason is not None:
             row = self._finish() or row
@@ -142,6 +147,8 @@ class Session:
             self._release()
 
     def _pause(self, status: str, reason: str | None = None) -> None:
+        for event in self.run.backend.take_events():
+            self.run.emit(**event)
         if self.run.whole:
             self._saving.save(self.run)
         self.summary = json.loads(strict_json(self._saving.write_summary(self.run, status, reason)))
@@ -178,7 +185,7 @@ class Session:
             self.run.emit("fewer_workers", f"{message} Raise num_envs to use more.", warning=True)
 
     def _fresh_path(self) -> Path:
-        env = re.sub(r"[^\w.-]+", "", re.split("[:/]", str(plain(self.plan.stage.source.named, stored_name)))[-1])
+        env = re.sub(r"[^\w.-]+", "", re.split("[:/]", self.plan.stage.source.title)[-1])
         name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))
         return next(path for path in paths if not path.exists())

@@ -4,98 +4,99 @@ their bookmarks, then send the pending orders again.
 
 import itertools
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from steadyrl.collect.bookmarks import Bookmarks, Ledger
-from steadyrl.collect.collector import Collector, EnvFacts, Share
+from steadyrl.collect.collector import EnvFacts
+from steadyrl.collect.faults import FaultLog, GaveUp
 from steadyrl.collect.merge import merge_rollouts
 from steadyrl.collect.players import Role
+from steadyrl.collect.shard import Shard
 from steadyrl.collect.stage import StageSpec
-from steadyrl.core.envs import SharedRandomness
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Collection, Order
 from steadyrl.core.tree import State
-from steadyrl.workers import Pool, Worker
+from steadyrl.workers import NoRoom, Pool
 
 PRELOAD = ("steadyrl.collect.collector",)
-
-
-@dataclass
-class _Shard:
-    """Consecutive envs, and the worker that has them for now."""
-
-    envs: range
-    ledger: Ledger
-    worker: Worker
+T = TypeVar("T")
 
 
 class Backend:
     def __init__(self, pool: Pool, spec: StageSpec, workers: int) -> None:
         """Starts making the envs, without waiting for them."""
-        self._pool, self._spec = pool, spec
-        count = max(1, min(workers, spec.num_envs))
-        borders = [spec.num_envs * index // count for index in range(count + 1)]
-        ranges = [range(start, stop) for start, stop in itertools.pairwise(borders)]
-        self._shards = [_Shard(envs, Ledger(len(envs)), self._start_worker(envs)) for envs in ranges]
+        self._pool, self.spec = pool, spec
+        self._log = FaultLog(spec.max_faults, training=spec.episodes is None)
+        self._shards = self._share_out(max(1, min(workers, spec.num_envs)), None)
         self._roles: Mapping[str, Role] = {}
         self._orders: deque[Order] = deque()
-        self._events: list[dict[str, Any]] = []
-        self._in_step = True  # false after a collection was abandoned half way
+        self._in_step = True  # false after a call was abandoned half way
         self.why_eager: str | None = None
 
     def facts(self) -> EnvFacts:
         first, *others = self._call_all("facts")
         if any(other.agents != first.agents for other in others):
             raise SettingError("env", "makes envs whose agents or spaces differ. Give every env the same ones.")
+        if first.vector_size:  # the first worker's vector is all the envs there are
+            for shard in self._shards[1:]:
+                shard.worker.close()
+            self.spec = replace(self.spec, num_envs=first.vector_size, lockstep=True)
+            del self._shards[1:]
+            self._shards[0].take_all(self.spec)
         return first
 
     def cast(self, roles: Mapping[str, Role]) -> None:
-        self._roles = roles
         self._call_all("cast", roles)
+        self._roles = roles
+        for shard in self._shards:
+            shard.roles = roles
 
     def restart(self, episode: int) -> None:
-        """Starts this episode in every env. Nothing may be pending."""
-        for shard, progress in zip(self._shards, self._call_all("restart", episode)):
+        """Starts this episode in every env. Pending orders are forgotten."""
+        self._orders.clear()
+        self._log.forget_streaks()
+        for shard in self._shards:
             shard.ledger = Ledger(len(shard.envs))
+        answers = self._going_on(lambda: self._call_all("restart", episode))
+        for shard, progress in zip(self._shards, answers):
             shard.ledger.record(progress)
 
     @property
     def pending(self) -> int:
         return len(self._orders)
 
+    @property
+    def idle(self) -> bool:
+        """Whether every env has played its last episode."""
+        return not any((own := shard.ledger.bookmarks()) is None or own.arrays["busy"].any() for shard in self._shards)
+
     def submit(self, order: Order) -> None:
         self._orders.append(order)
-        shared = self._pool.share(order)
-        for shard in self._shards:
-            shard.worker.submit("collect", shared)
+        self._send(order)
 
     def take(self) -> Collection:
         """The answer to the oldest order. If this raises, the order is still pending and no bookmark has moved."""
-        if not self._in_step:
-            for shard in self._shards:
-                self._revive(shard)
+        shares = self._going_on(lambda: [shard.share(self._orders) for shard in self._shards])
         self._in_step = False
-        shares = [self._share_of(shard) for shard in self._shards]
         rollouts = merge_rollouts([share.rows for share in shares])
         episodes = sorted((episode for share in shares for episode in share.episodes), key=lambda e: e.step)
         seconds = max((share.seconds for share in shares), key=lambda spent: sum(spent.values()))
         self.why_eager = shares[0].why_eager
         for shard, share in zip(self._shards, shares):
-            shard.ledger.record(share.progress)
+            shard.accept(share)
+            self._log.events += share.events
         self._in_step = True
-        return Collection(self._orders.popleft().steps, rollouts, episodes, seconds, self.take_events())
+        steps = self._orders.popleft().steps
+        return Collection(steps, rollouts, episodes, seconds, self.take_events(), shares[0].habits)
 
     def take_events(self) -> list[dict[str, Any]]:
-        events, self._events = self._events, []
-        return events
+        return self._log.take()
 
     def state(self) -> State:
-        parts = [part for shard in self._shards if (part := shard.ledger.bookmarks())]
-        bookmarks = Bookmarks.join(parts).state() if parts else None
-        return {"bookmarks": bookmarks, "orders": [order.state() for order in self._orders]}
+        bookmarks = self._bookmarks()
+        return {"bookmarks": bookmarks and bookmarks.state(), "orders": [order.state() for order in self._orders]}
 
     def restore(self, state: State) -> None:
         """For a back end that has been cast and has had no order."""
@@ -103,43 +104,62 @@ class Backend:
             bookmarks = Bookmarks(**state["bookmarks"])
             for shard in self._shards:
                 shard.ledger = Ledger(len(shard.envs), bookmarks.select(shard.envs))
-                shard.worker.submit("restore", shard.ledger.bookmarks())
-            for shard in self._shards:
-                self._note_lost(shard.worker.result())
-        for order in state["orders"]:
-            self.submit(Order.from_state(order))
+        self._orders.extend(map(Order.from_state, state["orders"]))
+        self._catch_up()
 
-    def _share_of(self, shard: _Shard) -> Share:
-        try:
-            return shard.worker.result()
-        except SharedRandomness:
-            self._spec = replace(self._spec, isolate_all=True)
-            self._revive(shard)
-            return shard.worker.result()
+    def _going_on(self, work: Callable[[], T]) -> T:
+        """With fewer workers, if a lost one cannot be replaced."""
+        count = len(self._shards)
+        while True:
+            try:
+                if not self._in_step:
+                    self._start_afresh(count)
+                self._in_step = False
+                result, self._in_step = work(), True
+                return result
+            except NoRoom as error:
+                if count == 1:
+                    raise
+                count = max(1, min(count - 1, self._pool.capacity() or count))
+                message = f"Going on with {count} of {len(self._shards)} workers, which changes no result. {error}"
+                self._log.events.append({"kind": "fewer_workers", "message": message, "warning": True})
+            except GaveUp as error:
+                # The abandoned collection is undone, and with it whatever it lost.
+                self._log.events = [event | {"exact": True} for event in self.take_events() + error.events]
+                raise
 
-    def _revive(self, shard: _Shard) -> None:
-        shard.worker.kill()
-        shard.worker = worker = self._start_worker(shard.envs)
-        worker.submit("cast", self._roles)
-        worker.result()
-        if bookmarks := shard.ledger.bookmarks():
-            worker.submit("restore", bookmarks)
-            self._note_lost(worker.result())
+    def _start_afresh(self, workers: int) -> None:
+        bookmarks = self._bookmarks()
+        for shard in self._shards:
+            shard.worker.kill()
+        self._shards = self._share_out(workers, bookmarks)
+        self.cast(self._roles)
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        marked = [(shard, bookmarks) for shard in self._shards if (bookmarks := shard.ledger.bookmarks())]
+        for shard, bookmarks in marked:
+            shard.worker.submit("restore", bookmarks)
+        for shard, bookmarks in marked:
+            shard.await_restoring(bookmarks)
         for order in self._orders:
-            worker.submit("collect", order)
+            self._send(order)
 
-    def _note_lost(self, lost: Mapping[int, str]) -> None:
-        for env, reason in lost.items():
-            number = self._spec.first_number + env
-            message = f"Env {number} cannot be brought back: {reason}. Its episode is cut short as a truncation."
-            self._events.append({"kind": "episode_cut", "env": number, "exact": False, "message": message})
+    def _send(self, order: Order) -> None:
+        shared = self._pool.share(order)
+        for shard in self._shards:
+            shard.worker.submit("collect", shared)
 
-    def _start_worker(self, envs: range) -> Worker:
-        first, last = (self._spec.first_number + env for env in (envs[0], envs[-1]))
-        name = f"The worker of env {first}" if first == last else f"The worker of envs {first} to {last}"
-        return self._pool.start(partial(Collector, self._spec, envs), name=name)
+    def _share_out(self, workers: int, bookmarks: Bookmarks | None) -> list[Shard]:
+        borders = [self.spec.num_envs * index // workers for index in range(workers + 1)]
+        ranges = itertools.starmap(range, itertools.pairwise(borders))
+        return [Shard(self._pool, self.spec, envs, self._log, bookmarks and bookmarks.select(envs)) for envs in ranges]
+
+    def _bookmarks(self) -> Bookmarks | None:
+        parts = [part for shard in self._shards if (part := shard.ledger.bookmarks())]
+        return Bookmarks.join(parts) if parts else None
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
         for shard in self._shards:
             shard.worker.submit(method, *arguments)
-        return [shard.worker.result() for shard in self._shards]
+        return [shard.answer(method, *arguments) for shard in self._shards]

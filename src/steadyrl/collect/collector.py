@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent, numbers_in
 from steadyrl.core.experience import Episode, Order
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree, concatenate, under
+from steadyrl.envs.habits import Habits
 from steadyrl.nets.program import torch_threads
 
 
@@ -24,6 +26,8 @@ from steadyrl.nets.program import torch_threads
 class EnvFacts:
     agents: dict[Agent, Spaces]
     configurable: bool
+    vector_size: int | None  # of an env that is a vector
+    resets_singly: bool
 
 
 @dataclass
@@ -35,13 +39,15 @@ class Share:
     progress: Progress
     seconds: dict[str, float]
     why_eager: str | None
+    events: list[dict[str, Any]]
+    habits: dict[str, str]
 
 
 class Collector:
     def __init__(self, spec: StageSpec, envs: range) -> None:
-        self._spec, self._envs = spec, envs
         with torch_threads(1):
             self._stage = Stage(spec, envs)
+        self._spec, self._envs = spec, envs = self._stage.spec, self._stage.numbers
         turns, count = self._stage.turns, len(envs)
         self._agents = {
             agent: AgentView(turn, np.array(envs) * len(turns) + index, self._stage.actions[agent], np.zeros(count))
@@ -50,16 +56,18 @@ class Collector:
         self._returns = np.zeros((count, len(turns)))
         self._took_part = np.zeros((count, len(turns)), bool)
         self._seated = np.zeros(count, bool)
-        self._busy = np.ones(count, bool)  # false once an env has played its last episode
+        self._busy = np.array(envs) < (spec.episodes or spec.num_envs)  # false once an env has played its last episode
         self._lost = np.zeros(count, bool)  # its episode cannot go on, and is cut when the next collection begins
         self._players: dict[str, Player] = {}
         self._seats: dict[tuple[Agent, str], Seat] = {}
         self._episodes: list[Episode] = []
         self._callbacks = EpisodeCallbacks(spec.callbacks)
+        self._habits = Habits(self._stage.envs)
 
     def facts(self) -> EnvFacts:
         spaces = {agent: turn.spaces for agent, turn in self._stage.turns.items()}
-        return EnvFacts(spaces, self._stage.envs.configurable)
+        envs = self._stage.envs
+        return EnvFacts(spaces, envs.configurable, envs.count if envs.lockstep else None, envs.resets_singly)
 
     def cast(self, roles: Mapping[str, Role]) -> None:
         for name, role in roles.items():
@@ -77,15 +85,17 @@ class Collector:
     def restart(self, episode: int) -> Progress:
         """Starts this episode in every env."""
         everything = np.arange(len(self._envs))
-        self._stage.episode[:], self._seated[:], self._busy[:], self._lost[:] = episode, False, True, False
+        self._stage.episode[:], self._seated[:], self._lost[:] = episode, False, False
+        self._busy[:] = np.array(self._envs) < (self._spec.episodes or self._spec.num_envs)
+        self._stage.mender.log.forget_streaks()
         with torch_threads(1), self._stage.envs.in_use():
             self._stage.reset(everything, {})
         return self._progress()
 
-    def restore(self, bookmarks: Bookmarks) -> dict[int, str]:
+    def restore(self, bookmarks: Bookmarks, replay: bool = True) -> dict[int, str]:
         """Returns the numbers of the envs that could not be brought back, with the reason."""
         with torch_threads(1), self._stage.envs.in_use():
-            lost = self._stage.replay(bookmarks)
+            lost = self._stage.mender.restore(bookmarks, replay=replay)
         for path, array in self._arrays.items():
             array[...] = bookmarks.arrays[path]
         self._lost[list(lost)] = True
@@ -97,6 +107,7 @@ class Collector:
             self._begin(order)
             acting = self._play(order)
             self._stage.save_env_states()
+            habits = self._habits.look()
         rows: dict[str, list[Tree]] = {}
         for (_, name), seat in self._seats.items():
             rows.setdefault(name, []).extend(seat.end_collection())
@@ -106,6 +117,8 @@ class Collector:
             self._progress(),
             {"envs": time.perf_counter() - started - acting, "acting": acting},
             next((player.why_eager for player in self._players.values() if player.why_eager), None),
+            self._stage.mender.log.take(),
+            habits,
         )
 
     def close(self) -> None:
@@ -114,7 +127,8 @@ class Collector:
     def _progress(self) -> Progress:
         notes = {env: self._stage.notes[env] for env in self._stage.changed_notes}
         self._stage.changed_notes.clear()
-        return Progress({path: array.copy() for path, array in self._arrays.items()}, notes, self._stage.tape.take())
+        arrays = {path: array.copy() for path, array in self._arrays.items()}
+        return Progress(arrays, notes, self._stage.mender.take_tape())
 
     def _begin(self, order: Order) -> None:
         self._episodes = []
@@ -153,12 +167,26 @@ class Collector:
                 seat.act(tick, stepping)
             acting += time.perf_counter() - before
             stage.step(which, stepping)
+            if stage.mender.cut:
+                self._cut(order)
             for reward, earned, total in rewards:
                 reward = reward if stepping is everything else np.where(stepping, reward, 0)
                 earned += reward
                 total += reward
             self._settle(tick, order)
         return acting
+
+    def _cut(self, order: Order) -> None:
+        """Ends, as truncations, the episodes whose latest step was never taken."""
+        envs, self._stage.mender.cut = np.array(self._stage.mender.cut), []
+        for turn in self._stage.turns.values():
+            turn.end[envs] = TRUNCATED
+        for seat in self._seats.values():
+            seat.take_back(envs)
+            seat.end(envs)
+        for turn in self._stage.turns.values():
+            turn.end[envs], turn.reward[envs], turn.due[envs] = 0, 0, False
+        self._start_episodes(envs, order)
 
     def _settle(self, tick: int, order: Order) -> None:
         """Deals with whatever the latest step has ended."""
@@ -225,4 +253,4 @@ class Collector:
             seat.sit_down(envs, np.array([lineup[agent] == name for lineup in lineups], bool))
         self._returns[envs], self._seated[envs] = 0, True
         for index, turn in enumerate(self._stage.turns.values()):
-            self._took_part[envs, index] = turn.due[envs]
+            self._took_part[envs, index] = turn.due[envs] if len(self._agents) > 1 else True

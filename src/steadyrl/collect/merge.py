@@ -14,6 +14,23 @@ def merge_rollouts(shares: Sequence[Mapping[str, Tree]]) -> dict[str, Rollout]:
     return {name: _rollout(concatenate([share[name] for share in shares if name in share])) for name in players}
 
 
+def splice_rows(pieces: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:
+    """The rows of consecutive collections of the same envs, as one collection would have written them."""
+    players = sorted({name for piece in pieces for name in piece})
+    return {name: _spliced([piece[name] for piece in pieces if name in piece]) for name in players}
+
+
+def _spliced(pieces: list[Tree]) -> Tree:
+    """A slot's last row in one piece is the same turn as its first in the next, unless its episode ended there."""
+    rows = concatenate(pieces)
+    order = rows["slot"].argsort(kind="stable")
+    piece = np.repeat(np.arange(len(pieces)), [len(own["slot"]) for own in pieces])[order]
+    slot, end = rows["slot"][order], rows["end"][order]
+    repeats = (slot[1:] == slot[:-1]) & (piece[1:] != piece[:-1]) & (end[:-1] == ONGOING)
+    first, last = order[np.append(True, ~repeats)], order[np.append(~repeats, True)]
+    return take(rows, last) | {"earned": rows["earned"][first]}
+
+
 def _rollout(rows: Tree) -> Rollout:
     columns = nest(take(rows, rows["slot"].argsort(kind="stable")))
     slot, end = columns["slot"], columns["end"]

@@ -6,7 +6,7 @@ import numpy as np
 
 from steadyrl.collect.noise import ActionNoise
 from steadyrl.collect.players import Player
-from steadyrl.core.envs import Turn
+from steadyrl.core.envs import TRUNCATED, Turn
 from steadyrl.core.tree import Tree, concatenate, section, take, under
 
 Copies = list[tuple[np.ndarray, np.ndarray]]  # (to, from)
@@ -40,6 +40,7 @@ class Seat:
         self._rows: list[Tree] = []
         self.playing = np.zeros(count, bool)  # in the env's current episode
         self._open = np.zeros(count, bool)  # it has acted, and no later row has been written
+        self._acted = np.zeros(count, bool)  # in the latest tick
         self._waiting_row = {path: np.zeros_like(array) for path, array in self._row.items()} if keeps_rows else {}
 
     def arrays(self) -> Tree:
@@ -58,7 +59,7 @@ class Seat:
         self._rows = [take(self._waiting_row, waiting)] if len(waiting) and self._keeps_rows else []
 
     def act(self, tick: int, stepping: np.ndarray) -> None:
-        due = self._agent.turn.due & self.playing & stepping
+        self._acted = due = self._agent.turn.due & self.playing & stepping
         envs = due.nonzero()[0]
         if not len(envs):
             return
@@ -74,6 +75,13 @@ class Seat:
                 target[...] = source
             else:
                 target[envs] = source[envs]
+
+    def take_back(self, envs: np.ndarray) -> None:
+        """Its latest turn in these envs was never played, so that row becomes the one that ends the episode."""
+        envs = envs[self._acted[envs]]
+        self._open[envs] = False
+        if self._keeps_rows and len(envs):
+            self._rows[-1]["end"][np.isin(self._rows[-1]["slot"], self._agent.slot[envs])] = TRUNCATED
 
     def end(self, envs: np.ndarray) -> None:
         """The agent's episode has ended in these envs."""

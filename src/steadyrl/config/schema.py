@@ -4,12 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveFloat, field_validator
 
 from steadyrl.core.annotations import conform
 from steadyrl.core.references import Code
 from steadyrl.core.settings import Settings
 from steadyrl.core.timeline import Change
+from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.hooks.evaluation import EvaluationSettings
 from steadyrl.hooks.loggers.settings import LoggerSettings
 from steadyrl.hooks.saving import CheckpointSettings
@@ -17,7 +18,7 @@ from steadyrl.hooks.self_play import SelfPlaySettings
 from steadyrl.nets.program import Numerics
 
 POLICY_SECTIONS = ("algorithm", "model", "observations", "actions")
-NEVER_CHANGE_A_RESULT = ("resources", "report_every", "checkpoint", "evaluation", "stop", "episode_window", "loggers")
+NEVER_CHANGE_A_RESULT = ("resources", "report_every", "checkpoint", "evaluation", "stop", "episode_window", "loggers", "doctor")
 
 
 class ResourceSettings(Settings):
@@ -25,6 +26,23 @@ class ResourceSettings(Settings):
 
     workers: int = Field(0, ge=0, description="Processes that step the envs; 0 steps them in this one.")
     backend: Literal["process", "ray"] = Field("process", description="What the workers run on.")
+    step_timeout: float | None = Field(None, gt=0, le=1e6, description="Seconds until a step or reset counts as hung.")
+    start_timeout: float = Field(600.0, gt=0, le=1e6, description="The same for making an env, given a step_timeout.")
+    max_faults: int = Field(10, ge=0, description="Faults, or lost episodes, in a row after which the run stops.")
+    time_limit_minutes: float | None = Field(None, gt=0, description="This invocation saves and exits within it.")
+    address: str | None = Field(None, description="Of a Ray cluster to join. Default: the current one, or a new one.")
+    cpus: float = Field(1.0, ge=0, description="Threads of each worker's libraries, and what it reserves on Ray.")
+    gpus: float = Field(0.0, ge=0, description="GPUs that each worker reserves on Ray.")
+    custom: dict[str, PositiveFloat] = Field({}, description="Custom resources that each worker reserves on Ray.")
+    placement_timeout: float = Field(120.0, gt=0, description="Seconds to wait for Ray to find room for a worker.")
+
+    def unused(self) -> dict[str, str]:
+        """The settings that were given but would have no effect, with what they need."""
+        on_ray = bool(self.workers) and self.backend == "ray"
+        needs = {} if self.workers else dict.fromkeys(("step_timeout", "cpus"), "workers. Add --workers 1")
+        if not on_ray:
+            needs |= dict.fromkeys(("address", "gpus", "custom"), "workers on Ray. Add --backend ray and --workers N")
+        return {key: need for key, need in needs.items() if getattr(self, key) != type(self).model_fields[key].default}
 
 
 class PolicySections(Settings):
@@ -42,7 +60,7 @@ class PolicySections(Settings):
 
 
 class RunSettings(PolicySections):
-    env: Annotated[Any, Code()] = Field(description="A registered id, package.module:factory or file.py:factory.")
+    env: Annotated[Any, Code(or_mapping=True)] = Field(description="An id, a factory, sim.jl or {command: [...]}.")
     env_config: dict[str, Any] = Field({}, description="The factory's keyword arguments.")
     max_episode_steps: int | None = Field(None, ge=1, description="Episodes are truncated here. Default: the env's.")
     seed: int = Field(0, ge=0, description="Every random stream derives from it.")
@@ -55,6 +73,7 @@ class RunSettings(PolicySections):
     checkpoint: CheckpointSettings = CheckpointSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     loggers: LoggerSettings = LoggerSettings()
+    doctor: DoctorSettings = DoctorSettings()
     policies: dict[str, PolicySections] = Field({}, description="By name, each with what it overrides.")
     policy_map: dict[str, str] | str | Callable[..., Any] = Field(
         {}, description="The player of each agent or pattern, such as red_*; or a function of agent and episode."

@@ -45,7 +45,7 @@ def stored_name(reference: Reference) -> str:
         return name_of(reference.target)
     if reference.path is None:
         return reference.target
-    return f"code/{_digest(reference)}/{reference.path.name}:{reference.target.rpartition(':')[2]}"
+    return f"code/{_digest(reference)}/{reference.path.name}:{reference.target.rpartition(':')[2]}".removesuffix(":")
 
 
 def keep_copy(reference: Reference, code_folder: Path) -> None:

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -27,6 +27,7 @@ class Turn:
     reward: np.ndarray  # of the latest step alone, whoever moved in it
     end: np.ndarray  # TERMINATED or TRUNCATED on the step that ends the agent's episode, else ONGOING
     info: list[Mapping[str, Any]]
+    given: dict[int, Any] = field(default_factory=dict)  # by env: the very object that `obs` was copied from
 
     @classmethod
     def blank(cls, spaces: Spaces, envs: int) -> "Turn":
@@ -42,6 +43,10 @@ class Envs(Protocol):
 
     turns: dict[Agent, Turn]  # made by the first reset, which shows whether there are masks
     configurable: bool  # whether `configure` can work
+    count: int
+    rebuildable: bool  # envs are called in order, a failure leaves the others whole, and `rebuild` loses nothing
+    lockstep: bool  # every step is one of all the envs. One that is not due after a reset sits the next step out
+    resets_singly: bool  # an episode can be cut short in one env alone
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None: ...
 
@@ -58,6 +63,9 @@ class Envs(Protocol):
         """Arrays, bytes and JSON from which `set_state` can go on; None if the env offers no such thing."""
 
     def set_state(self, env: int, state: Any) -> None: ...
+
+    def rebuild(self, env: int) -> None:
+        """Closes an env that has failed, and makes it anew."""
 
     def can_replay(self, env: int) -> bool:
         """False for hardware, and whatever else must not be stepped again."""

@@ -94,6 +94,10 @@ class Space:
         """All rows, nested as a vector env has them."""
         return _nested({part.path: tree[key] for key, part in self.parts.items()}, dict, tuple)
 
+    def nest(self, tree: Mapping[str, Any]) -> Any:
+        """Whole batches, nested as the env expects them."""
+        return _nested({part.path: tree[key] for key, part in self.parts.items()}, dict, tuple)
+
     def to_gymnasium(self) -> gym_spaces.Space:
         spaces = {part.path: _to_gymnasium(part) for part in self.parts.values()}
         return _nested(spaces, gym_spaces.Dict, gym_spaces.Tuple)

@@ -1,7 +1,7 @@
 """Python envs, called one after another. A subclass speaks the API of one kind."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,28 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.references import user_traceback
 from steadyrl.core.spaces import MASK, Spaces, find_mask
 from steadyrl.core.tree import Tree
+from steadyrl.envs.children import end_children
 from steadyrl.envs.randomness import GlobalGenerators
 
 
 class EnvList:
-    def __init__(self, envs: list[Any], first: int, generators: GlobalGenerators, config: Mapping[str, Any]) -> None:
+    lockstep, resets_singly = False, True
+
+    def __init__(
+        self,
+        envs: list[Any],
+        first: int,
+        generators: GlobalGenerators,
+        config: Mapping[str, Any],
+        make: Callable[[int], Any],
+    ) -> None:
+        self.count, self._make, self._first_config = len(envs), make, config
         self._envs, self._first, self._generators = envs, first, generators
         self._configs = [dict(config) for _ in envs]
         self._with_state = [_offering(env, "get_state", "set_state") for env in envs]
         self.turns: dict[Agent, Turn] = {}
         self.configurable = _offering(envs[0], "reconfigure") is not None
+        self.rebuildable = all(it is None for it in self._with_state)  # one with a state may keep it across resets
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:
         for env, seed in zip(which, seeds):
@@ -55,6 +67,12 @@ class EnvList:
             limit._elapsed_steps = elapsed
         self._generators.restore(env, state["generators"])
 
+    def rebuild(self, env: int) -> None:
+        with suppress(Exception):  # it has failed already
+            self._close(env)
+        self._envs[env] = None  # so that it is not closed twice if making fails
+        self._envs[env], self._configs[env] = self._make(env), dict(self._first_config)
+
     def can_replay(self, env: int) -> bool:
         return all(getattr(layer, "replayable", True) for layer in _layers(self._envs[env]))
 
@@ -66,9 +84,16 @@ class EnvList:
         return self._generators.set_aside()
 
     def close(self) -> None:
-        for env in self._envs:
-            if hasattr(env, "close"):
-                env.close()
+        with ExitStack() as closing:  # one that raises must not keep the others open
+            for env in reversed(range(self.count)):
+                closing.callback(self._close, env)
+
+    def _close(self, env: int) -> None:
+        if (own := self._envs[env]) is not None:
+            try:
+                getattr(own, "close", lambda: None)()
+            finally:
+                end_children(_layers(own))
 
     def _reset(self, env: int, seed: int) -> None:
         raise NotImplementedError
@@ -99,7 +124,7 @@ class EnvList:
     @staticmethod
     def _show(turn: Turn, env: int, observation: Any, info: Mapping[str, Any]) -> None:
         """Copies what an agent sees into its turn. Set `due` first."""
-        turn.info[env] = info
+        turn.info[env], turn.given[env] = info, observation
         for key, part in turn.spaces.observation.parts.items():
             try:
                 value = part.pick(observation) if part.path else observation

@@ -1,40 +1,74 @@
 """Builds a worker's envs, and picks the adapter for their kind."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
+
+from gymnasium.vector import VectorEnv
 
 from steadyrl.core.envs import EnvError, Envs
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import user_traceback
 from steadyrl.core.streams import derive_seed
 from steadyrl.envs.env_list import EnvList
+from steadyrl.envs.foreign.launch import Launch
+from steadyrl.envs.foreign.served import ServedEnvs
 from steadyrl.envs.multi import MultiAgentEnvs, SimultaneousEnvs, TurnBasedEnvs, has_several_agents
+from steadyrl.envs.old_gym import modernised
 from steadyrl.envs.randomness import GlobalGenerators
 from steadyrl.envs.single import SingleAgentEnvs
 from steadyrl.envs.source import EnvSource
+from steadyrl.envs.timed import TimedEnvs, Timeouts
+from steadyrl.envs.vector import VectorEnvs
+from steadyrl.workers import watchdog
 
 
-def open_envs(source: EnvSource, numbers: range, seed: int, *, isolate_all: bool) -> Envs:
+def open_envs(
+    source: EnvSource, numbers: range, seed: int, *, isolate_all: bool, timeouts: Timeouts | None = None
+) -> Envs:
+    try:
+        envs = _open(source, numbers, seed, isolate_all, timeouts)
+    finally:
+        watchdog.rest()
+    if isinstance(envs, MultiAgentEnvs):
+        envs.with_global_state = source.global_state
+    elif source.global_state:
+        envs.close()
+        raise SettingError("central_critic", "needs an env with several agents. For one, use model.critic_keys.")
+    return cast(Envs, TimedEnvs(envs, timeouts, one_by_one=isinstance(envs, EnvList))) if timeouts else envs
+
+
+def _open(source: EnvSource, numbers: range, seed: int, isolate_all: bool, timeouts: Timeouts | None) -> Envs:
     source.factory.load()  # so that what its module draws at import belongs to no env
-    generators, envs = GlobalGenerators(len(numbers), always=isolate_all), []
+    generators = GlobalGenerators(len(numbers), always=isolate_all)
+    seeds = [derive_seed(seed, "make", number) for number in numbers]
+
+    def make(env: int) -> Any:
+        if timeouts:
+            watchdog.allow(timeouts.start)
+        generators.seed(env, seeds[env])
+        generators.enter(env)
+        try:
+            made = source.make(numbers[env])
+        except InputError:
+            raise
+        except Exception as error:
+            raise EnvError(numbers[env], "its constructor", user_traceback(error)) from None
+        is_other_kind = isinstance(made, VectorEnv) or hasattr(type(made), "agent_iter") or has_several_agents(made)
+        return made if is_other_kind else modernised(made)
+
     with generators.set_aside(), ExitStack() as on_failure:
-        for env, number in enumerate(numbers):
-            generators.seed(env, derive_seed(seed, "make", number))
-            generators.enter(env)
-            try:
-                envs.append(source.make(number))
-            except InputError:
-                raise
-            except Exception as error:
-                raise EnvError(number, "its constructor", user_traceback(error)) from None
-            on_failure.callback(getattr(envs[-1], "close", lambda: None))
+        envs = []
+        for env in range(len(numbers)):
+            envs.append(made := make(env))
+            if isinstance(made, VectorEnv):
+                return VectorEnvs(made, numbers.start, generators)
+            if isinstance(made, Launch):
+                watchdog.rest()  # it has a start-up timeout of its own
+                return ServedEnvs(made, numbers, seeds)
+            on_failure.callback(getattr(made, "close", lambda: None))
         if len(set(map(id, envs))) < len(envs):
             raise SettingError("env", "returns the same object each time. Make it build a new env on every call.")
-        adapter = _adapter_for(envs[0])(envs, numbers.start, generators, source.config)
-        if isinstance(adapter, MultiAgentEnvs):
-            adapter.with_global_state = source.global_state
-        elif source.global_state:
-            raise SettingError("central_critic", "needs an env with several agents. For one, use model.critic_keys.")
+        adapter = _adapter_for(envs[0])(envs, numbers.start, generators, source.config, make)
         on_failure.pop_all()
     return adapter
 

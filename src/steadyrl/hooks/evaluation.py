@@ -13,7 +13,7 @@ from steadyrl.collect.lineups import Lineup
 from steadyrl.collect.players import Role
 from steadyrl.collect.stage import StageSpec
 from steadyrl.core.envs import Agent
-from steadyrl.core.errors import Damaged, SettingError, suggestion
+from steadyrl.core.errors import Damaged, RunError, SettingError, suggestion
 from steadyrl.core.experience import Collection, Episode, Order
 from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
@@ -78,6 +78,7 @@ class Evaluator:
         self.backend = Backend(pool, self._spec, workers)
         self.agents = self.backend.facts().agents
         self._used = False
+        self.events: list[dict[str, Any]] = []  # the faults of the latest `score`
 
     def check(self, trained: Mapping[Agent, Spaces]) -> None:
         for agent, spaces in self.agents.items():
@@ -94,15 +95,20 @@ class Evaluator:
         match, lineups, policies = self.match, self.match.lineups, list(weights)
         weights = weights | match.weights | {copy: weights[name] for copy, name in match.copies.items()}
         live = {**live, **match.live, **{copy: live[name] for copy, name in match.copies.items()}}
+        self.events = []
         if self._used:
             self.backend.restart(0)
-        self._used, width, episodes = True, self._spec.num_envs, self._spec.episodes or 0
+        self._used, width, episodes = True, self.backend.spec.num_envs, self._spec.episodes or 0
         rows = {name: {key: np.full(width, it, np.float32) for key, it in own.items()} for name, own in live.items()}
         played, start = [], 0
-        while len(played) < episodes:
+        while not start or not self.backend.idle:
             steps = range(start, start := start + width * _TICKS_AN_ORDER)
             self.backend.submit(Order(steps, weights, rows, lineups, {}))
-            played += self.backend.take().episodes
+            collection = self.backend.take()
+            played += [it for it in collection.episodes if it.number * width + it.env < episodes]
+            self.events += collection.events
+        if not played:
+            raise RunError(f"No episode of the evaluation could be finished. {self.events[-1]['message']}")
         played.sort(key=lambda episode: (episode.number, episode.env))
         return _scores(played, lineups, policies)
 
@@ -123,9 +129,16 @@ class Evaluation(Hook):
         policies = self._policies(run)
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
         live = {name: policy["live"] for name, policy in policies["policies"].items()}
-        self._latest = {"steps": run.steps, **self._evaluator.score(weights, live)}
+        try:
+            self._latest = {"steps": run.steps, **self._evaluator.score(weights, live)}
+        except RunError as error:
+            run.emit("evaluation_failed", f"The evaluation failed, and training goes on. {error}", warning=True)
+            return
+        finally:
+            for event in self._evaluator.events + self._evaluator.backend.take_events():
+                run.emit(**event)
         is_best = self._keep_if_best(run, dotted(self._latest), policies)
-        message = f"Evaluation: return {self._latest['return_mean']:.5g} over {self._settings.episodes} episodes."
+        message = f"Evaluation: return {self._latest['return_mean']:.5g} over {self._latest['episodes']} episodes."
         if (won := self._latest.get("win_rate")) is not None:
             message += f" Won {won:.1%} and lost {self._latest['loss_rate']:.1%}."
         run.emit("evaluation", message, evaluation=self._latest, best=is_best)

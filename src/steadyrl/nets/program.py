@@ -12,6 +12,7 @@ from torch import Tensor
 from steadyrl.compiler import NotCompilable, compile_step
 from steadyrl.core.settings import Settings
 from steadyrl.core.tree import Tree, nest
+from steadyrl.workers import watchdog
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -72,6 +73,7 @@ class Program:
             target.copy_(source)
 
     def _prepare(self) -> Callable[[], None]:
+        watchdog.rest()  # compiling is no env's hang
         if self._compiled:
             try:
                 return compile_step(self._eager_step, threads=self._threads)

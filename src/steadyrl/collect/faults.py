@@ -1,0 +1,93 @@
+"""What is done about a simulator's faults: how often to try again, how long to wait, and when to give up."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from steadyrl.core.envs import EnvError
+from steadyrl.core.errors import RunError
+from steadyrl.workers import WorkerDied, watchdog
+
+Fault = EnvError | WorkerDied
+FAULTS = (EnvError, WorkerDied)
+
+TRIES = 3  # of one step or reset. After that its episode is dropped
+REPLAY_TRIES = 20  # a replay is many steps, each of which may fail
+_EARLY_STEPS = 10
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0  # seconds
+
+
+class GaveUp(RunError):
+    """The envs fail too often. `events` are the faults that led here."""
+
+    def __init__(self, message: str, events: list[dict[str, Any]]) -> None:
+        super().__init__(message, events)
+        self.message, self.events = message, events
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class FaultLog:
+    """Turns faults into events, and keeps to the budget. Envs are known by their `env_index`."""
+
+    def __init__(self, budget: int, *, training: bool) -> None:
+        self._budget, self._training = budget, training
+        self.events: list[dict[str, Any]] = []
+        self._latest = ""
+        self._streaks: dict[int, tuple[int, int]] = {}  # by env: its last lost episode, and how many in a row
+
+    def take(self) -> list[dict[str, Any]]:
+        events, self.events = self.events, []
+        return events
+
+    def restart(self, fault: Fault, in_a_row: int) -> None:
+        """Records a fault, and waits: twice as long for each one since the last step that succeeded."""
+        self._latest = _described(fault)
+        if in_a_row > self._budget:
+            raise self._over_budget(f"The env failed {in_a_row} times in a row")
+        where = {"env": fault.env} if isinstance(fault, EnvError) else {}
+        self.events.append({"kind": "restart", "message": f"Starting again. {self._latest}", **where})
+        watchdog.rest()
+        if in_a_row > 1:
+            time.sleep(min(_FIRST_PAUSE * 2 ** min(in_a_row - 2, 20), _LONGEST_PAUSE))
+
+    def drop(self, fault: Fault, env: int, episode: int, length: int) -> None:
+        """The fault has come back `TRIES` times, after `length` steps of the episode."""
+        self._latest = _described(fault)
+        if self._training and not episode and length < _EARLY_STEPS:
+            remedy = "It does so every time, on one of its first steps. Correct the env; `steadyrl check-env` may help."
+            raise GaveUp(f"{self._latest}\n{remedy}", self.take())
+        message = f"Env {env} fails every time after {length} steps of episode {episode}, which is dropped."
+        self._lose("episode_dropped", f"{message} {self._latest}", {env: episode})
+
+    def cut(self, reason: str, episodes: Mapping[int, int]) -> None:
+        """`episodes` are by env."""
+        episodes = {env: it for env, it in episodes.items() if self._streaks.get(env, (None, 0))[0] != it}
+        if episodes:
+            others = f", like {len(episodes) - 1:,} more," if len(episodes) > 1 else ""
+            message = f"Env {min(episodes)}{others} cannot be brought back: {reason}."
+            self._lose("episode_cut", f"{message} Its episode is cut short as a truncation.", episodes)
+
+    def forget_streaks(self) -> None:
+        self._streaks.clear()
+
+    def _lose(self, kind: str, message: str, episodes: Mapping[int, int]) -> None:
+        self.events.append({"kind": kind, "env": min(episodes), "exact": False, "message": message})
+        for env, episode in episodes.items():
+            last, count = self._streaks.get(env, (episode, 0))
+            count = count + 1 if episode - last <= 2 else 1  # dropping a reset skips a number
+            self._streaks[env] = episode, count
+            if count > self._budget:
+                raise self._over_budget(f"Env {env} lost {count} episodes, one close upon another")
+
+    def _over_budget(self, what: str) -> GaveUp:
+        remedy = "Mend the env, or raise that limit, and resume."
+        message = f"{what}, and resources.max_faults is {self._budget}. {remedy} The last fault:\n{self._latest}"
+        return GaveUp(message, self.take())
+
+
+def _described(fault: Fault) -> str:
+    if isinstance(fault, WorkerDied) and watchdog.has_ended(fault):
+        fault = WorkerDied(fault.worker, "hung past resources.step_timeout or start_timeout", fault.output)
+    return str(fault)

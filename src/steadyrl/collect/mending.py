@@ -1,0 +1,194 @@
+"""Brings envs back by replay. One that raises is rebuilt right here, so that its neighbours do not feel it."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from steadyrl.collect.bookmarks import MAX_REPLAY, TAPED, Bookmarks, Ledger, Progress
+from steadyrl.collect.faults import REPLAY_TRIES, TRIES, FaultLog
+from steadyrl.collect.tape import FINGERPRINT, Tape
+from steadyrl.core.envs import EnvError
+from steadyrl.core.tree import Tree, concatenate, take
+
+if TYPE_CHECKING:
+    from steadyrl.collect.stage import Stage
+
+REPLAY_FAILS = "it kept failing while it was replayed"
+_PROGRESS_SECONDS = 5.0
+_log = logging.getLogger("steadyrl")
+
+
+class Mender:
+    """Envs that are not `rebuildable` pass their faults on to the driver, which replaces the whole worker."""
+
+    def __init__(self, stage: "Stage") -> None:
+        self._stage, spec = stage, stage.spec
+        self._first = spec.first_number + stage.numbers.start
+        self.log = FaultLog(spec.max_faults, training=spec.episodes is None)
+        self.cut: list[int] = []  # envs whose latest step was never taken, and whose episodes cannot go on
+        self._history = Ledger(len(stage.numbers))
+        self._unsent: list[Tree] = []
+        self._in_a_row: Counter[int] = Counter()
+        self._quiet_until = 0.0
+
+    def take_tape(self) -> Tree:
+        """The steps since the last call."""
+        self._keep_tape()
+        tapes, self._unsent = self._unsent, []
+        return concatenate(tapes)
+
+    def restore(self, bookmarks: Bookmarks, *, replay: bool) -> dict[int, str]:
+        """Brings the envs to their bookmarks. Returns those that could not be, with the reason."""
+        stage, lost = self._stage, {}
+        stage.episode[:] = bookmarks.arrays["episode"]
+        self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
+        for env in bookmarks.arrays["busy"].nonzero()[0].tolist():
+            if reason := self._bring_back(env, bookmarks.select(range(env, env + 1))) if replay else REPLAY_FAILS:
+                lost[env] = reason
+        stage.notes, stage.changed_notes = list(bookmarks.notes), set()
+        self._history = Ledger(len(stage.numbers), bookmarks)
+        return lost
+
+    def finish_step(self, error: EnvError, which: list[int]) -> None:
+        """Takes the rest of a step that `error` broke off."""
+        while True:
+            self._step_again(env := self._failed_env(error), error)
+            which = which[which.index(env) + 1 :]
+            try:
+                return self._stage.envs.step(which, self._stage.actions)
+            except EnvError as later:
+                error = later
+
+    def finish_reset(self, error: EnvError, envs: np.ndarray, settings: Mapping[str, Any]) -> None:
+        while True:
+            self._reset_again(env := self._failed_env(error), error, settings)
+            envs = envs[envs > env] if error.doing == "reset" else envs[envs != env]
+            try:
+                return self._stage.begin(envs, settings)
+            except EnvError as later:
+                error = later
+
+    def _failed_env(self, error: EnvError) -> int:
+        if not self._stage.envs.rebuildable:
+            raise error
+        self._in_a_row[error.env - self._first] = 0
+        return error.env - self._first
+
+    def _step_again(self, env: int, error: EnvError) -> None:
+        stage = self._stage
+        self._keep_tape()
+        history = self._history.bookmarks()
+        assert history is not None
+        tape = history.select(range(env, env + 1)).tape
+        mark = Bookmarks(take(stage.arrays(), np.array([env])), [stage.notes[env]], tape)
+        number, episode, length = self._first + env, stage.episode.item(env), stage.length.item(env)
+        for _ in range(TRIES):
+            self._rebuild(env, error)
+            self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
+            if reason := self._bring_back(env, mark):
+                self.log.cut(reason, {number: episode})
+                break
+            try:
+                stage.envs.step([env], stage.actions)
+                return
+            except EnvError as again:
+                error = again
+        else:
+            self.log.drop(error, number, episode, length)
+            self._rebuild(env, error)
+        for path, array in stage.arrays().items():
+            array[env] = mark.arrays[path][0]
+        self.cut.append(env)
+
+    def _reset_again(self, env: int, error: EnvError, settings: Mapping[str, Any]) -> None:
+        stage = self._stage
+        while True:
+            for _ in range(TRIES):
+                self._rebuild(env, error)
+                try:
+                    return stage.begin(np.array([env]), settings)
+                except EnvError as again:
+                    error = again
+            self.log.drop(error, self._first + env, stage.episode.item(env), 0)
+            stage.episode[env] += 1  # and so another seed
+
+    def _rebuild(self, env: int, error: EnvError, *, counts: bool = True) -> None:
+        while True:
+            self._in_a_row[env] += counts
+            self.log.restart(error, self._in_a_row[env] * counts)
+            try:
+                return self._stage.envs.rebuild(env)
+            except EnvError as again:
+                error, counts = again, True
+
+    def _bring_back(self, env: int, mark: Bookmarks) -> str | None:
+        """Returns why it could not be done. `mark` is of this env alone."""
+        stage = self._stage
+        for _ in range(REPLAY_TRIES):
+            try:
+                reason = self._rewind(env, mark) or self._replay(env, mark)
+                break
+            except EnvError as error:
+                if not stage.envs.rebuildable:
+                    raise
+                self._rebuild(env, error, counts=False)
+        else:
+            reason = REPLAY_FAILS
+        stage.length[env], stage.taped[env] = mark.arrays["length"][0], mark.arrays[TAPED][0]
+        for turn in stage.turns.values():
+            turn.end[env] = 0
+        return reason
+
+    def _rewind(self, env: int, mark: Bookmarks) -> str | None:
+        """Brings an env to the start of its tape."""
+        stage, (note,), taped = self._stage, mark.notes, mark.arrays[TAPED][0]
+        if not stage.envs.can_replay(env) and "state" not in note:
+            return "it is a vector env" if stage.envs.lockstep else "it forbids replay"
+        if taped > MAX_REPLAY:
+            return f"its episode is longer than the {MAX_REPLAY:,} steps that are replayed, and it has no get_state()"
+        stage.begin(np.array([env]), note.get("settings", {}))
+        if "state" in note:
+            stage.envs.set_state(env, note["state"])
+            for turn, due in zip(stage.turns.values(), note["due"]):
+                turn.due[env] = due
+            return None if stage.envs.can_replay(env) or not taped else "it forbids replay"
+        for index, turn in enumerate(stage.turns.values()) if not mark.arrays["length"][0] else ():
+            saved = (mark.arrays[f"turn/{index}/obs/{key}"][0] for key in turn.obs)
+            if turn.due[env] and any(a[env].tobytes() != b.tobytes() for a, b in zip(turn.obs.values(), saved)):
+                return "with the same seed it began its episode differently"
+        return None
+
+    def _replay(self, env: int, mark: Bookmarks) -> str | None:
+        stage, steps, row = self._stage, int(mark.arrays[TAPED][0]), slice(env, env + 1)
+        actions = {agent: {key: it.copy() for key, it in own.items()} for agent, own in stage.actions.items()}
+        turns = {
+            agent: replace(it, obs=_rows(it.obs, row), due=it.due[row], reward=it.reward[row], end=it.end[row])
+            for agent, it in stage.turns.items()
+        }
+        tape, stepped = Tape(turns, {agent: _rows(own, row) for agent, own in actions.items()}), np.ones(1, bool)
+        for step in range(steps):
+            for path, array in tape.actions.items():
+                array[0] = mark.tape[path][step]
+            stage.envs.step([env], actions)
+            tape.record(stepped)
+            if tape.take()[FINGERPRINT][0, 0] != mark.tape[FINGERPRINT][step]:
+                place = mark.arrays["length"][0] - steps + step + 1
+                return f"with the same seed and actions it took another path, at step {place} of its episode"
+            if time.monotonic() > self._quiet_until:
+                self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
+                _log.warning(f"Bringing env {self._first + env} back: {step + 1:,} of {steps:,} steps replayed.")
+        return None
+
+    def _keep_tape(self) -> None:
+        self._unsent.append(tape := self._stage.tape.take())
+        if self._stage.envs.rebuildable:
+            self._history.record(Progress({TAPED: self._stage.taped.copy()}, {}, tape))
+
+
+def _rows(tree: Tree, rows: slice) -> Tree:
+    return {path: array[rows] for path, array in tree.items()}

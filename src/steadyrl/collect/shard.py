@@ -1,0 +1,174 @@
+"""Consecutive envs, and the worker that has them for now. A worker that fails is replaced here."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from steadyrl.collect.bookmarks import Bookmarks, Ledger
+from steadyrl.collect.collector import Collector, Share
+from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp
+from steadyrl.collect.merge import splice_rows
+from steadyrl.collect.players import Role
+from steadyrl.collect.stage import StageSpec
+from steadyrl.core.envs import SharedRandomness
+from steadyrl.core.experience import Order
+from steadyrl.workers import Pool, Worker
+
+_PIECES_HELD = 64  # each has a closing row for every env, which splicing removes
+
+
+class Shard:
+    def __init__(self, pool: Pool, spec: StageSpec, envs: range, log: FaultLog, start: Bookmarks | None) -> None:
+        self._pool, self.spec, self.envs, self._log = pool, spec, envs, log
+        self.ledger = Ledger(len(envs), start)
+        self.roles: Mapping[str, Role] = {}
+        self._draft: Ledger | None = None  # ahead of `ledger`, after a collection that was made step by step
+        self._in_a_row = 0
+        self.worker = self._start_worker()
+
+    def take_all(self, spec: StageSpec) -> None:
+        self.spec, self.envs, self.ledger = spec, range(spec.num_envs), Ledger(spec.num_envs)
+
+    def answer(self, method: str, *arguments: Any) -> Any:
+        """To the call just submitted, which needs no bookmarks. At start-up, a fault that comes back is a bug."""
+        places: Counter[Any] = Counter()
+        while True:
+            try:
+                if places:
+                    self._replace_worker()
+                    self.worker.submit(method, *arguments)
+                result, self._in_a_row = self.worker.result(), 0
+                return result
+            except FAULTS as fault:
+                places[place := getattr(fault, "env", None)] += 1
+                if method == "facts" and places[place] >= TRIES:
+                    raise
+                self._note(fault)
+
+    def await_restoring(self, bookmarks: Bookmarks) -> None:
+        try:
+            self._note_lost(self.worker.result(), bookmarks)
+        except FAULTS as fault:
+            self._note(fault)
+            self._revive(bookmarks)
+        self._in_a_row = 0
+
+    def share(self, orders: Sequence[Order]) -> Share:
+        """Its part of the oldest order. The ledger moves only with `accept`."""
+        try:
+            return self.worker.result()
+        except SharedRandomness:
+            self.spec = replace(self.spec, isolate_all=True)
+        except FAULTS as fault:
+            self._note(fault)
+        share = self._step_by_step(orders[0])
+        for order in list(orders)[1:]:
+            self.worker.submit("collect", order)
+        return share
+
+    def accept(self, share: Share) -> None:
+        if self._draft:
+            self.ledger, self._draft = self._draft, None
+        else:
+            self.ledger.record(share.progress)
+
+    def _step_by_step(self, order: Order) -> Share:
+        """A further fault then costs one step, not the whole collection, and one that comes back shows where it is."""
+        draft = Ledger(len(self.envs), self.ledger.bookmarks())
+        self._revive(draft.bookmarks())
+        done: list[Share] = []
+        for steps in self._pieces(order.steps):
+            piece, tries = replace(order, steps=steps), 0
+            while True:
+                try:
+                    has_weights = done and not tries
+                    share = self._call("collect", replace(piece, weights={}) if has_weights else piece)
+                    break
+                except SharedRandomness:
+                    self.spec, tries = replace(self.spec, isolate_all=True), tries + 1
+                except FAULTS as fault:
+                    if (tries := tries + 1) % TRIES == 0:
+                        draft = Ledger(len(self.envs), self._dropped(fault, steps, draft.bookmarks(), tries > TRIES))
+                    self._note(fault)
+                self._revive(draft.bookmarks())
+            self._in_a_row = 0
+            draft.record(share.progress)
+            self._log.events += share.events
+            done = [_joined(done), share] if len(done) >= _PIECES_HELD else [*done, share]
+        self._draft = draft
+        return _joined(done)
+
+    def _pieces(self, steps: range) -> list[range]:
+        width = self.spec.num_envs
+        if self.spec.lockstep:
+            return [range(start, start + width) for start in steps[::width]]
+        return [range(step, step + 1) for step in steps if step % width in self.envs] or [steps]
+
+    def _dropped(self, fault: Fault, steps: range, bookmarks: Bookmarks | None, skip_next: bool) -> Bookmarks:
+        """If dropping the episode has not helped, the fault lies in the reset that follows it."""
+        env = steps.start % self.spec.num_envs - self.envs.start
+        number = self.spec.first_number + self.envs[env]
+        if bookmarks is None:
+            self._log.drop(fault, number, 0, 0)
+            raise GaveUp(str(fault), self._log.take())
+        arrays = bookmarks.arrays | {path: bookmarks.arrays[path].copy() for path in ("lost", "episode")}
+        if skip_next:
+            self._log.drop(fault, number, arrays["episode"].item(env) + 1, 0)
+        else:
+            self._log.drop(fault, number, arrays["episode"].item(env), arrays["length"].item(env))
+        arrays["lost"][env] = True
+        arrays["episode"][env] += skip_next
+        return replace(bookmarks, arrays=arrays)
+
+    def _revive(self, bookmarks: Bookmarks | None) -> None:
+        replays = 0
+        while True:
+            try:
+                self._replace_worker()
+            except FAULTS as fault:
+                self._note(fault)
+                continue
+            try:
+                if bookmarks:
+                    self._note_lost(self._call("restore", bookmarks, replays < REPLAY_TRIES), bookmarks)
+                return
+            except FAULTS as fault:
+                replays += 1
+                self._note(fault, counts=replays > REPLAY_TRIES)
+
+    def _note(self, fault: Fault, *, counts: bool = True) -> None:
+        self.worker.kill()
+        self._in_a_row += counts
+        self._log.restart(fault, self._in_a_row * counts)
+
+    def _note_lost(self, lost: Mapping[int, str], bookmarks: Bookmarks) -> None:
+        by_reason: dict[str, dict[int, int]] = {}
+        for env, reason in lost.items():
+            if not bookmarks.arrays["lost"][row := env - self.envs.start]:
+                by_reason.setdefault(reason, {})[self.spec.first_number + env] = bookmarks.arrays["episode"].item(row)
+        for reason, episodes in by_reason.items():
+            self._log.cut(reason, episodes)
+
+    def _replace_worker(self) -> None:
+        self.worker.kill()
+        self.worker = self._start_worker()
+        if self.roles:
+            self._call("cast", self.roles)
+
+    def _start_worker(self) -> Worker:
+        first, last = (self.spec.first_number + env for env in (self.envs[0], self.envs[-1]))
+        name = f"The worker of env {first}" if first == last else f"The worker of envs {first} to {last}"
+        return self._pool.start(partial(Collector, self.spec, self.envs), name=name)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        self.worker.submit(method, *arguments)
+        return self.worker.result()
+
+
+def _joined(pieces: list[Share]) -> Share:
+    episodes = [episode for piece in pieces for episode in piece.episodes]
+    seconds = {key: sum(piece.seconds[key] for piece in pieces) for key in pieces[0].seconds}
+    rows = splice_rows([piece.rows for piece in pieces])
+    return replace(pieces[-1], rows=rows, episodes=episodes, seconds=seconds, events=[])

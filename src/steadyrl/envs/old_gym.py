@@ -1,0 +1,38 @@
+"""Envs of the old `gym` package, or written for its API."""
+
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+
+from steadyrl.envs.foreign.serve import OldApi, describe, has_old_api
+
+
+def modernised(env: Any) -> Any:
+    """A single-agent env with Gymnasium's API and spaces."""
+    own_spaces = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+    if None in own_spaces or any(map(callable, own_spaces)) or not hasattr(env, "reset"):
+        return env  # no such env at all: its adapter will say what it lacks
+    # Gymnasium's own base class has no seed(), and without one an env of the old API could not repeat.
+    if has_old_api(env) and (hasattr(env, "seed") or not isinstance(env, gymnasium.Env)):
+        env = OldApi(env)
+    if type(own_spaces[0]).__module__.startswith("gym."):
+        env.observation_space, env.action_space = (space_from(describe(space)) for space in own_spaces)
+    return env
+
+
+def space_from(description: dict[str, Any]) -> spaces.Space:
+    match description["type"]:
+        case "dict":
+            return spaces.Dict({key: space_from(inner) for key, inner in description["spaces"].items()})
+        case "tuple":
+            return spaces.Tuple([space_from(inner) for inner in description["spaces"]])
+        case "box":
+            return spaces.Box(description["low"], description["high"], dtype=description["low"].dtype.type)
+        case "discrete":
+            return spaces.Discrete(description["n"], start=description.get("start", 0))
+        case "multi_discrete":
+            return spaces.MultiDiscrete(description["n"], start=description.get("start"))
+        case "multi_binary":
+            return spaces.MultiBinary(description["shape"])
+    raise ValueError(f"there is no type of space called {description['type']!r}")

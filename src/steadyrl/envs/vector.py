@@ -1,0 +1,158 @@
+"""A Gymnasium `VectorEnv`, stepped as one unit, in any autoreset mode."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from steadyrl.core.envs import Agent, EnvError
+from steadyrl.core.errors import InputError
+from steadyrl.core.references import user_traceback
+from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.core.tree import Tree
+from steadyrl.envs.batch import BatchEnvs
+from steadyrl.envs.randomness import GlobalGenerators
+from steadyrl.envs.single import AGENT
+
+
+class VectorEnvs(BatchEnvs):
+    """Where single envs can be reset, they are, with their own seeds. Otherwise the env's autoreset stands in: in the
+    same step, or in the next, which the agent sits out.
+    """
+
+    lockstep = True
+
+    def __init__(self, env: VectorEnv, first: int, generators: GlobalGenerators) -> None:
+        super().__init__(env.num_envs)
+        self._env, self._first, self._generators = env, first, generators
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._seeds_each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        # A wrapper with state of its own would take a partial reset for a whole one.
+        self.resets_singly = self._mode is AutoresetMode.DISABLED or (self._seeds_each and env is env.unwrapped)
+        self._ended = np.zeros(self.count, bool)  # in the latest step
+        self._latest: tuple[Any, Any] = (None, None)  # its observations and masks
+        self._to_theirs: Callable[[np.ndarray], Any] = np.copy
+
+    def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:
+        if len(which):
+            self._call("reset", self._reset, np.array(which), seeds)
+
+    def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
+        """Envs that are left out are idle ones of an evaluation. They run on unseen."""
+        self._call("step", self._step, np.arange(self.count) if len(which) == self.count else np.array(which), actions)
+
+    def can_replay(self, env: int) -> bool:
+        return False
+
+    def unwrap(self, env: int) -> Any:
+        return self._env.unwrapped
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return self._generators.set_aside()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _reset(self, rows: np.ndarray, seeds: Sequence[int]) -> None:
+        if len(rows) == self.count:
+            self._generators.seed(0, seeds[0])
+            self._generators.enter(0)
+            observations, info = self._env.reset(seed=list(seeds) if self._seeds_each else seeds[0])
+            self._ended[:] = False
+            if not self.turns:
+                spaces = self._env.single_observation_space, self._env.single_action_space
+                self._add_agent(Spaces.of(*spaces, mask_in_info=MASK in info))
+                self._to_theirs = _converter(observations, self.turns[AGENT].spaces)
+            self._latest = _to_numpy(observations), _to_numpy(info.get(MASK))
+        elif self.resets_singly:
+            self._reset_some(rows, dict(zip(rows.tolist(), seeds)))
+        self._begin(rows)
+        self._show(rows, *_select(self._latest, rows))
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self.turns[AGENT].due[rows] = ~self._ended[rows]
+
+    def _reset_some(self, rows: np.ndarray, seeds: Mapping[int, int]) -> None:
+        mask = np.zeros(self.count, bool)
+        mask[rows], self._ended[rows] = True, False
+        each = [seeds.get(env) for env in range(self.count)] if self._seeds_each else None
+        observations, info = self._env.reset(seed=each, options={"reset_mask": self._to_theirs(mask)})  # type: ignore[arg-type]
+        self._latest = _to_numpy(observations), _to_numpy(info.get(MASK))
+
+    def _step(self, rows: np.ndarray, actions: Mapping[Agent, Tree]) -> None:
+        turn = self.turns[AGENT]
+        if self._mode is AutoresetMode.DISABLED and self._ended.any():
+            self._reset_some(self._ended.nonzero()[0], {})
+        own = turn.spaces.action.nest({key: self._to_theirs(array) for key, array in actions[AGENT].items()})
+        *results, info = self._env.step(own)
+        observations, rewards, terminated, truncated = _to_numpy(results)
+        self._ended = np.logical_or(terminated, truncated).ravel()
+        self._latest = observations, _to_numpy(info.get(MASK))
+        ended = rows[self._score(rows, *_select((rewards, terminated, truncated), rows))]
+        self._show(rows, *_select(self._latest, rows))
+        if self._mode is AutoresetMode.SAME_STEP and len(ended):
+            if "final_obs" not in info:
+                raise ValueError("it resets in the same step, so info['final_obs'] must hold the last observations")
+            self._show(ended, _final(_to_numpy(info["final_obs"]), ended), None)
+            info = info.get("final_info", info)
+        if len(ended) and isinstance(metrics := _to_numpy(info.get("metrics")), Mapping):
+            for env in ended.tolist():
+                turn.info[env] = {"metrics": _metrics_of(metrics, env)}
+
+    def _call(self, doing: str, function: Callable[..., None], *arguments: Any) -> None:
+        self._generators.enter(0)
+        try:
+            function(*arguments)
+        except InputError:
+            raise
+        except Exception as error:
+            raise EnvError(self._first, doing, user_traceback(error)) from None
+        self._generators.leave(0)
+
+
+def _converter(observations: Any, spaces: Spaces) -> Callable[[np.ndarray], Any]:
+    """An env that shows torch tensors is given them, on the same device."""
+    shown = next(iter(spaces.observation.parts.values())).pick(observations)
+    if not hasattr(shown, "new_zeros"):
+        return np.copy
+    return lambda array: sys.modules["torch"].tensor(array, device=shown.device)
+
+
+def _to_numpy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _to_numpy(inner) for key, inner in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple(_to_numpy(inner) for inner in value)
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else value
+
+
+def _select(batch: Any, rows: np.ndarray) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _select(inner, rows) for key, inner in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(_select(inner, rows) for inner in batch)
+    return batch if batch is None or len(batch) == len(rows) else batch.take(rows, 0)
+
+
+def _final(observations: Any, rows: np.ndarray) -> Any:
+    """They come as a batch, or as an array of objects, one for each env."""
+    if isinstance(observations, np.ndarray) and observations.dtype == object:
+        return _stacked(_to_numpy(observations[rows].tolist()))
+    return _select(observations, rows)
+
+
+def _stacked(values: Sequence[Any]) -> Any:
+    if isinstance(values[0], Mapping):
+        return {key: _stacked([value[key] for value in values]) for key in values[0]}
+    return tuple(map(_stacked, zip(*values))) if isinstance(values[0], tuple) else np.array(values)
+
+
+def _metrics_of(metrics: Mapping[str, Any], env: int) -> dict[str, Any]:
+    """Beside each key, Gymnasium puts one with a leading underscore that says which envs gave it."""
+    return {
+        key: _metrics_of(values, env) if isinstance(values, Mapping) else values[env]
+        for key, values in metrics.items()
+        if not key.startswith("_") and (f"_{key}" not in metrics or metrics[f"_{key}"][env])
+    }
