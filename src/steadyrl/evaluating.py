@@ -25,8 +25,17 @@ from steadyrl.runs.files import strict_json
 from steadyrl.runs.folder import RunFolder
 from steadyrl.saved_policies import Checkpoint, read_policies_state, read_policy
 
-_MAY_BE_OVERRIDDEN = ("env", "env_config", "evaluation", "max_episode_steps", "num_envs", "resources")
-_MAY_BE_OVERRIDDEN += ("policy_map", "scripted", "teams")
+_MAY_BE_OVERRIDDEN = (
+    "env",
+    "env_config",
+    "evaluation",
+    "max_episode_steps",
+    "num_envs",
+    "resources",
+    "policy_map",
+    "scripted",
+    "teams",
+)
 
 
 def evaluate(
@@ -67,7 +76,7 @@ def evaluate(
     config = Config(stored.overridden({"resources.workers": 0, "callbacks": importable} | asked, "the overrides"))
     state = read_policies_state(run, checkpoint)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
-    settings, resources = config.evaluation.located([*config._players.scripts, *saved], Path.cwd()), config.resources
+    settings, resources = config._evaluation_from(Path.cwd()), config.resources
 
     with pool_for(resources) as pool, located(config._document):
         evaluator = Evaluator(pool, resources.workers, stage_of(config), settings)

@@ -25,7 +25,9 @@ class Player(Protocol):
     noise: NoiseSpec
     inputs: Tree  # [tile, ...] under obs/, memory/, noise/ and live/
     outputs: Tree  # [tile, ...] under env_action/, action/, extras/ and next_memory/
-    why_eager: str | None
+
+    @property
+    def why_eager(self) -> str | None: ...
 
     def load(self, weights: Tree) -> None: ...
 

@@ -85,17 +85,18 @@ class ScriptedPlayer(_PlayerWithoutWeights):
         self._write(action)
 
     def _write(self, action: object) -> None:
-        chosen = []
+        chosen: list[int] = []
         for key, part in self._spaces.action.parts.items():
             try:
                 value = self._action[key][0] = part.read(part.pick(action))
-                fits = ((part.low <= value) & (value <= part.high)).all()
+                fits = bool(((part.low <= value) & (value <= part.high)).all())
             except (LookupError, TypeError, ValueError):
                 fits = False
             if not fits:
                 raise SettingError(self._key, f"gave {self._agent} {action!r}. Return one of {self._spaces.action}.")
             chosen += (value - part.low).ravel().tolist() if part.choices else []
-        if self._spaces.masked and not self._obs[MASK][0, np.cumsum([0, *self._spaces.choices[:-1]]) + chosen].all():
+        starts = np.cumsum([0, *self._spaces.choices[:-1]])
+        if self._spaces.masked and not self._obs[MASK][0].take(starts + chosen).all():
             raise SettingError(self._key, f"gave {self._agent} {action!r}, which is masked. Choose by its `mask`.")
 
 

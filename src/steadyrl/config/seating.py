@@ -92,6 +92,9 @@ class Seating:
     def most_seats(self, policy: str) -> int:
         return max(list(lineup.values()).count(policy) for lineup in self.lineups)
 
+    def seated_scripts(self) -> list[str]:
+        return [name for name in self.players.scripts if self._seen_agents(name)]
+
     def script_roles(self) -> dict[str, Role]:
         agents = {name: self.agents_of(name) for name in self.players.scripts}
         return {name: self.script_role(self.players.scripts[name], own) for name, own in agents.items() if own}

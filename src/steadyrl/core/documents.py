@@ -63,7 +63,7 @@ class Document:
             section = data
             for depth, part in enumerate(sections, 1):
                 path, part = ".".join(sections[:depth]), _own_key(section, part)
-                if section.get(part) is None:
+                if section.get(part) is None or section[part] is True:  # `self_play: true` is its defaults
                     section[part] = {}
                     origins.setdefault(path, source)
                 elif isinstance(section[part], str):

@@ -81,7 +81,7 @@ class Envs(Protocol):
 
 def numbers_in(metrics: Any, prefix: str = "") -> dict[str, float]:
     """The numbers in `info["metrics"]`, by dotted path."""
-    found = {}
+    found: dict[str, float] = {}
     for key, value in metrics.items() if isinstance(metrics, Mapping) else ():
         if isinstance(value, Mapping):
             found |= numbers_in(value, f"{prefix}{key}.")

@@ -173,7 +173,7 @@ class SimultaneousEnvs(MultiAgentEnvs):
         """Returns whether any agent is due."""
         own, in_play, anyone_due = self._envs[env], self._in_play[env], False
         everyone = _end(terminations.get(_ALL), truncations.get(_ALL))
-        listed = getattr(own, "agents", None) if self._is_pettingzoo else None
+        listed = set(own.agents) if self._is_pettingzoo and hasattr(own, "agents") else None
         common = infos.get(_COMMON)
         for key in observations.keys() - self._own_turns.keys():
             self._turn(key)
@@ -201,7 +201,8 @@ class SimultaneousEnvs(MultiAgentEnvs):
 
 def has_several_agents(env: Any) -> bool:
     is_rllib = any(base.__name__ == "MultiAgentEnv" for base in type(env).__mro__)
-    return is_rllib or any(hasattr(env, name) for name in ("possible_agents", "observation_spaces", "_agent_ids"))
+    announces = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces", "_agent_ids"))
+    return is_rllib or announces or callable(getattr(env, "observation_space", None))
 
 
 def _end(terminated: Any, truncated: Any) -> int:
