@@ -41,7 +41,7 @@ class PolicyConfig:
         algorithm = own_name or top_name or DEFAULT_ALGORITHM
         key = f"policies.{name}.algorithm.name" if own_name else "algorithm.name"
         reference = _find_algorithm(key, algorithm, folder)
-        given["algorithm"] = {**given["algorithm"], "name": algorithm if algorithm in BUILT_IN else reference}
+        given["algorithm"] = {**given["algorithm"], "name": algorithm if algorithm in list(BUILT_IN) else reference}
         policy = cls(name, reference, given, frozenset(dotted(own)), folder)
         policy.sections({})
         return policy
@@ -98,7 +98,8 @@ def read_policies(settings: RunSettings, scripted: Collection[str], folder: Path
 
 def unused_keys(blueprint: Blueprint) -> dict[str, str]:
     sections = sections_of(blueprint).items()
-    return {f"{name}.{key}": why for name, section in sections for key, why in section.unused(blueprint.spaces).items()}
+    unused = {f"{name}.{key}": why for name, own in sections for key, why in own.unused(blueprint.spaces).items()}
+    return unused if blueprint.settings.guards else unused | {"model.log_std_bounds": "algorithm.guards is false"}
 
 
 def sections_of(blueprint: Blueprint) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def translate_ppo(ledger: Ledger, task: Task) -> int:
     _value_clip(ledger)
     ppo_model(ledger, task)
     ledger.notes.append(
-        f"Each step is trained on {epochs} times, in {epochs * -(-batch // minibatch):,} updates for every "
+        f"The ratio is {epochs} samples per step, in {epochs * -(-batch // minibatch):,} updates for every "
         f"{batch:,} steps. That does not depend on the number of workers, in RLlib or here."
     )
     return batch
@@ -68,10 +68,8 @@ def _advantages(ledger: Ledger, task: Task) -> None:
         ledger.put("algorithm.gae_lambda", 1.0, gae, how="the same as no GAE")
         ledger.drop("use_gae is false", "lambda", "lambda_")
     clip = read_reward_clip(ledger, task)
-    how = "our PPO does not clip rewards; it scales the returns that the critic learns" * bool(clip.value)
-    ledger.put("algorithm.normalize_returns", bool(clip.value), clip, how=how)
-    if clip.value and not clip.key:
-        ledger.notes.append(f"RLlib clips Atari's rewards unasked, but {how}.")
+    ledger.put("algorithm.reward_clip", clip.value, clip)
+    ledger.put("algorithm.normalize_returns", False)
 
 
 def _kl_penalty(ledger: Ledger) -> None:
