@@ -97,13 +97,12 @@ class SAC(OffPolicy):
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
-        algorithm: dict[str, Any] = {"grad_clip": None, "adam_epsilon": 1e-8}
+        algorithm: dict[str, Any] = {"lr": 1e-3, "grad_clip": None, "adam_epsilon": 1e-8}
         model: dict[str, Any] = {"activation": "relu"}
         if spaces.continuous:
-            algorithm |= {"lr": 1e-3}
             model |= {"hidden": [256, 256], "std": "state"}
         else:
-            algorithm |= {"lr": 1e-3, "batch_size": 128, "updates_per_step": 0.25, "n_step": 3, "initial_alpha": 0.1}
+            algorithm |= {"batch_size": 128, "updates_per_step": 0.25, "n_step": 3, "tau": 0.02, "initial_alpha": 0.1}
             model |= {"hidden": [64, 64], "layer_norm": True}
         if spaces.has_images:
             algorithm |= {"lr": 3e-4, "batch_size": 64, "updates_per_step": 0.25, "learning_starts": 10_000}
@@ -135,6 +134,11 @@ class SAC(OffPolicy):
         if self.spaces.continuous:
             return _least(self.critics(features, action[CONTINUOUS])).squeeze(-1)
         return _least(self.critics(features)).gather(-1, action[DISCRETE]).squeeze(-1)
+
+    def outputs(self, features: Tensors, memory: Tensors) -> Tensors:
+        outputs = self.actor.forward(features)
+        action = [outputs["mean"].detach().tanh()] if self.spaces.continuous else []
+        return outputs | {"q": torch.cat(self.critics(features, *action), -1)}
 
     def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
         features, after = self.observe(batch["obs"]), self.observe(batch["next_obs"])
