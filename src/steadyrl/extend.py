@@ -1,7 +1,9 @@
-"""What an algorithm of your own is written with. These names are public, like those of `steadyrl` itself."""
+"""What an algorithm or a check of your own is written with. These names are public, like those of `steadyrl` itself."""
 
 from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings
 from steadyrl.core.settings import Live, Scheduled
+from steadyrl.doctor.chart import Chart
+from steadyrl.doctor.findings import Finding
 from steadyrl.learning.epochs import Epochs
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, Loss
 from steadyrl.nets.encoders import Encoder, Head, ModelSettings
@@ -9,9 +11,11 @@ from steadyrl.nets.encoders import Encoder, Head, ModelSettings
 __all__ = [
     "Algorithm",
     "AlgorithmSettings",
+    "Chart",
     "Decision",
     "Encoder",
     "Epochs",
+    "Finding",
     "Head",
     "Live",
     "Loss",

@@ -19,7 +19,7 @@ Event = dict[str, Any]  # of events.jsonl
 
 
 class Hook:
-    """Reads the run between phases. It writes only through the run's timeline, `emit` and `stop`."""
+    """Reads the run between phases. It writes only through the run's timeline, `emit`, `stop` and `fail`."""
 
     def on_start(self, run: "Run") -> None: ...
 
@@ -71,6 +71,7 @@ class Run:
         self.exact = True  # no state has been lost
         self.whole = True  # no phase is half done, so the run can be saved
         self.stop_reason: str | None = None
+        self.failure: str | None = None  # why it cannot go on
 
     def phase(self) -> Row | None:
         """Collects, learns, and tells the hooks. Returns the report, if one fell due."""
@@ -129,6 +130,10 @@ class Run:
 
     def stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason
+
+    def fail(self, why: str) -> None:
+        """Ends the run with an error once the phase is over, so that it can be saved."""
+        self.failure = self.failure or why
 
     def notify(self, event: str, *details: Any) -> None:
         for hook in self.hooks:

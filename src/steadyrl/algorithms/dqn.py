@@ -110,6 +110,9 @@ class DQN(OffPolicy):
     def value(self, features: Tensors, memory: Tensors) -> Tensor:
         return masked(self._values(self.model(features)), features.get(MASK)).amax(-1)
 
+    def outputs(self, features: Tensors, memory: Tensors) -> Tensors:
+        return {"q": self.model.forward(features)}
+
     def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
         with torch.no_grad():
             after = self.observe(batch["next_obs"])

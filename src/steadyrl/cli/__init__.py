@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import control, evaluate, train, tune
+from steadyrl.cli import control, doctor, evaluate, export, import_rllib, report, starting, train, tune
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -20,7 +20,14 @@ app.command()(train.train)
 app.command()(train.resume)
 app.command("set")(control.set_settings)
 app.command("eval")(evaluate.evaluate)
+app.command()(doctor.doctor)
+app.command("check-env")(doctor.check_env)
 app.command()(tune.tune)
+app.command()(report.report)
+app.command()(export.export)
+app.command()(import_rllib.import_rllib)
+app.command()(starting.init)
+app.command()(starting.schema)
 
 
 def _show_version(asked: bool) -> None:

@@ -68,6 +68,7 @@ class Collection:
     episodes: list[Episode]
     seconds: dict[str, float]  # spent on "envs" and on "acting", by the slowest worker
     events: list[dict[str, Any]] = field(default_factory=list)  # for events.jsonl; `exact: False` marks lost state
+    habits: dict[str, str] = field(default_factory=dict)  # what env 0 was seen to do wrong, by a finding's code
 
 
 class Feed(Protocol):

@@ -61,6 +61,8 @@ class Tally:
 
     def _note(self, player: str, episode: Episode, agents: list[Agent], outcome: str | None = None) -> None:
         found = {"return": [episode.returns[agent] for agent in agents], "length": [float(episode.length)]}
+        if not math.isfinite(sum(found["return"])):  # the doctor names the reward, which would blank a whole window
+            del found["return"]
         if outcome:
             found |= {it: [float(it == outcome)] for it in OUTCOMES}
         for agent in agents:

@@ -12,18 +12,20 @@ from steadyrl.core.envs import TERMINATED
 from steadyrl.core.experience import Rollout
 from steadyrl.core.spaces import Part
 from steadyrl.core.tree import State, Tree
-from steadyrl.nets.actions import CONTINUOUS, is_bounded
+from steadyrl.nets.actions import CONTINUOUS, ActionSettings, is_bounded
 from steadyrl.nets.observations import Preprocessor
 
 _DIGEST_ROWS, _LEAST_ROWS = 2048, 512
 _SAMPLE_ROWS, _USUAL_SHARE = 128, 0.8
 _OUTLIER_RATIO, _LEAST_OUTLIER = 30, 10
-_NEAR_BOUND, _NOTABLE_SHARE = 0.99, 0.1
+_NEAR_BOUND = {"linear": 0.9, "log": 0.99}  # in the policy's units. Either is about nine tenths of the env's bound
+_NOTABLE_SHARE = 0.1
 _ROUNDING = 1e-6
 
 
 class Evidence:
-    def __init__(self, observations: Preprocessor) -> None:
+    def __init__(self, observations: Preprocessor, actions: ActionSettings) -> None:
+        self._near_bound = _NEAR_BOUND[actions.scale]
         self._observations, spaces = observations, observations.spaces
         self._parts = {key: part for key, part in observations.parts.items() if not part.image_sides and part.low.size}
         self._limits = {key: _limits(part) for key, part in self._parts.items()}
@@ -106,7 +108,7 @@ class Evidence:
                 before = self._rewards[name]
                 self._rewards[name] = float(now if before is None else extreme(before, now))  # type: ignore[operator]
         if self._actions:  # rows that are no transition hold zeros
-            window["at_bound"] = window["at_bound"] + (np.abs(rows["/action"].T, order="C") >= _NEAR_BOUND).sum(1)
+            window["at_bound"] = window["at_bound"] + (np.abs(rows["/action"].T, order="C") >= self._near_bound).sum(1)
         for key in self._parts:
             raw = _finite(rows[key])
             columns = _columns(raw)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from steadyrl.core.envs import Agent
-from steadyrl.core.experience import Collection, Rollout
-from steadyrl.core.tree import State, Tree, take
+from steadyrl.core.experience import Collection
+from steadyrl.core.tree import State
 from steadyrl.doctor import incidents, probe
 from steadyrl.doctor.blow_up import BlowUp
 from steadyrl.doctor.checks.policy import dead_parameters
@@ -40,7 +40,7 @@ class Doctor(Hook):
         self._enabled, self._agents, self._folder = settings.enabled, agents, folder
         self._examiner, self._blow_up = Examiner(config, settings), BlowUp(folder, policies)
         watched = run.learners.items() if settings.enabled else ()
-        self._evidence = {name: Evidence(learner.observations) for name, learner in watched}
+        self._evidence = {name: Evidence(it.observations, it.blueprint.actions) for name, it in watched}
         self._dead: dict[str, Any] = {}  # by policy, until the next row
         self._next_probe = _FIRST_PROBE
         self._skipped = dict.fromkeys(run.learners, 0)
@@ -75,7 +75,7 @@ class Doctor(Hook):
         if self._enabled and run.steps >= self._next_probe:
             self._next_probe = run.steps * _PROBE_GROWTH
             for name, rollout in collection.rollouts.items():
-                self._dead[name] = probe.dead_parts(run.learners[name].algorithm, _sample(rollout), real=True)
+                self._dead[name] = probe.dead_parts(run.learners[name].algorithm, probe.sample_of(rollout), real=True)
         for code, what in collection.habits.items() if self._enabled else ():
             self._tell(run, incidents.habit(code, what), None)
 
@@ -142,8 +142,3 @@ class Doctor(Hook):
             words, marker, pasted = finding["message"].partition(" Try: ")
             finding = finding | {"message": f"{words} {kept}".strip() + marker + pasted}
         run.emit("finding", **finding, warning=finding["severity"] != "note")
-
-
-def _sample(rollout: Rollout) -> Tree:
-    rows = take(rollout.obs, np.linspace(0, len(rollout.acted) - 1, probe.ROWS).astype(int))
-    return {key: np.nan_to_num(array, posinf=0, neginf=0) for key, array in rows.items()}

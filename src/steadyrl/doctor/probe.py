@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from steadyrl.core.experience import Rollout
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import stream
-from steadyrl.core.tree import Tree
+from steadyrl.core.tree import Tree, take
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.custom import is_users, named_parameters
 from steadyrl.nets.observations import Preprocessor
@@ -16,23 +17,28 @@ from steadyrl.nets.program import Tensors, torch_seed, torch_threads
 
 Named = list[tuple[str, torch.nn.Parameter]]
 
-ROWS = 16
+_ROWS = 16
 _LEAST_SLOPE = 1e-3  # of an output. A plain last layer's bias has 1, and a tanh at 4.2 has this
 _LARGE_BIAS = 3.0
 _NUDGE = 0.01
 
 
-def made_up_observations(spaces: Spaces, rows: int = ROWS) -> Tree:
+def made_up_observations(spaces: Spaces) -> Tree:
     """For before any step is taken: boxes within their bounds and near 0, and any discrete value."""
-    generator, observations = stream(0, "probe"), spaces.blank_observations(rows)
+    generator, observations = stream(0, "probe"), spaces.blank_observations(_ROWS)
     for key, part in spaces.observation.parts.items():
-        shape = (rows, *part.shape)
+        shape = (_ROWS, *part.shape)
         if part.dtype.kind == "f":
             observations[key] = np.clip(generator.uniform(-1, 1, shape), part.low, part.high).astype(part.dtype)
         elif part.kind != "box" or part.image_sides:
             share = generator.random(shape)
             observations[key] = np.rint(part.low * (1 - share) + part.high * share).astype(part.dtype)
     return observations
+
+
+def sample_of(rollout: Rollout) -> Tree:
+    rows = take(rollout.obs, np.linspace(0, len(rollout.acted) - 1, _ROWS).astype(int))
+    return {key: np.nan_to_num(array, posinf=0, neginf=0) for key, array in rows.items()}
 
 
 def dead_parts(algorithm: Algorithm, observations: Tree, *, real: bool) -> dict[str, Any] | None:

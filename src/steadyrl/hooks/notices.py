@@ -14,8 +14,6 @@ class Notices(Hook):
         for name, learner in run.learners.items():
             if learner.why_eager:
                 self._say(run, "eager", f"The update of {name} runs eagerly, which is slower: {learner.why_eager}")
-            if learner.skipped_updates:
-                self._say(run, "non_finite", f"An update of {name} was not finite, and was skipped.", warning=True)
         if run.backend.why_eager:
             self._say(run, "eager", f"Acting runs eagerly, which is slower: {run.backend.why_eager}")
 
@@ -25,10 +23,10 @@ class Notices(Hook):
     def restore(self, state: list[str]) -> None:
         self._said = set(state)
 
-    def _say(self, run: Run, kind: str, message: str, **details: bool) -> None:
+    def _say(self, run: Run, kind: str, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            run.emit(kind, message, **details)
+            run.emit(kind, message)
 
 
 class Warnings(Hook):

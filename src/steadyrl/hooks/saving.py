@@ -7,6 +7,7 @@ from pydantic import Field
 
 from steadyrl.core.settings import Settings
 from steadyrl.core.tree import State
+from steadyrl.doctor.findings import recorded
 from steadyrl.loop import Hook, Run
 from steadyrl.nets.weights import sha256
 from steadyrl.runs.folder import RunFolder
@@ -53,5 +54,7 @@ class Saving(Hook):
         summary = {"status": status, "reason": reason, "steps": run.steps, "episodes": run.tally.episodes}
         summary |= {"return_mean": run.tally.measure()["return_mean"], "exact": run.exact}
         summary |= {"seconds": round(run.clock.seconds, 3), "policies": policies}
+        if status != "running":
+            summary["findings"] = recorded(self._folder.events.read())
         self._folder.write_summary(summary)
         return summary

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 from rich.console import Console, Group, RenderableType
@@ -11,6 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from steadyrl.doctor.findings import as_text
 from steadyrl.hooks.limits import Limit
 from steadyrl.hooks.notices import is_warning
 from steadyrl.loop import Event, Hook, Row, Run
@@ -22,7 +23,8 @@ _HEALTH = ("win_rate", "entropy", "kl", "explained_variance", "q_mean", "td_erro
 
 
 class Terminal(Hook):
-    def __init__(self, introduction: Sequence[str], limits: Sequence[Limit]) -> None:
+    def __init__(self, introduction: Sequence[str], limits: Sequence[Limit], findings: Callable[[], list[Event]]) -> None:
+        self._findings = findings  # of the whole run
         self._limits = {limit.metric: limit.value for limit in limits}
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._live: Live | None = None
@@ -42,12 +44,17 @@ class Terminal(Hook):
     def on_event(self, run: Run, event: Event) -> None:
         when = f"Step {event['steps']:,}: " if event["steps"] else ""
         warning = is_warning(event)
+        if event["kind"] == "finding":
+            self._console.print(when + as_text([event]), style="yellow" if warning else None)
+            return
         self._console.print(f"{'Warning: ' * warning}{when}{event['message']}", style="yellow" if warning else None)
 
     def on_pause(self, run: Run) -> None:
         if self._recent and self._recent[-1]["steps"] != self._shown_steps:
             self._show()
         self.close()
+        if findings := self._findings():
+            self._console.print(f"\nWhat the doctor found, the likeliest cause first:\n\n{as_text(findings)}")
 
     def close(self) -> None:
         if self._live:

@@ -12,6 +12,7 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree, under
 from steadyrl.nets.actions import ActionCodec, ActionSettings
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings
+from steadyrl.nets.custom import fill_parameters
 from steadyrl.nets.encoders import ModelSettings
 from steadyrl.nets.observations import ObservationSettings, Preprocessor
 from steadyrl.nets.program import Tensors, torch_seed, torch_threads
@@ -37,9 +38,10 @@ class Actor(nn.Module):
     def forward(self, inputs: dict[str, Any]) -> Tensors:
         """From `obs`, `memory`, `noise` and `live` to `env_action/`, `action/`, `extras/` and `next_memory/`."""
         memory = inputs.get("memory", {})
-        stacked = stack_frames(inputs["obs"], memory, torch.cat)
+        stacked = stack_frames(self._finite(inputs["obs"]), memory, torch.cat)
         features = self.algorithm.observe(stacked)
         decision = self.algorithm.act(features, memory, inputs.get("noise"), inputs.get("live", {}))
+        decision = decision._replace(action=self._finite(decision.action))
         frames = {FRAMES + key: frames[:, 1:] for key, frames in stacked.items() if FRAMES + key in memory}
         return {
             **under("env_action", self.codec.forward(decision.action)),
@@ -49,7 +51,13 @@ class Actor(nn.Module):
         }
 
     def value(self, obs: Tensors, memory: Tensors) -> Tensor:
-        return self.algorithm.value(self.algorithm.observe(stack_frames(obs, memory, torch.cat)), memory)
+        features = self.algorithm.observe(stack_frames(self._finite(obs), memory, torch.cat))
+        return self.algorithm.value(features, memory) / self.algorithm.settings.reward_scale
+
+    def _finite(self, tensors: Tensors) -> Tensors:
+        if not self.algorithm.settings.guards:
+            return tensors
+        return {key: it.nan_to_num(0.0, 0.0, 0.0) if it.is_floating_point() else it for key, it in tensors.items()}
 
 
 def stack_frames(obs: dict[str, Any], memory: dict[str, Any], concatenate: Any = np.concatenate) -> dict[str, Any]:
@@ -74,5 +82,9 @@ class Blueprint:
     def build(self, seed: int = 0) -> Actor:
         with torch_threads(1), torch_seed(seed):
             observations = Preprocessor(self.spaces, self.observations)
-            algorithm = self.algorithm.load()(self.spaces, observations, self.model, self.settings)
+            model = self.model
+            if not self.settings.guards and hasattr(model, "log_std_bounds"):
+                model = model.model_copy(update={"log_std_bounds": (-np.inf, np.inf)})
+            algorithm = self.algorithm.load()(self.spaces, observations, model, self.settings)
+            fill_parameters(algorithm, model.initial_values)
             return Actor(algorithm, self.observations, self.actions).eval()

@@ -31,6 +31,8 @@ class AlgorithmSettings(Settings):
     grad_clip: Annotated[Scheduled | None, Live(least=0, optional=True)] = Field(
         0.5, description="The greatest norm of the gradient; null is no limit."
     )
+    guards: bool = Field(True, description="false turns off all that keeps training finite, to see what it is worth.")
+    reward_scale: float = Field(1.0, gt=0, description="Learn from rewards times this. Returns are reported as given.")
     optimizer: Annotated[Any, Code()] = Field(
         "adam", description="adam, adamw, or a class such as torch.optim:RMSprop."
     )
@@ -51,6 +53,8 @@ class AlgorithmSettings(Settings):
     def unused(self, spaces: Spaces) -> dict[str, str]:
         """Keys that would have no effect, with the reason. Setting one is an error."""
         unused = {} if self.extra_loss else {"extra_loss_coef": "there is no algorithm.extra_loss"}
+        if not self.guards:
+            unused |= dict.fromkeys(("grad_clip", "target_kl"), "algorithm.guards is false")
         if isinstance(self.optimizer, str):
             return unused | {"optimizer_config": "the optimiser is built in"}
         return unused | dict.fromkeys(("adam_betas", "adam_epsilon"), "your optimiser takes algorithm.optimizer_config")
@@ -117,6 +121,10 @@ class Algorithm(nn.Module):
         """The expected discounted return [row], in the reward's units."""
         raise NotImplementedError
 
+    def outputs(self, features: Tensors, memory: Tensors) -> Tensors:
+        """What the networks give, by name, so that the doctor can see whether gradients pass. It may be nothing."""
+        return {}
+
     def feed(self, context: FeedContext) -> Feed:
         raise NotImplementedError
 
@@ -135,6 +143,10 @@ class Algorithm(nn.Module):
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """Parameters by the setting that holds their rate: `lr`, or a `*_lr` that follows `lr` while it is null."""
         return {"lr": [parameter for parameter in self.parameters() if parameter.requires_grad]}
+
+    def forecast(self, phases: int, steps: int, transitions: int) -> tuple[str | None, dict[str, int]]:
+        """For a dry run of phases of this size: their updates in words, and the bytes of each large buffer."""
+        return None, {}
 
     def summary(self) -> str | None:
         """A line for the start of the run."""

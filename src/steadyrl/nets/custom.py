@@ -9,9 +9,10 @@ import torch
 from gymnasium import spaces as gym_spaces
 from torch import Tensor, nn
 
-from steadyrl.core.errors import SettingError
+from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Reference, call_with, parameters_of, user_traceback
 from steadyrl.core.spaces import MASK
+from steadyrl.core.tree import dotted
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
@@ -40,13 +41,34 @@ def build_module(reference: Reference, config: Mapping[str, Any], observations: 
         raise SettingError(reference.key, f"{problem}\n{user_traceback(error)}") from None
     if not isinstance(module, nn.Module):
         raise SettingError(reference.key, f"gives a {type(module).__name__}, but it must give a torch.nn.Module.")
-    for inner in module.modules():
-        setattr(inner, _USERS, True)
+    for path, inner in module.named_modules():
+        setattr(inner, _USERS, path)
     return module
 
 
 def is_users(module: nn.Module) -> bool:
-    return getattr(module, _USERS, False)
+    return hasattr(module, _USERS)
+
+
+def named_parameters(root: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """Those of a user's module have the names that they gave them, so a module that is built twice repeats them."""
+    return [
+        (f"{getattr(module, _USERS, path.removeprefix('targets.'))}.{name}".lstrip("."), parameter)
+        for path, module in root.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    ]
+
+
+def fill_parameters(root: nn.Module, values: Mapping[str, Any]) -> None:
+    for name, value in dotted(values).items():
+        known, key = named_parameters(root), f"model.initial_values.{name}"
+        if name not in dict(known):
+            hint = suggestion(name, dict(known)) or f" They are: {', '.join(dict(known))}."
+            raise SettingError(key, f"names none of the model's parameters.{hint}")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e30:
+            raise SettingError(key, f"is {value!r}, but it must be a number.")
+        for parameter in (parameter for own, parameter in known if own == name):
+            nn.init.constant_(parameter, value)
 
 
 def part_of(module: nn.Module, name: str, why: str) -> nn.Module:

@@ -44,12 +44,13 @@ class ModelSettings(Settings):
     encoder: Annotated[Any, Code()] = Field(None, description="Your module, in front of the dense layers.")
     custom: Annotated[Any, Code()] = Field(None, description="Your whole model, in place of the built-in one.")
     config: dict[str, Any] = Field({}, description="Keyword arguments for your encoder or model.")
+    initial_values: dict[str, Any] = Field({}, description="Parameters that start filled with a number, by name.")
     actor_keys: Keys | None = Field(None, description="The observation keys that acting reads; null is all.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         """Keys that would have no effect, with the reason. Setting one is an error."""
         if self.custom:
-            kept = ("custom", "config", "actor_keys", "critic_keys", "log_std_bounds", "distribution")
+            kept = ("custom", "config", "actor_keys", "critic_keys", "log_std_bounds", "distribution", "initial_values")
             return {key: "model.custom is the whole model" for key in type(self).model_fields if key not in kept}
         if self.encoder:
             return {"conv": "model.encoder reads the observations"}

@@ -14,11 +14,13 @@ from steadyrl.core.spaces import MASK, Part, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.nets.normalizer import Normalizer
 from steadyrl.nets.program import Tensors
+from steadyrl.nets.treatments import Treat, Treatment, treatments_by_key
 
 
 class ObservationSettings(Settings):
     """How observations are treated. The treatment travels with the saved policy."""
 
+    treatments: tuple[Treatment, ...] = Field((), description="Applied in order, before the running statistics.")
     normalize: bool = Field(False, description="Subtract each box's running mean and divide by its deviation.")
     normalized_limit: float = Field(10.0, gt=0, description="Normalised vectors are clipped to ± this.")
     normalize_until: int | None = Field(None, gt=0, description="The step after which the statistics stay fixed.")
@@ -41,6 +43,9 @@ class Preprocessor(nn.Module):
         self.spaces, self.settings, self.parts = spaces, settings, spaces.observation.parts
         self.readers = nn.ModuleList(_reader(part, settings) for part in self.parts.values())
         self._readers_by_key = list(zip(self.parts, self.readers))
+        wanted = treatments_by_key(settings.treatments, self.parts).items()
+        self._treatments = [(key, Treat(it, self.parts[key].shape)) for key, own in wanted for it in own]
+        self.treatments = nn.ModuleList(treat for _, treat in self._treatments)
         self.image_keys = [key for key, part in self.parts.items() if part.image_sides]
         self.shapes = {key: tuple(feature.shape[1:]) for key, feature in self.blank(1).items() if key != MASK}
 
@@ -62,6 +67,9 @@ class Preprocessor(nn.Module):
         return sorted({key for keys in found.values() for key in keys}, key=list(self.parts).index)
 
     def forward(self, raw: Tensors) -> Tensors:
+        for key, treat in self._treatments:
+            if key in raw:
+                raw = raw | {key: treat.forward(raw[key].float())}
         features = {key: reader.forward(raw[key]) for key, reader in self._readers_by_key if key in raw}
         if MASK in raw:
             features[MASK] = raw[MASK]
@@ -72,7 +80,13 @@ class Preprocessor(nn.Module):
         if self.settings.normalize and step < (self.settings.normalize_until or step + 1):
             for key, reader in self._readers_by_key:
                 if isinstance(reader, _Box) and reader.normalizer:
-                    reader.normalizer.update(raw[key][rows])
+                    reader.normalizer.update(self.treated(key, raw[key][rows]))
+
+    def treated(self, key: str, values: np.ndarray) -> np.ndarray:
+        """Raw values [row, ...] as the running statistics see them."""
+        for treat in (treat for own, treat in self._treatments if own == key):
+            values = treat.forward(torch.from_numpy(values).to(treat.chosen.device, torch.float32)).cpu().numpy()
+        return values
 
 
 class _Box(nn.Module):

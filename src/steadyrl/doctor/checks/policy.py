@@ -11,9 +11,11 @@ _LASTING = 4000  # steps
 _OUTPUTS = {"log_std": "the deviation (log_std)", "mean": "the action's mean", "q": "the Q-value", "value": "the value"}
 _COLLAPSED_LOG_STD = -6.0
 _FROZEN_RANGE, _FROZEN_STEPS, _FROZEN_UPDATES = 1e-3, 10_000, 100
-_SATURATED_SHARE, _RUNAWAY_MEAN = 0.25, 8.0
-_CLIPPED_SHARE = 0.6  # a Gaussian that is not squashed passes the bounds a third of the time by noise alone
+# Shares of actions at a bound. An untrained policy is there by noise alone: clipped 37% of the time, squashed 14%.
+_CLIPPED_SHARE, _SQUASHED_SHARE, _LOG_SCALE_SHARE = 0.6, 0.4, 0.15
+_RUNAWAY_MEAN = 8.0
 _RANDOM_ENTROPY = math.log(2)  # of one component, uniform within ±1
+_REACHABLE_SHARE = 0.98  # of a random policy's entropy. A squashed Gaussian has no more
 
 
 def dead_parameters(chart: Chart) -> Iterator[Finding]:
@@ -80,15 +82,17 @@ def entropy_frozen(chart: Chart) -> Iterator[Finding]:
 def action_saturation(chart: Chart) -> Iterator[Finding]:
     """Nothing tells bounds that are too narrow from a best action on the bound, so it warns only once there is harm."""
 
+    squashed = _LOG_SCALE_SHARE if chart.setting("actions.scale") == "log" else _SQUASHED_SHARE
+    least = squashed if chart.series("logit_size_max") else _CLIPPED_SHARE
+
     def saturated(by_component: dict[str, Any]) -> dict[str, Any]:
-        least = _SATURATED_SHARE if chart.series("logit_size_max") else _CLIPPED_SHARE
         return {name: seen for name, seen in by_component.items() if seen["share"] >= least}
 
     if (began := chart.since("health.at_bound", saturated, _LASTING)) is None:
         return
     found = saturated(chart.last("health.at_bound"))
     shares = [f"{it['share']:.0%} of {name} (bounds [{it['low']:g}, {it['high']:g}])" for name, it in found.items()]
-    problem = f"Actions sit on a bound: {', '.join(shares[:8])}. The policy wants more than the bounds allow."
+    problem = f"Actions sit at a bound: {', '.join(shares[:8])}. The policy wants more than the bounds allow."
     mean = chart.last("logit_size_max", 0)
     if is_harmful := mean > _RUNAWAY_MEAN:
         problem += f" Its means before the squash have run to {mean:.3g}, where no gradient passes."
@@ -111,9 +115,10 @@ def entropy_target(chart: Chart) -> Iterator[Finding]:
     if began := chart.since("entropy", lambda entropy: entropy < target, _LASTING / 2):
         then = next(value for steps, value in temperatures if steps >= began)
         entropy = [value for steps, value in chart.series("entropy") if steps >= began]
-        is_beyond_reach = size and target > 0.95 * size * _RANDOM_ENTROPY
-        has_stalled = now > 20 * then and len(entropy) > 2 and target - entropy[-1] > 0.8 * (target - entropy[-2])
-        if not (is_beyond_reach and now > then) and not has_stalled:
+        share = target / (size * _RANDOM_ENTROPY) if size else chart.last("target_entropy_share")
+        gap, earlier_gap = target - entropy[-1], target - entropy[-2]
+        has_stalled = now > 20 * then and gap > max(0.1 * (size or 0.5), 0.8 * earlier_gap)
+        if not (share > _REACHABLE_SHARE and now > then) and not has_stalled:
             return
         harm = "The entropy bonus drowns the reward."
         harm += f" Even uniformly random actions have only {size * _RANDOM_ENTROPY:.3g}." * bool(size)
@@ -129,8 +134,8 @@ def entropy_target(chart: Chart) -> Iterator[Finding]:
         f"cannot reach: it stays at {chart.last('entropy'):.3g}. {harm}"
     )
     if not size:
-        share = {"algorithm.target_entropy_share": 0.3} if chart.last("target_entropy") is None else {}
-        yield Finding("entropy_target", problem, "", share or {"algorithm.target_entropy": None}, began)
+        lower = {"algorithm.target_entropy_share": 0.3} if chart.last("target_entropy") is None else {}
+        yield Finding("entropy_target", problem, "", lower or {"algorithm.target_entropy": None}, began)
         return
     each = -3 if chart.setting("actions.scale") == "log" else -1
     remedy = "The target is for bounds scaled to ±1, whatever the env's are."

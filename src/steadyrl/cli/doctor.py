@@ -1,0 +1,59 @@
+"""`steadyrl doctor` and `steadyrl check-env`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from steadyrl.cli.evaluate import output_to_stderr
+from steadyrl.cli.options import Json, Overrides, RunPath
+from steadyrl.core.errors import InputError
+
+
+def doctor(
+    run: RunPath,
+    other: Annotated[
+        Path | None, typer.Argument(metavar="[OTHER]", help="A second run, to see where the two part.")
+    ] = None,
+    check: Annotated[list[str] | None, typer.Option(metavar="file.py:function", help="A check of your own.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say what went wrong in a run, the likeliest cause first, with remedies."""
+    from steadyrl.doctor.comparing import compare
+    from steadyrl.doctor.examiner import diagnose
+    from steadyrl.runs.folder import RunFolder
+
+    folder = RunFolder.open(run)
+    if other and check:
+        raise InputError("--check is for one run. Give it with each run alone.")
+    checks = [str(Path(it).expanduser().absolute()) if ".py:" in it else it for it in check or ()]
+    with output_to_stderr():
+        findings = compare(folder, RunFolder.open(other)) if other else diagnose(folder, checks)
+    _show(findings, as_json, f"Nothing was found in {len(folder.metrics.read()):,} reports.")
+
+
+def check_env(
+    config: Annotated[str, typer.Argument(metavar="CONFIG|ENV", help="A YAML or JSON file, or an env's name.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Try an env and its model before training: API, spaces, seeds, speed and gradients."""
+    from steadyrl import Config, env_check
+    from steadyrl.core.documents import parse_overrides
+    from steadyrl.core.sources import read_source
+
+    document = read_source(config).overridden(parse_overrides(overrides or []))
+    with output_to_stderr():
+        findings = env_check.check_env(Config(document))
+    _show(findings, as_json, "")
+    if not as_json and all(finding["severity"] == "note" for finding in findings):
+        print("\nNo fault was found.")
+    if any(finding["code"] == "env_error" and finding["severity"] == "error" for finding in findings):
+        raise typer.Exit(1)
+
+
+def _show(findings: list[dict[str, Any]], as_json: bool, otherwise: str) -> None:
+    from steadyrl.doctor.findings import as_text
+
+    print(json.dumps(findings, indent=2) if as_json else as_text(findings) or otherwise)

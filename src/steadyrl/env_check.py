@@ -1,0 +1,132 @@
+"""`steadyrl check-env`: plays the env with the untrained policy, replays it in a new one, and writes nothing."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from steadyrl.assembly import build_run, start_envs
+from steadyrl.config.config import Config
+from steadyrl.config.plan import Plan
+from steadyrl.config.resolved import resolved_config
+from steadyrl.core.errors import RunError
+from steadyrl.core.experience import Collection
+from steadyrl.core.timeline import FROZEN, Change
+from steadyrl.core.tree import State
+from steadyrl.core.validation import located
+from steadyrl.doctor import incidents, probe
+from steadyrl.doctor.checks.env import SEED_REMEDY, endless
+from steadyrl.doctor.evidence import Evidence
+from steadyrl.doctor.examiner import Examiner
+from steadyrl.doctor.findings import Event, Finding, ranked
+from steadyrl.loop import Hook, Run
+
+_STEPS, _ENDLESS_STEPS = 2048, 2000  # in all; in each env
+_SECONDS = 15
+_MOST_TICKS, _REPLAYS = 64, 4
+_WORKER_SECONDS = 0.005  # of stepping in each phase. With less, sending costs what the worker saves
+_FAST_STEP_SECONDS = 50e-6
+
+
+def check_env(config: Config) -> list[Event]:
+    config = Config(config, {"numerics.compile": False, "numerics.device": "cpu"})
+    try:
+        with _opened(config) as (plan, run):
+            run.hooks = [trial := _Trial(plan, run)]
+            bookmarks = _play(plan, run)
+            trial.conclude(run)
+        with _opened(config) as (_, fresh):
+            trial.tell(_replay(fresh, bookmarks))
+    except RunError as error:
+        return [Finding("env_error", str(error), severity="error").told()]
+    return ranked(trial.found)
+
+
+@contextmanager
+def _opened(config: Config) -> Iterator[tuple[Plan, Run]]:
+    with ExitStack() as cleanup, located(config._document):
+        plan, backend = start_envs(config, cleanup)
+        yield plan, build_run(plan, backend)
+
+
+def _play(plan: Plan, run: Run) -> list[State]:
+    """Phases start at one step of each env and grow, so that a slow env keeps to the time. Returns some bookmarks."""
+    run.timeline.changes = [Change(steps=0, set={FROZEN: True})]
+    width, ticks, deadline = plan.pace.num_envs, 1, time.monotonic() + _SECONDS
+    bookmarks: list[State] = []
+    while run.steps < (_STEPS if run.tally.episodes or plan.stage.max_episode_steps else _ENDLESS_STEPS * width):
+        run.pace = replace(plan.pace, collect_steps=ticks * width, policy_lag=0)
+        run.phase()
+        bookmarks = [*bookmarks[1 - _REPLAYS :], run.backend.state()]
+        if time.monotonic() > deadline:
+            break
+        ticks = min(2 * ticks + 1, _MOST_TICKS - 1)  # odd, so that phases seldom end where episodes do
+    return bookmarks
+
+
+def _replay(run: Run, bookmarks: list[State]) -> Finding | None:
+    deadline = time.monotonic() + _SECONDS
+    for state in bookmarks:
+        run.backend.restore(state)
+        for event in run.backend.take_events():
+            if "the same seed" in event["message"]:
+                problem = f"The env does not repeat, so no run with it can. {event['message'].rpartition(' Its')[0]}"
+                return Finding("nondeterministic_env", problem, SEED_REMEDY)
+        if time.monotonic() > deadline:
+            break
+    return None
+
+
+class _Trial(Hook):
+    def __init__(self, plan: Plan, run: Run) -> None:
+        self._plan, self._examiner = plan, Examiner(resolved_config(plan)[0], plan.settings.doctor)
+        self._evidence = {name: Evidence(it.observations, it.blueprint.actions) for name, it in run.learners.items()}
+        self._samples = {name: probe.made_up_observations(it.blueprint.spaces) for name, it in run.learners.items()}
+        self._seconds = 0.0
+        self.found: list[Event] = []
+
+    def on_phase(self, run: Run, collection: Collection) -> None:
+        self._seconds += collection.seconds["envs"]
+        for name, rollout in collection.rollouts.items():
+            self._evidence[name].add(rollout)
+            self._samples[name] = probe.sample_of(rollout)
+            run.learners[name].observations.update(rollout.obs, rollout.acted, 0)
+            for spoilt in run.learners[name].incidents.spoilt:
+                agents = list(self._plan.facts.agents)
+                self.tell(incidents.spoilt_by_env(spoilt, rollout, collection.steps, run.pace.num_envs, agents), name)
+        for code, what in collection.habits.items():
+            self.tell(incidents.habit(code, what))
+
+    def on_event(self, run: Run, event: Event) -> None:
+        if event["kind"] == "restart":
+            self.tell(Finding("env_error", event["message"].removeprefix("Starting again. ")))
+
+    def conclude(self, run: Run) -> None:
+        """All that was seen stands in one row at step 0, since nothing has been learned."""
+        policies = {}
+        for name, evidence in self._evidence.items():
+            dead = probe.dead_parts(run.learners[name].algorithm, self._samples[name], real=True)
+            policies[name] = {"health": (evidence.report(least_rows=1) or {}) | {"dead": dead}}
+        self._examiner.add_row({"steps": 0, "policies": policies})
+        self.found += self._examiner.examine()
+        if not run.tally.episodes and not self._plan.stage.max_episode_steps:
+            each = run.steps // run.pace.num_envs
+            self.tell(replace(endless(each), severity="warning" if each >= _ENDLESS_STEPS else "note"))
+        self.tell(self._speed(run.steps))
+
+    def tell(self, finding: Finding | None, policy: str | None = None) -> None:
+        if finding and (told := self._examiner.tell(finding, policy)):
+            self.found.append(told)
+
+    def _speed(self, steps: int) -> Finding:
+        pace, cores = self._plan.pace, os.cpu_count() or 1
+        each = self._seconds * max(1, min(self._plan.settings.resources.workers, pace.num_envs)) / steps
+        useful = min(pace.num_envs, pace.collect_steps, int(each * pace.collect_steps / _WORKER_SECONDS))
+        problem = f"One process takes {1 / each:,.0f} steps of the env a second."
+        if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._plan.stage.lockstep:
+            why = f"With {pace.num_envs} envs and {pace.collect_steps:,} steps a phase, workers would gain nothing."
+            return Finding("env_speed", problem, why, severity="note")
+        why = f"With {pace.num_envs} envs, {min(useful, cores)} workers are worth using on these {cores} cores"
+        why += f", and up to {useful} on more, or if the env mostly waits." if useful > cores else "."
+        return Finding("env_speed", problem, why, {"resources.workers": min(useful, cores)}, severity="note")
