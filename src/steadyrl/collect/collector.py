@@ -57,7 +57,7 @@ class Collector:
         self._took_part = np.zeros((count, len(turns)), bool)
         self._seated = np.zeros(count, bool)
         self._busy = np.array(envs) < (spec.episodes or spec.num_envs)  # false once an env has played its last episode
-        self._lost = np.zeros(count, bool)  # its episode cannot go on, and is cut when the next collection begins
+        self._lost = np.zeros(count, np.int8)  # episodes to pass over, from this one, when the next collection begins
         self._players: dict[str, Player] = {}
         self._seats: dict[tuple[Agent, str], Seat] = {}
         self._episodes: list[Episode] = []
@@ -98,7 +98,7 @@ class Collector:
             lost = self._stage.mender.restore(bookmarks, replay=replay)
         for path, array in self._arrays.items():
             array[...] = bookmarks.arrays[path]
-        self._lost[list(lost)] = True
+        self._lost[list(lost)] = np.maximum(self._lost[list(lost)], 1)
         return {self._envs[env]: reason for env, reason in lost.items()}
 
     def collect(self, order: Order) -> Share:
@@ -144,6 +144,7 @@ class Collector:
             lost = self._lost.nonzero()[0]
             self._truncate(lost)
             self._end_turns()
+            self._stage.episode[lost] += self._lost[lost] - 1
             self._start_episodes(lost, order)
             self._lost[:] = False
 

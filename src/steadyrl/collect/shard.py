@@ -90,7 +90,7 @@ class Shard:
                     self.spec, tries = replace(self.spec, isolate_all=True), tries + 1
                 except FAULTS as fault:
                     if (tries := tries + 1) % TRIES == 0:
-                        draft = Ledger(len(self.envs), self._dropped(fault, steps, draft.bookmarks(), tries > TRIES))
+                        draft = Ledger(len(self.envs), self._dropped(fault, steps, draft.bookmarks()))
                     self._note(fault)
                 self._revive(draft.bookmarks())
             self._in_a_row = 0
@@ -106,21 +106,17 @@ class Shard:
             return [range(start, start + width) for start in steps[::width]]
         return [range(step, step + 1) for step in steps if step % width in self.envs] or [steps]
 
-    def _dropped(self, fault: Fault, steps: range, bookmarks: Bookmarks | None, skip_next: bool) -> Bookmarks:
+    def _dropped(self, fault: Fault, steps: range, bookmarks: Bookmarks | None) -> Bookmarks:
         """If dropping the episode has not helped, the fault lies in the reset that follows it."""
         env = steps.start % self.spec.num_envs - self.envs.start
         number = self.spec.first_number + self.envs[env]
         if bookmarks is None:
             self._log.drop(fault, number, 0, 0)
             raise GaveUp(str(fault), self._log.take())
-        arrays = bookmarks.arrays | {path: bookmarks.arrays[path].copy() for path in ("lost", "episode")}
-        if skip_next:
-            self._log.drop(fault, number, arrays["episode"].item(env) + 1, 0)
-        else:
-            self._log.drop(fault, number, arrays["episode"].item(env), arrays["length"].item(env))
-        arrays["lost"][env] = True
-        arrays["episode"][env] += skip_next
-        return replace(bookmarks, arrays=arrays)
+        episode, length, lost = (bookmarks.arrays[path].copy() for path in ("episode", "length", "lost"))
+        self._log.drop(fault, number, episode.item(env) + lost.item(env), 0 if lost[env] else length.item(env))
+        lost[env] += 1
+        return replace(bookmarks, arrays=bookmarks.arrays | {"lost": lost})
 
     def _revive(self, bookmarks: Bookmarks | None) -> None:
         replays = 0

@@ -52,7 +52,7 @@ class Reference:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Runs the file on arrival in a worker, since what comes next may be of a class that it defines."""
         vars(self).update(state)
-        if self.files:
+        if self.path and self.path.suffix == ".py":
             self.module()
 
     @property
