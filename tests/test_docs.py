@@ -9,7 +9,8 @@ from support import PROJECT
 import steadyrl as rl
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
-RUN_HERE = ["README", "training", "repeating", "live-control", "customizing", "ppo"]  # the others beside their features
+# The others are run beside their features.
+RUN_HERE = ["README", "training", "repeating", "live-control", "customizing", "ppo", "doctor"]
 
 
 def blocks(page, language):

@@ -5,10 +5,8 @@ from contextlib import contextmanager
 import steadyrl as rl
 
 
-@contextmanager
-def start(work, which, threads, workers):
-    (variant,) = (variant for variant in work.variants if variant.name == which)
-    config = {
+def config_of(work, variant, threads):
+    return {
         "env": work.env,
         "num_envs": work.num_envs,
         "collect_steps": work.collect_steps,
@@ -20,5 +18,10 @@ def start(work, which, threads, workers):
         "observations": {"normalize": False},
         "numerics": {"compile": variant.compile, "precision": variant.precision, "threads": threads, "device": "cpu"},
     }
-    with rl.Trainer(config, workers=workers, out="run") as trainer:
+
+
+@contextmanager
+def start(work, which, threads, workers):
+    (variant,) = (variant for variant in work.variants if variant.name == which)
+    with rl.Trainer(config_of(work, variant, threads), workers=workers, out="run") as trainer:
         yield lambda: trainer.train()["steps"], lambda: sum(w.numel() for w in trainer.weights("default").values())

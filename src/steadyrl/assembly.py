@@ -89,7 +89,8 @@ def build_hooks(
     hooks.append(RemoteControl(folder, setter))
     if evaluator:
         hooks.append(Evaluation(evaluator, plan.settings.evaluation, folder.best_policy_path, policies_state))
-    doctor = Doctor(plan.settings.doctor, resolved_config(plan)[0], list(plan.facts.agents), run, folder, policies_state)
+    config, agents = resolved_config(plan)[0], list(plan.facts.agents)
+    doctor = Doctor(plan.settings.doctor, config, agents, run, folder, policies_state)
     hooks += [Limits(plan.limits), doctor, Records(folder)]
     if evaluator and (evaluation := plan.settings.evaluation).video:
         hooks.append(Videos(plan.stage, evaluation, evaluator.match, folder, policies_state))

@@ -18,7 +18,16 @@ from steadyrl.hooks.self_play import SelfPlaySettings
 from steadyrl.nets.program import Numerics
 
 POLICY_SECTIONS = ("algorithm", "model", "observations", "actions")
-NEVER_CHANGE_A_RESULT = ("resources", "report_every", "checkpoint", "evaluation", "stop", "episode_window", "loggers", "doctor")
+NEVER_CHANGE_A_RESULT = (
+    "resources",
+    "report_every",
+    "checkpoint",
+    "evaluation",
+    "stop",
+    "episode_window",
+    "loggers",
+    "doctor",
+)
 
 
 class ResourceSettings(Settings):

@@ -39,7 +39,7 @@ class Evidence:
         self._pending_rows = 0
         # Over the whole run:
         self._usual = {key: np.zeros(it.low.size) for key, it in self._parts.items() if it.kind == "box"}
-        self._rewards = {"reward_min": None, "reward_max": None, "terminations": 0}
+        self._rewards: dict[str, Any] = {"reward_min": None, "reward_max": None, "terminations": 0}
         self._window = self._blank_window()
 
     def add(self, rollout: Rollout) -> None:
@@ -74,15 +74,13 @@ class Evidence:
         return {name: value for name, value in health.items() if value is not None}
 
     def state(self) -> State:
-        return {"pending": self._pending and [self._joined()], "usual": self._usual, **self._counts()}
+        pending = self._pending and [self._joined()]
+        return {"pending": pending, "usual": self._usual, "rewards": self._rewards, "window": self._window}
 
     def restore(self, state: State) -> None:
         self._pending, self._usual = state["pending"], state["usual"]
         self._rewards, self._window = state["rewards"], state["window"]
         self._pending_rows = sum(len(piece["/acted"]) for piece in self._pending)
-
-    def _counts(self) -> State:
-        return {"rewards": self._rewards, "window": self._window}
 
     def _blank_window(self) -> dict[str, Any]:
         counts = {"rows": 0, "turns": 0, "paid": 0.0, "payments": 0, "largest": 0.0}
@@ -99,14 +97,14 @@ class Evidence:
         rows, window = self._joined(), self._window
         window["rows"] += self._pending_rows
         self._pending, self._pending_rows = [], 0
-        self._rewards["terminations"] += int(np.count_nonzero(rows["/end"] == TERMINATED))  # type: ignore[operator]
+        self._rewards["terminations"] += int(np.count_nonzero(rows["/end"] == TERMINATED))
         if len(rewards := _finite(rows["/reward"][rows["/acted"]])):
             window["turns"] += len(rewards)
             window["paid"] += float(np.abs(rewards).sum())
             window["payments"] += int(np.count_nonzero(rewards))
             for name, now, extreme in (("reward_min", rewards.min(), min), ("reward_max", rewards.max(), max)):
                 before = self._rewards[name]
-                self._rewards[name] = float(now if before is None else extreme(before, now))  # type: ignore[operator]
+                self._rewards[name] = float(now if before is None else extreme(before, now))
         if self._actions:  # rows that are no transition hold zeros
             window["at_bound"] = window["at_bound"] + (np.abs(rows["/action"].T, order="C") >= self._near_bound).sum(1)
         for key in self._parts:
@@ -126,8 +124,8 @@ class Evidence:
         if (excess > 0).any():
             worst, row = map(int, np.unravel_index(np.nanargmax(excess), excess.shape))
             part = self._parts[key]
-            seen = {"worst": worst, "value": float(columns[worst, row])}
-            seen |= {"low": f"{part.low.flat[worst]:g}", "high": f"{part.high.flat[worst]:g}"}  # type: ignore[dict-item]
+            seen: dict[str, Any] = {"worst": worst, "value": float(columns[worst, row])}
+            seen |= {"low": f"{part.low.flat[worst]:g}", "high": f"{part.high.flat[worst]:g}"}
             _merge(self._window["outside"], key, excess > 0, seen)
 
     def _note_sizes(self, key: str, sizes: np.ndarray) -> None:
@@ -151,11 +149,8 @@ class Evidence:
             if usual[greatest := usual.argmax()] > 0
             for index in (greatest, np.where(usual > 0, usual, np.inf).argmin())
         ]
-        return (
-            dict(zip(("least", "least_at", "greatest", "greatest_at"), (*min(extremes), *max(extremes))))
-            if extremes
-            else None
-        )
+        names = ("least", "least_at", "greatest", "greatest_at")
+        return dict(zip(names, (*min(extremes), *max(extremes)))) if extremes else None
 
 
 def _limits(part: Part) -> tuple[np.ndarray, np.ndarray]:

@@ -23,7 +23,9 @@ _HEALTH = ("win_rate", "entropy", "kl", "explained_variance", "q_mean", "td_erro
 
 
 class Terminal(Hook):
-    def __init__(self, introduction: Sequence[str], limits: Sequence[Limit], findings: Callable[[], list[Event]]) -> None:
+    def __init__(
+        self, introduction: Sequence[str], limits: Sequence[Limit], findings: Callable[[], list[Event]]
+    ) -> None:
         self._findings = findings  # of the whole run
         self._limits = {limit.metric: limit.value for limit in limits}
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)

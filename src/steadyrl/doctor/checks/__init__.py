@@ -17,6 +17,7 @@ CHECKS = (
     policy.std_collapse,
     policy.entropy_frozen,
     stability.low_update_ratio,
+    stability.non_finite,
     stability.kl_spike,
     stability.value_divergence,
     stability.gradient_explosion,

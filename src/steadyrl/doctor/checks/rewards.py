@@ -1,5 +1,6 @@
 """Checks of rewards and returns."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -46,7 +47,7 @@ def performance_collapse(chart: Chart) -> Iterator[Finding]:
     if len(returns) < 6 or is_moving:
         return
     values = [value for _, value in returns]
-    best, peak = max((min(pair), index) for index, pair in enumerate(zip(values, values[1:])))
+    best, peak = max((min(pair), index) for index, pair in enumerate(itertools.pairwise(values)))
     gain = best - statistics.fmean(values[:2])
     noise = max(value for _, value in chart.series("return_std")[: peak + 1]) / math.sqrt(
         chart.setting("episode_window")

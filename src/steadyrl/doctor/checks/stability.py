@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from steadyrl.doctor.chart import Chart
 from steadyrl.doctor.checks.rewards import slower
-from steadyrl.doctor.findings import Finding
+from steadyrl.doctor.findings import UPDATE, Finding
 
 BLOW_UPS = ("kl_spike", "value_divergence", "gradient_explosion")
 
@@ -41,11 +41,23 @@ def low_update_ratio(chart: Chart) -> Iterator[Finding]:
                 "what is collected is never learned from."
             )
             yield Finding("low_update_ratio", problem, "", {"algorithm.updates_per_step": min(1, 16 / batch)}, began)
-    elif (steps := chart.last("steps")) >= 20_000 and 0 < chart.last("updates") < steps / _MOST_STEPS_PER_UPDATE:
-        if chart.last("epochs") and not any(value for _, value in chart.series("frozen")):
-            problem = f"There have been only {chart.last('updates'):,} updates in {steps:,} steps."
-            overrides = {"algorithm.epochs": 10, "algorithm.minibatch_size": 256}
-            yield Finding("low_update_ratio", problem, "Learn more from each collection.", overrides)
+        return
+    steps, updates = chart.last("steps"), chart.last("updates", 0)
+    was_frozen = any(value for _, value in chart.series("frozen"))
+    if chart.last("epochs") and not was_frozen and steps >= 20_000 and 0 < updates < steps / _MOST_STEPS_PER_UPDATE:
+        problem = f"There have been only {updates:,} updates in {steps:,} steps."
+        overrides = {"algorithm.epochs": 10, "algorithm.minibatch_size": 256}
+        yield Finding("low_update_ratio", problem, "Learn more from each collection.", overrides)
+
+
+def non_finite(chart: Chart) -> Iterator[Finding]:
+    """The guards tell of what they catch themselves. This is for a run without them."""
+    finite = dict(chart.series("loss"))
+    for row in chart.rows:
+        if "loss" in row["policies"][chart.policy] and row["steps"] not in finite:
+            problem = f"The loss is not finite, and nor are the weights. {first_mover(chart, row['steps'])}"
+            yield Finding("non_finite", problem, "", {"algorithm.guards": True}, row["steps"], "error", UPDATE)
+            return
 
 
 def kl_spike(chart: Chart) -> Iterator[Finding]:
