@@ -2,21 +2,22 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from steadyrl.config.changes import leaves
+from steadyrl.config.changes import FIXED_FOR_GOOD, leaves
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import has_device, machine
 from steadyrl.config.plan import Plan
+from steadyrl.config.policies import DEFAULT_POLICY
 from steadyrl.config.resolved import resolved_config
 from steadyrl.config.schema import NEVER_CHANGE_A_RESULT, POLICY_SECTIONS, ResourceSettings
 from steadyrl.config.storing import changed_original, plain, stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import Reference
-from steadyrl.core.timeline import FROZEN
+from steadyrl.core.timeline import ALGORITHM, ENV_CONFIG, FROZEN
 from steadyrl.core.tree import State, dotted
 from steadyrl.loop import Run
 from steadyrl.runs.folder import RunFolder
@@ -24,7 +25,6 @@ from steadyrl.runs.folder import RunFolder
 # With any of these changed, the envs' bookmarks and the pending orders belong to another run.
 _ENV_KEYS = ("num_envs", "env_config", "policy_map", "scripted", "teams", "self_play")
 _OPPONENT = "evaluation.opponent"
-_FIXED = ("algorithm.name", "algorithm.reward_scale", "central_critic", "changes", "initial_weights")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Resumption:
 
     @classmethod
     def of(cls, folder: RunFolder, overrides: Mapping[str, Any], source: str) -> "Resumption":
-        stored = Document.read(folder.config_path)
+        stored = replace(Document.read(folder.config_path), resolved=True)
         overrides = leaves(overrides)
         code = {key: value for key, value in overrides.items() if callable(value) or _holds_objects(value)}
         base = stored.overridden(_for_each_policy(stored, code), source)
@@ -46,10 +46,13 @@ class Resumption:
         live, fixed = {}, {}
         for key, value in overrides.items():
             tail = key.split(".", 2)[-1] if key.startswith("policies.") else key
-            if tail in _FIXED and key not in code:
+            if tail in FIXED_FOR_GOOD and key not in code:
                 raise InputError(f"{source}: {key} cannot change in a run. Start a new one, with initial_weights: RUN.")
             is_live = tail in live_paths or f"algorithm.{tail}" in live_paths or tail == FROZEN
             (live if is_live else fixed)[key] = from_working_directory(value)
+        # An earlier change to an env's setting would be made again at the next reset, so it needs a later one.
+        changed = {path for change in stored.data.get("changes", ()) for path in change["set"]}
+        live |= {key: value for key, value in fixed.items() if key.startswith(ENV_CONFIG) and key in changed}
         if not has_device(stored.data.get("numerics", {}).get("device", "cpu")):
             fixed.setdefault("numerics.device", "auto")
         config = Config(base.overridden(_for_each_policy(stored, fixed), source))
@@ -65,21 +68,39 @@ class Resumption:
 
 
 def differences(given: Config, folder: RunFolder) -> dict[str, Any]:
-    """What a repeated `train --resume` says that the run's own config does not."""
+    """What a repeated `train --resume` says that it has not said before."""
     stored = leaves(Document.read(folder.config_path).data)
+    for change in (it for it in stored.get("changes", ()) if it.get("edited")):
+        owner = f"policies.{change['policy']}." if change["policy"] else ""
+        stored |= {owner + path: value for path, value in change["set"].items() if path.startswith(ALGORITHM)}
+    sections = (*POLICY_SECTIONS, "policies", "changes")
+    said = leaves({key: value for key, value in given.to_dict().items() if key not in sections})
+    said |= _said_of_policies(given, stored)
     found = {}
-    for key, value in leaves(given.to_dict()).items():
-        key = "algorithm.name" if key == "algorithm" else key
+    for key, value in said.items():
         value = given._evaluation_from(given._document.folder).opponent if key == _OPPONENT else value
-        known = [stored[key]] if key in stored else [it for path, it in stored.items() if path.endswith(f".{key}")]
-        is_copied_file = '"code/' in json.dumps(known) or key in ("initial_weights", "env.folder")
+        is_copied_file = '"code/' in json.dumps(stored.get(key)) or key in ("initial_weights", "env.folder")
         if (
             callable(value)
             or _holds_objects(value)
-            or (not is_copied_file and value != "auto" and _spelt(value) not in map(_spelt, known) and key != "changes")
+            or not (is_copied_file or (key in stored and _is_same(key, value, stored[key])))
         ):
             found[key] = value
-    return found
+    # A new `lr` clears the separate rates, which the config may still have.
+    owners = tuple(key.removesuffix("lr") for key in found if key.endswith(f"{ALGORITHM}lr"))
+    return found | {key: value for key, value in said.items() if key.startswith(owners) and key.endswith("_lr")}
+
+
+def _said_of_policies(given: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Under the keys that the run stores them by, which leave out what a policy has no use for."""
+    said = {}
+    for name, policy in given._policies.items():
+        owner = "" if list(given._policies) == [DEFAULT_POLICY] else f"policies.{name}."
+        for key, value in leaves(policy.given).items():
+            is_for_others = key not in policy.own_keys and any(path.endswith(f".{key}") for path in stored)
+            if owner + key in stored or not (value is None or is_for_others):
+                said[owner + key] = value.target if isinstance(value, Reference) else value
+    return said
 
 
 def setup_of(plan: Plan) -> State:
@@ -103,6 +124,10 @@ def restore(run: Run, plan: Plan, folder: RunFolder) -> None:
         raise SettingError("policies", "and the env's agents cannot change in a run. Start a new one.")
     if "seed" in changed:
         raise SettingError("seed", "cannot change in a run, whose random streams are under way. Start a new one.")
+    for key, names in changed.items():
+        classes = {str(name).replace("adamw", "adam").rpartition(":")[2] for name in names}
+        if key.endswith(f"{ALGORITHM}optimizer") and len(classes) > 1:
+            raise SettingError(key, "cannot change in a run. Start a new one, with initial_weights: RUN.")
     same_envs = not any(key.partition(".")[0] in _ENV_KEYS for key in changed)
     run.restore(saved["run"], same_envs=same_envs)
     folder.checkpoints.discard_after(steps)
@@ -145,7 +170,9 @@ def _for_each_policy(stored: Document, overrides: Mapping[str, Any]) -> dict[str
     policies, spread = stored.data.get("policies"), {}
     for key, value in overrides.items():
         if policies and key.partition(".")[0] in POLICY_SECTIONS:
-            owners = [name for name, own in policies.items() if key in dotted(own)] or policies
+            held = {name: dotted(own)[key] for name, own in policies.items() if key in dotted(own)}
+            with_code = [name for name, it in held.items() if callable(value) and ":" in str(it)]
+            owners = with_code or held or policies
             spread |= {f"policies.{name}.{key}": value for name in owners}
         else:
             spread[key] = value
@@ -160,6 +187,12 @@ def from_working_directory(value: Any) -> Any:
 
 def _holds_objects(value: Any) -> bool:
     return "<given in Python" in json.dumps(plain(value, stored_name))
+
+
+def _is_same(key: str, said: Any, stored: Any) -> bool:
+    if key.startswith(ENV_CONFIG):
+        return plain(said, stored_name) == stored
+    return said == "auto" or _spelt(said) == _spelt(stored)
 
 
 def _spelt(value: Any) -> Any:

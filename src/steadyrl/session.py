@@ -13,6 +13,7 @@ from steadyrl import resuming
 from steadyrl.assembly import build_evaluator, build_hooks, build_run, start_envs
 from steadyrl.config.changes import read_changes
 from steadyrl.config.config import Config
+from steadyrl.config.plan import Plan
 from steadyrl.config.resolved import resolved_config
 from steadyrl.config.storing import keep_copy
 from steadyrl.core.errors import InputError, RunError
@@ -30,22 +31,28 @@ from steadyrl.saved_policies import policies_state
 
 class Session:
     def __init__(
-        self, config: Config, out: RunFolder | Path | None, live_overrides: Mapping[str, Any], *, verbose: bool
+        self,
+        config: Config,
+        out: RunFolder | Path | None,
+        live_overrides: Mapping[str, Any],
+        *,
+        verbose: bool,
+        edited: bool = False,
     ) -> None:
-        """`out` is an open run to go on with, or the place for a new one."""
+        """`out` is an open run to go on with, or the place for a new one. `edited` marks `live_overrides`."""
         self.interrupts, self.closed = Interrupts(), False
         self.summary: dict[str, Any] = {}
+        self._finishing = False
         self._reported_steps, started = 0, time.monotonic()
         with contextlib.ExitStack() as cleanup, located(config._document):
             if isinstance(out, RunFolder):
                 cleanup.callback(out.close)
-            self.plan, backend = start_envs(config, cleanup)
+            plan, backend = start_envs(config, cleanup)
+            self.plan = _with_changes(plan, _planned_changes(plan))
             self.run = run = build_run(self.plan, backend)
             if config.initial_weights:
                 load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), run.learners)
             evaluator = build_evaluator(self.plan, run, cleanup)
-            for change in self.plan.settings.changes:
-                read_changes(self.plan, change.set, change.policy, change.steps)
             if live_overrides:
                 read_changes(self.plan, live_overrides, None, 0)
 
@@ -71,7 +78,7 @@ class Session:
             self._announce()
             run.apply_changes()
             if live_overrides:
-                self.set(live_overrides, None)
+                self._change(live_overrides, None, edited)
             run.notify("on_start")
             self._cleanup = cleanup.pop_all()
         self.had_work = run.stop_reason is None
@@ -111,8 +118,10 @@ class Session:
             finally:
                 self._release()
 
-    def _change(self, asked: Mapping[str, Any], policy: str | None) -> list[Change]:
-        changes = read_changes(self.plan, asked, policy, self.run.steps)
+    def _change(self, asked: Mapping[str, Any], policy: str | None, edited: bool = False) -> list[Change]:
+        changes = read_changes(self.plan, asked, policy, self.run.steps, edited=edited)
+        if self._finishing:  # a run that went on would not have made the closing report, nor this change
+            return []
         timeline = self.run.timeline
         self._write_config(timeline.with_changes(changes))  # on disk before it applies
         timeline.changes = list(self.plan.settings.changes)
@@ -138,6 +147,7 @@ class Session:
         run = self.run
         try:
             self._saving.save(run)
+            self._finishing = True
             rows = [] if self.had_work else self.folder.metrics.read()
             reported = rows[-1]["steps"] if rows else self._reported_steps
             row = run.report() if reported != run.steps else None
@@ -167,9 +177,7 @@ class Session:
             raise InputError(f"The trainer is closed. Go on with Trainer.resume({str(self.folder.shown_path)!r}).")
 
     def _write_config(self, changes: list[Change] | None = None) -> None:
-        plan = self.plan
-        if changes is not None:
-            plan = replace(plan, settings=plan.settings.model_copy(update={"changes": tuple(changes)}))
+        plan = self.plan if changes is None else _with_changes(self.plan, changes)
         data, references = resolved_config(plan)
         for reference in references:
             keep_copy(reference, self.folder.code_path)
@@ -189,3 +197,13 @@ class Session:
         name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))
         return next(path for path in paths if not path.exists())
+
+
+def _planned_changes(plan: Plan) -> list[Change]:
+    """Those in the config, in the form that the timeline reads: a person may have written them."""
+    planned = plan.settings.changes
+    return [read for it in planned for read in read_changes(plan, it.set, it.policy, it.steps, edited=it.edited)]
+
+
+def _with_changes(plan: Plan, changes: list[Change]) -> Plan:
+    return replace(plan, settings=plan.settings.model_copy(update={"changes": tuple(changes)}))

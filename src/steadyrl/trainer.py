@@ -45,7 +45,7 @@ class Trainer:
         if out is not None and resume and RunFolder.holds_run(out):
             folder = RunFolder.open(out, write=True)
             if folder.config_path.exists():
-                self._resume(folder, lambda: differences(checked, folder), verbose)
+                self._resume(folder, lambda: differences(checked, folder), verbose, edited=True)
             else:
                 self._begin(Session(checked, folder, {}, verbose=verbose), verbose)
             return
@@ -145,12 +145,15 @@ class Trainer:
         with self._signals:
             self._session.close("interrupted" if kind in (KeyboardInterrupt, SystemExit) else "stopped")
 
-    def _resume(self, folder: RunFolder, overrides: Callable[[], Mapping[str, Any]], verbose: bool) -> None:
+    def _resume(
+        self, folder: RunFolder, overrides: Callable[[], Mapping[str, Any]], verbose: bool, edited: bool = False
+    ) -> None:
         with ExitStack() as on_failure:
             on_failure.callback(folder.close)
             resumption = Resumption.of(folder, overrides(), "the overrides")
             on_failure.pop_all()
-        self._begin(Session(resumption.config, folder, resumption.live_overrides, verbose=verbose), verbose)
+        session = Session(resumption.config, folder, resumption.live_overrides, verbose=verbose, edited=edited)
+        self._begin(session, verbose)
 
     def _begin(self, session: Session, verbose: bool) -> None:
         self._session, self._signals = session, ExitStack()

@@ -253,3 +253,75 @@ def test_a_change_from_another_terminal_survives_a_kill_just_after_it(tmp_path):
         trainer.run()
     assert same_bits(trainer.weights(), before)
     assert (rows(run)[-1]["policies"]["default"]["lr"], events(run, "set")) == (0, [change])
+
+
+def test_a_callbacks_change_in_a_closing_report_does_not_reach_an_extended_run(tmp_path):
+    class Counting:
+        def on_report(self, run, row):
+            run.set(entropy_coef=row["steps"] / 100)
+
+    config = small(Walk, callbacks=[Counting], report_every=128)
+    train(config, tmp_path / "whole")
+    for steps in (192, 256):
+        train(config | {"stop": {"steps": steps}}, tmp_path / "parts", resume=True)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+
+
+def test_a_metric_that_a_callback_adds_to_reports_can_stop_the_run(tmp_path):
+    class Scoring:
+        def on_report(self, run, row):
+            return {"score": torch.tensor(row["steps"] / 2)}
+
+    config = small(Walk, callbacks=[Scoring], stop={"custom.score": 64})
+    assert train(config, tmp_path)["steps"] == 128
+    with pytest.warns(RuntimeWarning, match="nothing left to do"):
+        assert train(config, tmp_path, resume=True)["steps"] == 128
+
+
+class Demanding:
+    def __init__(self, path): ...
+
+    def on_report(self, run, row): ...
+
+
+class Answering:
+    def on_report(self, run, row):
+        return True
+
+
+class Unsavable(Levels):
+    def get_state(self):
+        return {"generator": self.np_random}
+
+    def set_state(self, state): ...
+
+
+@pytest.mark.parametrize(
+    ("config", "error", "message"),
+    [
+        (small(Walk, callbacks=[Demanding]), rl.InputError, "callbacks .*without arguments"),
+        (small(Walk, callbacks=[Answering]), rl.RunError, "on_report .*a dict of metrics"),
+        (small(Unsavable), rl.RunError, "generator cannot be saved"),
+        (small(Levels, env_config={"level": {"schedule": [[0, 0.5], [9, "hard"]]}}), rl.InputError, "only numbers"),
+    ],
+)
+def test_a_mistake_in_a_callback_or_a_curriculum_shows_by_the_first_report(config, error, message, tmp_path):
+    with pytest.raises(error, match=message):
+        rl.Trainer(config, out=tmp_path).train()
+
+
+def test_changes_written_into_a_config_are_read_as_set_reads_them(tmp_path):
+    changes = [{"steps": 64, "set": {"algorithm": {"lr": 0}}}, {"steps": 128, "set": {"policies.default.lr": 0.5}}]
+    train(small(Walk, algorithm={"lr": 0.1}, changes=changes), tmp_path)
+    assert [row["policies"]["default"]["lr"] for row in rows(tmp_path)] == [0.1, 0, 0.5, 0.5]
+
+
+def test_a_keyword_is_laid_over_its_section_and_keeps_the_algorithm():
+    algorithm = rl.Config(off_policy("dqn", Walk), algorithm={"lr": 0.5}).algorithm
+    assert (algorithm.name, algorithm.batch_size, algorithm.lr) == ("dqn", 16, 0.5)
+
+
+@pytest.mark.parametrize("section", [{"algorithm": {"gamma": 0.9}}, {"model": {"hidden": [8]}}])
+def test_a_section_that_no_policy_inherits_is_refused(section):
+    with pytest.raises(rl.InputError, match="would have no effect"):
+        rl.Config(env=Walk, policies={"default": {"algorithm": "dqn"}}, **section)

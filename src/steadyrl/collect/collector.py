@@ -28,6 +28,7 @@ class EnvFacts:
     configurable: bool
     vector_size: int | None  # of an env that is a vector
     resets_singly: bool
+    settable: list[str] | None
 
 
 @dataclass
@@ -67,7 +68,8 @@ class Collector:
     def facts(self) -> EnvFacts:
         spaces = {agent: turn.spaces for agent, turn in self._stage.turns.items()}
         envs = self._stage.envs
-        return EnvFacts(spaces, envs.configurable, envs.count if envs.lockstep else None, envs.resets_singly)
+        vector_size = envs.count if envs.lockstep else None
+        return EnvFacts(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable)
 
     def cast(self, roles: Mapping[str, Role]) -> None:
         for name, role in roles.items():

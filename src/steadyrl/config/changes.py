@@ -1,10 +1,12 @@
 """Reads a request to change settings mid-run: all of it, or none."""
 
+import json
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from steadyrl.config.config import check_env_schedule
-from steadyrl.config.plan import Plan, not_configurable
+from steadyrl.config.plan import Plan, check_configurable
 from steadyrl.config.policies import sections_of, unused_keys
 from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.config.storing import check_nothing_is_missing, plain, stored_name
@@ -15,8 +17,19 @@ from steadyrl.core.tree import dotted
 from steadyrl.core.validation import validate
 from steadyrl.envs.source import check_reconfigurable
 
+FIXED_FOR_GOOD = (
+    "algorithm",
+    "algorithm.name",
+    "algorithm.reward_scale",
+    "central_critic",
+    "changes",
+    "initial_weights",
+)
 
-def read_changes(plan: Plan, asked: Mapping[str, Any], policy: str | None, steps: int) -> list[Change]:
+
+def read_changes(
+    plan: Plan, asked: Mapping[str, Any], policy: str | None, steps: int, *, edited: bool = False
+) -> list[Change]:
     if policy is not None and policy not in plan.blueprints:
         raise InputError(f"There is no policy {policy!r}. The policies are: {', '.join(plan.blueprints)}.")
     by_policy: dict[str | None, dict[str, Any]] = {}
@@ -32,7 +45,7 @@ def read_changes(plan: Plan, asked: Mapping[str, Any], policy: str | None, steps
     if not by_policy:
         raise InputError("Nothing was given to set. Name a setting and its value, such as lr=1e-4.")
     owners = sorted(by_policy, key=lambda owner: owner is not None)  # one policy's value wins over everyone's
-    return [Change(steps=steps, set=by_policy[owner], policy=owner) for owner in owners]
+    return [Change(steps=steps, set=by_policy[owner], policy=owner, edited=edited) for owner in owners]
 
 
 def leaves(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -93,16 +106,17 @@ def _checked(plan: Plan, path: str, value: Any, owner: str | None) -> Any:
         raise SettingError(
             path, f"would have no effect, since {reasons[0] if reasons else f'{owner} does not use it'}."
         )
-    if path.startswith(("model.", "observations.frame_stack", "algorithm.name")):
+    if path.startswith(("model.", "observations.frame_stack")) or path in (*FIXED_FOR_GOOD, "seed"):
         raise SettingError(path, "cannot change in a run. Start a new one from its weights, with initial_weights: RUN.")
-    raise SettingError(path, f"cannot change while the run goes on. Stop it, then: steadyrl resume RUN {path}={value}")
+    key = f"policies.{owner}.{path}" if owner and path.startswith(POLICY_SECTIONS) else path
+    override = shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(plain(value, stored_name))}")
+    raise SettingError(path, f"cannot change while the run goes on. Stop it, then: steadyrl resume RUN {override}")
 
 
 def _checked_for_env(plan: Plan, path: str, value: Any) -> Any:
-    if not plan.facts.configurable:
-        raise not_configurable(path)
     if "." in (key := path.removeprefix(ENV_CONFIG)):
         raise SettingError(path, f"is inside a value of the env's. Set {ENV_CONFIG}{key.partition('.')[0]} whole.")
+    check_configurable(plan.facts, key)
     check_reconfigurable(plan.stage.source, key)
     if is_env_schedule(value):
         check_env_schedule(path, value)

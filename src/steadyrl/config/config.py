@@ -32,7 +32,7 @@ class Config:
     def __init__(
         self, source: "ConfigSource" = None, overrides: Mapping[str, Any] | None = None, **settings: Any
     ) -> None:
-        self._document = document_of(source).overridden({**settings, **(overrides or {})}, "config")
+        self._document = document_of(source).overridden({**_key_by_key(settings), **(overrides or {})}, "config")
         with located(self._document):
             _refuse_misplaced_keys(self._document.data)
             self._settings = top = validate(RunSettings, self._document.data)
@@ -84,6 +84,15 @@ def document_of(source: ConfigSource) -> Document:
     return read_source(source)
 
 
+def _key_by_key(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`algorithm={"lr": 0}` must not turn a file's SAC into the default PPO. One that has a name stands alone."""
+    laid: dict[str, Any] = {}
+    for key, value in settings.items():
+        is_partial = key in POLICY_SECTIONS and isinstance(value, Mapping) and "name" not in value
+        laid |= {f"{key}.{name}": inner for name, inner in value.items()} if is_partial else {key: value}
+    return laid
+
+
 def _refuse_misplaced_keys(data: Mapping[str, Any]) -> None:
     for key in data.keys() - RunSettings.model_fields.keys():
         for algorithm in (Reference("algorithm", name).load() for name in BUILT_IN.values()):
@@ -105,3 +114,6 @@ def check_env_schedule(key: str, value: Mapping[str, Any]) -> None:
         Live().read(points)
     except (TypeError, ValueError):
         raise SettingError(key, "must be like {schedule: [[0, 1], [50_000, 2]]}, with steps that rise.") from None
+    held = [it for _, it in value["schedule"]]
+    if any(isinstance(it, float) for it in held) and not all(isinstance(it, int | float) for it in held):
+        raise SettingError(key, "has a fraction, so it is linear between its points. Give it only numbers.")

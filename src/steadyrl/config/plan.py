@@ -9,7 +9,7 @@ from steadyrl.collect.stage import StageSpec
 from steadyrl.config.central_critic import check_central_critic, with_central_critic
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
-from steadyrl.config.policies import PolicyConfig, merged, unused_keys
+from steadyrl.config.policies import merged, unused_keys
 from steadyrl.config.schema import RunSettings
 from steadyrl.config.seating import Seating
 from steadyrl.config.vectors import check_vector, whole_ticks
@@ -89,9 +89,9 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
     blueprints = {name: policy.blueprint(spaces[name], defaults[name]) for name, policy in policies.items()}
     if settings.central_critic:
         check_central_critic(blueprints.values())
-    _refuse_unused_keys(policies, blueprints)
-    if config._env_schedules and not facts.configurable:
-        raise not_configurable(f"env_config.{next(iter(config._env_schedules))}")
+    _refuse_unused_keys(config, blueprints)
+    for key in config._env_schedules:
+        check_configurable(facts, key)
 
     algorithms = []
     for name, blueprint in blueprints.items():
@@ -124,16 +124,24 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
     )
 
 
-def not_configurable(key: str) -> SettingError:
-    remedy = "Give it one, which is called before a reset with the settings that changed."
-    return SettingError(key, f"cannot change mid-run, since the env has no method reconfigure(**settings). {remedy}")
+def check_configurable(facts: EnvFacts, name: str) -> None:
+    """What the env would raise at, at its next reset, must be refused before the run has recorded it."""
+    key = f"env_config.{name}"
+    if not facts.configurable:
+        remedy = "Give it one, which is called before a reset with the settings that changed."
+        raise SettingError(key, f"cannot change mid-run, since the env has no method reconfigure(**settings). {remedy}")
+    if facts.settable is not None and name not in facts.settable:
+        taken = ", ".join(facts.settable) or "nothing"
+        raise SettingError(key, f"cannot change mid-run, since the env's reconfigure takes only {taken}. Add it there.")
 
 
-def _refuse_unused_keys(policies: dict[str, PolicyConfig], blueprints: dict[str, Blueprint]) -> None:
+def _refuse_unused_keys(config: Config, blueprints: dict[str, Blueprint]) -> None:
     """A key at the top level is in use if any policy uses it."""
-    unused = {name: unused_keys(blueprint) for name, blueprint in blueprints.items()}
+    policies, unused = config._policies, {name: unused_keys(blueprint) for name, blueprint in blueprints.items()}
     for name, policy in policies.items():
         for path in (path for path, value in dotted(policy.given).items() if value is not None):
+            if config._document.is_recorded(f"policies.{name}.{path}" if path in policy.own_keys else path):
+                continue
             for key, why in unused[name].items():
                 for_nobody = path in policy.own_keys or all(key in own for own in unused.values())
                 if f"{path}.".startswith(f"{key}.") and for_nobody:

@@ -93,6 +93,11 @@ def read_policies(settings: RunSettings, scripted: Collection[str], folder: Path
                 raise SettingError(f"policy_map.{agent}", f"is {name!r}, which is not under policies.{hint}")
     top = {section: getattr(settings, section) for section in POLICY_SECTIONS}
     own = {name: sections.model_dump(exclude_unset=True) for name, sections in settings.policies.items()}
+    top_name = _algorithm_name(top["algorithm"]) or DEFAULT_ALGORITHM
+    if all(_algorithm_name(own.get(name, {}).get("algorithm", {})) not in (None, top_name) for name in names):
+        for key in dotted({section: top[section] for section in ("algorithm", "model")}):
+            problem = f"would have no effect, since it is for {top_name} and every policy names another algorithm."
+            raise SettingError(key, f"{problem} Move it under each policy, or set algorithm.name to theirs.")
     return {name: PolicyConfig.read(name, top, own.get(name, {}), folder) for name in names}
 
 

@@ -22,6 +22,8 @@ class Document:
     """Where the files that the config names are looked for."""
     origins: Mapping[str, str] = field(repr=False)
     """By dotted key; the empty key stands for the whole."""
+    resolved: bool = False
+    """A run wrote the file, with all its defaults."""
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Document":
@@ -53,6 +55,10 @@ class Document:
         while key not in self.origins:
             key = key.rpartition(".")[0]
         return self.origins[key]
+
+    def is_recorded(self, key: str) -> bool:
+        """Whether a run wrote this key, and nobody has asked for it since."""
+        return self.resolved and self.where(key).startswith(f"{self.origins['']}:")
 
     def overridden(self, changes: Mapping[str, Any], source: str = "command line") -> "Document":
         data, origins = _copy(self.data, source), dict(self.origins)

@@ -116,7 +116,7 @@ class Code:
             return value
         if value is None or isinstance(value, str | Reference) or callable(value):
             return value
-        raise ValueError("must look like file.py:name or package.module:name")
+        raise ValueError("must be a class or a function, or name one as file.py:name or package.module:name")
 
 
 @cache

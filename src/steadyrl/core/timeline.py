@@ -17,6 +17,7 @@ class Change(Settings):
     steps: int = Field(ge=0, description="The change applies from the first end of a phase at or after this step.")
     set: dict[str, Any] = Field(description="New values or schedules, by dotted path.")
     policy: str | None = Field(None, description="The policy that it is for; null is all of them.")
+    edited: bool = Field(False, description="It came from an edit to a repeated `train --resume`.")
 
 
 class Timeline:
@@ -41,11 +42,16 @@ class Timeline:
         return {name: env_value(value, step) for name, value in self._env.items()}
 
     def with_changes(self, new: Sequence[Change]) -> list[Change]:
-        """The list once `new`, made now, are in it. After a resume they may be waiting in it already."""
+        """The list once `new`, made now, are in it. After a resume they may be waiting in it already.
+
+        What was set before a kill waits for its step to come round again, and must not undo what is set since.
+        """
         done, waiting = self.changes[: self._applied], self.changes[self._applied :]
         if done[-len(new) :] == list(new):
             return self.changes
-        return [*done, *new, *(other for other in waiting if other not in new)]
+        if all(change in self.changes for change in new):
+            return [*done, *new, *(other for other in waiting if other not in new)]
+        return [*done, *new, *(change for other in waiting for change in _giving_way(other, new))]
 
     def advance(self, step: int) -> list[Change]:
         """Applies the changes that are due, and returns them."""
@@ -75,6 +81,16 @@ class Timeline:
                     if name == "lr":
                         settings.update({other: None for other in settings if other.endswith("_lr")})
                     settings[name] = tuple(map(tuple, value)) if isinstance(value, list | tuple) else value
+
+
+def _giving_way(waiting: Change, newer: Sequence[Change]) -> list[Change]:
+    replaced = {path for change in newer if change.policy in (None, waiting.policy) for path in change.set}
+    if not (rest := {path: value for path, value in waiting.set.items() if path not in replaced}):
+        return []
+    exceptions = [change for change in newer if waiting.policy is None and change.set.keys() & rest.keys()]
+    return [waiting.model_copy(update={"set": rest})] + [
+        change.model_copy(update={"steps": waiting.steps}) for change in exceptions
+    ]
 
 
 def is_env_schedule(value: Any) -> bool:

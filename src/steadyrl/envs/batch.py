@@ -15,6 +15,7 @@ class BatchEnvs:
     """`rows` are the envs that a batch is of. A batch that does not fit raises ValueError."""
 
     configurable = rebuildable = lockstep = False
+    settable: list[str] | None = None
     resets_singly = True
 
     def __init__(self, count: int) -> None:

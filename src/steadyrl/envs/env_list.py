@@ -8,7 +8,7 @@ import numpy as np
 
 from steadyrl.core.envs import Agent, EnvError, Turn
 from steadyrl.core.errors import InputError
-from steadyrl.core.references import user_traceback
+from steadyrl.core.references import parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Spaces, find_mask
 from steadyrl.core.tree import Tree
 from steadyrl.envs.children import end_children
@@ -31,7 +31,9 @@ class EnvList:
         self._configs = [dict(config) for _ in envs]
         self._with_state = [_offering(env, "get_state", "set_state") for env in envs]
         self.turns: dict[Agent, Turn] = {}
-        self.configurable = _offering(envs[0], "reconfigure") is not None
+        self.configurable = (layer := _offering(envs[0], "reconfigure")) is not None
+        taken = parameters_of(layer.reconfigure) if self.configurable else {}
+        self.settable = None if any(it.kind is it.VAR_KEYWORD for it in taken.values()) else list(taken)
         self.rebuildable = all(it is None for it in self._with_state)  # one with a state may keep it across resets
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:

@@ -163,6 +163,7 @@ def _check_arguments(factory: Callable[..., Any], config: Mapping[str, Any]) -> 
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in config.keys() - named.keys():
             hint = suggestion(str(key), named) or f" It takes: {', '.join(named) or 'nothing'}."
+            hint = " Set max_episode_steps at the top level." if key == "max_episode_steps" else hint
             raise SettingError(f"env_config.{key}", f"is not an argument of the env.{hint}")
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in config:

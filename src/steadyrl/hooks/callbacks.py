@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from steadyrl.core.envs import numbers_in
 from steadyrl.core.errors import RunError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import Collection
-from steadyrl.core.references import Reference, user_traceback
+from steadyrl.core.references import Reference, parameters_of, user_traceback
 from steadyrl.core.timeline import FROZEN
 from steadyrl.loop import Event, Hook, Row, Run
 
@@ -48,13 +49,11 @@ class Callbacks(Hook):
                 getattr(self._control, method)(arguments, **({"policy": policy} if policy else {}))
 
     def on_report(self, run: Run, row: Row) -> None:
-        for added in self._call("on_report", row):
-            row["custom"] |= added or {}
+        row["custom"] |= self._metrics("on_report", row)
 
     def on_event(self, run: Run, event: Event) -> None:
         if event["kind"] == "evaluation":
-            for added in self._call("on_evaluation", event["evaluation"]):
-                event["evaluation"]["custom"] |= added or {}
+            event["evaluation"]["custom"] |= self._metrics("on_evaluation", event["evaluation"])
 
     def on_checkpoint(self, run: Run) -> None:
         self._call("on_checkpoint")
@@ -66,6 +65,15 @@ class Callbacks(Hook):
         for callback, own in zip(self._callbacks, state):
             if own is not None and hasattr(callback, "load_state_dict"):
                 callback.load_state_dict(own)
+
+    def _metrics(self, moment: str, figures: Row) -> dict[str, float]:
+        metrics = {}
+        for added in self._call(moment, figures):
+            if not isinstance(added, Mapping | None):
+                problem = f"A callback's {moment} returned a {type(added).__name__}."
+                raise RunError(f"{problem} Return a dict of metrics, or nothing. To stop the run, call run.stop().")
+            metrics |= numbers_in(added)
+        return metrics
 
     def _call(self, moment: str, *details: Any) -> list[Any]:
         try:
@@ -83,3 +91,8 @@ def check_callback(reference: Reference) -> None:
         raise SettingError(reference.key, f"has a method {name}, which would never be called.{hint}")
     if not methods:
         raise SettingError(reference.key, f"must be a class or an object with any of {', '.join(MOMENTS)}.")
+    if isinstance(found := reference.load(), type):
+        for name, parameter in parameters_of(found).items():
+            if parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL:
+                problem = f"has a class that needs `{name}`, but it is built without arguments."
+                raise SettingError(reference.key, f"{problem} Give that a default, or name an object of the class.")

@@ -9,7 +9,7 @@ from typing import Any
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.experience import Collection
 from steadyrl.core.tree import dotted
-from steadyrl.loop import Hook, Run
+from steadyrl.loop import Hook, Row, Run
 
 _PLAIN = ("steps", "minutes", "episodes", "return_mean", "return_std", "return_min", "return_max", "length_mean")
 _SECTIONS = ("custom", "evaluation", "policies", "scripted", "self_play", "time")
@@ -57,6 +57,7 @@ class Limits(Hook):
         self._limits = limits
         self._on_metrics = [limit for limit in limits if limit.metric not in ("steps", "minutes")]
         self._unseen = {limit.metric for limit in self._on_metrics if "." in limit.metric}
+        self._added: dict[str, float] = {}  # what callbacks put into the latest report
 
     def on_start(self, run: Run) -> None:
         self._check(run)
@@ -64,11 +65,26 @@ class Limits(Hook):
     def on_phase(self, run: Run, collection: Collection) -> None:
         self._check(run)
 
+    def on_report(self, run: Run, row: Row) -> None:
+        if self._on_metrics:
+            of_episodes = run.tally.measure()["custom"]
+            self._added = {f"custom.{name}": it for name, it in row["custom"].items() if name not in of_episodes}
+            self._stop_if_reached(run, self._added)
+
+    def state(self) -> dict[str, float]:
+        return self._added
+
+    def restore(self, state: dict[str, float]) -> None:
+        self._added = state
+
     def _check(self, run: Run) -> None:
-        now = {"steps": run.steps, "minutes": run.clock.seconds / 60}
+        now = {"steps": run.steps, "minutes": run.clock.seconds / 60, **self._added}
         if self._on_metrics and run.steps:
             now |= dotted(run.measure(for_limits=True))
             self._warn_of_unseen(run, now)
+        self._stop_if_reached(run, now)
+
+    def _stop_if_reached(self, run: Run, now: Mapping[str, Any]) -> None:
         for limit in self._limits:
             if limit.is_reached(now.get(limit.metric)):
                 run.stop(f"{limit.key} = {limit.value:,.10g}")
@@ -76,6 +92,7 @@ class Limits(Hook):
     def _warn_of_unseen(self, run: Run, now: Mapping[str, Any]) -> None:
         self._unseen -= now.keys()
         ripe = run.tally.episodes >= 5 * run.pace.episode_window and all(it.updates for it in run.learners.values())
+        ripe &= run.steps >= run.pace.report_every + run.pace.collect_steps  # a callback may add it to reports
         for metric in sorted(self._unseen) if ripe else ():
             if not metric.startswith("evaluation.") or "evaluation.steps" in now:
                 self._unseen.remove(metric)

@@ -10,6 +10,7 @@ from steadyrl.core.tree import State
 from steadyrl.doctor.findings import recorded
 from steadyrl.loop import Hook, Run
 from steadyrl.nets.weights import sha256
+from steadyrl.runs.codec import encode
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import save_state
 
@@ -28,11 +29,16 @@ class Saving(Hook):
         """`setup` is what a resume must compare with its own; `policies` gives what inference needs."""
         self._folder, self._settings, self._setup, self._policies = folder, settings, setup, policies
         self._saved_steps: int | None = None
+        self._rehearsed = False
 
     def on_start(self, run: Run) -> None:
         self.write_summary(run, "running")
 
     def on_settled(self, run: Run) -> None:
+        if not self._rehearsed:  # a state of the user's that cannot be saved must not wait for the first checkpoint
+            self._rehearsed = True
+            states = {"envs": run.backend.state(), **{type(hook).__name__: hook.state() for hook in run.hooks}}
+            encode(states, store=lambda segment: segment.name)
         if run.reached(self._settings.every):
             self.save(run)
             self.write_summary(run, "running")

@@ -1,0 +1,121 @@
+"""What is said to a resume is used, and a command that is only repeated changes nothing."""
+
+import shutil
+
+import pytest
+from support import events, off_policy, outcome, parts, rows, small, train
+from support.envs import Walk
+from support.games import TakeTurns
+
+import steadyrl as rl
+
+SEATS = {"a": "one", "b": "two"}
+
+
+class Levels(Walk):
+    def __init__(self, level=0, length=10):
+        super().__init__(length=length)
+        self.level = level
+
+    def reconfigure(self, level):
+        assert level < 99, "there is no such level"
+        self.level = level
+
+    def step(self, action):
+        return *super().step(action)[:4], {"metrics": {"level": self.level}}
+
+
+def until(steps, config, **overrides):
+    return rl.Config(config, {"stop.steps": steps, **{f"algorithm.{key}": it for key, it in overrides.items()}})
+
+
+def rates(run, policy="default"):
+    return [row["policies"][policy]["lr"] for row in rows(run)]
+
+
+def pair(one, two, **settings):
+    return small(TakeTurns, policies={"one": one, "two": two}, policy_map=SEATS, **settings)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        small(Walk, algorithm={"value_clip": None}),
+        small(Walk, algorithm={"name": "P-P-O"}),
+        pair({"algorithm": {"lr": 0.01}}, {"algorithm": {"lr": 0}}, algorithm={"lr": 0.5}),
+        pair({"algorithm": "ppo"}, {}),
+    ],
+    ids=["null", "spelling", "overridden by all", "bare name"],
+)
+def test_a_repeated_command_changes_nothing(config, tmp_path):
+    train(config, tmp_path / "whole")
+    for steps in (128, 256):
+        train(until(steps, config), tmp_path / "parts", resume=True)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+
+
+def test_an_edit_to_a_repeated_command_applies_once_and_can_be_taken_back(tmp_path):
+    config = small(Walk)
+    train(until(64, config, lr=0.1), tmp_path, resume=True)
+    with rl.Trainer(until(192, config, lr=0.2), out=tmp_path, resume=True) as trainer:
+        trainer.train()
+        trainer.set(lr=0)
+    train(until(192, config, lr=0.2), tmp_path, resume=True)
+    train(until(256, config, lr=0.1), tmp_path, resume=True)
+    assert rates(tmp_path) == [0.1, 0.2, 0, 0.1]
+
+
+def test_an_edit_at_the_top_level_leaves_a_policys_own_value_alone(tmp_path):
+    config = pair({}, {"algorithm": {"lr": 0}})
+    for steps, lr in [(64, 0.1), (128, 0.2), (192, 0)]:
+        train(until(steps, config, lr=lr), tmp_path, resume=True)
+    assert (rates(tmp_path, "one"), rates(tmp_path, "two")) == ([0.1, 0.2, 0], [0, 0, 0])
+
+
+@pytest.mark.parametrize(("key", "other"), [("algorithm.lr", 0.3), ("policies.one.algorithm.lr", 0.9)])
+def test_a_change_from_before_a_kill_does_not_undo_a_later_one(key, other, tmp_path):
+    with rl.Trainer(pair({}, {}, algorithm={"lr": 0.1}, checkpoint={"every": 128}), out=tmp_path / "run") as trainer:
+        for _ in range(3):
+            trainer.train()
+        trainer.set(lr=0.9, clip=0.5)
+        shutil.copytree(tmp_path / "run", killed := tmp_path / "killed")
+    rl.Trainer.resume(killed, {key: 0.3}).run()
+    assert (rates(killed, "one"), rates(killed, "two")[-1]) == ([0.1, 0.1, 0.3, 0.3], other)
+    assert rows(killed)[-1]["policies"]["one"]["clip"] == 0.5
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_env_setting_given_to_resume_replaces_a_live_change_that_failed(tmp_path):
+    with rl.Trainer(small(Levels, episode_window=4), out=tmp_path) as trainer:
+        trainer.train()
+        with pytest.raises(rl.InputError, match=r"env_config\.length .*reconfigure"):
+            trainer.set({"env_config.length": 3})
+        trainer.set({"env_config.level": 99})
+        with pytest.raises(rl.RunError, match="no such level"):
+            trainer.run()
+    rl.Trainer.resume(tmp_path, {"env_config.level": 2}).run()
+    assert rows(tmp_path)[-1]["custom"]["level"] == 2
+
+
+def test_a_switch_can_be_turned_off_though_the_run_recorded_its_settings(tmp_path):
+    train(off_policy("dqn", Walk, algorithm={"replay": {"prioritized": True}}), tmp_path)
+    overrides = {"algorithm.replay.prioritized": False, "stop.steps": 320}
+    with pytest.raises(rl.InputError, match="priority_floor would have no effect"):
+        rl.Trainer.resume(tmp_path, overrides | {"algorithm.replay.priority_floor": 0.1})
+    rl.Trainer.resume(tmp_path, overrides).run()
+    assert events(tmp_path, "config_changed")[0]["changes"]["algorithm.replay.prioritized"] is False
+
+
+def test_what_would_throw_away_settings_or_the_optimisers_state_is_refused(tmp_path):
+    train(small(Walk, algorithm={"optimizer": "torch.optim:RMSprop"}), tmp_path)
+    for overrides in ({"algorithm": "ppo"}, {"algorithm.optimizer": "adam"}):
+        with pytest.raises(rl.InputError, match=r"cannot change in a run.*initial_weights"):
+            rl.Trainer.resume(tmp_path, overrides)
+
+
+def test_code_that_is_given_again_goes_only_to_the_policies_that_had_some(tmp_path):
+    def encoder(input_size):
+        return parts.Noisy(input_size)
+
+    train(pair({"model": {"encoder": encoder}}, {}), tmp_path)
+    assert rl.Trainer.resume(tmp_path, {"stop.steps": 320}, code={"model.encoder": encoder}).run()["exact"]
