@@ -88,10 +88,8 @@ def _kl_penalty(ledger: Ledger) -> None:
 
 def _value_clip(ledger: Ledger) -> None:
     """The key changed its meaning between Ray 1.6 and 1.13, and these spellings are from before."""
-    if ledger.has("sample_batch_size", "use_pytorch") and not ledger.config["algorithm.normalize_returns"]:
+    if ledger.has("sample_batch_size", "use_pytorch"):
         ledger.carry("algorithm.value_clip", Positive, 10.0, "vf_clip_param")
-    elif ledger.has("sample_batch_size", "use_pytorch"):
-        ledger.drop("it is in units of clipped rewards, and the critic learns scaled returns", "vf_clip_param")
     else:
         why = "it caps the value's squared error, so that a large error gives no gradient; here every error does"
         ledger.drop(why, "vf_clip_param")
