@@ -10,6 +10,8 @@ import argparse
 import functools
 import sys
 
+import guards_cost
+import simulators
 import speed
 import tune
 import whole_runs
@@ -17,7 +19,9 @@ from processes import Failed
 from works import WORKS
 
 WHOLE_RUNS = {
+    **simulators.JOBS,
     "solve": whole_runs.time_to_solve,
+    "guards": guards_cost.cost,
     "memory": whole_runs.memory,
     "own-model": whole_runs.own_model,
     "replay": whole_runs.replay,

@@ -60,7 +60,8 @@ class VectorEnvs(BatchEnvs):
         if len(rows) == self.count:
             self._generators.seed(0, seeds[0])
             self._generators.enter(0)
-            observations, info = self._env.reset(seed=list(seeds) if self._seeds_each else seeds[0])
+            seed: Any = list(seeds) if self._seeds_each else seeds[0]
+            observations, info = self._env.reset(seed=seed)
             self._ended[:] = False
             if not self.turns:
                 spaces = self._env.single_observation_space, self._env.single_action_space

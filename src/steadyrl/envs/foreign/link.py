@@ -53,14 +53,16 @@ class Link:
             os.close(unused)
             os.close(theirs)
         self._is_connected = self._is_closed = False
+        self._unread = b""
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
         """The first answer must come within the start-up timeout."""
         try:
             if not self._is_connected:
                 self._accept()
-            self._socket.settimeout(None)
-            self._socket.sendall(frame(request))
+            unsent = memoryview(frame(request))
+            while unsent:
+                unsent = unsent[self._patiently(self._socket.send, unsent) :]
             reply, self._deadline = self._read(), math.inf
             return reply
         except ProtocolError as error:
@@ -83,21 +85,28 @@ class Link:
         with self._socket as listener:
             listener.settimeout(_LOOK_SECONDS)
             self._socket, _ = self._patiently(listener.accept)
+        self._socket.settimeout(_LOOK_SECONDS)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if not secrets.compare_digest(str(self._read().get("token")).encode(), self._token.encode()):
             raise ProtocolError("its first message must have the token that is in STEADYRL_TOKEN")
         self._is_connected = True
 
     def _read(self) -> dict[str, Any]:
-        self._socket.settimeout(_LOOK_SECONDS)
-        return read_message(lambda size: self._patiently(self._socket.recv, size))
+        return read_message(self._receive)
+
+    def _receive(self, size: int) -> bytes:
+        """It reads ahead, so that a small message takes one system call."""
+        self._unread = self._unread or self._patiently(self._socket.recv, max(size, 2**16))
+        received, self._unread = self._unread[:size], self._unread[size:]
+        return received
 
     def _patiently(self, wait: Callable[..., T], *arguments: Any) -> T:
         while True:
-            with contextlib.suppress(TimeoutError):
+            try:
                 return wait(*arguments)
-            if self._process.poll() is not None:
-                raise EOFError
+            except TimeoutError:
+                if self._process.poll() is not None:
+                    raise EOFError from None
             if time.monotonic() > self._deadline:
                 raise self._lost(f"was not ready within env.startup_timeout, {self._startup_timeout:g} s")
 

@@ -10,20 +10,21 @@ export Box, Discrete, MultiDiscrete
 
 const VERSION = 0x0001
 const ELEMENTS = Dict('?' => Bool, 'B' => UInt8, 'i' => Int32, 'q' => Int64, 'f' => Float32, 'd' => Float64)
+const CODES = IdDict{Type,Char}(type => code for (code, type) in ELEMENTS)
 
 "An array as it travels: in row-major order."
-struct Wire
+struct Wire{T}
     shape::Vector{Int}
-    data::Vector
+    data::Vector{T}
 end
 
 "Numbers from `low` to `high`, which are arrays, or numbers followed by a size."
-struct Box
-    low::Array
-    high::Array
+struct Box{A<:Array}
+    low::A
+    high::A
     function Box(low, high, size=Base.size(low .+ high); type=Float64)
         filled(bound) = Array{type}(undef, (isempty(size) ? 1 : size)...) .= bound
-        new(filled(low), filled(high))
+        new{typeof(filled(low))}(filled(low), filled(high))
     end
 end
 
@@ -41,17 +42,23 @@ row_major(array) = ndims(array) < 2 ? vec(array) : vec(permutedims(array, ndims(
 column_major(data, shape) = length(shape) < 2 ? data : permutedims(reshape(data, reverse(shape)), length(shape):-1:1)
 Wire(array::Array) = Wire(collect(Int, size(array)), row_major(array))
 
+encode_text(io::IOBuffer, text::String) = (write(io, 's'); write(io, UInt32(sizeof(text))); write(io, text))
+
+function encode_array(io::IOBuffer, array::Wire{T}) where {T}
+    write(io, UInt8['a', CODES[T], length(array.shape)])
+    write(io, Vector{UInt32}(array.shape))
+    write(io, array.data)
+end
+
 function encode(io::IOBuffer, @nospecialize(value))
     if value isa Wire
-        write(io, 'a', findfirst(==(eltype(value.data)), ELEMENTS)::Char, UInt8(length(value.shape)))
-        write(io, UInt32.(value.shape))
-        write(io, value.data)
+        encode_array(io, value)
     elseif value isa Union{AbstractString,Symbol}
-        write(io, 's', UInt32(sizeof(String(value))), String(value))
+        encode_text(io, String(value)::String)
     elseif value isa Union{AbstractDict,NamedTuple}
         write(io, 'm', UInt32(length(value)))
         for (key, inner) in pairs(value)
-            encode(io, string(key))
+            encode_text(io, string(key)::String)
             encode(io, inner)
         end
     elseif value isa Vector
@@ -103,9 +110,9 @@ function send(link::TCPSocket, message::Dict{String,Any})
 end
 
 function receive(link::TCPSocket)
-    read(link, UInt16)
-    read(link, UInt16) == VERSION || error("steadyrl speaks another version of the protocol than this file.")
-    decode(IOBuffer(read!(link, Vector{UInt8}(undef, read(link, UInt32)))))::Dict{String,Any}
+    _, version, low, high = read!(link, Vector{UInt16}(undef, 4))
+    version == VERSION || error("steadyrl speaks another version of the protocol than this file.")
+    decode(IOBuffer(read!(link, Vector{UInt8}(undef, low + Int(high) << 16))))::Dict{String,Any}
 end
 
 message(@nospecialize(pairs...)) = (made = Dict{String,Any}(); for pair in pairs; push!(made, pair); end; made)
@@ -182,8 +189,8 @@ function shown(count::Int)
     reply
 end
 
-function show!(reply::Dict{String,Any}, env::Int, @nospecialize(observation))
-    add!(reply["observations"], spaces[1], observation)
+function show!(reply::Dict{String,Any}, space, env::Int, observation)
+    add!(reply["observations"], space, observation)
     if haskey(reply, "masks")
         mask = Main.action_mask(envs[env])
         reply["masks"].shape[2] = length(mask)
@@ -199,29 +206,29 @@ function reset(request)
         env = which[row] + 1
         generators[env] = Xoshiro(seeds[row])
         enter(env)
-        show!(reply, env, Main.reset!(envs[env]))
+        show!(reply, spaces[1], env, Main.reset!(envs[env]))
     end
     reply
 end
 
-function step(request)
-    which = request["envs"].data::Vector{Int64}
+step(request) = step(request["envs"].data, request["actions"], spaces[1], spaces[2])
+function step(which::Vector{Int64}, actions, observation_space, action_space)
     reply, rewards, terminated, truncated, metrics = shown(length(which)), Float64[], Bool[], Bool[], Any[]
     for row in eachindex(which)
         env = which[row] + 1
         enter(env)
-        result = Main.step!(envs[env], pick(spaces[2], request["actions"], row))
+        result = Main.step!(envs[env], pick(action_space, actions, row))
         if !(result isa Union{Tuple,NamedTuple} && length(result) in (4, 5))
             error("step! must return (observation, reward, terminated, truncated), and may add the episode's metrics.")
         end
-        show!(reply, env, result[1])
+        show!(reply, observation_space, env, result[1])
         push!(rewards, result[2])
         push!(terminated, result[3])
         push!(truncated, result[4])
         push!(metrics, length(result) == 5 && (terminated[end] || truncated[end]) ? metrics_in(result[5]) : nothing)
     end
     reply["rewards"], reply["terminated"], reply["truncated"] = Wire(rewards), Wire(terminated), Wire(truncated)
-    reply["metrics"] = metrics
+    (true in terminated || true in truncated) && (reply["metrics"] = metrics)
     reply
 end
 
