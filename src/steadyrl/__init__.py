@@ -11,9 +11,21 @@ if TYPE_CHECKING:
     from steadyrl.core.errors import InputError, RunError
     from steadyrl.evaluating import evaluate
     from steadyrl.policy import Policy, load_policy
+    from steadyrl.report import make_report
+    from steadyrl.rllib import from_rllib
     from steadyrl.trainer import Trainer
 
-__all__ = ["Config", "InputError", "Policy", "RunError", "Trainer", "evaluate", "load_policy"]
+__all__ = [
+    "Config",
+    "InputError",
+    "Policy",
+    "RunError",
+    "Trainer",
+    "evaluate",
+    "from_rllib",
+    "load_policy",
+    "make_report",
+]
 
 _HOMES = {
     "Config": "config.config",
@@ -22,7 +34,9 @@ _HOMES = {
     "RunError": "core.errors",
     "Trainer": "trainer",
     "evaluate": "evaluating",
+    "from_rllib": "rllib",
     "load_policy": "policy",
+    "make_report": "report",
 }
 
 

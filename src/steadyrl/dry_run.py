@@ -36,7 +36,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     span = "In the first" if limit is None else "Up to"
     yield f"{span} {phases * size:,} steps: {phases:,} phases of {size:,}, over {plan.pace.num_envs} envs."
     for name, blueprint in plan.blueprints.items():
-        algorithm, agents = blueprint.build().algorithm, len(plan.agents_of(name))
+        algorithm, agents = blueprint.build().algorithm, len(plan.seating.agents_of(name))
         trained = sum(it.numel() for it in algorithm.parameters() if it.requires_grad)
         row = sum(rows.nbytes for rows in blueprint.spaces.blank_observations(1).values())
         memory = {

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import steadyrl
+from steadyrl.cli.import_rllib import read_config
 from steadyrl.cli.options import Backend, Overrides, RunPath, Workers
+from steadyrl.core.errors import InputError
 
 if TYPE_CHECKING:
     from steadyrl import Trainer
@@ -23,12 +25,20 @@ def train(
         Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: a new one in runs/.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config, updates and memory.")] = False,
 ) -> None:
     """Train on an env, or from a config file."""
     from steadyrl.core.documents import parse_overrides
-    from steadyrl.core.sources import read_source
 
-    document = read_source(config).overridden(parse_overrides(overrides or []))
+    document = read_config(config).overridden(parse_overrides(overrides or []))
+    if "tune" in document.data:
+        raise InputError(f"{config} is a search over several runs. Use: steadyrl tune {shlex.quote(config)}")
+    if dry_run:
+        from steadyrl.dry_run import describe
+
+        resources = {"resources.workers": workers, "resources.backend": backend}
+        print(describe(steadyrl.Config(document, {key: it for key, it in resources.items() if it is not None})), end="")
+        return
     _run(steadyrl.Trainer(document, workers=workers, backend=backend, out=out, resume=resume, verbose=True))
 
 

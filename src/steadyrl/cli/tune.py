@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from steadyrl.cli.import_rllib import read_config
 from steadyrl.cli.options import Overrides
 
 
@@ -21,10 +22,9 @@ def tune(
 ) -> None:
     """Search for the best settings. The same command again goes on with the study."""
     from steadyrl.core.documents import parse_overrides
-    from steadyrl.core.sources import read_source
     from steadyrl.tune import native
 
-    document = read_source(config).overridden(parse_overrides(overrides or []))
+    document = read_config(config).overridden(parse_overrides(overrides or []))
     out = out or native.default_out(config)
     try:
         study = native.run(document, {}, {}, out, verbose=True)

@@ -90,6 +90,8 @@ def _path(error: ErrorDetails, data: Any) -> list[Any]:
     path = []
     for position, key in enumerate(error["loc"], 1):
         is_last = position == len(error["loc"])
+        if isinstance(data, list):  # a section that may also be written as a list of its keys
+            data = next((entry for entry in data if isinstance(entry, Mapping) and key in entry), data)
         if isinstance(data, Mapping) and (own := [name for name in data if str(name) == str(key)]):
             data = data[own[0]]
         elif isinstance(data, list | tuple) and isinstance(key, int) and key < len(data):

@@ -29,8 +29,8 @@ class Report:
         return write_output(path, self.html)
 
     def _repr_html_(self) -> str:
-        style = "width:100%;height:800px;border:0"
-        return f'<iframe sandbox="allow-scripts allow-downloads" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+        attributes = 'sandbox="allow-scripts allow-downloads" style="width:100%;height:800px;border:0"'
+        return f'<iframe {attributes} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
 def make_report(*folders: str | os.PathLike[str]) -> Report:

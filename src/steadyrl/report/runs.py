@@ -99,7 +99,9 @@ def _groups(runs: list[_Run], keys: list[str]) -> list[tuple[str, list[int]]]:
         members.setdefault((setup, repeats[setup, run.config.get("seed")]), []).append(index)
     groups = []
     for (setup, _), own in members.items():
-        label = ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in zip(keys, setup) if value)
+        label = ", ".join(
+            f"{key.rpartition('.')[2]} {value}" for key, value in zip(keys, setup) if value and key != "changes"
+        )
         name = label if 0 < len(label) <= 60 else f"{runs[own[0]].name} to {runs[own[-1]].name}"
         groups.append((runs[own[0]].name if len(own) == 1 else f"{name} ({len(own)} seeds)", own))
     return groups
@@ -117,6 +119,8 @@ def _section(key: str) -> tuple[str, str] | None:
     name, _, metric = rest.partition(".")
     if name == "default" and metric.startswith(("return_", "length_", "custom.")):
         return None  # the same as the run's own
+    if metric.startswith("health."):  # what the doctor measures for its checks
+        return "More", metric if name == "default" else rest
     return "Health" if name == "default" else f"Health of {name}", metric
 
 
@@ -132,6 +136,8 @@ def _chart(key: str, runs: list[_Run], groups: list[tuple[str, list[int]]], most
         if len(own := [curves[index] for index in members if index in curves]) > 1:
             bands.append({"group": group} | {axis: pooled([(it[axis], it["y"]) for it in own]) for axis in _AXES})
     section, title = _section(key) or ("", "")
+    if section.startswith("Health") and len({y for line in lines for y in line["y"]}) == 1:
+        section, title = "More", key.removeprefix("policies.").removeprefix("default.")  # it never moved
     return {"key": key, "section": section, "title": title, "lines": lines, "bands": bands} if lines else None
 
 

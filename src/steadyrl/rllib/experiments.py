@@ -1,9 +1,9 @@
 """From a file or a dict to conversions: its experiments, their algorithms and their grids."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ _NEAREST = {
 }
 _TELLING_KEYS = {"clip_param": "PPO", "twin_q": "SAC", "double_q": "DQN"}
 _MOST_POINTS, _MOST_CONFIGS = 2000, 100
-_ORDER = ("env", "env_config", "max_episode_steps", "seed", "num_envs", "collect_steps", "report_every", "episode_window", "stop", "algorithm", "model", "observations")  # fmt: skip
+_ORDER = ("env", "env_config", "max_episode_steps", "seed", "num_envs", "collect_steps", "stop", "algorithm", "model")
 _ABSENT = object()
 
 Place = tuple[Any, ...]  # keys and indices, from the experiment down
@@ -45,6 +45,10 @@ def from_rllib(config: Any, algorithm: str | None = None, *, stop: Mapping[str, 
     data = config.to_dict() if hasattr(config, "to_dict") else config
     if hasattr(config, "to_dict"):
         algorithm = algorithm or type(config).__name__.removesuffix("Config")
+    if isinstance(data, Mapping) and dataclasses.is_dataclass(model := data.get("_model_config")):
+        # The new stack's DefaultModelConfig. Its one default that is not the algorithm's own is to share layers.
+        own = (it.name for it in dataclasses.fields(model) if getattr(model, it.name) not in (it.default, [], {}))
+        data = {**data, "_model_config": {name: getattr(model, name) for name in (*own, "vf_share_layers")}}
     (name, experiment), *others = experiments_in(Document.of(data), algorithm).items()
     conversions = convert(name, experiment.overridden({"stop": stop} if stop else {}, "stop"))
     if others or len(conversions) > 1:
@@ -70,16 +74,16 @@ def experiments_in(document: Document, algorithm: str | None = None) -> dict[str
         for key, own in data.items():
             if not _is_experiment(own):
                 raise InputError(
-                    f"{document.where(str(key))}: {key} is no experiment, since it has no `run`. Is it indented too little?"
+                    f"{document.where(str(key))}: {key} is no experiment: it has no `run`. Is it indented too little?"
                 )
             inner = {path.removeprefix(f"{key}."): it for path, it in origins.items() if path.startswith(f"{key}.")}
             found[str(key)] = Document(own, document.folder, inner | {"": document.where(str(key))})
     elif not data:
         raise InputError(f"{origins['']} is empty. Give an experiment with `run`, `env` and `config`.")
     else:
-        told = {"run": it for key, it in _TELLING_KEYS.items() if key in data}
+        run = next((it for key, it in _TELLING_KEYS.items() if key in data), None)
         inner = {f"config.{path}": it for path, it in origins.items() if path}
-        found = {name: Document({**told, "config": data}, document.folder, inner | {"": origins[""]})}
+        found = {name: Document({"run": run, "config": data}, document.folder, inner | {"": origins[""]})}
     return {name: it.overridden({"run": algorithm} if algorithm else {}, "the algorithm") for name, it in found.items()}
 
 
@@ -90,7 +94,7 @@ def convert(name: str, experiment: Document) -> list[Conversion]:
         if (size := math.prod(map(len, axes.values()))) > _MOST_POINTS:
             raise SettingError(
                 "config",
-                f"has a grid of {size:,} points, and up to {_MOST_POINTS:,} are converted. Convert one, then add the grid.",
+                f"has a grid of {size:,} points, over {_MOST_POINTS:,}. Convert one point, then add the grid.",
             )
         seen: dict[str, Task] = {}
         ledgers = {
@@ -192,7 +196,7 @@ def _joined(name: str, experiment: Document, ledgers: dict[Point, Ledger], grids
         entry = max(own, key=lambda entry: (entry.fate == "unsupported", entry.fate == "changed"))
         entries[key] = entry if len(values) == 1 else entry._replace(value={"grid_search": values})
     origins = {target: experiment.where(key) for target, key in first.sources.items()} | {"": experiment.origins[""]}
-    document = replace(experiment, data=_nested(flat), origins=origins)
+    document = dataclasses.replace(experiment, data=_nested(flat), origins=origins)
     return Conversion(name, document, list(entries.values()), first.defaults, first.notes)
 
 

@@ -31,11 +31,12 @@ _NOT_NEEDED = {
     "the config is always logged": "*wandb.log_config",
     "it has no effect on what is learned": (
         "log_* verbose *_timeout_s max_requests_* disable_env_checking render_env evaluation_config.render_env "
-        "*_filter_stats synchronize_filters keep_per_episode_* stats_cls_lookup export_native_* _prior_* _validate_config"
+        "*_filter_stats synchronize_filters keep_per_episode_* export_native_* _prior_* _validate_config"
     ),
     "it arranges RLlib's own machinery": (
-        "optimizer.* optimizer_class enable_rl_module* enable_env_runner* enable_connectors _enable_* _disable_* algo_class "
-        "*worker_side_prioritization per_worker_exploration *.no_local_replay_buffer *.replay_buffer_shards_* sample_async"
+        "optimizer.* optimizer_class enable_rl_module* enable_env_runner* enable_connectors _enable_* _disable_* "
+        "algo_class *worker_side_prioritization per_worker_exploration "
+        "*.no_local_replay_buffer *.replay_buffer_shards_* sample_async"
     ),
     "no schedule uses it": "schedule_max_timesteps",
     "only PPO's networks can share layers": "model.vf_share_layers",

@@ -83,7 +83,8 @@ def _ratio(ledger: Ledger, defaults: _Defaults) -> float:
         ratio: float = _APEX_SAMPLES_PER_STEP
         story = (
             "RLlib's Ape-X learned as fast as the hardware let it, so its ratio fell as workers were added, and this "
-            f"file does not fix one (from Ray 2.1 it aimed at 1). Its published Pong run trained {ratio} samples per step."
+            f"file does not fix one (from Ray 2.1 it aimed at 1). "
+            f"Its published Pong run trained {ratio} samples per step."
         )
     elif ledger.algorithm == "apex":
         ratio, story = (
@@ -99,8 +100,8 @@ def _ratio(ledger: Ledger, defaults: _Defaults) -> float:
         story += f". With other counts that moves: {others}."
     ledger.put("algorithm.updates_per_step", ratio / batch, intensity, how="divided by the batch size")
     ledger.defaults.pop("algorithm.updates_per_step", None)
-    fixed = f"updates_per_step={ratio / batch:.4g} fixes it at {_figure(ratio)} samples per step, for any workers and num_envs."
-    ledger.notes.insert(0, f"{story} Here {fixed}")
+    fixed = f"updates_per_step={ratio / batch:.4g} fixes it at {_figure(ratio)} samples per step"
+    ledger.notes.insert(0, f"{story} Here {fixed}, for any workers and num_envs.")
     return ratio
 
 
@@ -121,8 +122,9 @@ def _replay(ledger: Ledger, defaults: _Defaults) -> None:
     ledger.settle(nested.key, "not needed", "RLlib went by the buffer's type alone")
     if nested.value != prioritized or (kind.key and prioritized != ("prioritized" in str(kind.value).lower())):
         ledger.notes.append(
-            f"The flag prioritized_replay and the buffer's type disagree. RLlib drew {'by priority' if prioritized else 'evenly'}, "
-            f"and so does this config. For the other, set algorithm.replay.prioritized={str(not prioritized).lower()}."
+            "The flag prioritized_replay and the buffer's type disagree. "
+            f"RLlib drew {'by priority' if prioritized else 'evenly'}, and so does this config. "
+            f"For the other, set algorithm.replay.prioritized={str(not prioritized).lower()}."
         )
     alpha, beta, floor = (
         (f"{_REPLAY}.{name}", f"{_REPLAY}.prioritized_replay_{name}", f"prioritized_replay_{name}")

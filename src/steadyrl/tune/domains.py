@@ -139,7 +139,7 @@ def _range(name: str, *numbers: Any) -> Range:
 
 
 _RANGES: Sequence[Any] = (uniform, quniform, loguniform, qloguniform, randint, qrandint, lograndint, qlograndint)
-_FORMS: dict[str, Any] = {form.__name__: form for form in (grid_search, choice, sample_from, *_RANGES)}
+FORMS: dict[str, Any] = {form.__name__: form for form in (grid_search, choice, sample_from, *_RANGES)}
 
 
 def read_forms(node: Any, find: Callable[[str, Any], Any], key: str = "") -> Any:
@@ -148,13 +148,13 @@ def read_forms(node: Any, find: Callable[[str, Any], Any], key: str = "") -> Any
     if not isinstance(node, dict) or len(node) != 1 or not key:
         return node
     [(name, given)] = node.items()
-    if name not in _FORMS:
+    if name not in FORMS:
         # An env's own one-key section, such as {choices: [...]}, must not be taken for a slip.
-        forms = [form for form in _FORMS if form != "choice" or "env_config" not in key]
+        forms = [form for form in FORMS if form != "choice" or "env_config" not in key]
         if isinstance(given, list) and (near := difflib.get_close_matches(str(name).lower(), forms, 1, cutoff=0.8)):
             raise SettingError(dotted(key, name), f"is not a kind of search space. Did you mean {near[0]}?")
         return node
-    form = _FORMS[name]
+    form = FORMS[name]
     arguments = given if form in _RANGES else [find(dotted(key, name), given) if form is sample_from else given]
     try:
         inspect.signature(form).bind(*arguments)

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from steadyrl.core.errors import SettingError, missing_extra
 from steadyrl.core.settings import Settings
@@ -29,7 +29,7 @@ class TensorBoardSettings(DestinationSettings):
 
 
 class TrackerSettings(DestinationSettings):
-    model_config = {"coerce_numbers_to_str": True}
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     project: str = Field("steadyrl", description="The project, which MLflow calls an experiment.")
     name: str | None = Field(None, description="The run's name; null is that of its folder.")
