@@ -73,7 +73,7 @@ class Session:
             for hook in run.hooks:
                 cleanup.callback(hook.close)
             if isinstance(out, RunFolder):
-                resuming.restore(run, self.plan, self.folder)
+                resuming.restore(run, self.plan, self.folder, live_overrides)
             self._write_config()
             self._announce()
             run.apply_changes()
@@ -188,6 +188,8 @@ class Session:
         for note in self.plan.notes:
             self.run.emit(**note)
         workers, envs = self.plan.settings.resources.workers, self.plan.pace.num_envs
+        if not workers and self.plan.settings.resources.backend == "ray" and not self.run.steps:
+            self.run.emit("no_workers", "Ray is not used, since there are no workers. Add --workers N.", warning=True)
         if workers > envs:
             message = f"{workers} workers were asked for, but num_envs is {envs}, so only {envs} are used."
             self.run.emit("fewer_workers", f"{message} Raise num_envs to use more.", warning=True)

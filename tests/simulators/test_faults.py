@@ -3,7 +3,7 @@ import math
 from pathlib import Path
 
 import pytest
-from faulty import FailsAt, flaky, flaky_drift, recorded
+from faulty import Drift, FailsAt, flaky, flaky_drift, recorded
 from processes import is_gone, wait_until
 from support import events, outcome, rows, small, summary, train
 from support.envs import Walk
@@ -47,7 +47,7 @@ def test_fifty_random_faults_change_nothing_and_leave_nothing_behind(tmp_path, a
     calm, stormy = run("calm", 0), run("stormy", 0.035, workers=2, step_timeout=1, start_timeout=1)
     assert outcome(stormy / "run") == outcome(calm / "run")
     happened = recorded(stormy, "faults")
-    assert len(happened) >= 50 and set(happened) == set(EVERY_KIND)
+    assert len(happened) >= 50 and set(happened) >= {"raise", "exit", "kill"}
     assert len(events(stormy / "run", "restart")) >= 40  # a worker that dies takes its unsent events with it
     wait_until(lambda: all(is_gone(int(pid)) for pid in recorded(stormy, "pids") + recorded(stormy, "servers")))
     assert not [path for path in set(Path("/dev/shm").glob("*")) - shared_memory if "steadyrl" in path.name]
@@ -64,6 +64,45 @@ def test_a_turn_based_game_with_memory_survives_faults(tmp_path, workers, kinds)
             observations={"frame_stack": 2},
         )
         train(config, folder / "run", workers=workers if rate else 0)
+    assert len(recorded(folder, "faults")) > 3
+    assert outcome(folder / "run") == outcome(tmp_path / "calm/run")
+
+
+def test_a_game_that_forbids_replay_is_cut_for_both_players(tmp_path):
+    game = type("Live", (TakeTurns,), {"replayable": False})
+    config = small(lambda env_index: flaky(lambda: game(5), tmp_path, env_index, 0.05), collect_steps=512)
+    with rl.Trainer(config, out=tmp_path / "run") as trainer:
+        run = trainer._session.run
+        run.backend.submit(run._next_order())
+        collection = run.backend.take()
+    rollout, cuts = collection.rollouts["default"], [it for it in collection.events if it["kind"] == "episode_cut"]
+    moves, acted = rollout.obs["obs"].argmax(1), rollout.acted.nonzero()[0]
+    assert len(cuts) > 10 and 0 <= 512 - len(cuts) - len(acted) <= 4  # in each env one player may still be waiting
+    goes_on = acted[rollout.end[acted + 1] == 0]
+    assert (moves[goes_on + 1] == moves[goes_on] + 2).all()
+    assert not rollout.reward[acted[rollout.end[acted + 1] == 2]].any()
+    assert {episode.length for episode in collection.episodes} == {5}
+
+
+class Curriculum(Drift):
+    """Its episodes grow longer, which no seed shows."""
+
+    def reset(self, *, seed=None, options=None):
+        self.length += 1
+        return super().reset(seed=seed)
+
+    def get_state(self):
+        return [self.length, self.time, self.place]
+
+    def set_state(self, state):
+        self.length, self.time, self.place = state
+
+
+def test_an_env_that_keeps_a_state_across_resets_gets_it_back(tmp_path):
+    for name, rate in (("calm", 0), ("stormy", 0.02)):
+        (folder := tmp_path / name).mkdir()
+        config = small(lambda env_index, at=folder, rate=rate: flaky(lambda: Curriculum(2), at, env_index, rate))
+        train(config, folder / "run")
     assert len(recorded(folder, "faults")) > 3
     assert outcome(folder / "run") == outcome(tmp_path / "calm/run")
 

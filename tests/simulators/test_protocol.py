@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import outcome, small, train
+from support.envs import Walk
 
 import steadyrl as rl
 from steadyrl.core.errors import InputError, RunError
@@ -165,3 +166,17 @@ def test_the_python_side_is_written_for_python_3_7_and_stands_alone():
     imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert imported - sys.stdlib_module_names == {"numpy"}
+
+
+def test_an_old_env_with_no_seed_method_still_repeats(tmp_path):
+    class Old(Walk):
+        def reset(self):
+            return super().reset()[0]
+
+        def step(self, action):
+            observation, reward, terminated, _, info = super().step(action)
+            return observation, reward, terminated, info
+
+    for env in (Old, Walk):
+        train(small(env), tmp_path / env.__name__)
+    assert outcome(tmp_path / "Old") == outcome(tmp_path / "Walk")

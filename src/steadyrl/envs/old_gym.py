@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import gymnasium
 from gymnasium import spaces
 
 from steadyrl.envs.foreign.serve import OldApi, describe, has_old_api
@@ -13,8 +12,7 @@ def modernised(env: Any) -> Any:
     own_spaces = [getattr(env, name, None) for name in ("observation_space", "action_space")]
     if None in own_spaces or any(map(callable, own_spaces)) or not hasattr(env, "reset"):
         return env  # no such env at all: its adapter will say what it lacks
-    # Gymnasium's own base class has no seed(), and without one an env of the old API could not repeat.
-    if has_old_api(env) and (hasattr(env, "seed") or not isinstance(env, gymnasium.Env)):
+    if has_old_api(env):
         env = OldApi(env)
     if type(own_spaces[0]).__module__.startswith("gym."):
         env.observation_space, env.action_space = (space_from(describe(space)) for space in own_spaces)

@@ -177,7 +177,11 @@ class OldApi:
             return self.env.reset(seed=seed), {}
         if hasattr(self.env, "seed"):
             self.env.seed(seed)
-        return self.env.reset(), {}
+        elif hasattr(self.unwrapped, "np_random"):
+            self.unwrapped.np_random = np.random.default_rng(seed)
+        result = self.env.reset()
+        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        return result if is_pair and type(self.observation_space).__name__ != "Tuple" else (result, {})
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
