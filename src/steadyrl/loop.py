@@ -1,7 +1,7 @@
 """The one loop of every algorithm and back end. Whatever else a run does is a hook."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,8 +152,11 @@ class Run:
             "hooks": {type(hook).__name__: hook.state() for hook in self.hooks},
         }
 
-    def restore(self, state: State, *, same_envs: bool) -> None:
-        """Without `same_envs` the bookmarks are of no use, and every env starts a new episode."""
+    def restore(self, state: State, *, same_envs: bool, overridden: Container[str] = ()) -> None:
+        """Without `same_envs` the bookmarks are of no use, and every env starts a new episode.
+
+        `overridden` names the env settings that the envs have just been made with, in the place of the timeline's.
+        """
         self.steps = self._earlier_steps = state["steps"]
         self._ordered_steps = state["ordered_steps"] if same_envs else self.steps
         self.exact = state["exact"]
@@ -169,7 +172,8 @@ class Run:
         if same_envs:
             self.backend.restore(state["backend"])
         else:
-            self.backend.restart(self.tally.episodes // self.pace.num_envs + 1)
+            settings = {k: it for k, it in self.timeline.env_settings_at(self.steps).items() if k not in overridden}
+            self.backend.restart(self.tally.episodes // self.pace.num_envs + 1, settings)
             for learner in self.learners.values():
                 learner.forget_open_episodes()
         for loss in losses:

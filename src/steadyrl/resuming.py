@@ -86,6 +86,9 @@ def differences(given: Config, folder: RunFolder) -> dict[str, Any]:
             or not (is_copied_file or (key in stored and _is_same(key, value, stored[key])))
         ):
             found[key] = value
+    # The file holds a tuple as a list, and an env may care. One that was changed mid-run must not be set back.
+    changed = {path for change in stored.get("changes", ()) for path in change["set"]}
+    found |= {k: it for k, it in said.items() if k.startswith(ENV_CONFIG) and _has_tuple(it) and k not in changed}
     # A new `lr` clears the separate rates, which the config may still have.
     owners = tuple(key.removesuffix("lr") for key in found if key.endswith(f"{ALGORITHM}lr"))
     return found | {key: value for key, value in said.items() if key.startswith(owners) and key.endswith("_lr")}
@@ -112,7 +115,7 @@ def setup_of(plan: Plan) -> State:
     }
 
 
-def restore(run: Run, plan: Plan, folder: RunFolder) -> None:
+def restore(run: Run, plan: Plan, folder: RunFolder, live_overrides: Mapping[str, Any]) -> None:
     if not folder.checkpoints.steps():  # killed before its first save: it starts again
         folder.metrics.truncate(0)
         folder.events.truncate(0)
@@ -128,8 +131,10 @@ def restore(run: Run, plan: Plan, folder: RunFolder) -> None:
         classes = {str(name).replace("adamw", "adam").rpartition(":")[2] for name in names}
         if key.endswith(f"{ALGORITHM}optimizer") and len(classes) > 1:
             raise SettingError(key, "cannot change in a run. Start a new one, with initial_weights: RUN.")
+    for_envs = {key: value for key, value in live_overrides.items() if key.startswith(ENV_CONFIG)}
+    changed |= {key: ("what it was set to", value) for key, value in for_envs.items()}
     same_envs = not any(key.partition(".")[0] in _ENV_KEYS for key in changed)
-    run.restore(saved["run"], same_envs=same_envs)
+    run.restore(saved["run"], same_envs=same_envs, overridden=[key.removeprefix(ENV_CONFIG) for key in for_envs])
     folder.checkpoints.discard_after(steps)
     for problem in problems:
         run.emit("damaged_checkpoint", f"{problem} The checkpoint at step {steps:,} is used instead.", warning=True)
@@ -187,6 +192,11 @@ def from_working_directory(value: Any) -> Any:
 
 def _holds_objects(value: Any) -> bool:
     return "<given in Python" in json.dumps(plain(value, stored_name))
+
+
+def _has_tuple(value: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, tuple) or any(map(_has_tuple, inner))
 
 
 def _is_same(key: str, said: Any, stored: Any) -> bool:

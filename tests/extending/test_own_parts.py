@@ -194,3 +194,32 @@ def test_weights_can_be_set_and_those_that_do_not_fit_change_nothing(tmp_path):
 def test_the_curriculum_example_opens_a_lock_that_plain_training_cannot():
     example = runpy.run_path(str(PROJECT / "examples/curriculum.py"))
     assert (example["score"](example["DIGITS"]), example["score"](example["CURRICULUM"])) == (0, 1)
+
+
+class Projecting(torch.nn.Linear):
+    def __init__(self, input_size, mistake=None):
+        super().__init__(input_size, 4)
+        self.weight.data.copy_(torch.from_numpy(np.random.randn(4, input_size)))
+        self.mistake, self.projection = mistake, torch.randn(4, 4) if mistake == "tensor" else torch.eye(4)
+
+    def forward(self, obs):
+        features = super().forward(obs) @ self.projection
+        return torch.nn.functional.dropout(features, 0.5, training=self.training or self.mistake == "dropout")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"), [("tensor", "`projection`.*register_buffer"), ("dropout", "in evaluation mode")]
+)
+def test_randomness_that_workers_would_not_share_is_refused(mistake, message, tmp_path):
+    with pytest.raises(rl.InputError, match=message):
+        rl.Trainer(small(Walk, model={"encoder": Projecting, "config": {"mistake": mistake}}), out=tmp_path)
+
+
+def test_first_weights_drawn_from_numpy_follow_the_seed_and_leave_the_scripts_stream_alone(tmp_path):
+    weights = []
+    for script_seed in (1, 2):
+        np.random.seed(script_seed)
+        with rl.Trainer(small(Walk, model={"encoder": Projecting}), out=tmp_path / str(script_seed)) as trainer:
+            weights.append(trainer.weights())
+        assert np.random.rand() == np.random.RandomState(script_seed).rand()
+    assert same_bits(*weights)

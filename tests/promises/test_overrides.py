@@ -2,6 +2,7 @@
 
 import shutil
 
+import gymnasium as gym
 import pytest
 from support import events, off_policy, outcome, parts, rows, small, train
 from support.envs import Walk
@@ -85,16 +86,17 @@ def test_a_change_from_before_a_kill_does_not_undo_a_later_one(key, other, tmp_p
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_an_env_setting_given_to_resume_replaces_a_live_change_that_failed(tmp_path):
-    with rl.Trainer(small(Levels, episode_window=4), out=tmp_path) as trainer:
+@pytest.mark.parametrize("level", [1, 2])
+def test_an_env_setting_given_to_resume_replaces_a_live_change_that_failed(level, tmp_path):
+    with rl.Trainer(small(Levels, env_config={"level": 1}, episode_window=4), out=tmp_path) as trainer:
         trainer.train()
         with pytest.raises(rl.InputError, match=r"env_config\.length .*reconfigure"):
             trainer.set({"env_config.length": 3})
         trainer.set({"env_config.level": 99})
         with pytest.raises(rl.RunError, match="no such level"):
             trainer.run()
-    rl.Trainer.resume(tmp_path, {"env_config.level": 2}).run()
-    assert rows(tmp_path)[-1]["custom"]["level"] == 2
+    rl.Trainer.resume(tmp_path, {"env_config.level": level}).run()
+    assert rows(tmp_path)[-1]["custom"]["level"] == level
 
 
 def test_a_switch_can_be_turned_off_though_the_run_recorded_its_settings(tmp_path):
@@ -119,3 +121,24 @@ def test_code_that_is_given_again_goes_only_to_the_policies_that_had_some(tmp_pa
 
     train(pair({"model": {"encoder": encoder}}, {}), tmp_path)
     assert rl.Trainer.resume(tmp_path, {"stop.steps": 320}, code={"model.encoder": encoder}).run()["exact"]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_envs_that_start_afresh_start_where_the_curriculum_stands(tmp_path):
+    train(small(Levels, env_config={"level": {"schedule": [[0, 1], [64, 5]]}}, episode_window=4), tmp_path)
+    rl.Trainer.resume(tmp_path, {"num_envs": 8, "stop.steps": 384}).run()
+    assert rows(tmp_path)[-1]["custom"]["level"] == 5
+
+
+def test_a_repeated_config_gives_the_env_its_tuples_again(tmp_path):
+    def make(shape):
+        assert shape == (2, 3)
+        return Walk()
+
+    for steps in (64, 128):
+        assert train(until(steps, small(make, env_config={"shape": (2, 3)})), tmp_path, resume=True)["exact"]
+
+
+def test_a_wrapper_whose_statistics_no_checkpoint_has_is_named(tmp_path):
+    with pytest.warns(RuntimeWarning, match=r"NormalizeObservation .*observations\.normalize"):
+        rl.Trainer(small(lambda: gym.wrappers.NormalizeObservation(Walk())), out=tmp_path).close()

@@ -53,13 +53,13 @@ class Backend:
         for shard in self._shards:
             shard.roles = roles
 
-    def restart(self, episode: int) -> None:
+    def restart(self, episode: int, env_settings: dict[str, Any] | None = None) -> None:
         """Starts this episode in every env. Pending orders are forgotten."""
         self._orders.clear()
         self._log.forget_streaks()
         for shard in self._shards:
             shard.ledger = Ledger(len(shard.envs))
-        answers = self._going_on(lambda: self._call_all("restart", episode))
+        answers = self._going_on(lambda: self._call_all("restart", episode, env_settings or {}))
         for shard, progress in zip(self._shards, answers):
             shard.ledger.record(progress)
 

@@ -29,6 +29,7 @@ class EnvFacts:
     vector_size: int | None  # of an env that is a vector
     resets_singly: bool
     settable: list[str] | None
+    wrappers: tuple[str, ...]
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Collector:
         spaces = {agent: turn.spaces for agent, turn in self._stage.turns.items()}
         envs = self._stage.envs
         vector_size = envs.count if envs.lockstep else None
-        return EnvFacts(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable)
+        return EnvFacts(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers)
 
     def cast(self, roles: Mapping[str, Role]) -> None:
         for name, role in roles.items():
@@ -84,14 +85,14 @@ class Collector:
         for (agent, name), seat in self._seats.items():
             self._arrays |= under(f"seat/{agent}/{name}", seat.arrays())
 
-    def restart(self, episode: int) -> Progress:
+    def restart(self, episode: int, env_settings: dict[str, Any]) -> Progress:
         """Starts this episode in every env."""
         everything = np.arange(len(self._envs))
         self._stage.episode[:], self._seated[:], self._lost[:] = episode, False, False
         self._busy[:] = np.array(self._envs) < (self._spec.episodes or self._spec.num_envs)
         self._stage.mender.log.forget_streaks()
         with torch_threads(1), self._stage.envs.in_use():
-            self._stage.reset(everything, {})
+            self._stage.reset(everything, env_settings)
         return self._progress()
 
     def restore(self, bookmarks: Bookmarks, replay: bool = True) -> dict[int, str]:

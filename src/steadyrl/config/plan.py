@@ -120,8 +120,21 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
         pace,
         limits,
         config._env_schedules,
-        notes + vector_notes,
+        notes + vector_notes + _wrapper_notes(facts),
     )
+
+
+def _wrapper_notes(facts: EnvFacts) -> list[dict[str, Any]]:
+    problem = "keeps statistics that no checkpoint, evaluation or saved policy has, so a resume will not be exact"
+    messages = {
+        "NormalizeObservation": " and a loaded policy will see other values. Use observations.normalize instead.",
+        "NormalizeReward": ". Reported returns are in its units. Leave it out: see algorithm.reward_scale.",
+    }
+    return [
+        {"kind": "stateful_wrapper", "message": f"The env's wrapper {name} {problem}{rest}", "warning": True}
+        for name, rest in messages.items()
+        if name in facts.wrappers
+    ]
 
 
 def check_configurable(facts: EnvFacts, name: str) -> None:

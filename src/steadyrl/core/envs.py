@@ -44,6 +44,7 @@ class Envs(Protocol):
     turns: dict[Agent, Turn]  # made by the first reset, which shows whether there are masks
     configurable: bool  # whether `configure` can work
     settable: list[str] | None  # the settings that it takes; None if they are not known
+    wrappers: tuple[str, ...]  # the names of their classes
     count: int
     rebuildable: bool  # envs are called in order, a failure leaves the others whole, and `rebuild` loses nothing
     lockstep: bool  # every step is one of all the envs. One that is not due after a reset sits the next step out

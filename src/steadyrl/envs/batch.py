@@ -16,6 +16,7 @@ class BatchEnvs:
 
     configurable = rebuildable = lockstep = False
     settable: list[str] | None = None
+    wrappers: tuple[str, ...] = ()
     resets_singly = True
 
     def __init__(self, count: int) -> None:

@@ -34,6 +34,7 @@ class EnvList:
         self.configurable = (layer := _offering(envs[0], "reconfigure")) is not None
         taken = parameters_of(layer.reconfigure) if self.configurable else {}
         self.settable = None if any(it.kind is it.VAR_KEYWORD for it in taken.values()) else list(taken)
+        self.wrappers = tuple(type(it).__name__ for it in _layers(envs[0])[:-1])
         self.rebuildable = all(it is None for it in self._with_state)  # one with a state may keep it across resets
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:

@@ -1,5 +1,8 @@
 """The one way from a raw observation to the env's action, for collection, evaluation and saved policies alike."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,7 +83,7 @@ class Blueprint:
     actions: ActionSettings
 
     def build(self, seed: int = 0) -> Actor:
-        with torch_threads(1), torch_seed(seed):
+        with torch_threads(1), torch_seed(seed), _other_generators_seeded(seed):
             observations = Preprocessor(self.spaces, self.observations)
             model = self.model
             if not self.settings.guards and hasattr(model, "log_std_bounds"):
@@ -88,3 +91,17 @@ class Blueprint:
             algorithm = self.algorithm.load()(self.spaces, observations, model, self.settings)
             fill_parameters(algorithm, model.initial_values)
             return Actor(algorithm, self.observations, self.actions).eval()
+
+
+@contextmanager
+def _other_generators_seeded(seed: int) -> Iterator[None]:
+    """A user's module may draw its first weights from NumPy's global generator, or from Python's."""
+    bits, numpy_state, state = np.random.get_bit_generator(), np.random.get_state(legacy=False), random.getstate()
+    np.random.set_bit_generator(np.random.MT19937(seed))
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_bit_generator(bits)
+        np.random.set_state(numpy_state)
+        random.setstate(state)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,16 +35,39 @@ def build_module(reference: Reference, config: Mapping[str, Any], observations: 
     target = reference.load()
     if isinstance(target, nn.Module):
         raise SettingError(reference.key, "is a module that is already built. Give its class, or a function for it.")
+    build = partial(call_with, target, {name: it for name, it in offered.items() if name not in config}, **config)
     try:
-        module = call_with(target, {name: it for name, it in offered.items() if name not in config}, **config)
+        module = build()
     except Exception as error:
         problem = f"cannot be built. It is given model.config, and may ask for {', '.join(offered)}."
         raise SettingError(reference.key, f"{problem}\n{user_traceback(error)}") from None
     if not isinstance(module, nn.Module):
         raise SettingError(reference.key, f"gives a {type(module).__name__}, but it must give a torch.nn.Module.")
+    if unsaved := _unsaved_values(module):
+        with torch.random.fork_rng(devices=[]):
+            again = _unsaved_values(build())
+        for name in (name for name, value in unsaved.items() if again.get(name) != value):
+            problem = f"has a random `{name}` outside its state_dict, so workers and saved policies would have another."
+            raise SettingError(reference.key, f"{problem} Keep it with self.register_buffer.")
     for path, inner in module.named_modules():
         setattr(inner, _USERS, path)
     return module
+
+
+def _unsaved_values(module: nn.Module) -> dict[str, bytes]:
+    """Tensors and arrays that `state_dict` leaves out. One that a layer works out from its parameters is no loss."""
+    held = {
+        f"{path}.{name}".lstrip("."): value
+        for path, inner in module.named_modules()
+        for name, value in (vars(inner) | dict(inner.named_buffers(recurse=False))).items()
+        if isinstance(value, Tensor | np.ndarray) and not inner._forward_pre_hooks
+    }
+    saved = module.state_dict(keep_vars=True)
+    return {
+        name: (value.detach().to_dense().cpu().float().numpy() if isinstance(value, Tensor) else value).tobytes()
+        for name, value in held.items()
+        if name not in saved and not getattr(value, "requires_grad", False)
+    }
 
 
 def is_users(module: nn.Module) -> bool:
@@ -93,11 +117,17 @@ class Caller:
         self._module.eval()
         try:
             with torch.no_grad():
-                return self(features, *extra)
+                outputs, generator = self(features, *extra), torch.get_rng_state()  # lazy layers have drawn by now
+                self(features, *extra)
         except Exception as error:
             shapes = ", ".join(f"{key} {list(features[key].shape)}" for key in self._keys)
             problem = f"fails on a batch of {TRIAL_ROWS} observations ({shapes}). Make it fit that input."
             raise SettingError(self._key, f"{problem}\n{user_traceback(error)}") from None
+        if not torch.get_rng_state().equal(generator):
+            problem = "draws random numbers in evaluation mode, so acting would not repeat."
+            remedy = "Draw only if self.training, as in F.dropout(x, p, training=self.training)."
+            raise SettingError(self._key, f"{problem} {remedy}")
+        return outputs
 
     def expect(self, what: str, tensor: Any, *shapes: Sequence[int]) -> None:
         if not isinstance(tensor, Tensor) or list(tensor.shape) not in map(list, shapes):
