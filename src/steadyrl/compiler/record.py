@@ -26,7 +26,7 @@ NOT_DENSE = "uses a tensor that is not plain and dense", "Use ordinary dense ten
 def record(step: Callable[[], None]) -> "Recording":
     """Records twice: what a replay cannot repeat, such as a counter kept in Python, shows as a difference."""
     first, second = Recording(), Recording()
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
     try:
         first.run(step)
         second.run(step)

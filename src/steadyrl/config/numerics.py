@@ -15,7 +15,7 @@ from steadyrl.nets.program import Numerics
 from steadyrl.workers import usable_cpus
 
 # Multiply-adds in a forward pass over one batch, below which more threads, or a GPU, cost more than they save.
-_WORTH_THREADS, _WORTH_A_GPU = 4_000_000, 100_000_000
+_WORTH_THREADS, _WORTH_A_GPU = 16_000_000, 100_000_000
 _MOST_THREADS = 8
 _WEIGHT_REUSE_OF_IMAGES = 10  # a convolution uses each weight many times
 
