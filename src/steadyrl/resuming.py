@@ -43,7 +43,8 @@ class Resumption:
             for policy in Config(base)._policies.values()
             for name, _ in policy.sections({})["algorithm"].live_settings()
         }
-        live, fixed = {}, {}
+        live: dict[str, Any] = {}
+        fixed: dict[str, Any] = {}
         for key, value in overrides.items():
             tail = key.split(".", 2)[-1] if key.startswith("policies.") else key
             if tail in FIXED_FOR_GOOD and key not in code:
@@ -172,7 +173,8 @@ def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tup
 
 def _for_each_policy(stored: Document, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Several policies are stored whole, so an override at the top level must be given to each that has the key."""
-    policies, spread = stored.data.get("policies"), {}
+    policies = stored.data.get("policies")
+    spread: dict[str, Any] = {}
     for key, value in overrides.items():
         if policies and key.partition(".")[0] in POLICY_SECTIONS:
             held = {name: dotted(own)[key] for name, own in policies.items() if key in dotted(own)}

@@ -33,7 +33,8 @@ class EpisodeCallbacks:
 
     def __call__(self, env: Any, episode: Episode, info: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the metrics that they add."""
-        view, added = EpisodeView(episode, info), {}
+        view = EpisodeView(episode, info)
+        added: dict[str, Any] = {}
         for callback in self._callbacks:
             try:
                 added |= callback.on_episode_end(env, view) or {}

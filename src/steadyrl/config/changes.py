@@ -50,7 +50,7 @@ def read_changes(
 
 def leaves(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """By dotted path. A value under `env_config` is the env's own business, and is kept whole."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in data.items():
         is_section = isinstance(value, Mapping) and not f"{prefix}{key}".startswith(ENV_CONFIG)
         found |= leaves(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}

@@ -51,7 +51,12 @@ class PolicyConfig:
         return self.reference.load()
 
     def sections(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        classes = self.algorithm.Settings, self.algorithm.Model, ObservationSettings, ActionSettings
+        classes: list[type[Settings]] = [
+            self.algorithm.Settings,
+            self.algorithm.Model,
+            ObservationSettings,
+            ActionSettings,
+        ]
         with self.placing_errors():
             return {
                 section: validate(cls, self._with_code(cls, section, defaults.get(section, {})), section)

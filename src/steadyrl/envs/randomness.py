@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from steadyrl.core.envs import SharedRandomness
 from steadyrl.core.tree import State
@@ -58,7 +59,7 @@ class GlobalGenerators:
             self._states[env][library.name] = library.get()
 
     def enter(self, env: int) -> None:
-        np.random.set_bit_generator(self._numpy[env])
+        set_bit_generator(self._numpy[env])
         for library in self._swapped:
             library.set(self._states[env][library.name])
 
@@ -75,12 +76,12 @@ class GlobalGenerators:
         if self._probation <= 0:
             self._watched += [library for library in self._swapped if library.name not in self._used]
             self._swapped = [library for library in self._swapped if library.name in self._used]
-        numpy = np.random.get_bit_generator()
+        numpy = get_bit_generator()
         swapped, watched = [(it, it.get()) for it in self._swapped], [(it, it.get()) for it in self._watched]
         try:
             yield
         finally:
-            np.random.set_bit_generator(numpy)
+            set_bit_generator(numpy)
             for library, state in swapped:
                 library.set(state)
         for library, state in watched:

@@ -67,7 +67,7 @@ class Callbacks(Hook):
                 callback.load_state_dict(own)
 
     def _metrics(self, moment: str, figures: Row) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for added in self._call(moment, figures):
             if not isinstance(added, Mapping | None):
                 problem = f"A callback's {moment} returned a {type(added).__name__}."

@@ -57,7 +57,12 @@ class Saving(Hook):
             name: {"updates": learner.updates, "weights_sha256": sha256(learner.policy_arrays())}
             for name, learner in run.learners.items()
         }
-        summary = {"status": status, "reason": reason, "steps": run.steps, "episodes": run.tally.episodes}
+        summary: dict[str, Any] = {
+            "status": status,
+            "reason": reason,
+            "steps": run.steps,
+            "episodes": run.tally.episodes,
+        }
         summary |= {"return_mean": run.tally.measure()["return_mean"], "exact": run.exact}
         summary |= {"seconds": round(run.clock.seconds, 3), "policies": policies}
         if status != "running":

@@ -90,8 +90,8 @@ class Update:
     def _move_targets(self, mix: Tensor) -> None:
         for target, online in self._target_parameters:
             target.lerp_(online, mix)
-        for target, online in self._target_buffers:
-            target.copy_(torch.where(mix > 0, online, target))
+        for copied, original in self._target_buffers:
+            copied.copy_(torch.where(mix > 0, original, copied))
 
     def _outputs(self, loss: Loss, norm: Tensor, finite: Tensor, halted: Tensor) -> Tensors:
         statistics = torch.stack([loss.total, norm, *loss.statistics.values()]).detach().float()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from torch import Tensor, nn
 
 from steadyrl.core.references import Reference
@@ -96,12 +97,12 @@ class Blueprint:
 @contextmanager
 def _other_generators_seeded(seed: int) -> Iterator[None]:
     """A user's module may draw its first weights from NumPy's global generator, or from Python's."""
-    bits, numpy_state, state = np.random.get_bit_generator(), np.random.get_state(legacy=False), random.getstate()
-    np.random.set_bit_generator(np.random.MT19937(seed))
+    bits, numpy_state, state = get_bit_generator(), np.random.get_state(legacy=False), random.getstate()
+    set_bit_generator(np.random.MT19937(seed))
     random.seed(seed)
     try:
         yield
     finally:
-        np.random.set_bit_generator(bits)
+        set_bit_generator(bits)
         np.random.set_state(numpy_state)
         random.setstate(state)

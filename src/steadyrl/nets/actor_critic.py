@@ -49,7 +49,7 @@ class ActorCriticSettings(StochasticPolicySettings):
     distribution: Annotated[Any, Code()] = Field(None, description="Your own action distribution.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
-        unused = {}
+        unused: dict[str, str] = {}
         if self.shared:
             unused |= dict.fromkeys(("value_hidden", "critic_keys"), "model.shared is true")
         if not self.memory:

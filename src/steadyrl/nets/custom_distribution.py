@@ -51,7 +51,7 @@ class UserDistributions:
     def _noise_spec(self) -> NoiseSpec:
         asked = parameters_of(self.make(*self._blank()).sample)
         shape = (sum(self._spaces.choices) + self._spaces.continuous,)
-        spec: NoiseSpec = {kind: (kind, shape) for kind in ("normal", "uniform", "gumbel") if kind in asked}  # type: ignore[misc]
+        spec: NoiseSpec = {kind: (kind, shape) for kind in ("normal", "uniform", "gumbel") if kind in asked}
         return spec or {_SEED: ("uniform", (2,))}
 
     def _blank(self) -> tuple[Tensor, Tensor | None]:
