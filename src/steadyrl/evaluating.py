@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ from steadyrl.config.plan import stage_of
 from steadyrl.config.seating import Seating
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
+from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.validation import located
-from steadyrl.hooks.evaluation import Evaluator
+from steadyrl.hooks.evaluation import Evaluator, curriculum_note
 from steadyrl.hooks.video import Camera
 from steadyrl.matches import Matchmaker
 from steadyrl.nets.weights import Weights
@@ -77,6 +79,10 @@ def evaluate(
     state = read_policies_state(run, checkpoint)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
     settings, resources = config._evaluation_from(Path.cwd()), config.resources
+
+    changed = [path for change in config.changes for path in change.set if path.startswith(ENV_CONFIG)]
+    if note := curriculum_note([*config._env_schedules, *(it.removeprefix(ENV_CONFIG) for it in changed)], settings):
+        warnings.warn(note, RuntimeWarning, stacklevel=2)
 
     with pool_for(resources) as pool, located(config._document):
         evaluator = Evaluator(pool, resources.workers, stage_of(config), settings)

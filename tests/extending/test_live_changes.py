@@ -325,3 +325,23 @@ def test_a_keyword_is_laid_over_its_section_and_keeps_the_algorithm():
 def test_a_section_that_no_policy_inherits_is_refused(section):
     with pytest.raises(rl.InputError, match="would have no effect"):
         rl.Config(env=Walk, policies={"default": {"algorithm": "dqn"}}, **section)
+
+
+@pytest.mark.parametrize("moment", ["on_report", "on_episode_end"])
+def test_a_callback_that_fails_loses_no_training(moment, tmp_path):
+    def mistake(self, first, second):
+        (first if moment == "on_report" else second).set(entropy_coeff=0)
+
+    config = small(Walk, env_config={"length": 5}, callbacks=[type("Failing", (), {moment: mistake})])
+    with pytest.raises(rl.RunError, match=f"{moment}.*Did you mean entropy_coef"):
+        train(config, tmp_path)
+    assert RunFolder.open(tmp_path).checkpoints.steps() == [64]
+
+
+def test_evaluating_a_curriculum_at_its_first_level_is_pointed_out(tmp_path):
+    config = small(Levels, env_config={"level": {"schedule": [[0, 1], [64, 2]]}}, evaluation={"every": 128})
+    with pytest.warns(RuntimeWarning, match=r"evaluation\.env_config\.level"):
+        train(config, tmp_path)
+    with pytest.warns(RuntimeWarning, match="evaluated at its first value"):
+        assert rl.evaluate(tmp_path)["custom"]["level"] == 1
+    assert rl.evaluate(tmp_path, {"env_config.level": 2})["custom"]["level"] == 2

@@ -1,6 +1,7 @@
 """The `steadyrl` command. A command imports what it needs only when it runs, so that `--help` is quick."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -46,6 +47,7 @@ def _options(
 def main() -> None:
     """Exit status: 0 done, 1 the run failed, 2 bad input, 130 interrupted after saving."""
     sys.path.append("")  # so that package.module:factory finds the user's own package, as `python -m` would
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="steadyrl")
     except SteadyError as error:

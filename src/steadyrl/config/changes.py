@@ -106,7 +106,11 @@ def _checked(plan: Plan, path: str, value: Any, owner: str | None) -> Any:
         raise SettingError(
             path, f"would have no effect, since {reasons[0] if reasons else f'{owner} does not use it'}."
         )
-    if path.startswith(("model.", "observations.frame_stack")) or path in (*FIXED_FOR_GOOD, "seed"):
+    if path.startswith(("model.", "observations.frame_stack")) or path in (
+        *FIXED_FOR_GOOD,
+        "seed",
+        "observations.normalize",
+    ):
         raise SettingError(path, "cannot change in a run. Start a new one from its weights, with initial_weights: RUN.")
     key = f"policies.{owner}.{path}" if owner and path.startswith(POLICY_SECTIONS) else path
     override = shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(plain(value, stored_name))}")

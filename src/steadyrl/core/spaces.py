@@ -134,6 +134,10 @@ class Spaces:
         parts = dict(Space.of(observation, "obs").parts)
         masked = parts.pop(MASK, None) is not None or mask_in_info
         actions = Space.of(action, "action")
+        if not parts or not actions.parts:
+            raise InputError(
+                f"The env's {'action' if parts else 'observation'} space is empty. Give it at least one array."
+            )
         return cls(Space(parts), actions, masked and any(part.choices for part in actions.parts.values()))
 
     @cached_property

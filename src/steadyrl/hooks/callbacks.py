@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.core.envs import numbers_in
-from steadyrl.core.errors import RunError, SettingError, SteadyError, suggestion
+from steadyrl.core.errors import InputError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import Collection
 from steadyrl.core.references import Reference, parameters_of, user_traceback
 from steadyrl.core.timeline import FROZEN
@@ -40,23 +40,28 @@ class RunControl:
 
 
 class Callbacks(Hook):
+    """One that fails ends the run only once the phase is over, so that the run can be saved."""
+
     def __init__(self, callbacks: Sequence[Any], control: RunControl) -> None:
         self._callbacks, self._control = callbacks, control
 
     def on_phase(self, run: Run, collection: Collection) -> None:
         for episode in collection.episodes:
             for method, arguments, policy in episode.requests:
-                getattr(self._control, method)(arguments, **({"policy": policy} if policy else {}))
+                try:
+                    getattr(self._control, method)(arguments, **({"policy": policy} if policy else {}))
+                except InputError as error:
+                    run.fail(f"A callback failed in on_episode_end: {error}")
 
     def on_report(self, run: Run, row: Row) -> None:
-        row["custom"] |= self._metrics("on_report", row)
+        row["custom"] |= self._metrics(run, "on_report", row)
 
     def on_event(self, run: Run, event: Event) -> None:
         if event["kind"] == "evaluation":
-            event["evaluation"]["custom"] |= self._metrics("on_evaluation", event["evaluation"])
+            event["evaluation"]["custom"] |= self._metrics(run, "on_evaluation", event["evaluation"])
 
     def on_checkpoint(self, run: Run) -> None:
-        self._call("on_checkpoint")
+        self._call(run, "on_checkpoint")
 
     def state(self) -> list[Any]:
         return [callback.state_dict() if hasattr(callback, "state_dict") else None for callback in self._callbacks]
@@ -66,22 +71,22 @@ class Callbacks(Hook):
             if own is not None and hasattr(callback, "load_state_dict"):
                 callback.load_state_dict(own)
 
-    def _metrics(self, moment: str, figures: Row) -> dict[str, float]:
+    def _metrics(self, run: Run, moment: str, figures: Row) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        for added in self._call(moment, figures):
+        for added in self._call(run, moment, figures):
             if not isinstance(added, Mapping | None):
                 problem = f"A callback's {moment} returned a {type(added).__name__}."
-                raise RunError(f"{problem} Return a dict of metrics, or nothing. To stop the run, call run.stop().")
+                run.fail(f"{problem} Return a dict of metrics, or nothing. To stop the run, call run.stop().")
             metrics |= numbers_in(added)
         return metrics
 
-    def _call(self, moment: str, *details: Any) -> list[Any]:
+    def _call(self, run: Run, moment: str, *details: Any) -> list[Any]:
         try:
             return [getattr(it, moment)(self._control, *details) for it in self._callbacks if hasattr(it, moment)]
-        except SteadyError:
-            raise
         except Exception as error:
-            raise RunError(f"A callback failed in {moment}:\n{user_traceback(error)}") from error
+            told = f" {error}" if isinstance(error, SteadyError) else f"\n{user_traceback(error)}"
+            run.fail(f"A callback failed in {moment}:{told}")
+            return []
 
 
 def check_callback(reference: Reference) -> None:

@@ -1,6 +1,7 @@
 """Plays episodes with fixed seeds in envs of their own, so that training never feels it."""
 
-from collections.abc import Callable, Container, Mapping
+import json
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -121,11 +122,14 @@ class Evaluation(Hook):
     ) -> None:
         self._evaluator, self._settings, self._best_path, self._policies = evaluator, settings, best_path, policies
         self._latest: dict[str, Any] | None = None
-        self._best = self._stored_best()
+        self._best, self._warned = self._stored_best(), False
 
     def on_phase(self, run: Run, collection: Collection) -> None:
         if not run.reached(self._settings.every):
             return
+        if not self._warned and (note := curriculum_note(run.timeline.env_settings_at(run.steps), self._settings)):
+            self._warned = True
+            run.emit("evaluation_level", note, warning=True)
         policies = self._policies(run)
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
         live = {name: policy["live"] for name, policy in policies["policies"].items()}
@@ -161,7 +165,7 @@ class Evaluation(Hook):
         score = value if mode == "max" else -value
         if not score > self._best:
             return False
-        save_state(self._best_path, policies | {"best": {"by": by, "mode": mode, "score": score}})
+        save_state(self._best_path, policies | {"best": {"test": self._test, "score": score}})
         self._best = score
         return True
 
@@ -171,8 +175,22 @@ class Evaluation(Hook):
             best = load_state(self._best_path)["best"] if self._best_path.exists() else None
         except Damaged:
             best = None
-        comparable = best and (best["by"], best["mode"]) == (self._settings.best_by, self._settings.best_mode)
-        return best["score"] if best and comparable else -np.inf
+        return best["score"] if best and best["test"] == self._test else -np.inf
+
+    @property
+    def _test(self) -> str:
+        """Scores can be compared only if this is the same."""
+        keys = {"best_by", "best_mode", "env_config", "sample", "opponent"}
+        return json.dumps(self._settings.model_dump(include=keys), sort_keys=True, default=lambda it: type(it).__name__)
+
+
+def curriculum_note(changing: Iterable[str], settings: EvaluationSettings) -> str | None:
+    """Scores must be comparable, so evaluations stay at one level, which the user should choose."""
+    keys = sorted(set(changing) - settings.env_config.keys())
+    if not keys:
+        return None
+    names = ", ".join(f"env_config.{key}" for key in keys)
+    return f"{names} changes in training, but is evaluated at its first value. Set evaluation.env_config.{keys[0]}."
 
 
 def _scores(played: list[Episode], lineups: list[Lineup], policies: list[str]) -> dict[str, Any]:

@@ -134,6 +134,8 @@ class Caller:
             got = f"of shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else f"as a {type(tensor).__name__}"
             wanted = " or ".join(str(list(shape)) for shape in shapes)
             raise SettingError(self._key, f"gives {what} {got} for {TRIAL_ROWS} rows, but must give a tensor {wanted}.")
+        if tensor.dtype != torch.float32:
+            raise SettingError(self._key, f"gives {what} as {tensor.dtype}, but it must be torch.float32. Convert it.")
 
 
 class UserEncoder(nn.Module):

@@ -104,7 +104,7 @@ class Replay:
         self._owed = 0.0
         self._synced: int | None = None  # the step up to which syncs are done
         self._drawn = np.zeros(0, np.int64)
-        self._counted = 0.0
+        self._counted = self._random_share = 0.0
 
     def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Tree]:
         settings, transitions, self._counted = self._settings, self._transitions, 0.0
@@ -113,6 +113,7 @@ class Replay:
             self._sampler.admit(places)
             if self._actor_priorities:
                 self._rank_by_acted_values(rollout, numbers, live["gamma"])
+        self._random_share = len(range(steps.start, min(steps.stop, settings.learning_starts))) / len(steps)
         earning = steps[max(0, settings.learning_starts - self._filled) :]
         self._filled += len(steps)
         if not earning or not self._has_transitions():
@@ -147,6 +148,7 @@ class Replay:
         return {
             "counted_updates_per_step": self._counted,
             "counted_samples_per_step": self._counted * self._settings.batch_size,
+            "random_start_share": self._random_share,
             "replay_size_max": len(self._transitions.ring),
         }
 
