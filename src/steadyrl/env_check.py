@@ -1,6 +1,7 @@
 """`steadyrl check-env`: plays the env with the untrained policy, replays it in a new one, and writes nothing."""
 
 import os
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -83,11 +84,11 @@ class _Trial(Hook):
         self._plan, self._examiner = plan, Examiner(resolved_config(plan)[0], plan.settings.doctor)
         self._evidence = {name: Evidence(it.observations, it.blueprint.actions) for name, it in run.learners.items()}
         self._samples = {name: probe.made_up_observations(it.blueprint.spaces) for name, it in run.learners.items()}
-        self._seconds = 0.0
+        self._step_seconds: list[float] = []  # of each phase
         self.found: list[Event] = []
 
     def on_phase(self, run: Run, collection: Collection) -> None:
-        self._seconds += collection.seconds["envs"]
+        self._step_seconds.append(collection.seconds["envs"] / len(collection.steps))
         for name, rollout in collection.rollouts.items():
             self._evidence[name].add(rollout)
             self._samples[name] = probe.sample_of(rollout)
@@ -113,19 +114,21 @@ class _Trial(Hook):
         if not run.tally.episodes and not self._plan.stage.max_episode_steps:
             each = run.steps // run.pace.num_envs
             self.tell(replace(endless(each), severity="warning" if each >= _ENDLESS_STEPS else "note"))
-        self.tell(self._speed(run.steps))
+        self.tell(self._speed())
 
     def tell(self, finding: Finding | None, policy: str | None = None) -> None:
         if finding and (told := self._examiner.tell(finding, policy)):
             self.found.append(told)
 
-    def _speed(self, steps: int) -> Finding:
+    def _speed(self) -> Finding:
         pace, cores = self._plan.pace, os.cpu_count() or 1
-        each = self._seconds * max(1, min(self._plan.settings.resources.workers, pace.num_envs)) / steps
+        workers = 1 if self._plan.facts.vector_size else min(self._plan.settings.resources.workers, pace.num_envs)
+        each = statistics.median(self._step_seconds[len(self._step_seconds) // 2 :]) * max(1, workers)
         useful = min(pace.num_envs, pace.collect_steps, int(each * pace.collect_steps / _WORKER_SECONDS))
         problem = f"One process takes {1 / each:,.0f} steps of the env a second."
-        if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._plan.stage.lockstep:
+        if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._plan.facts.vector_size:
             why = f"With {pace.num_envs} envs and {pace.collect_steps:,} steps a phase, workers would gain nothing."
+            why = "A vector env steps in one process." if self._plan.facts.vector_size else why
             return Finding("env_speed", problem, why, severity="note")
         why = f"With {pace.num_envs} envs, {min(useful, cores)} workers are worth using on these {cores} cores"
         why += f", and up to {useful} on more, or if the env mostly waits." if useful > cores else "."

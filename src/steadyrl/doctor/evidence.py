@@ -172,5 +172,5 @@ def _finite(array: np.ndarray) -> np.ndarray:
 def _merge(by_key: dict[str, Any], key: str, where: np.ndarray, seen: dict[str, Any]) -> None:
     """`where` is [component, row]. The first example is kept."""
     before = by_key.get(key, seen | {"components": [], "count": 0})
-    components = sorted({*before["components"], *where.any(1).nonzero()[0].tolist()})
+    components = sorted({*before["components"], *np.flatnonzero(where.any(1)).tolist()})
     by_key[key] = before | {"components": components, "count": before["count"] + int(where.any(0).sum())}

@@ -5,10 +5,11 @@ import shlex
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Event = dict[str, Any]
-SEVERITIES = ("error", "warning", "note")
+Severity = Literal["error", "warning", "note"]
+SEVERITIES = get_args(Severity)
 
 # Faults of the env or the config. Training cannot cause them, so they come first, however late they are seen.
 _CAUSES = (
@@ -50,7 +51,7 @@ class Finding:
     remedy: str = ""
     overrides: Mapping[str, Any] = field(default_factory=dict)
     began: int = 0  # the step
-    severity: Literal["error", "warning", "note"] = "warning"
+    severity: Severity = "warning"
     subject: str = ""  # a code is told once for each policy and subject
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from steadyrl.doctor.chart import Chart, rounded
-from steadyrl.doctor.findings import Finding
+from steadyrl.doctor.findings import Finding, Severity
 
 _LASTING = 4000  # steps
 _OUTPUTS = {"log_std": "the deviation (log_std)", "mean": "the action's mean", "q": "the Q-value", "value": "the value"}
@@ -103,7 +103,7 @@ def action_saturation(chart: Chart) -> Iterator[Finding]:
         "Unless the best action is the bound itself, widen the env's action_space. With actions.scale=log, wide "
         "bounds keep their precision near 0."
     )
-    severity = "warning" if is_harmful else "note"
+    severity: Severity = "warning" if is_harmful else "note"
     yield Finding("action_saturation", problem, remedy, overrides if len(overrides) == 1 else {}, began, severity)
 
 
@@ -112,7 +112,7 @@ def entropy_target(chart: Chart) -> Iterator[Finding]:
     if len(temperatures) < 2 or target is None or chart.last("alpha") is not None:
         return
     size, now = chart.last("health.continuous", 0), temperatures[-1][1]
-    if began := chart.since("entropy", lambda entropy: entropy < target, _LASTING / 2):
+    if began := chart.since("entropy", lambda entropy: entropy < target, _LASTING // 2):
         then = next(value for steps, value in temperatures if steps >= began)
         entropy = [value for steps, value in chart.series("entropy") if steps >= began]
         share = target / (size * _RANDOM_ENTROPY) if size else chart.last("target_entropy_share")
