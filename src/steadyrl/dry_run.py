@@ -26,7 +26,8 @@ def describe(config: Config) -> str:
 
 
 def _with_original(text: str, copy: str, original: str) -> str:
-    return text.replace(*(to_yaml({"k": name}).removeprefix("k: ").rstrip() for name in (copy, original)))
+    old, new = (to_yaml({"k": name}).removeprefix("k: ").rstrip() for name in (copy, original))
+    return text.replace(old, new)
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:

@@ -59,6 +59,8 @@ def validate(cls: type[S], data: Any, at: str = "") -> S:
         raise SettingError(_dotted(at, *path[:depth], cause.key), cause.problem)
     if error["type"] in _UNKNOWN:
         problem = _unknown(str(path[-1]), option_of_kind(annotations[-2], BaseModel), _dotted(at, *path[:-1]))
+    elif error["type"] == "missing" and annotations[-1] is Any:
+        problem = f"is missing. {option_of_kind(annotations[-2], BaseModel).model_fields[path[-1]].description or ''}"
     elif error["type"] == "missing":
         problem = f"is missing. It must be {_describe(annotations[-1])}."
     else:

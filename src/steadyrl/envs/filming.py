@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from steadyrl.core.errors import SettingError
 from steadyrl.envs.source import EnvSource
@@ -33,6 +34,10 @@ class FilmedSource(EnvSource):
             if "render_mode" not in str(error):
                 raise
             env = replace(self.original, config=self.config).make(self.number)
+        if not hasattr(env, "step"):
+            raise SettingError(
+                "evaluation.video", "needs an env in Python, since one in another program sends no frames."
+            )
         fps = (getattr(env, "metadata", None) or {}).get("render_fps") or _DEFAULT_FPS
         writer = VideoWriter(self.path, fps) if self.path else None
 
@@ -61,6 +66,8 @@ def _frame(env: Any) -> np.ndarray:
     frame = None
     with contextlib.suppress(NotImplementedError):
         frame = env.render() if hasattr(env, "render") else None
+    if isinstance(env, VectorEnv) and frame is not None:
+        frame = frame[0]
     shape = np.shape(frame)  # type: ignore[arg-type]
     if len(shape) != 2 and not (len(shape) == 3 and shape[2] in (1, 3, 4)):
         got = f"an array of shape {shape}" if shape else "no picture"

@@ -43,8 +43,9 @@ class _Run:
             {axis: self.columns[it][rows] for axis, it in _AXES.items()} | {"y": values[rows]} if known.any() else None
         )
 
-    def seconds_at(self, steps: int) -> float:
-        return float(np.interp(steps, *(np.append(0, self.columns.get(it, [])) for it in _AXES.values())))
+    def seconds_at(self, steps: list[int]) -> list[float]:
+        reported, seconds = (np.append(0, self.columns.get(key, [])) for key in _AXES.values())
+        return np.interp(steps, reported, seconds).tolist()
 
 
 def describe_runs(paths: Sequence[Path]) -> dict[str, Any]:
@@ -126,7 +127,8 @@ def _section(key: str) -> tuple[str, str] | None:
 
 def _chart(key: str, runs: list[_Run], groups: list[tuple[str, list[int]]], most: int) -> dict[str, Any] | None:
     curves = {index: curve for index, run in enumerate(runs) if (curve := run.curve(key))}
-    lines, bands = [], []
+    lines: list[dict[str, Any]] = []
+    bands = []
     for index, curve in curves.items():
         kept = extremes(curve["y"], most)
         lines.append(
@@ -149,6 +151,7 @@ def _overview(run: _Run) -> dict[str, Any]:
     summary |= {name: run.columns[key][-1] for name, key in latest.items() if key in run.columns}
     events = [event for event in run.folder.events.read() if event["kind"] not in _ROUTINE_EVENTS]
     shown = sorted(events, key=lambda event: event["kind"] not in ("finding", "set"))[:_MOST_EVENTS]
+    shown.sort(key=lambda event: event["steps"])
     return {
         "name": run.name,
         **{key: summary.get(key) for key in ("status", "steps", "seconds", "return_mean", "exact")},
@@ -159,8 +162,8 @@ def _overview(run: _Run) -> dict[str, Any]:
         },
         "events": [
             {key: event.get(key) for key in ("steps", "kind", "code", "severity")}
-            | {"seconds": run.seconds_at(event["steps"]), "message": event.get("message", "")[:_LONGEST_MESSAGE]}
-            for event in sorted(shown, key=lambda event: event["steps"])
+            | {"seconds": seconds, "message": event.get("message", "")[:_LONGEST_MESSAGE]}
+            for event, seconds in zip(shown, run.seconds_at([event["steps"] for event in shown]))
         ],
         "events_left_out": len(events) - len(shown),
     }

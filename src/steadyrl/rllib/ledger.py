@@ -13,8 +13,10 @@ from steadyrl.core.settings import Live, Scheduled, Settings
 from steadyrl.core.validation import validate
 from steadyrl.rllib.account import Entry, Fate, brief
 
-Count, Size = Annotated[int, Field(ge=0)], Annotated[int, Field(ge=1)]
-Positive, Share = Annotated[float, Field(ge=0)], Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=0)]
+Size = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[Scheduled, Live(least=0)]
 Layers = list[Size]
 
@@ -110,7 +112,7 @@ class Ledger:
 
 
 def leaves(section: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in section.items():
         is_section = type(value) is dict and value and name not in _KEPT_WHOLE
         found |= leaves(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": value}

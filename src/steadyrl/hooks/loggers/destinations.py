@@ -129,6 +129,8 @@ class Wandb(Destination):
 
 
 class Mlflow(Destination):
+    _client: Any
+
     def open(self, sent: int, resumed_at: int) -> int:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the hook tries again, and can say so
