@@ -23,8 +23,8 @@ def vector() -> None:
     print(_against(_measure("vector")["rate"], 500_000))
 
 
-def scaling(workers: int = 32) -> None:
-    print(f"\nscaling: PPO, {workers} envs × {TICKS} steps of {STEP_SECONDS * 1000:g} ms, {workers} workers")
+def efficiency(workers: int = 32) -> None:
+    print(f"\nefficiency: PPO, {workers} envs × {TICKS} steps of {STEP_SECONDS * 1000:g} ms, {workers} workers")
     for backend in ("process", "ray"):
         rate = _measure("scaling", backend, workers, STEP_SECONDS, TICKS)["rate"]
         share = rate * STEP_SECONDS / workers
@@ -70,4 +70,4 @@ def _against(rate: float, target: int) -> str:
     return f"{rate:,.0f} steps/s ({'meets' if rate >= target else 'MISSES'} {target:,})"
 
 
-JOBS = {"bridge": bridge, "vector": vector, "scaling": scaling, "ray": ray_cost, "messages": messages}
+JOBS = {"bridge": bridge, "vector": vector, "efficiency": efficiency, "ray": ray_cost, "messages": messages}

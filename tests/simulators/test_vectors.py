@@ -121,3 +121,21 @@ def test_a_vector_that_raises_is_rebuilt(tmp_path):
 def test_what_a_vector_cannot_do_is_refused(tmp_path, setting, told):
     with pytest.raises(InputError, match=told):
         rl.Trainer(small(clocks(AutoresetMode.NEXT_STEP), **setting), out=tmp_path / "run")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_policy_acts_on_the_device_of_the_env(tmp_path):
+    devices = set()
+
+    class Noting(torch.nn.Identity):
+        def forward(self, obs):
+            devices.add(obs.device.type)
+            return obs
+
+    def make():
+        env = Clocks(AutoresetMode.SAME_STEP, in_torch=True)
+        env.kind = lambda values: torch.tensor(values, device="cuda")
+        return env
+
+    rl.Trainer(small(make, model={"encoder": Noting}, numerics={"device": "cpu"}), out=tmp_path).run()
+    assert "cuda" in devices

@@ -74,7 +74,7 @@ class Collector:
 
     def cast(self, roles: Mapping[str, Role]) -> None:
         for name, role in roles.items():
-            for agent, player in role.players(self._spec.num_envs).items():
+            for agent, player in role.players(self._spec.num_envs, self._stage.envs.device).items():
                 self._players[name] = player  # one with weights is the same for all its agents
                 noise = ActionNoise(player.noise, self._spec.seed, agent, self._envs, self._spec.num_envs)
                 self._seats[agent, name] = Seat(player, self._agents[agent], self._envs, noise, keeps_rows=role.learns)

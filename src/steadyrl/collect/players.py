@@ -41,7 +41,7 @@ class Role(Protocol):
     def learns(self) -> bool:
         """Whether its turns are kept as rollouts."""
 
-    def players(self, num_envs: int) -> dict[Agent, Player]:
+    def players(self, num_envs: int, device: str) -> dict[Agent, Player]:
         """For each agent that it may be asked to play. Agents may share a player."""
 
 
@@ -54,22 +54,23 @@ class NetworkRole:
     learns: bool = True
     greedy: bool = False
 
-    def players(self, num_envs: int) -> dict[Agent, Player]:
-        return dict.fromkeys(self.agents, NetworkPlayer(self, num_envs))
+    def players(self, num_envs: int, device: str) -> dict[Agent, Player]:
+        return dict.fromkeys(self.agents, NetworkPlayer(self, num_envs, device))
 
 
 class NetworkPlayer:
-    def __init__(self, role: NetworkRole, num_envs: int) -> None:
-        self._actor = role.blueprint.build()
+    def __init__(self, role: NetworkRole, num_envs: int, device: str) -> None:
+        self._actor = role.blueprint.build().to(device)
         self._weights = Weights(self._actor.algorithm)
         parameters = sum(group.vector.numel() for group in self._weights.groups.values())
-        self.tile = min(num_envs, max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters)))
+        fitting = max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters))
+        self.tile = min(num_envs, fitting) if device == "cpu" else num_envs
         self.noise = {} if role.greedy else self._actor.algorithm.acting_noise
         noise = {name: np.zeros((self.tile, *shape), np.float32) for name, (_, shape) in self.noise.items()}
         inputs = under("obs", role.blueprint.spaces.blank_observations(self.tile))
         inputs |= under("memory", self._actor.blank_memory(self.tile)) | under("noise", noise)
         inputs |= under("live", {name: np.zeros(self.tile, np.float32) for name in role.live_names})
-        self._program = Program(self._decide, inputs, compiled=role.compiled)
+        self._program = Program(self._decide, inputs, compiled=role.compiled, device=device)
         self.inputs, self.outputs = self._program.inputs, self._program.outputs
 
     @property

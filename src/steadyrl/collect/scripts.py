@@ -21,7 +21,7 @@ class ScriptRole:
     script: Reference | None  # None acts at random
     learns: bool = False
 
-    def players(self, num_envs: int) -> dict[Agent, Player]:
+    def players(self, num_envs: int, device: str) -> dict[Agent, Player]:
         return {
             agent: ScriptedPlayer(spaces, self.script, agent) if self.script else RandomPlayer(spaces, num_envs)
             for agent, spaces in self.spaces.items()

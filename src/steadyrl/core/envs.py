@@ -46,6 +46,7 @@ class Envs(Protocol):
     settable: list[str] | None  # the settings that it takes; None if they are not known
     wrappers: tuple[str, ...]  # the names of their classes
     count: int
+    device: str  # where the observations are made, and so where the policy acts
     rebuildable: bool  # envs are called in order, a failure leaves the others whole, and `rebuild` loses nothing
     lockstep: bool  # every step is one of all the envs. One that is not due after a reset sits the next step out
     resets_singly: bool  # an episode can be cut short in one env alone

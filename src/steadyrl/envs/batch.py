@@ -17,7 +17,7 @@ class BatchEnvs:
     configurable = rebuildable = lockstep = False
     settable: list[str] | None = None
     wrappers: tuple[str, ...] = ()
-    resets_singly = True
+    resets_singly, device = True, "cpu"
 
     def __init__(self, count: int) -> None:
         self.count = count

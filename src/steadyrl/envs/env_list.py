@@ -16,7 +16,7 @@ from steadyrl.envs.randomness import GlobalGenerators
 
 
 class EnvList:
-    lockstep, resets_singly = False, True
+    lockstep, resets_singly, device = False, True, "cpu"
 
     def __init__(
         self,

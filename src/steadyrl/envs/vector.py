@@ -66,7 +66,7 @@ class VectorEnvs(BatchEnvs):
             if not self.turns:
                 spaces = self._env.single_observation_space, self._env.single_action_space
                 self._add_agent(Spaces.of(*spaces, mask_in_info=MASK in info))
-                self._to_theirs = _converter(observations, self.turns[AGENT].spaces)
+                self._follow(next(iter(self.turns[AGENT].spaces.observation.parts.values())).pick(observations))
             self._latest = _to_numpy(observations), _to_numpy(info.get(MASK))
         elif self.resets_singly:
             self._reset_some(rows, dict(zip(rows.tolist(), seeds)))
@@ -74,6 +74,12 @@ class VectorEnvs(BatchEnvs):
         self._show(rows, *_select(self._latest, rows))
         if self._mode is AutoresetMode.NEXT_STEP:
             self.turns[AGENT].due[rows] = ~self._ended[rows]
+
+    def _follow(self, shown: Any) -> None:
+        """An env that shows torch tensors is given them, on the same device."""
+        if hasattr(shown, "new_zeros"):
+            self._to_theirs = lambda array: sys.modules["torch"].tensor(array, device=shown.device)
+            self.device = str(shown.device) if shown.is_cuda else "cpu"
 
     def _reset_some(self, rows: np.ndarray, seeds: Mapping[int, int]) -> None:
         mask = np.zeros(self.count, bool)
@@ -111,14 +117,6 @@ class VectorEnvs(BatchEnvs):
         except Exception as error:
             raise EnvError(self._first, doing, user_traceback(error)) from None
         self._generators.leave(0)
-
-
-def _converter(observations: Any, spaces: Spaces) -> Callable[[np.ndarray], Any]:
-    """An env that shows torch tensors is given them, on the same device."""
-    shown = next(iter(spaces.observation.parts.values())).pick(observations)
-    if not hasattr(shown, "new_zeros"):
-        return np.copy
-    return lambda array: sys.modules["torch"].tensor(array, device=shown.device)
 
 
 def _to_numpy(value: Any) -> Any:

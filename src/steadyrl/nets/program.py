@@ -23,7 +23,7 @@ class Numerics(Settings):
     compile: Literal["auto"] | bool = Field("auto", description="Compile the update and the actor, or run eagerly.")
     precision: Literal["fp32", "bf16"] = Field("fp32", description="Of the hidden layers while learning.")
     threads: Literal["auto"] | int = Field("auto", description="The learner's threads. Acting always uses one.")
-    device: str = Field("auto", description="The learner's device: cpu, cuda or cuda:N. Acting is on the CPU.")
+    device: str = Field("auto", description="The learner's device: cpu, cuda or cuda:N. Actors follow the env.")
 
 
 class Program:
