@@ -31,7 +31,7 @@ def set_settings(
         raise InputError(f"{run} is not training. Go on with it under the new settings: {remedy}")
     answer = ask(folder, {"set": changes, "policy": policy})
     if "error" in answer:
-        raise InputError(f"{answer['error'].replace(' RUN ', f' {shlex.quote(str(run))} ')} Nothing was changed.")
+        raise InputError(f"Nothing was changed: {answer['error'].replace(' RUN ', f' {shlex.quote(str(run))} ')}")
     for change in answer["changes"]:
         whose = f" for {change['policy']}" if change["policy"] else ""
         for path, value in change["set"].items():
