@@ -142,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=jobs)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="of dead and fleet")
-    parser.add_argument("--draws", type=int, default=30, help="of the grid, for each model")
+    parser.add_argument("--draws", type=int, default=60, help="of the grid, for each model")
     parser.add_argument("--steps", type=int, default=20_480, help="of each run in the grid")
     parser.add_argument("--guards", nargs="+", choices=["on", "off"], default=["on", "off"])
     parser.add_argument("--out", type=Path, help="keep the runs here; those already there are not repeated")

@@ -140,5 +140,5 @@ HEALTHY = {
     | _healthy([("BangBang", "ppo"), ("BangBang", "sac")], range(1)),
     "held-out": _healthy([("LaneChange", name) for name in ("ppo", "dqn", "sac", "rainbow", "apex")], range(2))
     | _healthy([("Spacecraft", "ppo"), ("Spacecraft", "sac")], range(3))
-    | _healthy([("LunarLander-v3", "ppo"), ("Hopper-v5", "ppo")], range(2)),
+    | _healthy([("Acrobot-v1", "ppo"), ("Hopper-v5", "ppo")], range(2)),
 }
