@@ -65,7 +65,7 @@ def test_terminations_can_bootstrap_too(learn):
 
 
 def test_clipped_rewards_are_learned_and_whole_ones_reported(learn, tmp_path):
-    policy = learn(Chain, 4096, env_config={"rewards": [7]}, algorithm={"reward_clip": 1})
+    policy = learn(Chain, env_config={"rewards": [7]}, algorithm={"reward_clip": 1})
     assert (values(policy, 1), rows(tmp_path)[-1]["return_mean"]) == (pytest.approx([1], abs=0.03), 7)
 
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from steadyrl.core.envs import Agent
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree, under
 from steadyrl.nets.actor import Blueprint
-from steadyrl.nets.program import Program, Tensors
+from steadyrl.nets.program import Program, Tensors, without_gradients
 from steadyrl.nets.weights import Weights
 
 _TILE_WORK = 2_000_000  # rows × parameters. A costly model gets small tiles, so that workers repeat little padding
@@ -84,5 +83,5 @@ class NetworkPlayer:
         self._program.run()
 
     def _decide(self, inputs: dict[str, Any]) -> Tensors:
-        with torch.no_grad():
+        with without_gradients():
             return self._actor.forward(inputs)

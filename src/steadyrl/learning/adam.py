@@ -22,21 +22,20 @@ class Adam:
         self._negligible = group.vector.new_tensor(_NEGLIGIBLE)
 
     def step(self, gradient: Tensor, rate: Tensor, decay: Tensor, allowed: Tensor) -> None:
-        """Changes nothing unless `allowed`. `gradient` must then be finite; if not allowed, it must be zero."""
+        """Changes nothing unless `allowed`. `gradient` must be finite either way."""
         first, second = self._settings.adam_betas
         vector, share = self._vector, allowed.float()
+        rate = rate * share
         if self._settings.optimizer == "adam":
-            gradient, start = torch.addcmul(gradient, vector, decay), vector
+            gradient = torch.addcmul(gradient, vector, decay)
         else:
-            start = vector * (1 - rate * decay)
+            vector *= 1 - rate * decay
         self._count += allowed
-        # 1 - β^t for both averages. While the count is 0 these are 0, but then nothing is allowed either.
-        corrections = (1 - (self._count * self._log_betas).exp()).float()
+        corrections = (1 - (self._count.clamp(min=1) * self._log_betas).exp()).float()  # 1 - β^t, for both averages
         self._mean.lerp_(gradient + _NEGLIGIBLE, share * (1 - first))
         self._square.lerp_(torch.addcmul(self._negligible, gradient, gradient), share * (1 - second))
         denominator = (self._square / corrections[1]).sqrt_().add_(self._settings.adam_epsilon)
-        moved = torch.addcmul(start, self._mean / denominator, rate / corrections[0], value=-1)
-        vector.copy_(torch.where(allowed & (rate > 0), moved, vector))
+        vector.addcmul_(self._mean / denominator, rate / corrections[0], value=-1)
 
     def state(self) -> State:
         return dict(to_arrays(self._tensors()))

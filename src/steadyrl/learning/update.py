@@ -10,7 +10,7 @@ from steadyrl.learning.adam import Adam
 from steadyrl.learning.extra_loss import ExtraLoss
 from steadyrl.learning.torch_optimizer import TorchOptimizer
 from steadyrl.nets.algorithm import Algorithm, Loss
-from steadyrl.nets.program import Tensors
+from steadyrl.nets.program import Tensors, without_gradients
 from steadyrl.nets.weights import NOT_NETWORKS, Weights
 
 _CLIP_FLOOR = 1e-6
@@ -40,8 +40,9 @@ class Update:
     def __call__(self, batch: dict[str, Any]) -> Tensors:
         buffers_before = [buffer.clone() for buffer in self._buffers]
         loss = self._loss(batch)
-        gradients = self._gradients(loss.total)
-        with torch.no_grad():
+        each = iter(torch.autograd.grad(loss.total, self._parameters, materialize_grads=True))
+        with without_gradients() if self.compiles else torch.no_grad():  # torch's optimisers keep what they make
+            gradients = {rate: it.flatten([next(each) for _ in it.parameters]) for rate, it in self._groups.items()}
             norms = {rate: torch.linalg.vector_norm(gradient) for rate, gradient in gradients.items()}
             norm = _joined(list(norms.values()))
             finite = (norm + loss.total).abs() < torch.inf
@@ -51,7 +52,7 @@ class Update:
             allowed = finite & ~halted
             for rate, optimizer in self._optimizers.items():
                 shrink = (self._live["grad_clip"] / (norms[rate] + _CLIP_FLOOR)).clamp(max=1)
-                gradient = torch.where(allowed, gradients[rate] * shrink, 0.0) if guarded else gradients[rate]
+                gradient = (gradients[rate] * shrink).nan_to_num(0, 0, 0) if guarded else gradients[rate]
                 decay = self._no_decay if rate in self._algorithm.undecayed else self._live["weight_decay"]
                 optimizer.step(gradient, self._live[rate], decay, allowed)
             for buffer, before in zip(self._buffers, buffers_before):
@@ -81,11 +82,6 @@ class Update:
         with torch.enable_grad(), self._autocast():
             loss = self._algorithm.loss(batch, batch.get("noise", {}), self._live)
             return self._extra.added_to(loss, batch, self._live["extra_loss_coef"]) if self._extra else loss
-
-    def _gradients(self, total: Tensor) -> Tensors:
-        each = iter(torch.autograd.grad(total, self._parameters, materialize_grads=True))
-        with torch.no_grad():
-            return {rate: group.flatten([next(each) for _ in group.parameters]) for rate, group in self._groups.items()}
 
     def _move_targets(self, mix: Tensor) -> None:
         for target, online in self._target_parameters:

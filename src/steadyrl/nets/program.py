@@ -1,13 +1,14 @@
 """A torch function over arrays of fixed shapes, run compiled where it can be and eagerly where not."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from steadyrl.compiler import NotCompilable, compile_step
 from steadyrl.core.settings import Settings
@@ -99,6 +100,11 @@ def in_chunks(program: Program, inputs: Tree) -> Tree:
         for path, array in outputs.items():
             array[start : start + used] = program.outputs[path][:used]
     return outputs
+
+
+def without_gradients() -> AbstractContextManager[None]:
+    """Inference mode makes each small operation cheaper, but it would hide from a recording what some consist of."""
+    return torch.no_grad() if is_in_torch_dispatch_mode() else torch.inference_mode()
 
 
 @contextmanager
