@@ -25,6 +25,7 @@ from steadyrl.runs.state import load_state
 
 FORMAT_VERSION = 1
 _SOURCE = "source files"
+_CODE_FOR_LEARNING = ("optimizer", "optimizer_config", "extra_loss", "extra_loss_coef")
 
 Checkpoint = str | int  # "last", "best" or a step
 
@@ -46,9 +47,11 @@ def policies_state(run: Run) -> State:
     policies = {}
     for name, learner in run.learners.items():
         live = learner.algorithm.acting_settings(run.timeline.at(name, run.steps), run.steps, run.pace.num_envs)
+        config = policy_sections(learner.blueprint, _with_source)
+        config["algorithm"] = {key: it for key, it in config["algorithm"].items() if key not in _CODE_FOR_LEARNING}
         policies[name] = {
             "spaces": learner.blueprint.spaces.state(),
-            "config": policy_sections(learner.blueprint, _with_source),
+            "config": config,
             "tensors": learner.policy_arrays(),
             "live": {key: float(by_env[-1]) for key, by_env in live.items()},
         }

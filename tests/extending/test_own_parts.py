@@ -91,6 +91,11 @@ def test_an_extra_loss_acts_on_the_weights_and_is_logged(tmp_path):
     assert sizes[1] < 0.6 * sizes[0]
 
 
+def test_a_policy_loads_without_the_code_that_only_trained_it(tmp_path):
+    train(small(Walk, algorithm={"extra_loss": lambda model: parts.shrink(model)}), tmp_path)
+    assert rl.load_policy(tmp_path).act([0, 0]) in (0, 1)
+
+
 def test_the_critic_may_see_what_the_saved_policy_does_not_need(tmp_path):
     class Secret(gym.Env):
         observation_space = gym.spaces.Dict(shown=gym.spaces.Box(-1, 1, (1,)), secret=gym.spaces.Box(-1, 1, (1,)))

@@ -69,5 +69,5 @@ class Treat(nn.Module):
             largest = torch.where(self.chosen, flat.abs(), 0.0).amax(-1, keepdim=True)
             treated = flat / (largest / limit).clamp(min=1)
         else:
-            treated = flat.sign() * (flat.abs() / treatment.log).log1p()
+            treated = flat.sign() * (flat.abs() / (treatment.log or 1.0)).log1p()
         return torch.where(self.chosen, treated, flat).reshape(values.shape)

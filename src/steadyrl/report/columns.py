@@ -15,6 +15,7 @@ from steadyrl.workers import open_pool, usable_cpus
 
 _BYTES_AT_ONCE = 1 << 16  # so that a block's objects stay in the processor's cache
 _BYTES_WORTH_A_PROCESS = 50_000_000
+_ABSENT = np.full(1, np.nan)
 _NUMBERS = {int, float, bool}
 
 Columns = dict[str, np.ndarray]
@@ -37,10 +38,14 @@ def read_columns(path: Path) -> Columns:
                 line = 1 + file.read(damaged_at).count(b"\n")
             raise Damaged(f"{path}:{line} is damaged: it is not a row of JSON. Delete that line.")
     keys = dict.fromkeys(key for _, _, own in parts for key in own)
-    return {
-        key: np.concatenate([own.pop(key) if key in own else np.full(rows, np.nan) for _, rows, own in parts])
-        for key in keys
-    }
+    return {key: _joined([(own.pop(key, _ABSENT), rows) for _, rows, own in parts]) for key in keys}
+
+
+def _joined(pieces: list[tuple[np.ndarray, int]]) -> np.ndarray:
+    """A piece of one value stands for all its rows. Half the columns are settings, which then take no memory."""
+    if all(len(values) == 1 and values[0] == pieces[0][0][0] for values, _ in pieces):
+        return np.broadcast_to(pieces[0][0], sum(rows for _, rows in pieces))
+    return np.concatenate([np.broadcast_to(values, rows) for values, rows in pieces])
 
 
 class _Stretch:
@@ -69,6 +74,9 @@ class _Stretch:
         for keys in list(tables):
             numbers, table = (np.concatenate(pieces, -1) for pieces in zip(*tables.pop(keys)))
             for key, values in zip(keys, table):
+                if len(numbers) == count:  # the usual case, which needs no copy
+                    columns[key] = values[:1] if values.min() == values.max() else values
+                    continue
                 if key not in columns:
                     columns[key] = np.full(count, np.nan)
                 columns[key][numbers] = values

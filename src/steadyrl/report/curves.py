@@ -12,10 +12,10 @@ def extremes(values: np.ndarray, most: int) -> np.ndarray:
     if len(values) <= most:
         return np.arange(len(values))
     width = -(-len(values) // ((most - 2) // 2))
-    stretches = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
-    starts = np.arange(len(stretches)) * width
-    found = [[0, len(values) - 1], starts + stretches.argmin(1), starts + stretches.argmax(1)]
-    return np.unique(np.concatenate(found))
+    whole = (len(values) - 1) // width * width
+    stretches, starts, rest = values[:whole].reshape(-1, width), np.arange(0, whole, width), values[whole:]
+    ends = np.array([0, len(values) - 1, whole + rest.argmin(), whole + rest.argmax()])
+    return np.unique(np.concatenate([ends, starts + stretches.argmin(1), starts + stretches.argmax(1)]))
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
