@@ -189,7 +189,7 @@ def _for_each_policy(stored: Document, overrides: Mapping[str, Any]) -> dict[str
 def from_working_directory(value: Any) -> Any:
     """A file named on the command line lies in the working directory, not in the run."""
     names_a_file = isinstance(value, str) and (value.rpartition(":")[0].endswith(".py") or value.endswith(".jl"))
-    return str(Document.of({}).folder / value) if names_a_file else value
+    return str(Path.cwd() / value) if names_a_file else value
 
 
 def _holds_objects(value: Any) -> bool:

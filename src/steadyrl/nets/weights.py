@@ -66,7 +66,7 @@ def acting_tensors(algorithm: Algorithm, *, keep_vars: bool = False) -> dict[str
 
 def network_tensors(algorithm: Algorithm) -> dict[str, Tensor]:
     """Without targets or normalisers. A model that is all the user's own has the names that they gave it."""
-    tensors = {name: t for name, t in acting_tensors(algorithm).items() if not name.startswith("normalizers.")}
+    tensors = {name: t for name, t in algorithm.state_dict().items() if not name.startswith(NOT_NETWORKS)}
     for path, module in algorithm.named_modules():
         if is_users(module) and all(name.startswith(f"{path}.") for name in tensors):
             return {name.removeprefix(f"{path}."): tensor for name, tensor in tensors.items()}
