@@ -7,9 +7,10 @@ from math import inf, nan
 import pytest
 import torch
 import torch.nn.functional as F
+from compiler.test_convolutions import SHAPES, with_gradients
 from compiler.twins import assert_matches_eager, compiled_results, same_bits
 
-from steadyrl.compiler import compile_step, toolchain
+from steadyrl.compiler import compile_step, products, toolchain
 from steadyrl.compiler.decompose import DECOMPOSITIONS
 from steadyrl.compiler.lower import LOWERINGS
 from steadyrl.compiler.record import Recording, record
@@ -156,7 +157,7 @@ def test_the_cases_above_use_every_table_entry(monkeypatch):
         return dispatch(self, func, *rest)
 
     monkeypatch.setattr(Recording, "__torch_dispatch__", watch)
-    for function in (pointwise(torch.float32), gradients(), reductions(0), indexing()):
+    for function in (pointwise(torch.float32), gradients(), reductions(0), indexing(), with_gradients(SHAPES[:1])):
         record(function)
     assert {*LOWERINGS, *DECOMPOSITIONS} - seen == set()
 
@@ -176,9 +177,10 @@ def matrices(dtype, count):
     return [(scrambled(rng, (m, k), dtype), scrambled(rng, (k, n), dtype)) for m, n, k in shapes]
 
 
-@pytest.mark.parametrize(("dtype", "count", "rtol"), [(torch.float32, 300, 0), (torch.bfloat16, 40, 2**-8)])
-def test_matrix_products_are_right_for_any_shape_and_strides(dtype, count, rtol):
-    pairs = matrices(dtype, count)
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "bfloat16 in pairs"])
+def test_matrix_products_are_right_for_any_shape_and_strides(kind, monkeypatch):
+    monkeypatch.setattr(products, "has_bfloat16_dot", lambda: kind.endswith("pairs"))
+    pairs, rtol = (matrices(torch.float32, 300), 0) if kind == "float32" else (matrices(torch.bfloat16, 40), 2**-8)
     results = compiled_results(lambda: {n: a @ b for n, (a, b) in enumerate(pairs)}, native=True)
     for n, (a, b) in enumerate(pairs):
         torch.testing.assert_close(results[n].double(), a.double() @ b.double(), rtol=rtol, atol=2e-4)
@@ -191,6 +193,7 @@ def test_narrower_vectors_are_right_too(without, monkeypatch):
         pytest.skip("needs an x86 compiler")
     pairs = matrices(torch.float32, 40) + matrices(torch.bfloat16, 4)
     assert_matches_eager(lambda: {n: (a @ b / 9).tanh() for n, (a, b) in enumerate(pairs)}, rtol=0.02, atol=1e-4)
+    assert_matches_eager(with_gradients(SHAPES[3:4]))
 
 
 def test_a_product_has_the_same_bits_in_any_layout():

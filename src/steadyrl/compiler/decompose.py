@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steadyrl.compiler.decompose_convolutions import convolution, convolution_backward
+
 
 def widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
@@ -144,6 +146,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "logsumexp": logsumexp,
     "native_layer_norm": layer_norm,
     "native_layer_norm_backward": layer_norm_backward,
+    "convolution": convolution,
+    "convolution_backward": convolution_backward,
     "dot": lambda out, x, y: out.copy_((widen(x) * y).sum()),
     **{name: partial(loss, getattr(torch.ops.aten, name)) for name in ("mse_loss", "huber_loss", "smooth_l1_loss")},
 }

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from steadyrl.compiler.graph import Loop, Reduction, View
+from steadyrl.compiler.graph import LANES, Loop, Reduction, View
 from steadyrl.compiler.pointwise import C_TYPES, cast
-from steadyrl.compiler.schedule import LANES
 
 SHARED_FROM = 32_768  # Fewer elements than this are not worth waking a thread for.
 

@@ -1,11 +1,13 @@
 """What a step is made of: memory, views of it, and the kinds of work that read and write them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import torch
+
+LANES = 16  # Floats in the widest vector.
 
 
 class NotCompilable(Exception):
@@ -34,6 +36,17 @@ class View(NamedTuple):
     def scratch(shape: Sequence[int], dtype: torch.dtype) -> "View":
         strides = tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return View(Buffer(prod(shape) * dtype.itemsize), 0, tuple(shape), strides, dtype)
+
+    def scratch_like(self, dtype: torch.dtype) -> "View":
+        """Of the same shape, with its dimensions in the same order in memory."""
+        order = self.in_memory_order(range(len(self.shape)))
+        return View.scratch(self.pick(order).shape, dtype).pick([order.index(dim) for dim in range(len(order))])
+
+    def in_memory_order(self, dims: Iterable[int]) -> list[int]:
+        return sorted(dims, key=lambda dim: -(self.strides[dim] or inf) if self.shape[dim] > 1 else -inf)
+
+    def is_dense(self) -> bool:
+        return all(n == 1 or step == prod(self.shape[d + 1 :]) for d, (n, step) in enumerate(zip(*self[2:4])))
 
     def pick(self, dims: Sequence[int]) -> "View":
         """Only these dimensions, in this order."""
@@ -104,6 +117,10 @@ class Statement(Native):
     expression: str
 
 
+def assign(out: View, expression: str, *reads: View) -> Statement:
+    return Statement(out, tuple(view.broadcast(out.shape) for view in reads), expression)
+
+
 @dataclass
 class Reduction(Native):
     """Folds the one read along the dimensions in which `out`, broadcast to its shape, has a stride of 0."""
@@ -114,6 +131,13 @@ class Reduction(Native):
 
 class Product(Native):
     """out[batch, m, n] = reads[0][batch, m, k] @ reads[1][batch, k, n], of float32, or of bfloat16 pairs as int32."""
+
+
+class Convolution(Native):
+    """A `Product` whose rows and depth have three dimensions each, so that reads[0] can be the patches of images.
+
+    out[*rows, n] = reads[0][*rows, *taps] @ reads[1][*taps, n]. `out` and reads[1] are dense, and n is whole vectors.
+    """
 
 
 @dataclass

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from steadyrl.compiler.build import has_bfloat16_dot
-from steadyrl.compiler.graph import Call, Native, Product, Reduction, Statement, View
+from steadyrl.compiler.graph import Call, Native, Reduction, Statement, View, assign
 from steadyrl.compiler.pointwise import ANY_TYPE, C_TYPES, FLOAT_ONLY, PREDICATES, cast, literal
+from steadyrl.compiler.products import convolution, product
 
 Arguments = dict[str, Any]
 Lowered = Sequence[Native] | None
@@ -35,10 +35,6 @@ def lower_call(call: Call) -> Lowered:
     result = View.scratch(out.shape, out.dtype)  # Or an input would be overwritten before it is read.
     nodes = LOWERINGS[name](result, call.arguments)
     return nodes and [*nodes, assign(out, "{0}", result)]
-
-
-def assign(out: View, expression: str, *reads: View) -> Statement:
-    return Statement(out, tuple(view.broadcast(out.shape) for view in reads), expression)
 
 
 def pointwise(name: str, out: View, arguments: Arguments) -> Lowered:
@@ -146,50 +142,6 @@ def scatter(add: bool, out: View, arguments: Arguments) -> Lowered:
     return [assign(out, "{0}", arguments["self"]), step, Statement(table, reads, value)]
 
 
-def product(left: str, right: str, out: View, arguments: Arguments) -> Lowered:
-    if out.dtype not in (torch.float32, torch.bfloat16) or arguments.get("beta", 1) != 1:
-        return None
-    a, b = (
-        view if len(view.shape) == 3 else view.broadcast((1, *view.shape))
-        for view in (arguments[left], arguments[right])
-    )
-    nodes: list[Native] = []
-    if a.dtype == torch.bfloat16:
-        convert = as_pairs if has_bfloat16_dot() and a.shape[2] % 2 == 0 else as_floats
-        a, b = convert(a, 2, nodes), convert(b, 1, nodes)
-    shape = (*a.shape[:2], b.shape[2])
-    if left == "self" and out.dtype == torch.float32:
-        return [*nodes, Product(out.broadcast(shape), (a, b))]
-    # The bias and the rounding are a statement, which costs nothing once it is fused with the activation.
-    sums = View.scratch(out.shape, torch.float32)
-    nodes.append(Product(sums.broadcast(shape), (a, b)))
-    if left == "self":
-        return [*nodes, assign(out, "{0}", sums)]
-    return [*nodes, assign(out, f"(float){literal(arguments['alpha'])} * {{0}} + {{1}}", sums, arguments["self"])]
-
-
-def scratch_like(matrices: View, dtype: torch.dtype) -> View:
-    order = (0, 1, 2) if matrices.strides[2] == 1 else (0, 2, 1)
-    return View.scratch(matrices.pick(order).shape, dtype).pick(order)
-
-
-def as_floats(matrices: View, _dim: int, nodes: list[Native]) -> View:
-    nodes.append(assign(scratch_like(matrices, torch.float32), "{0}", matrices))
-    return nodes[-1].out
-
-
-def as_pairs(matrices: View, dim: int, nodes: list[Native]) -> View:
-    """Each two neighbours along `dim` as one 32-bit word, which is what the CPU's bfloat16 dot product takes."""
-    shape = tuple(size // 2 if d == dim else size for d, size in enumerate(matrices.shape))
-    strides = tuple(stride * 2 if d == dim else stride for d, stride in enumerate(matrices.strides))
-    if matrices.strides[dim] == 1 and all(n % 2 == 0 for n in (matrices.offset, *strides)):
-        return View(matrices.buffer, matrices.offset // 2, shape, tuple(n // 2 for n in strides), torch.int32)
-    even = matrices._replace(shape=shape, strides=strides)
-    odd = even._replace(offset=even.offset + matrices.strides[dim])
-    nodes.append(assign(scratch_like(even, torch.int32), "pair({0}, {1})", even, odd))
-    return nodes[-1].out
-
-
 LOWERINGS: dict[str, Callable[[View, Arguments], Lowered]] = {
     **{name: partial(pointwise, name) for name in PREDICATES | ANY_TYPE | FLOAT_ONLY},
     "sum": partial(reduction, "SUM", 0),
@@ -207,4 +159,5 @@ LOWERINGS: dict[str, Callable[[View, Arguments], Lowered]] = {
     "bmm": partial(product, "self", "mat2"),
     "addmm": partial(product, "mat1", "mat2"),
     "baddbmm": partial(product, "batch1", "batch2"),
+    "convolution": convolution,
 }

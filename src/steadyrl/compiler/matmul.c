@@ -1,34 +1,15 @@
 /* C = A B, for any strides. Each element is one chain of multiply-adds in the order of k, so its bits do not depend on
-   the tiling, the orientation, the threads or the other rows. With PAIRS, each word of A and B is two bfloat16. */
-typedef long long i64;
+   the tiling, the orientation, the threads or the other rows. */
 
-#if defined __AVX512F__
-#define LANES 16
+#if LANES == 16
 #define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
                n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
-#elif defined __AVX__
-#define LANES 8
+#elif LANES == 8
 #define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
 #else
-#define LANES 4
 #define ZIP(n) n, n + 4, n + 1, n + 5
 #endif
 
-/* A tile of C, TALL rows by WIDE vectors, stays in registers, and a panel of B, DEEP rows by WIDE vectors, in L1. */
-#if defined __AVX512F__ || defined __aarch64__
-#define WIDE 4
-#else
-#define WIDE 2
-#endif
-enum { TALL = 6, DEEP = 128, PANEL = WIDE * LANES };
-
-#define INLINE static inline __attribute__((always_inline))
-#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
-#define LEAST(a, b) ((a) < (b) ? (a) : (b))
-#define AT(pointer) (*(vector *)(pointer))
-
-typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int words __attribute__((vector_size(4 * LANES)));
 typedef struct { float *data; i64 batch, row, column; } Matrix;
 typedef struct { Matrix a, b, c; i64 batches, m, n, k, threads; } Product;
 
@@ -37,15 +18,6 @@ typedef struct { Matrix a, b, c; i64 batches, m, n, k, threads; } Product;
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
 #endif
-
-INLINE vector multiply_add(vector sum, const float *a, vector b) {
-#if PAIRS
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"((words){0} + *(const int *)a), "v"(b));
-    return sum;
-#else
-    return sum + *a * b;
-#endif
-}
 
 INLINE void tile(int rows, int vectors, Matrix a, Matrix b, Matrix c, i64 depth, int resume) {
     vector sums[TALL][WIDE];
@@ -148,7 +120,7 @@ static void multiply_share(Product p, i64 share, i64 shares) {
         multiply(from(p.a, i, 0), from(p.b, 0, j), from(p.c, i, j), by_rows ? count : p.m, by_rows ? p.n : count, p.k);
 }
 
-int matmul(const Product *given) {
+int run(const Product *given) {
     Product p = *given;
     if (cost(transposed(p.a), transposed(p.c), p.n, p.m, p.k) < cost(p.b, p.c, p.m, p.n, p.k))
         p = (Product){transposed(p.b), transposed(p.a), transposed(p.c), p.batches, p.n, p.m, p.k, p.threads};

@@ -7,17 +7,20 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from itertools import groupby
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
 from steadyrl.compiler.build import build
 from steadyrl.compiler.emit import emit_loop, emit_reduction
-from steadyrl.compiler.graph import Buffer, Call, Loop, Node, Product, Reduction, View
+from steadyrl.compiler.graph import Buffer, Call, Convolution, Loop, Native, Node, Product, Reduction, View
 from steadyrl.compiler.record import tensors_in
 
 ALIGNMENT = 64
 PARTS = 2  # The kernels are split into this many libraries, to be compiled side by side.
+SOURCES: dict[type, str] = {Product: "matmul.c", Convolution: "convolve.c"}
 
 
 class Memory:
@@ -41,6 +44,7 @@ class Memory:
         size = max((place + buffer.nbytes for buffer, place in self.places.items()), default=0)
         self.arena = torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()  # PyTorch aligns it to 64.
         self.buffers = list(last_use)  # Keeps the outside tensors' memory alive.
+        self._tables: list[np.ndarray] = []
 
     def locate(self, view: View) -> tuple[torch.UntypedStorage, int]:
         if view.buffer.storage is not None:
@@ -50,6 +54,11 @@ class Memory:
     def address(self, view: View) -> int:
         storage, offset = self.locate(view)
         return storage.data_ptr() + offset * view.dtype.itemsize
+
+    def offsets(self, view: View) -> int:
+        """The address of a new table of where each of the view's elements lies."""
+        self._tables.append(np.array(view.strides, np.int64) @ np.indices(view.shape).reshape(len(view.shape), -1))
+        return self._tables[-1].ctypes.data
 
     def tensors(self, value: Any) -> Any:
         if isinstance(value, View):
@@ -76,14 +85,22 @@ def link(nodes: list[Node], threads: int) -> Program:
         if isinstance(node, Loop | Reduction)
     }
     bodies = list(dict.fromkeys(body for body, _ in kernels.values()))
-    dtypes = list(dict.fromkeys(node.reads[0].dtype for node in nodes if isinstance(node, Product)))
-    replay, functions = load_functions(bodies, dtypes, threads)
+    products = list(dict.fromkeys(source_of(node) for node in nodes if isinstance(node, Product | Convolution)))
+    replay, functions = load_functions(bodies, products, threads)
 
     def launch(node: Node) -> list[int]:
         if isinstance(node, Product):
             a, b = node.reads
             operands = [word for view in (a, b, node.out) for word in (memory.address(view), *view.strides)]
-            function, words = functions[a.dtype], [*operands, *node.out.shape, a.shape[2], threads]
+            function, words = functions[source_of(node)], [*operands, *node.out.shape, a.shape[2], threads]
+        elif isinstance(node, Convolution):
+            a, b = node.reads
+            operands = [memory.address(view) for view in (a, b, node.out)]
+            operands += [memory.offsets(a.pick(dims)) for dims in (range(3), range(3, 6))]
+            function, words = (
+                functions[source_of(node)],
+                [*operands, prod(a.shape[:3]), b.shape[3], prod(b.shape[:3]), threads],
+            )
         else:
             body, views = kernels[id(node)]
             function, words = functions[body], [memory.address(view) for view in views]
@@ -99,18 +116,28 @@ def link(nodes: list[Node], threads: int) -> Program:
     return Program(segments, memory)
 
 
-def load_functions(bodies: list[str], dtypes: list[torch.dtype], threads: int) -> tuple[Any, dict[Any, int]]:
-    """kernel.h's `replay`, and the address of each kernel by its body and of each matrix product by its dtype."""
-    header, matmul = (files(__package__).joinpath(name).read_text("utf-8") for name in ("kernel.h", "matmul.c"))
+def source_of(node: Native) -> tuple[str, bool]:
+    """The file that has a product's code, and whether it multiplies pairs of bfloat16."""
+    return SOURCES[type(node)], node.reads[0].dtype == torch.int32
+
+
+def read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
+
+
+def load_functions(bodies: list[str], products: list[tuple[str, bool]], threads: int) -> tuple[Any, dict[Any, int]]:
+    """kernel.h's `replay`, and the address of each kernel by its body and of each product by its source."""
     bodies = sorted(bodies, key=len)
     parts = [bodies[start::PARTS] for start in range(PARTS)]
     texts = ["\n".join(f"int kernel{n}(void **arguments) {body}" for n, body in enumerate(part)) for part in parts]
     # A compiler free to fuse a * b + c might do so in a loop's vector part and not in its remainder.
-    sources = [(header + text, ["-ffp-contract=off"]) for text in texts]
-    sources += [(matmul, ["-ffp-contract=fast", f"-DPAIRS={int(dtype == torch.int32)}"]) for dtype in dtypes]
+    sources = [(read("kernel.h") + text, ["-ffp-contract=off"]) for text in texts]
+    sources += [
+        (read("tiles.h") + read(name), ["-ffp-contract=fast", f"-DPAIRS={pairs:d}"]) for name, pairs in products
+    ]
     libraries = build(sources, threads)
     found = {body: library[f"kernel{n}"] for library, part in zip(libraries, parts) for n, body in enumerate(part)}
-    functions = found | {dtype: library.matmul for dtype, library in zip(dtypes, libraries[PARTS:])}
+    functions = found | {source: library.run for source, library in zip(products, libraries[PARTS:])}
     return libraries[0].replay, {key: ctypes.cast(f, ctypes.c_void_p).value or 0 for key, f in functions.items()}
 
 

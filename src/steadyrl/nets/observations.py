@@ -113,10 +113,8 @@ class _Image(_Box):
             pixels = pixels * (1 / max(1, int(self.part.high.max())))
         height, width = self.part.image_sides or ()
         if self.part.channels_first or len(self.part.shape) == 2:
-            pixels = pixels.reshape(pixels.shape[0], -1, height, width)
-        else:
-            pixels = pixels.reshape(pixels.shape[0], self.frames, height, width, -1).movedim(-1, 2).flatten(1, 2)
-        return pixels.contiguous(memory_format=torch.channels_last)
+            return pixels.reshape(pixels.shape[0], -1, height, width)
+        return pixels.reshape(pixels.shape[0], self.frames, height, width, -1).movedim(-1, 2).flatten(1, 2)
 
 
 class _OneHot(nn.Module):
