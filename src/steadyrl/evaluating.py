@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from steadyrl.assembly import pool_for
 from steadyrl.collect.players import NetworkRole
 from steadyrl.config.changes import leaves
 from steadyrl.config.config import Config
@@ -18,14 +17,15 @@ from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
 from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.validation import located
+from steadyrl.driver.assembly import pool_for
+from steadyrl.driver.matches import Matchmaker
+from steadyrl.driver.restoring import from_working_directory
+from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read_policy
 from steadyrl.hooks.evaluation import Evaluator, curriculum_note
 from steadyrl.hooks.video import Camera
-from steadyrl.matches import Matchmaker
 from steadyrl.nets.weights import Weights
-from steadyrl.resuming import from_working_directory
 from steadyrl.runs.files import strict_json
 from steadyrl.runs.folder import RunFolder
-from steadyrl.saved_policies import Checkpoint, read_policies_state, read_policy
 
 _MAY_BE_OVERRIDDEN = (
     "env",

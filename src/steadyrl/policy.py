@@ -14,11 +14,11 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.spaces import GLOBAL_STATE, MASK, find_mask
 from steadyrl.core.streams import draw_noise
 from steadyrl.core.tree import Tree, nest, section, under
+from steadyrl.driver.saved_policies import Checkpoint, SavedPolicy, read_policies_state, read_policy
 from steadyrl.nets.onnx_export import to_onnx
 from steadyrl.nets.program import torch_threads
 from steadyrl.nets.weights import acting_tensors
 from steadyrl.runs.outputs import write_output
-from steadyrl.saved_policies import Checkpoint, SavedPolicy, read_policies_state, read_policy
 
 
 class Policy:

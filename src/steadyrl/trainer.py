@@ -16,10 +16,10 @@ from steadyrl.config.storing import stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
 from steadyrl.core.timeline import FROZEN
+from steadyrl.driver.restoring import Resumption, differences
+from steadyrl.driver.session import Session
 from steadyrl.learning.learner import Learner
-from steadyrl.resuming import Resumption, differences
 from steadyrl.runs.folder import RunFolder
-from steadyrl.session import Session
 
 
 class Trainer:

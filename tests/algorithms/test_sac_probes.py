@@ -11,7 +11,7 @@ from support.probes import Chain, NameTheBit, PaysTheAction, PaysWhatItShows, Pe
 
 import steadyrl as rl
 from steadyrl.config.policies import merged
-from steadyrl.saved_policies import read_policies_state, read_policy
+from steadyrl.driver.saved_policies import read_policies_state, read_policy
 
 STEPS = 1600
 PROBE = {

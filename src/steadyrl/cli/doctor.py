@@ -39,9 +39,10 @@ def check_env(
     as_json: Json = False,
 ) -> None:
     """Try an env and its model before training: API, spaces, seeds, speed and gradients."""
-    from steadyrl import Config, env_check
+    from steadyrl import Config
     from steadyrl.core.documents import parse_overrides
     from steadyrl.core.sources import read_source
+    from steadyrl.driver import env_check
 
     document = read_source(config).overridden(parse_overrides(overrides or []))
     with output_to_stderr():

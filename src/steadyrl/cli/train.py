@@ -34,7 +34,7 @@ def train(
     if "tune" in document.data:
         raise InputError(f"{config} is a search over several runs. Use: steadyrl tune {shlex.quote(config)}")
     if dry_run:
-        from steadyrl.dry_run import describe
+        from steadyrl.driver.dry_run import describe
 
         resources = {"resources.workers": workers, "resources.backend": backend}
         print(describe(steadyrl.Config(document, {key: it for key, it in resources.items() if it is not None})), end="")

@@ -11,9 +11,9 @@ from steadyrl.config.seating import Seating
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.tree import State
+from steadyrl.driver.saved_policies import read_policies_state, read_policy
 from steadyrl.hooks.evaluation import OPPONENT, EvaluationSettings, Match, fits
 from steadyrl.nets.weights import Weights
-from steadyrl.saved_policies import read_policies_state, read_policy
 
 _KEY = "evaluation.opponent"
 

@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from steadyrl import resuming
-from steadyrl.assembly import build_evaluator, build_hooks, build_run, start_envs
 from steadyrl.config.changes import read_changes
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
@@ -19,14 +17,16 @@ from steadyrl.config.storing import keep_copy
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.timeline import Change
 from steadyrl.core.validation import located
+from steadyrl.driver import restoring
+from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, start_envs
+from steadyrl.driver.initial_weights import keep_initial_weights, load_initial_weights
+from steadyrl.driver.interrupts import Interrupts
+from steadyrl.driver.saved_policies import policies_state
 from steadyrl.hooks.saving import Saving
 from steadyrl.hooks.time_limit import TimeLimit
-from steadyrl.initial_weights import keep_initial_weights, load_initial_weights
-from steadyrl.interrupts import Interrupts
 from steadyrl.loop import Row
 from steadyrl.runs.files import strict_json
 from steadyrl.runs.folder import RunFolder
-from steadyrl.saved_policies import policies_state
 
 
 class Session:
@@ -62,7 +62,7 @@ class Session:
             if config.initial_weights and not self.folder.config_path.exists():
                 keep_initial_weights(self.folder, run.learners)
             self._saving = Saving(
-                self.folder, self.plan.settings.checkpoint, resuming.setup_of(self.plan), policies_state
+                self.folder, self.plan.settings.checkpoint, restoring.setup_of(self.plan), policies_state
             )
             run.hooks = [
                 *build_hooks(self.plan, run, self.folder, evaluator, self._change, verbose=verbose),
@@ -73,7 +73,7 @@ class Session:
             for hook in run.hooks:
                 cleanup.callback(hook.close)
             if isinstance(out, RunFolder):
-                resuming.restore(run, self.plan, self.folder, live_overrides)
+                restoring.restore(run, self.plan, self.folder, live_overrides)
             self._write_config()
             self._announce()
             run.apply_changes()

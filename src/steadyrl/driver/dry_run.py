@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from steadyrl.assembly import start_envs
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
 from steadyrl.config.resolved import resolved_config
 from steadyrl.config.storing import stored_name
 from steadyrl.core.documents import to_yaml
 from steadyrl.core.validation import located
+from steadyrl.driver.assembly import start_envs
 
 
 def describe(config: Config) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from steadyrl.assembly import build_run, start_envs
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
 from steadyrl.config.resolved import resolved_config
@@ -21,6 +20,7 @@ from steadyrl.doctor.checks.env import SEED_REMEDY, endless
 from steadyrl.doctor.evidence import Evidence
 from steadyrl.doctor.examiner import Examiner
 from steadyrl.doctor.findings import Event, Finding, ranked
+from steadyrl.driver.assembly import build_run, start_envs
 from steadyrl.loop import Hook, Run
 
 _STEPS, _ENDLESS_STEPS = 2048, 2000  # in all; in each env

@@ -11,6 +11,8 @@ from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.errors import SettingError
 from steadyrl.doctor.findings import recorded
 from steadyrl.doctor.hook import Doctor
+from steadyrl.driver.matches import Matchmaker
+from steadyrl.driver.saved_policies import policies_state
 from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
 from steadyrl.hooks.evaluation import Evaluation, Evaluator
 from steadyrl.hooks.limits import Limits
@@ -24,9 +26,8 @@ from steadyrl.hooks.terminal import Terminal
 from steadyrl.hooks.video import Camera, Videos
 from steadyrl.learning.learner import Learner
 from steadyrl.loop import Hook, Run
-from steadyrl.matches import Matchmaker
+from steadyrl.nets.columns import Storage
 from steadyrl.runs.folder import RunFolder
-from steadyrl.saved_policies import policies_state
 from steadyrl.workers import Pool, Resources, open_pool
 
 
@@ -42,9 +43,9 @@ def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, Backend]:
 
 def build_run(plan: Plan, backend: Backend) -> Run:
     settings, pace, timeline = plan.settings, plan.pace, plan.timeline()
-    slots = pace.num_envs * len(plan.lineup)
+    slots, storage = pace.num_envs * len(plan.lineup), Storage(settings.numerics.device)
     learners = {
-        name: Learner(name, own, settings.numerics, seed=settings.seed, slots=slots, collect_steps=pace.collect_steps)
+        name: Learner(name, own, settings.numerics, storage, seed=settings.seed, slots=slots, collect_steps=pace.collect_steps)
         for name, own in plan.blueprints.items()
     }
     for name, learner in learners.items():
