@@ -13,6 +13,7 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.envs.atari import make_atari
 from steadyrl.learning.replay.feed import FeedSettings, Replay
 from steadyrl.nets.algorithm import FeedContext
+from steadyrl.nets.columns import fetch
 
 BATCH = 256
 
@@ -31,7 +32,7 @@ def filled(spaces, frames, frame_stack, capacity):
         list(replay.batches(episode, range(0), live))
 
     def draw():
-        (_,) = replay.batches(None, range(1), live)
+        (_,) = map(fetch, replay.batches(None, range(1), live))
         replay.feedback({"finite": True, "priority": generator.random(BATCH)})
 
     return draw

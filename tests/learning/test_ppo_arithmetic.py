@@ -11,7 +11,8 @@ from steadyrl.core.experience import Rollout
 from steadyrl.learning.adam import Adam
 from steadyrl.learning.epochs import Epochs
 from steadyrl.learning.returns import generalized_advantages
-from steadyrl.nets.algorithm import AlgorithmSettings
+from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
+from steadyrl.nets.columns import fetch
 from steadyrl.nets.distributions import Categorical, Gaussian, bounded
 from steadyrl.nets.memory import Recurrent
 from steadyrl.nets.normalizer import Normalizer
@@ -64,7 +65,8 @@ def test_an_epoch_weighs_every_transition_once_and_nothing_else(stretches, lengt
             return {"row": np.arange(len(rollout.acted))}
 
     rollout = rollout_of(*stretches)
-    batches = list(Numbered(np.random.default_rng(0), 8, length).batches(rollout, range(1), {"epochs": 1}))
+    feed = Numbered(FeedContext(np.random.default_rng(0), 1, 1, None), 8, length)
+    batches = list(map(fetch, feed.batches(rollout, range(1), {"epochs": 1})))
     assert all(len(batch["row"]) == 8 and batch["weight"].sum() == pytest.approx(1) for batch in batches)
     weighed = [row for batch in batches for row in batch["row"][batch["weight"] > 0]]
     assert sorted(weighed) == np.flatnonzero(rollout.acted).tolist()

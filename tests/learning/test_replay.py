@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED
-from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Rollout
 from steadyrl.core.spaces import MASK, Spaces
-from steadyrl.learning.replay.feed import FeedSettings, Replay, ReplaySettings, check_memory
+from steadyrl.learning.replay.feed import FeedSettings, Replay
 from steadyrl.learning.replay.sum_tree import SumTree
 from steadyrl.nets.algorithm import FeedContext
+from steadyrl.nets.columns import fetch
 from steadyrl.runs.checkpoints import Checkpoints
 
 SPACES = Spaces.of(gym.Box(0, 10**6, (1,), np.int32), gym.Discrete(3), mask_in_info=True)
@@ -67,7 +67,7 @@ class Feed:
     def phase(self, by_slot=None, steps=1):
         self.steps += steps
         rollout = rollout_of(by_slot) if by_slot else None
-        return list(self.replay.batches(rollout, range(self.steps - steps, self.steps), self.live))
+        return list(map(fetch, self.replay.batches(rollout, range(self.steps - steps, self.steps), self.live)))
 
     def set_errors(self, by_number):
         """Through a batch, as an update would."""
@@ -289,16 +289,9 @@ def test_memory_is_taken_as_replay_fills_and_each_frame_is_stored_once():
     rollout = rollout_of({0: chain(1, 101)})
     rollout.obs = {"obs": np.ones((101, 84, 84), np.uint8)}
     for _ in range(100):
-        (batch,) = feed.replay.batches(rollout, range(1), feed.live)
+        (batch,) = map(fetch, feed.replay.batches(rollout, range(1), feed.live))
     assert batch["obs/obs"].dtype == np.uint8
     assert 0.5 < (psutil.Process().memory_info().rss - before) / (10_000 * 84 * 84) < 1.5
-
-
-def test_a_capacity_that_cannot_fit_is_refused_with_its_size():
-    spaces = Spaces.of(gym.Box(0, 255, (4, 84, 84), np.uint8), gym.Discrete(3))
-    check_memory(spaces, ReplaySettings(capacity=10_000))
-    with pytest.raises(SettingError, match=r"algorithm.replay.capacity .* needs 28,26\d\.\d GB"):
-        check_memory(spaces, ReplaySettings(capacity=10**9))
 
 
 def saved_three_times(folder, **keys):

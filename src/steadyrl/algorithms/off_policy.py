@@ -25,7 +25,8 @@ from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
-from steadyrl.learning.replay.feed import FeedSettings, Replay, check_memory, replay_bytes
+from steadyrl.learning.replay.feed import FeedSettings, Replay
+from steadyrl.learning.replay.memory import replay_bytes
 from steadyrl.nets.algorithm import Algorithm, FeedContext
 from steadyrl.nets.distributions import masked
 from steadyrl.nets.observations import Preprocessor
@@ -52,7 +53,6 @@ class OffPolicy(Algorithm):
                 "algorithm.replay.capacity",
                 f"is {capacity:,}, less than one batch or one collection. Raise it to {least:,} or more.",
             )
-        check_memory(self.spaces, self.settings.replay)
 
     def forecast(self, phases: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
         settings, stride = self.settings, steps * -(-phases // 100_000)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from steadyrl.core.errors import SettingError
-from steadyrl.core.experience import LiveValues, Rollout
+from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import State, Tree, under
@@ -190,7 +190,7 @@ class Advantages(Epochs):
     """Epochs over a rollout with its advantages and value targets, and the weight of the KL penalty."""
 
     def __init__(self, ppo: PPO, context: FeedContext) -> None:
-        super().__init__(context.generator, ppo.settings.minibatch_size, ppo.sequence_length)
+        super().__init__(context, ppo.settings.minibatch_size, ppo.sequence_length)
         self._ppo, self._context = ppo, context
         self._assess: Program | None = None
         self._kl_weight = ppo.settings.kl_penalty
@@ -230,7 +230,7 @@ class Advantages(Epochs):
         self._rows = rows | {name: column.astype(np.float32) for name, column in columns.items()}
         return self._rows
 
-    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Tree]:
+    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Batch]:
         weight = {"kl_weight": np.array(self._kl_weight, np.float32)} if self._kl_weight else {}
         yield from (batch | weight for batch in super().batches(rollout, steps, live))
         if self._statistics:

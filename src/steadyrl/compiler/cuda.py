@@ -1,6 +1,8 @@
 """On a GPU, a CUDA graph does the replaying."""
 
+import gc
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -8,24 +10,43 @@ from steadyrl.compiler.graph import NotCompilable
 from steadyrl.compiler.record import Recording
 
 
-def capture(step: Callable[[], None], recording: Recording) -> Callable[[], None]:
-    written = [view.buffer.storage for call in recording.calls for view in call.writes]
-    if any(storage is not None and storage.device.type == "cpu" for storage in written):
-        raise NotCompilable("the step writes to both CPU and CUDA tensors. Keep all of its tensors on one device.")
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    try:
+@dataclass
+class Graph:
+    """Its scratch lies in a pool of its own, so graphs may be replayed in any order."""
+
+    graph: torch.cuda.CUDAGraph
+    outside: list[torch.UntypedStorage]  # The graph knows only their addresses, so they are kept alive here.
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
+def capture(step: Callable[[], None], recording: Recording) -> Graph:
+    outside = outside_memory(recording)
+    device = next((storage.device for storage in outside if storage.device.type == "cuda"), None)
+    gc.collect()  # Freeing an earlier run's graph during a capture would spoil it.
+    with torch.cuda.device(device):
+        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            step()  # Libraries set up their workspaces on first use, which a capture does not allow.
-        with torch.cuda.graph(graph, stream=side):
-            step()
-    except RuntimeError as error:
-        raise NotCompilable(f"CUDA could not capture the step ({error}). Keep its tensors on the GPU.") from error
-    finally:
-        torch.cuda.synchronize()
-        recording.restore()
+        try:
+            with torch.cuda.stream(side):  # A capture that fails does not leave its stream by itself.
+                step()  # Libraries set up a stream's workspaces on first use, which a capture does not allow.
+                with torch.cuda.graph(graph, stream=side):
+                    step()
+        except RuntimeError as error:
+            raise NotCompilable(f"CUDA could not capture the step ({error}). Keep its tensors on the GPU.") from error
+        finally:
+            torch.cuda.synchronize()
+            recording.restore()
+    return Graph(graph, outside)
 
-    def replay(_keep_alive: Recording = recording) -> None:
-        graph.replay()
 
-    return replay
+def outside_memory(recording: Recording) -> list[torch.UntypedStorage]:
+    """That of the tensors which existed before the step. A graph repeats no work of the CPU's, so it refuses such."""
+    for call in recording.calls:
+        if any((storage := view.buffer.storage) is not None and storage.device.type == "cpu" for view in call.writes):
+            raise NotCompilable("the step writes to both CPU and CUDA tensors. Keep all of its tensors on one device.")
+        if call.is_random and not call.reads and torch.device(call.arguments.get("device") or "cpu").type == "cpu":
+            raise NotCompilable("the step draws random numbers on the CPU. Draw them with device=x.device.")
+    buffers = dict.fromkeys(view.buffer for call in recording.calls for view in call.reads + call.writes)
+    return [buffer.storage for buffer in buffers if buffer.storage is not None]

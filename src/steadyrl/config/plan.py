@@ -19,6 +19,7 @@ from steadyrl.core.timeline import Timeline
 from steadyrl.core.tree import dotted
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
+from steadyrl.learning.replay.memory import check_memory
 from steadyrl.loop import Pace
 from steadyrl.nets.actor import Blueprint
 from steadyrl.runs.folder import INITIAL_WEIGHTS
@@ -98,6 +99,7 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
         with policies[name].placing_errors():
             algorithms.append(blueprint.build().algorithm)
             algorithms[-1].check(collect_steps * seating.most_seats(name))
+            check_memory(blueprint, blueprints.values())
     numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=policy_lag > 0)
 
     limits = config._limits

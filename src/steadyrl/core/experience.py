@@ -9,6 +9,7 @@ import numpy as np
 from steadyrl.core.envs import Agent
 from steadyrl.core.tree import State, Tree
 
+Batch: TypeAlias = dict[str, Any]  # by path: an array, or the `Rows` of a column (nets/columns.py)
 LiveValues: TypeAlias = Mapping[str, Any]  # a policy's changeable settings at one step: numbers, or None for "off"
 
 
@@ -74,7 +75,7 @@ class Collection:
 class Feed(Protocol):
     """Turns rollouts into batches: the whole difference between on-policy and off-policy learning."""
 
-    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Tree]:
+    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Batch]:
         """The batches now owed, all of one shape. A batch may hold `target_mix`: how far targets move after it."""
 
     def feedback(self, outputs: Tree) -> None:

@@ -45,7 +45,9 @@ def build_run(plan: Plan, backend: Backend) -> Run:
     settings, pace, timeline = plan.settings, plan.pace, plan.timeline()
     slots, storage = pace.num_envs * len(plan.lineup), Storage(settings.numerics.device)
     learners = {
-        name: Learner(name, own, settings.numerics, storage, seed=settings.seed, slots=slots, collect_steps=pace.collect_steps)
+        name: Learner(
+            name, own, settings.numerics, storage, seed=settings.seed, slots=slots, collect_steps=pace.collect_steps
+        )
         for name, own in plan.blueprints.items()
     }
     for name, learner in learners.items():

@@ -14,6 +14,8 @@ class Notices(Hook):
         for name, learner in run.learners.items():
             if learner.why_eager:
                 self._say(run, "eager", f"The update of {name} runs eagerly, which is slower: {learner.why_eager}")
+            for note in learner.storage.notes:
+                self._say(run, "storage", note)
         if run.backend.why_eager:
             self._say(run, "eager", f"Acting runs eagerly, which is slower: {run.backend.why_eager}")
 

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from steadyrl.core.experience import LiveValues, Rollout
-from steadyrl.core.tree import State, Tree, take
+from steadyrl.core.experience import Batch, LiveValues, Rollout
+from steadyrl.core.tree import State, Tree, section, under
+from steadyrl.nets.algorithm import FeedContext
+from steadyrl.nets.columns import Column, Rows, as_column
 
 
 class Epochs:
@@ -14,8 +16,10 @@ class Epochs:
     What is shuffled are sequences of `length` consecutive rows, cut from the rollout at fixed places.
     """
 
-    def __init__(self, generator: np.random.Generator, minibatch_size: int, length: int = 1) -> None:
-        self._generator, self._size, self._length = generator, minibatch_size, length
+    def __init__(self, context: FeedContext, minibatch_size: int, length: int = 1) -> None:
+        self._generator, self._size, self._length = context.generator, minibatch_size, length
+        self._storage = context.storage
+        self._device: str | None = None  # of the observations; the first rollout decides
         self._halted = False
         self._statistics: dict[str, float] = {}
 
@@ -23,11 +27,11 @@ class Epochs:
         """What the loss needs of each of the rollout's rows."""
         raise NotImplementedError
 
-    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Tree]:
+    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Batch]:
         self._halted, self._statistics = False, {}
         if rollout is None or not rollout.acted.any():
             return
-        rows, last = self.prepare(rollout, live), len(rollout.acted) - 1
+        columns, last = self._columns(self.prepare(rollout, live)), len(rollout.acted) - 1
         # The last row is never a transition, so it can pad the last sequence.
         sequences = np.arange(last + self._length - last % self._length).clip(max=last).reshape(-1, self._length)
         sequences = sequences[rollout.acted[sequences].any(1)]
@@ -40,7 +44,9 @@ class Epochs:
             minibatches = sequences[shuffled].reshape(len(places), -1)
             weights = (rollout.acted[minibatches] & is_first_use).astype(np.float32)
             for chosen, weight in zip(minibatches, weights / weights.sum(1, keepdims=True)):
-                yield take(rows, chosen) | {"weight": weight}
+                batch: Batch = {path: Rows(column, chosen) for path, column in columns.items()}
+                batch["weight"] = weight
+                yield batch
                 if self._halted:
                     return
 
@@ -58,3 +64,10 @@ class Epochs:
 
     def restore(self, state: State) -> list[str]:
         return []
+
+    def _columns(self, rows: Tree) -> dict[str, Column]:
+        """Observations go to the learner's device once for all epochs, if they fit."""
+        obs = section("obs", rows)
+        size = sum(array.nbytes for array in obs.values())
+        self._device = device = self._device or self._storage.place("A rollout's observations", size)
+        return {**rows, **under("obs", {key: as_column(array, device) for key, array in obs.items()})}

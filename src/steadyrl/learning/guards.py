@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from steadyrl.core.experience import Rollout
+from steadyrl.core.experience import Batch, Rollout
 from steadyrl.core.tree import State, Tree
+from steadyrl.nets.columns import fetch
 
 REWARD = ""  # in the place of an observation's key
 _IDLE_PHASES, _IDLE_UPDATES = 3, 100
@@ -41,16 +42,19 @@ class Incidents:
         self.spoilt: list[Spoilt] = []  # in the latest phase
         self.steepest = -1.0  # the greatest gradient norm since `forget_batch`; infinite if an update was not finite
         self.batch: Tree = {}  # the one that gave it
+        self._unfetched: Batch = {}
         self.idle_phases = self._idle_updates = 0
 
-    def note_batch(self, batch: Tree, gradient_norm: float) -> None:
+    def note_batch(self, batch: Batch, gradient_norm: float) -> None:
         if gradient_norm > self.steepest:
-            self.steepest, self.batch = gradient_norm, batch
+            self.steepest, self._unfetched = gradient_norm, batch
 
     def forget_batch(self) -> None:
         self.steepest, self.batch = -1.0, {}
 
     def note_phase(self, applied: int, skipped: int, halted: int) -> None:
+        if self._unfetched:  # the next phase may overwrite its rows
+            self.batch, self._unfetched = fetch(self._unfetched), {}
         if applied:
             self.forgive()
         elif skipped or halted:

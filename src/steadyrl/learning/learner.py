@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadyrl.core.errors import InputError
-from steadyrl.core.experience import LiveValues, Rollout
+from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.streams import derive_seed, draw_noise, stream
 from steadyrl.core.timeline import FROZEN
 from steadyrl.core.tree import State, Tree, nest, under
@@ -20,6 +20,7 @@ from steadyrl.learning.statistics import Statistics
 from steadyrl.learning.update import Update
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.algorithm import FeedContext
+from steadyrl.nets.columns import Storage, fetch
 from steadyrl.nets.custom import is_users
 from steadyrl.nets.normalizer import Normalizer
 from steadyrl.nets.observations import Preprocessor
@@ -29,10 +30,18 @@ from steadyrl.nets.weights import NOT_NETWORKS, Weights, acting_tensors, network
 
 class Learner:
     def __init__(
-        self, name: str, blueprint: Blueprint, numerics: Numerics, *, seed: int, slots: int, collect_steps: int
+        self,
+        name: str,
+        blueprint: Blueprint,
+        numerics: Numerics,
+        storage: Storage,
+        *,
+        seed: int,
+        slots: int,
+        collect_steps: int,
     ) -> None:
         self.blueprint, self._numerics, self._threads = blueprint, numerics, int(numerics.threads)
-        self._seed = derive_seed(seed, "policy", name)
+        self.storage, self._seed = storage, derive_seed(seed, "policy", name)
         self.algorithm = blueprint.build(self._seed).algorithm.to(numerics.device)
         self.weights = Weights(self.algorithm)
         self._generator = stream(seed, "learning", name)
@@ -44,7 +53,7 @@ class Learner:
         self._passes: list[Program] = []
         # Only layers such as dropout care for the mode, and setting it on all would cost more than a small update.
         self._modal = [m for n, m in self.algorithm.named_modules() if not n.startswith(NOT_NETWORKS) and _is_modal(m)]
-        self._feed = self.algorithm.feed(FeedContext(self._generator, slots, collect_steps, self._make_pass))
+        self._feed = self.algorithm.feed(FeedContext(self._generator, slots, collect_steps, self._make_pass, storage))
         self.statistics, self.incidents = Statistics(), Incidents()
         self.updates = self.skipped_updates = 0
 
@@ -167,29 +176,43 @@ class Learner:
     def _normalizers(self) -> dict[str, Normalizer]:
         return {name: module for name, module in self.algorithm.named_modules() if isinstance(module, Normalizer)}
 
-    def _run_update(self, batch: Tree) -> Tree:
-        batch |= under("noise", draw_noise(self.algorithm.learning_noise, self._generator))
+    def _run_update(self, batch: Batch) -> Tree:
+        if self.algorithm.learning_noise:
+            batch |= under("noise", draw_noise(self.algorithm.learning_noise, self._generator))
         for module in self._modal:
             module.training = True
         if self._program is None:
-            tensors = {path: torch.tensor(array, device=self._numerics.device) for path, array in batch.items()}
-            self._program = self._make_program(self._update, batch, self._update.example_outputs(nest(tensors)))
-        outputs = self._program(batch)
+            outputs = self._example_outputs(batch)
+            self._program = self._make_program(self._update, batch, outputs, compiles=self._update.compiles)
+        results = self._program(batch)
         for module in self._modal:
             module.training = False
-        return outputs
+        return results
+
+    def _example_outputs(self, batch: Batch) -> Tensors:
+        tensors = {path: torch.tensor(array, device=self._numerics.device) for path, array in fetch(batch).items()}
+        try:
+            return self._update.example_outputs(nest(tensors))
+        except ValueError as error:
+            # Only batch norm can tell: over an image, one row is enough for it.
+            if "more than 1 value per channel" not in str(error) or len(tensors["weight"]) > 1:
+                raise
+            key = "minibatch_size" if hasattr(self.blueprint.settings, "minibatch_size") else "batch_size"
+            problem = "is 1, but the model has batch norm, which needs more than one row to learn from."
+            raise SettingError(f"algorithm.{key}", f"{problem} Raise it, or use layer norm.") from None
 
     def _make_pass(self, function: Callable[[dict[str, Any]], Tensors], example: Tree) -> Program:
         def without_gradients(inputs: dict[str, Any]) -> Tensors:
             with torch.no_grad(), self._autocast():
                 return function(inputs)
 
-        self._passes.append(self._make_program(without_gradients, example, None))
+        self._passes.append(self._make_program(without_gradients, example, None, compiles=True))
         return self._passes[-1]
 
-    def _make_program(self, function: Callable[[dict[str, Any]], Tensors], inputs: Tree, outputs: Any) -> Program:
-        compiled, device = bool(self._numerics.compile), self._numerics.device
-        compiled &= function is not self._update or self._update.compiles
+    def _make_program(
+        self, function: Callable[[dict[str, Any]], Tensors], inputs: Batch, outputs: Tensors | None, *, compiles: bool
+    ) -> Program:
+        compiled, device = compiles and bool(self._numerics.compile), self._numerics.device
         return Program(function, inputs, outputs, compiled=compiled, threads=self._threads, device=device)
 
     def _autocast(self) -> AbstractContextManager[Any]:

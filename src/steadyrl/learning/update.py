@@ -64,7 +64,8 @@ class Update:
     def example_outputs(self, batch: dict[str, Any]) -> Tensors:
         """What a call returns, found without changing anything."""
         buffers_before = [buffer.clone() for buffer in self._buffers]
-        with torch.random.fork_rng(devices=[]):
+        device = self._no_decay.device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             loss = self._loss(batch)
         for buffer, before in zip(self._buffers, buffers_before):
             buffer.copy_(before)

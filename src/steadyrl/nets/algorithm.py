@@ -15,6 +15,7 @@ from steadyrl.core.settings import Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
+from steadyrl.nets.columns import Storage
 from steadyrl.nets.encoders import ModelSettings
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Program, Tensors
@@ -80,6 +81,7 @@ class FeedContext:
     slots: int
     collect_steps: int
     program: Callable[[Callable[[dict[str, Any]], Tensors], Tree], Program]  # a pass without gradients, from an example
+    storage: Storage = field(default_factory=Storage)
 
 
 class Algorithm(nn.Module):

@@ -11,8 +11,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from steadyrl.compiler import NotCompilable, compile_step
+from steadyrl.core.experience import Batch
 from steadyrl.core.settings import Settings
 from steadyrl.core.tree import Tree, nest
+from steadyrl.nets.columns import HOST, Rows, fetch
+from steadyrl.nets.mirror import Mirror
 from steadyrl.workers import watchdog
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -22,7 +25,9 @@ class Numerics(Settings):
     """How the arithmetic is done. Each of these changes the bits of the result."""
 
     compile: Literal["auto"] | bool = Field("auto", description="Compile the update and the actor, or run eagerly.")
-    precision: Literal["fp32", "bf16"] = Field("fp32", description="Of the hidden layers while learning.")
+    precision: Literal["fp32", "bf16", "auto"] = Field(
+        "fp32", description="Of the hidden layers while learning. auto is bf16 where the hardware multiplies it."
+    )
     threads: Literal["auto"] | int = Field("auto", description="The learner's threads. Acting always uses one.")
     device: str = Field("auto", description="The learner's device: cpu, cuda or cuda:N. Actors follow the env.")
 
@@ -32,46 +37,64 @@ class Program:
 
     The function gets the inputs as tensors, nested one level, and returns a flat dict of tensors. `outputs` is an
     example of that result; without one, the function is called once to see, so it must then have no side effects.
+
+    On a device, a run is one upload and one download. Of `Rows` that already lie there, only the places cross.
     """
 
     def __init__(
         self,
         function: Callable[[dict[str, Any]], Tensors],
-        inputs: Tree,
+        inputs: Batch,
         outputs: Tensors | None = None,
         *,
         compiled: bool,
         threads: int = 1,
-        device: str = "cpu",
+        device: str = HOST,
     ) -> None:
         self._function, self._compiled, self._threads = function, compiled, threads
-        host_inputs = {path: torch.tensor(array) for path, array in inputs.items()}  # torch aligns its memory
-        device_inputs = {path: tensor.to(device) for path, tensor in host_inputs.items()}
-        self._arguments = nest(device_inputs)
-        outputs = function(self._arguments) if outputs is None else outputs
-        host_outputs = {path: torch.zeros(tensor.shape, dtype=tensor.dtype) for path, tensor in outputs.items()}
-        self._results = {path: tensor.to(device) for path, tensor in host_outputs.items()}
-        self._uploads = _transfers(device_inputs, host_inputs)
-        self._downloads = _transfers(host_outputs, self._results)
+        self._on_device = device != HOST
+        examples = {path: torch.tensor(array) for path, array in fetch(inputs).items()}
+        resident = {path: it for path, it in inputs.items() if isinstance(it, Rows) and isinstance(it.column, Tensor)}
+        self._columns: dict[str, Any] = {path: rows.column for path, rows in resident.items()}
+        self._gathered = {path: examples[path].to(device) for path in resident}
+        sent = examples | {path: torch.tensor(rows.places) for path, rows in resident.items()}
+        self._inbound = Mirror(sent, device)
+        for path, tensor in self._inbound.tensors.items():
+            tensor.copy_(sent[path])
+            self._inbound.arrays[path][...] = sent[path].numpy()
+        self._arguments = nest(self._inbound.tensors | self._gathered)
+        self._outbound = Mirror(function(self._arguments) if outputs is None else outputs, device)
         self._step: Callable[[], None] | None = None
-        self.inputs: Tree = {path: tensor.numpy() for path, tensor in host_inputs.items()}
-        self.outputs: Tree = {path: tensor.numpy() for path, tensor in host_outputs.items()}
+        self.inputs, self.outputs = self._inbound.arrays, self._outbound.arrays
         self.why_eager: str | None = None  # set if compiling was asked for and failed
 
-    def __call__(self, inputs: Tree) -> Tree:
-        for path, array in inputs.items():
-            self.inputs[path][...] = array
+    def __call__(self, batch: Batch) -> Tree:
+        inputs = self.inputs
+        for path, value in batch.items():
+            if type(value) is not Rows:
+                inputs[path][...] = value
+            elif isinstance(value.column, np.ndarray):
+                value.column.take(value.places, 0, inputs[path], "clip")  # in its default mode, `take` copies twice
+            else:
+                self._columns[path], inputs[path][...] = value.column, value.places
         self.run()
         return self.outputs
 
     def run(self) -> None:
-        for target, source in self._uploads:
-            target.copy_(source)
+        if self._on_device:
+            self._send()
         if self._step is None:
             self._step = self._prepare()
         self._step()
-        for target, source in self._downloads:
-            target.copy_(source)
+        if self._on_device:
+            self._outbound.download()  # and so the upload is over too, and `inputs` may be written again
+
+    def _send(self) -> None:
+        """Gathering is no part of the step, since a column may be another tensor in the next phase."""
+        self._inbound.upload()
+        for path, column in self._columns.items():
+            places = self._inbound.tensors[path].view(-1)
+            torch.index_select(column, 0, places, out=self._gathered[path].view(len(places), *column.shape[1:]))
 
     def _prepare(self) -> Callable[[], None]:
         watchdog.rest()  # compiling is no env's hang
@@ -84,7 +107,7 @@ class Program:
 
     def _eager_step(self) -> None:
         for path, result in self._function(self._arguments).items():
-            self._results[path].copy_(result)
+            self._outbound.tensors[path].copy_(result)
 
 
 def in_chunks(program: Program, inputs: Tree) -> Tree:
@@ -121,17 +144,14 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 @contextmanager
-def torch_seed(seed: int, device: str = "cpu") -> Iterator[None]:
+def torch_seed(seed: int, device: str = HOST) -> Iterator[None]:
     """For what draws from torch's global generator: initial weights and dropout."""
-    index = torch.device(device).index or 0
-    generator = torch.default_generator if device == "cpu" else torch.cuda.default_generators[index]
+    generator, place = torch.default_generator, torch.device(device)
+    if place.type == "cuda":
+        generator = torch.cuda.default_generators[torch.cuda.current_device() if place.index is None else place.index]
     before = generator.get_state()
     generator.manual_seed(seed)
     try:
         yield
     finally:
         generator.set_state(before)
-
-
-def _transfers(targets: Tensors, sources: Tensors) -> list[tuple[Tensor, Tensor]]:
-    return [(target, sources[path]) for path, target in targets.items() if target is not sources[path]]

@@ -1,29 +1,23 @@
 """The off-policy feed. Updates and target syncs are owed by the count of steps, never by who is ready."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import psutil
 from pydantic import Field
 
 from steadyrl.core.envs import TERMINATED
-from steadyrl.core.errors import SettingError
-from steadyrl.core.experience import LiveValues, Rollout
+from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.settings import Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.learning.replay.samplers import Prioritized, Uniform
-from steadyrl.learning.replay.transitions import ACTED_Q, Transitions, bytes_needed, example_row
+from steadyrl.learning.replay.transitions import ACTED_Q, Transitions, example_row
 from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
 
 BEST_Q = "best_q"  # an actor's own estimate for the best action
 
 _ROUNDING = 1e-9  # so that ten steps at 0.1 owe an update
-_PRIORITY_BYTES = 5
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class ReplaySettings(Settings):
@@ -59,26 +53,6 @@ class FeedSettings(AlgorithmSettings):
     replay: ReplaySettings = ReplaySettings()
 
 
-def replay_bytes(spaces: Spaces, settings: ReplaySettings) -> int:
-    rows = bytes_needed(example_row(spaces, with_q=False), settings.capacity)
-    return rows + settings.prioritized * settings.capacity * _PRIORITY_BYTES
-
-
-def check_memory(spaces: Spaces, settings: ReplaySettings) -> None:
-    needed = replay_bytes(spaces, settings)
-    present = psutil.virtual_memory().total
-    for limit in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            present = min(present, int(Path(limit).read_text()))
-    if needed > present:
-        raise SettingError(
-            "algorithm.replay.capacity",
-            f"is {settings.capacity:,}, which needs {needed / 1e9:,.1f} GB when full, and this machine has "
-            f"{present / 1e9:,.1f} GB. Lower it to {settings.capacity * present // needed // 2:,}, which takes half "
-            "of that, or make the observations smaller.",
-        )
-
-
 class Replay:
     """With `actor_priorities`, rollouts carry the extras `ACTED_Q` and `BEST_Q`, which give first priorities."""
 
@@ -93,7 +67,7 @@ class Replay:
     ) -> None:
         self._settings, self._actor_priorities, replay = settings, actor_priorities, settings.replay
         example = example_row(spaces, with_q=actor_priorities)
-        self._transitions = Transitions(example, replay.capacity, context.slots, frame_stack)
+        self._transitions = Transitions(example, replay.capacity, context.slots, frame_stack, context.storage)
         common = (self._transitions, context.generator, settings.batch_size)
         self._sampler = (
             Prioritized(*common, replay.priority_exponent, replay.priority_floor)
@@ -106,7 +80,7 @@ class Replay:
         self._drawn = np.zeros(0, np.int64)
         self._counted = self._random_share = 0.0
 
-    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Tree]:
+    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Batch]:
         settings, transitions, self._counted = self._settings, self._transitions, 0.0
         if rollout is not None and len(rollout.slot):
             numbers, places = transitions.add(rollout)

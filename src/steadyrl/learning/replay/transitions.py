@@ -10,18 +10,18 @@ import numpy as np
 
 from steadyrl.core.envs import ONGOING, TERMINATED
 from steadyrl.core.errors import Damaged
-from steadyrl.core.experience import Rollout
+from steadyrl.core.experience import Batch, Rollout
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import State, Tree, section, under
 from steadyrl.learning.replay.ring import Ring, row_bytes
 from steadyrl.nets.actions import CONTINUOUS, DISCRETE
+from steadyrl.nets.columns import Rows, Storage
 
 ACTED_Q = "q"  # an actor's own estimate for the action that it took
 
 # A slot's tail is the number of the row with which its next rollout begins, or one of these.
 _BETWEEN_EPISODES, _UNKNOWN = -1, -2
 _OUT_OF_REACH = 1 << 40
-_LINK_BYTES = 17
 
 
 def example_row(spaces: Spaces, *, with_q: bool) -> Tree:
@@ -32,13 +32,11 @@ def example_row(spaces: Spaces, *, with_q: bool) -> Tree:
     return row | ({ACTED_Q: np.zeros(1, np.float32)} if with_q else {})
 
 
-def bytes_needed(example: Tree, capacity: int) -> int:
-    return capacity * (row_bytes(example) + _LINK_BYTES)
-
-
 class Transitions:
-    def __init__(self, example: Tree, capacity: int, slots: int, frame_stack: int) -> None:
-        self.ring, self._frame_stack = Ring(example, capacity), frame_stack
+    def __init__(self, example: Tree, capacity: int, slots: int, frame_stack: int, storage: Storage) -> None:
+        obs = under("obs", section("obs", example))  # the other columns are small, and the host reads them
+        device = storage.place("Replay's observations", (capacity + 1) * row_bytes(obs))
+        self.ring, self._frame_stack = Ring(example, capacity, dict.fromkeys(obs, device)), frame_stack
         columns = self.ring.columns
         self._obs, self._actions = section("obs", columns), section("action", columns)
         self.reward, self.goes_on, self._back = columns["reward"], columns["goes_on"], columns["back"]
@@ -75,7 +73,7 @@ class Transitions:
         """The next rollout does not continue the last."""
         self._tails[:] = _UNKNOWN
 
-    def gather(self, places: np.ndarray, n_step: int, gamma: float, reward_clip: float | None, endless: bool) -> Tree:
+    def gather(self, places: np.ndarray, n_step: int, gamma: float, reward_clip: float | None, endless: bool) -> Batch:
         """Windows stop early at an episode's end and at the newest row, and are discounted by the steps they have."""
         reward, last = self.rewards(places, reward_clip), places
         discount = np.full(len(places), gamma, np.float32)
@@ -84,13 +82,13 @@ class Transitions:
             moved, last = onward != last, onward
             reward += self.rewards(last, reward_clip) * discount * moved
             np.multiply(discount, gamma, discount, where=moved)
-        batch = {"reward": reward, "discount": discount if endless else discount * self.goes_on.take(last)}
+        batch: Batch = {"reward": reward, "discount": discount if endless else discount * self.goes_on.take(last)}
         for kind, column in self._actions.items():
             batch[f"action/{kind}"] = column.take(places, 0)
         for name, newest in (("obs", self.previous.take(places)), ("next_obs", last)):
             frames = self._stack(newest) if self._frame_stack > 1 else newest
             for key, column in self._obs.items():
-                batch[f"{name}/{key}"] = column.take(newest if key == MASK else frames, 0)
+                batch[f"{name}/{key}"] = Rows(column, newest if key == MASK else frames)
         return batch
 
     def rewards(self, places: np.ndarray, clip: float | None) -> np.ndarray:
@@ -111,7 +109,7 @@ class Transitions:
         for stop, segment in zip(cuts[1:], state["segments"]):
             try:
                 rows = segment.read()
-                if _layout(rows) != _layout(ring.columns):
+                if _layout(rows) != _layout(ring.example):
                     raise Damaged("it was stored under other settings.")
             except Damaged as error:
                 lost = [f"Replay lost its oldest {stop - state['first']:,} rows: {error}"]
