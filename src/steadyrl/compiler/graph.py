@@ -140,6 +140,13 @@ class Convolution(Native):
     """
 
 
+class Spreading(Native):
+    """The transpose of a `Convolution`: out[*rows, *taps] += reads[0][*rows, k] @ reads[1][k, *taps].
+
+    `out` is patches, which may overlap, and is also reads[2]. The others are dense, and the last tap is whole vectors.
+    """
+
+
 @dataclass
 class Loop:
     """Statements of one shape that run together, element by element."""

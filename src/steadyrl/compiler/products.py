@@ -1,14 +1,19 @@
-"""Lowers matrix products and convolutions, and lays out their operands as matmul.c and convolve.c take them."""
+"""Lowers matrix products and convolutions, and lays out their operands as their kernels take them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from steadyrl.compiler.build import has_bfloat16_dot
-from steadyrl.compiler.graph import LANES, Convolution, Native, Product, View, assign
+from steadyrl.compiler.graph import LANES, Convolution, Native, Product, Spreading, View, assign
 from steadyrl.compiler.pointwise import literal
 
 DTYPES = torch.float32, torch.bfloat16
+CHANNELS_LAST = 0, 2, 3, 1
+
+Sides = Sequence[int]
+Steps = tuple[Sides, Sides]  # stride and dilation
 
 
 def product(left: str, right: str, out: View, arguments: dict[str, Any]) -> list[Native] | None:
@@ -33,42 +38,60 @@ def product(left: str, right: str, out: View, arguments: dict[str, Any]) -> list
 
 def convolution(out: View, arguments: dict[str, Any]) -> list[Native] | None:
     """Of images, with no padding. Padding and gradients are written in terms of this, in decompose_convolutions.py."""
-    is_plain = len(out.shape) == 4 and arguments["groups"] == 1 and not arguments["transposed"]
-    if out.dtype not in DTYPES or not is_plain or any(arguments["padding"]):
+    if out.dtype not in DTYPES or len(out.shape) != 4 or arguments["groups"] != 1 or any(arguments["padding"]):
         return None
     nodes: list[Native] = []
-    images, weight = as_words(arguments["input"], 1, nodes), as_words(arguments["weight"], 1, nodes)
-    image, channel, down, right = images.strides
-    stride, dilation = arguments["stride"], arguments["dilation"]
-    patches = images._replace(
-        shape=(out.shape[0], *out.shape[2:], *weight.shape[1:]),
-        strides=(image, down * stride[0], right * stride[-1], channel, down * dilation[0], right * dilation[-1]),
-    )
-    rows, taps = patches.in_memory_order(range(3)), weight.in_memory_order(range(1, 4))
-    patches, filters = patches.pick([*rows, *(dim + 2 for dim in taps)]), whole_vectors(weight.pick([*taps, 0]), nodes)
-    sums = View.scratch((*patches.shape[:3], filters.shape[3]), torch.float32)
-    nodes.append(Convolution(sums, (patches, filters)))
-    sums = sums.pick([rows.index(0), 3, rows.index(1), rows.index(2)])._replace(shape=out.shape)
+    images, steps = as_words(arguments["input"], 1, nodes), (arguments["stride"], arguments["dilation"])
+    if arguments["transposed"]:
+        sums = spread(images, as_words(arguments["weight"], 0, nodes), out.shape, steps, nodes)
+    else:
+        sums = convolve(images, as_words(arguments["weight"], 1, nodes), out.shape, steps, nodes)
+    sums = sums._replace(shape=out.shape)
     if (bias := arguments["bias"]) is None:
         return [*nodes, assign(out, "{0}", sums)]
-    return [
-        *nodes,
-        assign(out, "{0} + {1}", sums, bias._replace(shape=(*bias.shape, 1, 1), strides=(*bias.strides, 0, 0))),
-    ]
+    by_channel = bias._replace(shape=(*bias.shape, 1, 1), strides=(*bias.strides, 0, 0))
+    return [*nodes, assign(out, "{0} + {1}", sums, by_channel)]
 
 
-def whole_vectors(filters: View, nodes: list[Native]) -> View:
-    """Dense, and filled up with zeros along the last dimension."""
-    spare = -filters.shape[-1] % LANES
-    if filters.is_dense() and not spare:
-        return filters
-    dense = View.scratch((*filters.shape[:-1], filters.shape[-1] + spare), filters.dtype)
-    nodes += [assign(dense, "0")] * bool(spare) + [assign(dense._replace(shape=filters.shape), "{0}", filters)]
-    return dense
+def convolve(images: View, weight: View, shape: tuple[int, ...], steps: Steps, nodes: list[Native]) -> View:
+    """Rows and taps are taken in the order of memory, whatever the layout."""
+    patches = patches_of(images, shape[2:], weight.shape[2:], *steps)
+    rows, taps = patches.in_memory_order(range(3)), weight.in_memory_order(range(1, 4))
+    patches, filters = patches.pick([*rows, *(dim + 2 for dim in taps)]), dense(weight.pick([*taps, 0]), LANES, nodes)
+    sums = View.scratch((*patches.shape[:3], filters.shape[3]), torch.float32)
+    nodes.append(Convolution(sums, (patches, filters)))
+    return sums.pick([rows.index(0), 3, rows.index(1), rows.index(2)])
+
+
+def spread(images: View, weight: View, shape: tuple[int, ...], steps: Steps, nodes: list[Native]) -> View:
+    pixels, filters = dense(images.pick(CHANNELS_LAST), 1, nodes), dense(weight.pick(CHANNELS_LAST), LANES, nodes)
+    sums = View.scratch((shape[0], *shape[2:], filters.shape[3]), torch.float32).pick([0, 3, 1, 2])
+    patches = patches_of(sums, images.shape[2:], weight.shape[2:], *steps).pick([0, 1, 2, 4, 5, 3])
+    nodes += [assign(sums, "0"), Spreading(patches, (pixels, filters, patches))]
+    return sums
+
+
+def patches_of(images: View, grid: Sides, kernel: Sides, stride: Sides, dilation: Sides) -> View:
+    """[image, down, across, channel, kernel's row, kernel's column]."""
+    image, channel, down, right = images.strides
+    return images._replace(
+        shape=(images.shape[0], *grid, images.shape[1], *kernel),
+        strides=(image, down * stride[0], right * stride[-1], channel, down * dilation[0], right * dilation[-1]),
+    )
+
+
+def dense(view: View, multiple: int, nodes: list[Native]) -> View:
+    """Without gaps, and with the last dimension filled up with zeros to a multiple."""
+    spare = -view.shape[-1] % multiple
+    if view.is_dense() and not spare:
+        return view
+    copy = View.scratch((*view.shape[:-1], view.shape[-1] + spare), view.dtype)
+    nodes += [assign(copy, "0")] * bool(spare) + [assign(copy._replace(shape=view.shape), "{0}", view)]
+    return copy
 
 
 def as_words(operand: View, dim: int, nodes: list[Native]) -> View:
-    """In 32 bits. Where the CPU multiplies bfloat16, it takes each two neighbours along the summed `dim` as one word."""
+    """In 32 bits. A CPU that multiplies bfloat16 takes two neighbours along the summed `dim` as one word."""
     if operand.dtype == torch.float32:
         return operand
     if operand.shape[dim] % 2 or not has_bfloat16_dot():

@@ -15,12 +15,12 @@ import torch
 
 from steadyrl.compiler.build import build
 from steadyrl.compiler.emit import emit_loop, emit_reduction
-from steadyrl.compiler.graph import Buffer, Call, Convolution, Loop, Native, Node, Product, Reduction, View
+from steadyrl.compiler.graph import Buffer, Call, Convolution, Loop, Native, Node, Product, Reduction, Spreading, View
 from steadyrl.compiler.record import tensors_in
 
 ALIGNMENT = 64
 PARTS = 2  # The kernels are split into this many libraries, to be compiled side by side.
-SOURCES: dict[type, str] = {Product: "matmul.c", Convolution: "convolve.c"}
+SOURCES: dict[type, str] = {Product: "matmul.c", Convolution: "convolve.c", Spreading: "spread.c"}
 
 
 class Memory:
@@ -85,22 +85,14 @@ def link(nodes: list[Node], threads: int) -> Program:
         if isinstance(node, Loop | Reduction)
     }
     bodies = list(dict.fromkeys(body for body, _ in kernels.values()))
-    products = list(dict.fromkeys(source_of(node) for node in nodes if isinstance(node, Product | Convolution)))
+    products = list(
+        dict.fromkeys(source_of(node) for node in nodes if isinstance(node, Native) and type(node) in SOURCES)
+    )
     replay, functions = load_functions(bodies, products, threads)
 
     def launch(node: Node) -> list[int]:
-        if isinstance(node, Product):
-            a, b = node.reads
-            operands = [word for view in (a, b, node.out) for word in (memory.address(view), *view.strides)]
-            function, words = functions[source_of(node)], [*operands, *node.out.shape, a.shape[2], threads]
-        elif isinstance(node, Convolution):
-            a, b = node.reads
-            operands = [memory.address(view) for view in (a, b, node.out)]
-            operands += [memory.offsets(a.pick(dims)) for dims in (range(3), range(3, 6))]
-            function, words = (
-                functions[source_of(node)],
-                [*operands, prod(a.shape[:3]), b.shape[3], prod(b.shape[:3]), threads],
-            )
+        if isinstance(node, Product | Convolution | Spreading):
+            function, words = functions[source_of(node)], [*product_arguments(node, memory), threads]
         else:
             body, views = kernels[id(node)]
             function, words = functions[body], [memory.address(view) for view in views]
@@ -114,6 +106,20 @@ def link(nodes: list[Node], threads: int) -> Program:
             words = [*(word for node in group for word in launch(node)), 0]
             segments.append(partial(replay, (ctypes.c_int64 * len(words))(*words)))
     return Program(segments, memory)
+
+
+def product_arguments(node: Native, memory: Memory) -> list[int]:
+    """The fields of the struct that its C file takes, but for the threads."""
+    a, b, out = *node.reads[:2], node.out
+    if isinstance(node, Product):
+        matrices = [word for view in (a, b, out) for word in (memory.address(view), *view.strides)]
+        return [*matrices, *out.shape, a.shape[2]]
+    if isinstance(node, Convolution):
+        patches, sizes = a, [prod(a.shape[:3]), b.shape[3], prod(b.shape[:3])]
+    else:
+        patches, sizes = out, [a.shape[0], prod(a.shape[1:3]), prod(b.shape[1:]), b.shape[0]]
+    tables = [memory.offsets(patches.pick(dims)) for dims in (range(3), range(3, 6))]
+    return [*map(memory.address, (a, b, out)), *tables, *sizes]
 
 
 def source_of(node: Native) -> tuple[str, bool]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from steadyrl.compiler.graph import LANES, Buffer, Call, Convolution, Loop, Native, Node, Statement, View
+from steadyrl.compiler.graph import LANES, Buffer, Call, Convolution, Loop, Native, Node, Spreading, Statement, View
 
 LONGEST_LOOP = 64  # In statements. Longer loops compile slowly, and run out of registers.
 
@@ -30,7 +30,7 @@ def turn_narrow_buffers(nodes: list[Call | Native]) -> list[Call | Native]:
     for node in nodes:
         for view in node.writes + node.reads:
             uses[view.buffer].append(view)
-    fixed = {view.buffer for node in nodes if isinstance(node, Call) for view in node.writes + node.reads}
+    fixed = {view.buffer for node in nodes if isinstance(node, Call | Spreading) for view in node.writes + node.reads}
     fixed |= {view.buffer for node in nodes if isinstance(node, Convolution) for view in (node.out, node.reads[1])}
     moved: dict[View, View] = {}
     for buffer, views in uses.items():
