@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from steadyrl import tasks
-from steadyrl.config.policies import merged
+from steadyrl.core.tree import merged
 
 THREE_NETWORKS = f"{Path(__file__).parents[1] / 'examples' / 'three_networks.py'}:ThreeNetworks"
 

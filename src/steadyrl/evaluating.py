@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.collect.players import NetworkRole
-from steadyrl.config.changes import leaves
+from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
 from steadyrl.config.plan import stage_of
+from steadyrl.config.resuming import seen_from
 from steadyrl.config.seating import Seating
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
@@ -19,7 +20,6 @@ from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.validation import located
 from steadyrl.driver.assembly import pool_for
 from steadyrl.driver.matches import Matchmaker
-from steadyrl.driver.restoring import from_working_directory
 from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read_policy
 from steadyrl.hooks.evaluation import Evaluator, curriculum_note
 from steadyrl.hooks.video import Camera
@@ -59,7 +59,7 @@ def evaluate(
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise InputError(f"A video is an MP4 file, so {video} must end in .mp4.")
     folder = RunFolder.open(run)
-    asked = {key: from_working_directory(value) for key, value in leaves(overrides or {}).items()}
+    asked = {key: seen_from(Path.cwd(), key, value) for key, value in by_path(overrides or {}).items()}
     asked |= {} if episodes is None else {"evaluation.episodes": episodes}
     asked |= {} if policy is None else {"evaluation.policy": policy}
     if (against := asked.get("evaluation.opponent") if against is None else against) is not None:

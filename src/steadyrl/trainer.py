@@ -11,22 +11,20 @@ from typing import Any, Self
 from torch import Tensor
 
 from steadyrl.config.config import Config, ConfigSource, document_of
-from steadyrl.config.resolved import resolved_config
 from steadyrl.config.storing import stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
 from steadyrl.core.timeline import FROZEN
-from steadyrl.driver.restoring import Resumption, differences
 from steadyrl.driver.session import Session
+from steadyrl.driver.start import Start
 from steadyrl.learning.learner import Learner
-from steadyrl.runs.folder import RunFolder
 
 
 class Trainer:
     """Trains the policies of one config, and keeps the run in the folder `out`.
 
-    `config` is a file, an env's name, a dict or a `Config`. With `resume`, a run that `out` already holds goes on.
-    Nothing is printed unless `verbose`.
+    `config` is a file, a recipe's or an env's name, a dict or a `Config`. With `resume`, a run that `out` already
+    holds goes on. Nothing is printed unless `verbose`.
     """
 
     def __init__(
@@ -42,16 +40,7 @@ class Trainer:
         checked = Config(document_of(config).overridden(_resources(workers, backend), "the arguments"))
         if resume and out is None:
             raise InputError("To resume a run or else start it, its folder must be known. Give --out.")
-        if out is not None and resume and RunFolder.holds_run(out):
-            folder = RunFolder.open(out, write=True)
-            if folder.config_path.exists():
-                self._resume(folder, lambda: differences(checked, folder), verbose, edited=True)
-            else:
-                self._begin(Session(checked, folder, {}, verbose=verbose), verbose)
-            return
-        if out is not None:
-            RunFolder.check_free(out)
-        self._begin(Session(checked, None if out is None else Path(out), {}, verbose=verbose), verbose)
+        self._begin(Start.repeated(checked, out) if resume and out is not None else Start.new(checked, out), verbose)
 
     @classmethod
     def resume(
@@ -72,8 +61,7 @@ class Trainer:
         """
         given = {key: it for key, it in {"env": env, "model.custom": model, **(code or {})}.items() if it is not None}
         trainer = cls.__new__(cls)
-        everything = {**(overrides or {}), **given, **_resources(workers, backend)}
-        trainer._resume(RunFolder.open(run, write=True), lambda: everything, verbose)
+        trainer._begin(Start.resumed(run, {**(overrides or {}), **given, **_resources(workers, backend)}), verbose)
         return trainer
 
     @property
@@ -92,7 +80,7 @@ class Trainer:
     @property
     def config(self) -> Config:
         """The resolved config, as in the run's config.yaml."""
-        data, references = resolved_config(self._session.plan)
+        data, references = self._session.plan.resolved
         objects = {stored_name(it): it.target for it in references}
         return Config(Document(_with_objects(data, objects), self.out, {"": "config"}))
 
@@ -145,22 +133,13 @@ class Trainer:
         with self._signals:
             self._session.close("interrupted" if kind in (KeyboardInterrupt, SystemExit) else "stopped")
 
-    def _resume(
-        self, folder: RunFolder, overrides: Callable[[], Mapping[str, Any]], verbose: bool, edited: bool = False
-    ) -> None:
-        with ExitStack() as on_failure:
-            on_failure.callback(folder.close)
-            resumption = Resumption.of(folder, overrides(), "the overrides")
-            on_failure.pop_all()
-        session = Session(resumption.config, folder, resumption.live_overrides, verbose=verbose, edited=edited)
-        self._begin(session, verbose)
-
-    def _begin(self, session: Session, verbose: bool) -> None:
-        self._session, self._signals = session, ExitStack()
+    def _begin(self, start: Start, verbose: bool) -> None:
+        self._session = session = Session(start, verbose=verbose)
+        self._signals = ExitStack()
         weakref.finalize(self, session.close)  # a trainer that is dropped, or left open at exit, is still saved
         if not session.had_work and not verbose:
             message = f"There is nothing left to do: the run has reached {session.run.stop_reason}. Raise that limit."
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def _learner(self, policy: str | None) -> Learner:
         learners = self._session.run.learners
@@ -178,4 +157,6 @@ def _resources(workers: int | None, backend: str | None) -> dict[str, Any]:
 def _with_objects(data: Any, objects: Mapping[str, Any]) -> Any:
     if isinstance(data, dict):
         return {key: _with_objects(value, objects) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_with_objects(value, objects) for value in data]
     return objects.get(data, data) if isinstance(data, str) else data

@@ -17,7 +17,7 @@ from support.probes import (
 )
 
 import steadyrl as rl
-from steadyrl.config.policies import merged
+from steadyrl.core.tree import merged
 
 every_algorithm = pytest.mark.parametrize("name", ["dqn", "rainbow", "apex"])
 

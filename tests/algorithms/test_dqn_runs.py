@@ -7,8 +7,8 @@ from support import events, outcome, rows, summary, train
 from support.envs import AnySpaces, Catch
 
 import steadyrl as rl
-from steadyrl.config.policies import merged
 from steadyrl.core.errors import InputError
+from steadyrl.core.tree import merged
 
 
 def config_for(name, env="CartPole-v1", **settings):

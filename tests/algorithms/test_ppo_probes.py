@@ -17,7 +17,7 @@ from support.probes import (
 )
 
 import steadyrl as rl
-from steadyrl.config.policies import merged
+from steadyrl.core.tree import merged
 
 
 @pytest.fixture

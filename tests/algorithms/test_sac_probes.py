@@ -10,7 +10,7 @@ from support import rows, train
 from support.probes import Chain, NameTheBit, PaysTheAction, PaysWhatItShows, Peak, SometimesLegal, one_hot
 
 import steadyrl as rl
-from steadyrl.config.policies import merged
+from steadyrl.core.tree import merged
 from steadyrl.driver.saved_policies import read_policies_state, read_policy
 
 STEPS = 1600

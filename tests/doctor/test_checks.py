@@ -4,7 +4,7 @@ import pytest
 from support import PROJECT
 
 from steadyrl.doctor.examiner import Examiner
-from steadyrl.doctor.findings import CODES, UPDATE, Finding, ranked
+from steadyrl.doctor.findings import CODES, UPDATE, Finding, as_event, ranked
 from steadyrl.doctor.settings import DoctorSettings
 
 ROWS = 12
@@ -84,11 +84,11 @@ def test_causes_come_before_their_symptoms():
         Finding("non_finite", "", began=200, severity="error", subject=UPDATE),
         Finding("reused_observation", "", severity="note"),
     ]
-    assert ranked(finding.told() for finding in reversed(expected)) == [finding.told() for finding in expected]
+    assert ranked(map(as_event, reversed(expected))) == list(map(as_event, expected))
 
 
 def test_a_remedy_is_for_the_policy_at_fault():
-    told = Finding("mine", "Bad.", overrides={"algorithm.lr": 0.1, "env_config.x": [1, 2]}).told("red")
+    told = as_event(Finding("mine", "Bad.", overrides={"algorithm.lr": 0.1, "env_config.x": [1, 2]}), "red")
     assert told["message"] == "In policy red: Bad. Try: policies.red.algorithm.lr=0.1 'env_config.x=[1, 2]'"
 
 

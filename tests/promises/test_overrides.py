@@ -9,6 +9,8 @@ from support.envs import Walk
 from support.games import TakeTurns
 
 import steadyrl as rl
+from steadyrl.core.documents import Document, to_yaml
+from steadyrl.core.tree import merged
 
 SEATS = {"a": "one", "b": "two"}
 
@@ -66,6 +68,54 @@ def test_an_edit_to_a_repeated_command_applies_once_and_can_be_taken_back(tmp_pa
     assert rates(tmp_path) == [0.1, 0.2, 0, 0.1]
 
 
+def test_a_key_that_is_deleted_from_a_repeated_command_takes_its_default_again(tmp_path):
+    plain = small(Walk, env_config={"length": 5})
+    algorithm = {"lr": 0.1, "kl_penalty": 0.2, "kl_penalty_target": 0.5}
+    extras = {"stop": {"steps": None, "custom.distance": {"below": 1e9}}, "evaluation": {"every": 64, "episodes": 1}}
+    assert train(merged(plain, {"algorithm": algorithm, **extras}), tmp_path / "run")["steps"] == 128
+    with rl.Trainer(until(256, plain), out=tmp_path / "run", resume=True) as trainer:
+        trainer.train()
+        trainer.set(lr=0)
+        trainer.run()
+    train(until(320, plain), tmp_path / "run", resume=True)  # the deletion applies once, and undoes no `set`
+    with rl.Trainer(until(320, plain), out=tmp_path / "new") as new:
+        assert rates(tmp_path / "run") == [0.1, 0.1, new.config.algorithm.lr, 0, 0]
+    now, fresh = (Document.read(tmp_path / run / "config.yaml").data for run in ("run", "new"))
+    assert now.pop("changes") and now == merged(fresh, {"algorithm": {"lr": 0.1}})
+
+
+def test_a_deleted_section_is_turned_off_and_a_policy_falls_back_on_its_own_default(tmp_path):
+    train(pair({"algorithm": {"clip": 0.9}}, {}, self_play={"pool": 2}, stop={"steps": 64}), tmp_path)
+    with pytest.warns(RuntimeWarning, match="self_play"):
+        train(pair({}, {}, stop={"steps": 128}), tmp_path, resume=True)
+    before, after = rows(tmp_path)
+    assert ("self_play" in before, "self_play" in after) == (True, False)
+    assert (before["policies"]["one"]["clip"], after["policies"]["one"]["clip"]) == (0.9, 0.2)
+
+
+@pytest.mark.parametrize("setting", [{"seed": 1}, {"algorithm": {"reward_scale": 2}}, {"policies": {"a": {}, "b": {}}}])
+def test_deleting_what_cannot_change_is_refused(setting, tmp_path):
+    train(until(64, small(TakeTurns, **setting)), tmp_path)
+    for _ in range(2):
+        with pytest.raises(rl.InputError, match="cannot change in a run"):
+            train(small(TakeTurns), tmp_path, resume=True)
+
+
+def test_a_repeated_config_that_names_other_code_gets_it_from_its_own_folder(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from support.envs import Walk\n\ndef make():\n    return Walk()\n\n"
+        + "".join(
+            f"class {name}:\n    def on_report(self, run, row):\n        return {{'{name}': 1}}\n" for name in "AB"
+        )
+    )
+    for steps, name in [(64, "A"), (128, "A"), (192, "B")]:
+        config = small("own.py:make", callbacks=[f"own.py:{name}"], stop={"steps": steps})
+        (tmp_path / "config.yaml").write_text(to_yaml(config))
+        train(tmp_path / "config.yaml", tmp_path / "run", resume=True)
+    assert [row["custom"].keys() & set("AB") for row in rows(tmp_path / "run")] == [{"A"}, {"A"}, {"B"}]
+    assert [list(event["changes"]) for event in events(tmp_path / "run", "config_changed")] == [["callbacks"]]
+
+
 def test_an_edit_at_the_top_level_leaves_a_policys_own_value_alone(tmp_path):
     config = pair({}, {"algorithm": {"lr": 0}})
     for steps, lr in [(64, 0.1), (128, 0.2), (192, 0)]:
@@ -88,7 +138,8 @@ def test_a_change_from_before_a_kill_does_not_undo_a_later_one(key, other, tmp_p
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("level", [1, 2])
 def test_an_env_setting_given_to_resume_replaces_a_live_change_that_failed(level, tmp_path):
-    with rl.Trainer(small(Levels, env_config={"level": 1}, episode_window=4), out=tmp_path) as trainer:
+    config = small(Levels, env_config={"level": 1}, episode_window=4, resources={"max_faults": 2})
+    with rl.Trainer(config, out=tmp_path) as trainer:
         trainer.train()
         with pytest.raises(rl.InputError, match=r"env_config\.length .*reconfigure"):
             trainer.set({"env_config.length": 3})

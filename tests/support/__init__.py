@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import steadyrl as rl
-from steadyrl.config.policies import merged
+from steadyrl.core.tree import merged
 
 TESTS = Path(__file__).parents[1]
 PROJECT = TESTS.parent

@@ -142,4 +142,4 @@ def test_whatever_was_taken_is_freed_once_after_a_signal(tmp_path, number):
 
 
 def held(path):
-    return sum(trial.is_held for trial in tune.load(path).trials)
+    return sum(trial._is_held for trial in tune.load(path).trials)

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from steadyrl.config.policies import merged, unused_keys
+from steadyrl.config.policies import unused_keys
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import GLOBAL_STATE, Spaces
+from steadyrl.core.tree import merged
 from steadyrl.nets.actor import Blueprint
 
 

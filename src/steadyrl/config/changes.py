@@ -33,7 +33,7 @@ def read_changes(
     if policy is not None and policy not in plan.blueprints:
         raise InputError(f"There is no policy {policy!r}. The policies are: {', '.join(plan.blueprints)}.")
     by_policy: dict[str | None, dict[str, Any]] = {}
-    for name, value in leaves(Document.of(asked).data).items():
+    for name, value in by_path(Document.of(asked).data).items():
         owner, path = _split_policy(plan, name)
         if owner and policy not in (None, owner):
             raise SettingError(name, f"is for {owner}, but the change is for {policy}. Name one of them.")
@@ -48,13 +48,9 @@ def read_changes(
     return [Change(steps=steps, set=by_policy[owner], policy=owner, edited=edited) for owner in owners]
 
 
-def leaves(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted path. A value under `env_config` is the env's own business, and is kept whole."""
-    found: dict[str, Any] = {}
-    for key, value in data.items():
-        is_section = isinstance(value, Mapping) and not f"{prefix}{key}".startswith(ENV_CONFIG)
-        found |= leaves(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
-    return found
+def by_path(data: Mapping[str, Any]) -> dict[str, Any]:
+    """A value under `env_config` is the env's own business, and is kept whole."""
+    return dotted(data, whole=lambda path, _: path.startswith(ENV_CONFIG))
 
 
 def _split_policy(plan: Plan, path: str) -> tuple[str | None, str]:

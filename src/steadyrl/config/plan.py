@@ -1,6 +1,8 @@
 """A config with every default and `auto` resolved, once the envs have shown their spaces."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from steadyrl.collect.collector import EnvFacts
@@ -9,19 +11,22 @@ from steadyrl.collect.stage import StageSpec
 from steadyrl.config.central_critic import check_central_critic, with_central_critic
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
-from steadyrl.config.policies import merged, unused_keys
+from steadyrl.config.policies import unused_keys
+from steadyrl.config.resolved import Resolved, written_out
 from steadyrl.config.schema import RunSettings
 from steadyrl.config.seating import Seating
 from steadyrl.config.vectors import check_vector, whole_ticks
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
-from steadyrl.core.timeline import Timeline
-from steadyrl.core.tree import dotted
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.timeline import Change, Timeline
+from steadyrl.core.tree import dotted, merged
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
 from steadyrl.learning.replay.memory import check_memory
 from steadyrl.loop import Pace
 from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.algorithm import Algorithm
 from steadyrl.runs.folder import INITIAL_WEIGHTS
 
 _DEFAULT_STEPS, _DEFAULT_STEPS_WITH_IMAGES = 200_000, 2_000_000
@@ -43,6 +48,14 @@ class Plan:
     def lineup(self) -> dict[Agent, str]:
         """That of the first episode."""
         return self.seating.lineups[0]
+
+    @cached_property
+    def resolved(self) -> Resolved:
+        code = {"env": self.stage.source.named} | self.seating.players.resolved()
+        return written_out(dict(self.settings) | code, self.blueprints)
+
+    def with_changes(self, changes: Iterable[Change]) -> "Plan":
+        return replace(self, settings=self.settings.model_copy(update={"changes": tuple(changes)}))
 
     def timeline(self) -> Timeline:
         live = {name: dict(blueprint.settings.live_settings()) for name, blueprint in self.blueprints.items()}
@@ -69,61 +82,71 @@ def stage_of(config: Config) -> StageSpec:
 
 
 def make_plan(config: Config, facts: EnvFacts) -> Plan:
-    settings, stage, policies = config._settings, stage_of(config), config._policies
-    seating = Seating.of(settings, config._players, policies, facts.agents)
-    spaces = {name: seating.spaces_of(name) for name in policies}
-    suggested = [policy.algorithm.defaults(spaces[name], settings.collect_steps) for name, policy in policies.items()]
-    collect_steps = settings.collect_steps or max(own.get("collect_steps", 1024) for own in suggested)
+    settings, stage, folder = config._settings, stage_of(config), config._document.folder
+    seating = Seating.of(settings, config._players, config._policies, facts.agents)
+    spaces = {name: seating.spaces_of(name) for name in config._policies}
+    suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in config._policies.items()]
     vector_notes = check_vector(settings, facts)
-    if facts.vector_size:
-        collect_steps = settings.collect_steps or whole_ticks(collect_steps, stage.num_envs, facts.vector_size)
-        stage = replace(stage, num_envs=facts.vector_size)
-    policy_lag = (
-        max(own.get("policy_lag", 0) for own in suggested) if settings.policy_lag is None else settings.policy_lag
-    )
-    env_defaults = {"observations": {"frame_stack": stage.source.frame_stack}}
-    defaults = {
-        name: merged(env_defaults, it.algorithm.defaults(spaces[name], collect_steps)) for name, it in policies.items()
-    }
-    if settings.central_critic:
-        defaults = {name: with_central_critic(own, spaces[name]) for name, own in defaults.items()}
-    blueprints = {name: policy.blueprint(spaces[name], defaults[name]) for name, policy in policies.items()}
+    pace = _pace(settings, suggested, stage.num_envs, facts.vector_size)
+
+    blueprints = {name: blueprint_of(config, name, own, pace.collect_steps) for name, own in spaces.items()}
     if settings.central_critic:
         check_central_critic(blueprints.values())
     _refuse_unused_keys(config, blueprints)
     for key in config._env_schedules:
         check_configurable(facts, key)
+    algorithms = _tried_out(config, blueprints, seating, pace)
+    numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=pace.policy_lag > 0)
 
+    stop, limits = _stop(config, suggested, spaces.values())
+    resolved = vars(pace) | {
+        "max_episode_steps": stage.max_episode_steps,
+        "stop": stop,
+        "numerics": numerics,
+        "callbacks": config._callbacks,
+        "initial_weights": settings.initial_weights and INITIAL_WEIGHTS,
+        "doctor": settings.doctor.located(folder),
+        "evaluation": config._evaluation_from(folder),
+    }
+    settings, stage = settings.model_copy(update=resolved), replace(stage, num_envs=pace.num_envs)
+    notes += vector_notes + _wrapper_notes(facts)
+    return Plan(settings, stage, facts, blueprints, seating, pace, limits, config._env_schedules, notes)
+
+
+def blueprint_of(config: Config, name: str, spaces: Spaces, collect_steps: int) -> Blueprint:
+    """One policy's sections, over the defaults of its algorithm, over those of the env."""
+    policy, of_env = config._policies[name], {"observations": {"frame_stack": config._source.frame_stack}}
+    defaults = merged(of_env, policy.algorithm.defaults(spaces, collect_steps))
+    return policy.blueprint(spaces, with_central_critic(defaults, spaces) if config.central_critic else defaults)
+
+
+def _pace(settings: RunSettings, suggested: list[dict[str, Any]], num_envs: int, vector_size: int | None) -> Pace:
+    steps = max(own.get("collect_steps", 1024) for own in suggested)
+    steps = settings.collect_steps or (whole_ticks(steps, num_envs, vector_size) if vector_size else steps)
+    lag = max(own.get("policy_lag", 0) for own in suggested) if settings.policy_lag is None else settings.policy_lag
+    return Pace(vector_size or num_envs, steps, lag, settings.report_every, settings.episode_window)
+
+
+def _tried_out(config: Config, blueprints: dict[str, Blueprint], seating: Seating, pace: Pace) -> list[Algorithm]:
+    """The networks' size decides `numerics`, which the learners need before they can build their own."""
     algorithms = []
     for name, blueprint in blueprints.items():
-        with policies[name].placing_errors():
+        with config._policies[name].placing_errors():
             algorithms.append(blueprint.build().algorithm)
-            algorithms[-1].check(collect_steps * seating.most_seats(name))
+            algorithms[-1].check(pace.collect_steps * seating.most_seats(name))
             check_memory(blueprint, blueprints.values())
-    numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=policy_lag > 0)
+    return algorithms
 
-    limits = config._limits
-    stop = {key: int(it) if isinstance(it, float) and it.is_integer() else it for key, it in settings.stop.items()}
-    if not stop:
-        steps = _DEFAULT_STEPS_WITH_IMAGES if any(own.has_images for own in spaces.values()) else _DEFAULT_STEPS
-        stop = {"steps": max(own.get("stop", {}).get("steps", steps) for own in suggested)}
-        limits = [Limit("steps", stop["steps"], from_above=False)]
-    pace = Pace(stage.num_envs, collect_steps, policy_lag, settings.report_every, settings.episode_window)
-    resolved = {**vars(pace), "max_episode_steps": stage.max_episode_steps, "stop": stop, "numerics": numerics}
-    resolved |= {"callbacks": config._callbacks, "initial_weights": settings.initial_weights and INITIAL_WEIGHTS}
-    resolved["doctor"] = settings.doctor.located(config._document.folder)
-    resolved["evaluation"] = config._evaluation_from(config._document.folder)
-    return Plan(
-        settings.model_copy(update=resolved),
-        stage,
-        facts,
-        blueprints,
-        seating,
-        pace,
-        limits,
-        config._env_schedules,
-        notes + vector_notes + _wrapper_notes(facts),
-    )
+
+def _stop(
+    config: Config, suggested: list[dict[str, Any]], spaces: Iterable[Spaces]
+) -> tuple[dict[str, Any], list[Limit]]:
+    if stop := config._settings.stop:
+        whole = {key: int(it) for key, it in stop.items() if isinstance(it, float) and it.is_integer()}
+        return stop | whole, config._limits
+    usual = _DEFAULT_STEPS_WITH_IMAGES if any(own.has_images for own in spaces) else _DEFAULT_STEPS
+    steps = max(own.get("stop", {}).get("steps", usual) for own in suggested)
+    return {"steps": steps}, [Limit("steps", steps, from_above=False)]
 
 
 def _wrapper_notes(facts: EnvFacts) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Code, Reference
 from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.tree import dotted
+from steadyrl.core.tree import dotted, merged
 from steadyrl.core.validation import validate
 from steadyrl.nets.actions import ActionSettings
 from steadyrl.nets.actor import Blueprint
@@ -114,11 +114,6 @@ def unused_keys(blueprint: Blueprint) -> dict[str, str]:
 
 def sections_of(blueprint: Blueprint) -> dict[str, Any]:
     return dict(zip(POLICY_SECTIONS, (blueprint.settings, blueprint.model, blueprint.observations, blueprint.actions)))
-
-
-def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    both = (key for key in base.keys() & over.keys() if isinstance(base[key], dict) and isinstance(over[key], dict))
-    return {**base, **over, **{key: merged(base[key], over[key]) for key in both}}
 
 
 def _algorithm_name(section: Mapping[str, Any]) -> Any:

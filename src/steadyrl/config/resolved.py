@@ -1,9 +1,8 @@
 """A plan written out: the config.yaml from which the run repeats."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from steadyrl.config.plan import Plan
 from steadyrl.config.policies import DEFAULT_POLICY, sections_of, unused_keys
 from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.config.storing import plain, stored_name
@@ -11,21 +10,24 @@ from steadyrl.core.references import Reference
 from steadyrl.nets.actor import Blueprint
 
 
-def resolved_config(plan: Plan) -> tuple[dict[str, Any], list[Reference]]:
-    """Also returns the user's code that it names."""
+class Resolved(NamedTuple):
+    data: dict[str, Any]
+    references: list[Reference]  # the user's code that it names
+
+
+def written_out(settings: Mapping[str, Any], blueprints: Mapping[str, Blueprint]) -> Resolved:
     references: list[Reference] = []
 
     def name(reference: Reference) -> str:
         references.append(reference)
         return stored_name(reference)
 
-    settings = {key: value for key, value in plan.settings if key not in (*POLICY_SECTIONS, "policies")}
-    data = plain(settings | {"env": plan.stage.source.named} | plan.seating.players.resolved(), name)
-    policies = {policy: policy_sections(blueprint, name) for policy, blueprint in plan.blueprints.items()}
+    data = plain({key: it for key, it in settings.items() if key not in (*POLICY_SECTIONS, "policies")}, name)
+    policies = {policy: policy_sections(blueprint, name) for policy, blueprint in blueprints.items()}
     # With several policies each is written out whole, so that none can inherit what is another's.
     sections = policies[DEFAULT_POLICY] if list(policies) == [DEFAULT_POLICY] else {"policies": policies}
     last = {key: data.pop(key) for key in ("numerics", "resources", "changes")}
-    return {key: value for key, value in (data | sections | last).items() if value not in ({}, [])}, references
+    return Resolved({key: it for key, it in (data | sections | last).items() if it not in ({}, [])}, references)
 
 
 def policy_sections(blueprint: Blueprint, reference: Callable[[Reference], Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from steadyrl.core.tree import dotted
 from steadyrl.runs.files import explaining_disk_errors, strict_json, write_atomically
 
 _GIVEN_IN_PYTHON = "<given in Python: {}>"
+_PLAIN_TYPES = (type(None), str, int, float, bool)
 
 
 def plain(value: Any, reference: Callable[[Reference], Any]) -> Any:
@@ -26,9 +27,18 @@ def plain(value: Any, reference: Callable[[Reference], Any]) -> Any:
         return [plain(inner, reference) for inner in value]
     if isinstance(value, PurePath):
         return str(value)
-    if value is None or type(value) in (str, int, float, bool):
+    if type(value) in _PLAIN_TYPES:
         return value
     return _GIVEN_IN_PYTHON.format(type(value).__name__)
+
+
+def holds_objects(value: Any) -> bool:
+    """Whether `plain` would lose any of it."""
+    if isinstance(value, BaseModel | Mapping):
+        return any(map(holds_objects, dict(value).values()))
+    if isinstance(value, list | tuple):
+        return any(map(holds_objects, value))
+    return not (isinstance(value, Reference | PurePath) or type(value) in _PLAIN_TYPES)
 
 
 def check_nothing_is_missing(data: Mapping[str, Any]) -> None:

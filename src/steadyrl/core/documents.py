@@ -1,7 +1,7 @@
 """A config before validation: plain values, and where each of them came from."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -82,6 +82,9 @@ class Document:
             origins[key] = source
         return replace(self, data=_copy(data, source), origins=origins)
 
+    def without(self, keys: Container[str]) -> "Document":
+        return replace(self, data=_without(self.data, keys, ""))
+
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     """Reads `a.b=value` arguments, the values as in a file. Of two for one key, the later wins."""
@@ -100,6 +103,16 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         except YamlError as error:
             raise InputError(f"command line: {key}: {error.problem}") from None
     return _copy(changes, "command line")
+
+
+def _without(section: Mapping[Any, Any], keys: Container[str], prefix: str) -> dict[Any, Any]:
+    """A section goes with its last key."""
+    kept = {}
+    for name, value in section.items():
+        rest = _without(value, keys, f"{prefix}{name}.") if isinstance(value, dict) else value
+        if f"{prefix}{name}" not in keys and not (isinstance(value, dict) and value and not rest):
+            kept[name] = rest
+    return kept
 
 
 def _own_key(section: dict[Any, Any], name: str) -> Any:

@@ -1,6 +1,6 @@
 """A tree is a flat dict of arrays, keyed by paths such as "obs/position"."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -43,9 +43,19 @@ def concatenate(trees: Sequence[Tree]) -> Tree:
     return {path: np.concatenate([tree[path] for tree in trees]) for path in trees[0]}
 
 
-def dotted(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves of a config or of a report's row, by dotted path."""
+def dotted(
+    nested: Mapping[Any, Any], prefix: str = "", whole: Callable[[str, Mapping[Any, Any]], bool] | None = None
+) -> dict[str, Any]:
+    """The leaves of a config or of a report's row, by dotted path. `whole(path, section)` makes a section a leaf."""
     leaves: dict[str, Any] = {}
     for key, value in nested.items():
-        leaves |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        path = f"{prefix}{key}"
+        is_section = isinstance(value, Mapping) and not (whole and whole(path, value))
+        leaves |= dotted(value, f"{path}.", whole) if is_section else {path: value}
     return leaves
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dicts laid over one another, key by key."""
+    both = (key for key in base.keys() & over.keys() if isinstance(base[key], dict) and isinstance(over[key], dict))
+    return {**base, **over, **{key: merged(base[key], over[key]) for key in both}}

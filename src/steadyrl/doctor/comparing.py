@@ -8,7 +8,7 @@ from typing import Any
 from steadyrl.core.documents import Document
 from steadyrl.core.tree import dotted
 from steadyrl.doctor.examiner import diagnose
-from steadyrl.doctor.findings import Event, Finding, identity
+from steadyrl.doctor.findings import Event, Finding, as_event, identity
 from steadyrl.runs.folder import RunFolder
 
 _MOST_NAMED = 6
@@ -28,7 +28,7 @@ def compare(first: RunFolder, second: RunFolder) -> list[Event]:
     ]
     configs = [dotted(Document.read(run.config_path).data) for run in runs]
     notes = {"settings_differ": _settings(*configs), **dict(_parting(runs, configs[0]["episode_window"]))}
-    return [*own, *(Finding(code, text, severity="note").told() for code, text in notes.items() if text)]
+    return [*own, *(as_event(Finding(code, text, severity="note")) for code, text in notes.items() if text)]
 
 
 def _settings(first: dict[str, Any], second: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from steadyrl.core.references import name_of, user_traceback
 from steadyrl.core.validation import located, validate
 from steadyrl.doctor.chart import Chart
 from steadyrl.doctor.checks import CHECKS
-from steadyrl.doctor.findings import Event, Finding, identity, ranked, recorded
+from steadyrl.doctor.findings import Event, Finding, as_event, identity, ranked, recorded
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.runs.folder import RunFolder
 
@@ -63,7 +63,7 @@ class Examiner:
         if finding.code in self._ignored or {(*key, finding.severity), (*key, "warning")} & self._told:
             return None
         self._told.add((*key, finding.severity))
-        return finding.told(key[1])
+        return as_event(finding, key[1])
 
 
 def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Event]:

@@ -58,15 +58,17 @@ class Finding:
         if self.severity not in SEVERITIES:
             raise ValueError(f"A finding's severity is one of {', '.join(SEVERITIES)}, not {self.severity!r}.")
 
-    def told(self, policy: str | None = None) -> Event:
-        """As events.jsonl and `--json` have it. `policy` is named only where there are several."""
-        sections = ("algorithm.", "model.", "observations.", "actions.") if policy else ()
-        overrides = {f"policies.{policy}." * key.startswith(sections) + key: it for key, it in self.overrides.items()}
-        pasted = shlex.join(f"{key}={json.dumps(value)}" for key, value in overrides.items())
-        since = f"It began by step {self.began:,}." if self.began else ""
-        parts = [policy and f"In policy {policy}:", self.problem, since, self.remedy, pasted and f"Try: {pasted}"]
-        head = {"code": self.code, "severity": self.severity, "message": " ".join(filter(None, parts))}
-        return head | {"began": self.began, "policy": policy, "subject": self.subject, "overrides": overrides}
+
+def as_event(finding: Finding, policy: str | None = None) -> Event:
+    """As events.jsonl and `--json` have it. `policy` is named only where there are several."""
+    sections = ("algorithm.", "model.", "observations.", "actions.") if policy else ()
+    owner = f"policies.{policy}."
+    overrides = {owner + key if key.startswith(sections) else key: it for key, it in finding.overrides.items()}
+    pasted = shlex.join(f"{key}={json.dumps(value)}" for key, value in overrides.items())
+    since = f"It began by step {finding.began:,}." if finding.began else ""
+    parts = [policy and f"In policy {policy}:", finding.problem, since, finding.remedy, pasted and f"Try: {pasted}"]
+    head = {"code": finding.code, "severity": finding.severity, "message": " ".join(filter(None, parts))}
+    return head | {"began": finding.began, "policy": policy, "subject": finding.subject, "overrides": overrides}
 
 
 def identity(finding: Event) -> tuple[Any, ...]:

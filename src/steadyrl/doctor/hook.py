@@ -14,7 +14,7 @@ from steadyrl.doctor.checks.policy import dead_parameters
 from steadyrl.doctor.checks.stability import BLOW_UPS
 from steadyrl.doctor.evidence import Evidence
 from steadyrl.doctor.examiner import Examiner
-from steadyrl.doctor.findings import UPDATE, Finding
+from steadyrl.doctor.findings import UPDATE, Finding, as_event
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.learning.guards import REWARD
 from steadyrl.learning.learner import Learner
@@ -114,7 +114,7 @@ class Doctor(Hook):
                 self._starved[name] = starved + len(collection.steps)
                 if self._starved[name] >= _STARVED_STEPS:
                     what = f"No reward has been finite for {self._starved[name]:,} steps, so nothing can be learned."
-                    run.fail(f"{what} {finding.told()['message']}")
+                    run.fail(f"{what} {as_event(finding)['message']}")
 
     def _note_skipped(self, run: Run, name: str, learner: Learner, steps: range) -> None:
         count, self._skipped[name] = learner.skipped_updates - self._skipped[name], learner.skipped_updates
@@ -129,7 +129,7 @@ class Doctor(Hook):
                 "changes its policy. Try: algorithm.target_kl=null"
             )
             what = f"No update of the policy {name} could be applied in {learner.incidents.idle_phases:,} phases."
-            cause = f"In the last, {finding.told()['message']}" if count else halted
+            cause = f"In the last, {as_event(finding)['message']}" if count else halted
             run.fail(f"{what} The weights are finite, and the run is saved. {cause}")
 
     def _tell(self, run: Run, finding: Finding, policy: str | None) -> None:

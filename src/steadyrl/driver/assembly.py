@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from steadyrl.collect.backend import PRELOAD, Backend
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan, make_plan, stage_of
-from steadyrl.config.resolved import resolved_config
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.errors import SettingError
@@ -61,14 +60,14 @@ def build_run(plan: Plan, backend: Backend) -> Run:
 def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | None:
     """It starts with the run, so that a mistake in its settings shows before any training is done."""
     settings, resources = plan.settings.evaluation, plan.settings.resources
-    if settings.video:
-        if settings.every is None:
-            raise SettingError(
-                "evaluation.video", "would have no effect in a run that is never evaluated. Set evaluation.every."
-            )
-        Camera(plan.stage, settings).check()
     if settings.every is None:
+        for key in ("video", "from_return"):
+            if getattr(settings, key) is not type(settings).model_fields[key].default:
+                problem = "would have no effect in a run that is never evaluated."
+                raise SettingError(f"evaluation.{key}", f"{problem} Set evaluation.every.")
         return None
+    if settings.video:
+        Camera(plan.stage, settings).check()
     # Its workers take turns with those of training, so they reserve no CPU of their own.
     resources = resources.model_copy(update={"cpus": 0}) if resources.cpus < 2 else resources
     pool = cleanup.enter_context(pool_for(resources))
@@ -88,12 +87,11 @@ def build_hooks(
         Notices(),
         *_players_hooks(plan, run),
         Callbacks(callbacks, RunControl(run, setter, folder.path)),
+        RemoteControl(folder, setter),
     ]
-    hooks.append(RemoteControl(folder, setter))
     if evaluator:
         hooks.append(Evaluation(evaluator, plan.settings.evaluation, folder.best_policy_path, policies_state))
-    config, agents = resolved_config(plan)[0], list(plan.facts.agents)
-    doctor = Doctor(plan.settings.doctor, config, agents, run, folder, policies_state)
+    doctor = Doctor(plan.settings.doctor, plan.resolved.data, list(plan.facts.agents), run, folder, policies_state)
     hooks += [Limits(plan.limits), doctor, Records(folder)]
     if evaluator and (evaluation := plan.settings.evaluation).video:
         hooks.append(Videos(plan.stage, evaluation, evaluator.match, folder, policies_state))

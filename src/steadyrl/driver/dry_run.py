@@ -5,7 +5,6 @@ from contextlib import ExitStack
 
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
-from steadyrl.config.resolved import resolved_config
 from steadyrl.config.storing import stored_name
 from steadyrl.core.documents import to_yaml
 from steadyrl.core.validation import located
@@ -17,7 +16,7 @@ def describe(config: Config) -> str:
     with ExitStack() as cleanup, located(config._document):
         plan, _ = start_envs(config, cleanup)
         lines = list(_plan_lines(plan))
-    data, references = resolved_config(plan)
+    data, references = plan.resolved
     text = to_yaml(data)
     for reference in references:  # a run names its own copy of a file, and there is none yet
         if reference.path is not None:

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
-from steadyrl.config.resolved import resolved_config
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import Collection
 from steadyrl.core.timeline import FROZEN, Change
@@ -19,7 +18,7 @@ from steadyrl.doctor import incidents, probe
 from steadyrl.doctor.checks.env import SEED_REMEDY, endless
 from steadyrl.doctor.evidence import Evidence
 from steadyrl.doctor.examiner import Examiner
-from steadyrl.doctor.findings import Event, Finding, ranked
+from steadyrl.doctor.findings import Event, Finding, as_event, ranked
 from steadyrl.driver.assembly import build_run, start_envs
 from steadyrl.loop import Hook, Run
 
@@ -40,7 +39,7 @@ def check_env(config: Config) -> list[Event]:
         with _opened(config) as (_, fresh):
             trial.tell(_replay(fresh, bookmarks))
     except RunError as error:
-        return [Finding("env_error", str(error), severity="error").told()]
+        return [as_event(Finding("env_error", str(error), severity="error"))]
     return ranked(trial.found)
 
 
@@ -81,7 +80,7 @@ def _replay(run: Run, bookmarks: list[State]) -> Finding | None:
 
 class _Trial(Hook):
     def __init__(self, plan: Plan, run: Run) -> None:
-        self._plan, self._examiner = plan, Examiner(resolved_config(plan)[0], plan.settings.doctor)
+        self._plan, self._examiner = plan, Examiner(plan.resolved.data, plan.settings.doctor)
         self._evidence = {name: Evidence(it.observations, it.blueprint.actions) for name, it in run.learners.items()}
         self._samples = {name: probe.made_up_observations(it.blueprint.spaces) for name, it in run.learners.items()}
         self._step_seconds: list[float] = []  # of each phase

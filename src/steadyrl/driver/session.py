@@ -1,27 +1,28 @@
 """One stretch of a run in one process: from opening its folder and starting its workers to saving and letting go."""
 
-import contextlib
 import json
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from steadyrl.config.changes import read_changes
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
-from steadyrl.config.resolved import resolved_config
 from steadyrl.config.storing import keep_copy
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.timeline import Change
+from steadyrl.core.tree import State
 from steadyrl.core.validation import located
-from steadyrl.driver import restoring
 from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, start_envs
 from steadyrl.driver.initial_weights import keep_initial_weights, load_initial_weights
 from steadyrl.driver.interrupts import Interrupts
+from steadyrl.driver.restoring import restore, setup_of
 from steadyrl.driver.saved_policies import policies_state
+from steadyrl.driver.start import Start
+from steadyrl.hooks.evaluation import Evaluator
 from steadyrl.hooks.saving import Saving
 from steadyrl.hooks.time_limit import TimeLimit
 from steadyrl.loop import Row
@@ -30,58 +31,26 @@ from steadyrl.runs.folder import RunFolder
 
 
 class Session:
-    def __init__(
-        self,
-        config: Config,
-        out: RunFolder | Path | None,
-        live_overrides: Mapping[str, Any],
-        *,
-        verbose: bool,
-        edited: bool = False,
-    ) -> None:
-        """`out` is an open run to go on with, or the place for a new one. `edited` marks `live_overrides`."""
+    def __init__(self, start: Start, *, verbose: bool) -> None:
         self.interrupts, self.closed = Interrupts(), False
         self.summary: dict[str, Any] = {}
         self._finishing = False
-        self._reported_steps, started = 0, time.monotonic()
-        with contextlib.ExitStack() as cleanup, located(config._document):
-            if isinstance(out, RunFolder):
-                cleanup.callback(out.close)
-            plan, backend = start_envs(config, cleanup)
-            self.plan = _with_changes(plan, _planned_changes(plan))
-            self.run = run = build_run(self.plan, backend)
-            if config.initial_weights:
-                load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), run.learners)
-            evaluator = build_evaluator(self.plan, run, cleanup)
-            if live_overrides:
-                read_changes(self.plan, live_overrides, None, 0)
-
+        self._reported_steps, self._started = 0, time.monotonic()
+        with ExitStack() as cleanup, located(start.config._document):
+            if isinstance(start.out, RunFolder):
+                cleanup.callback(start.out.close)
+            evaluator = self._build(start.config, cleanup)
+            if changes := start.live_changes(self.plan):
+                read_changes(self.plan, changes, None, 0)
             # Only now is the input known to be good, so only now is anything written.
-            self.folder = out if isinstance(out, RunFolder) else RunFolder.create(out or self._fresh_path())
-            cleanup.callback(self.folder.close)
-            if config.initial_weights and not self.folder.config_path.exists():
-                keep_initial_weights(self.folder, run.learners)
-            self._saving = Saving(
-                self.folder, self.plan.settings.checkpoint, restoring.setup_of(self.plan), policies_state
-            )
-            run.hooks = [
-                *build_hooks(self.plan, run, self.folder, evaluator, self._change, verbose=verbose),
-                self._saving,
-            ]
-            if minutes := self.plan.settings.resources.time_limit_minutes:
-                run.hooks = [*run.hooks, TimeLimit(minutes, started, self.interrupts.request)]
-            for hook in run.hooks:
-                cleanup.callback(hook.close)
-            if isinstance(out, RunFolder):
-                restoring.restore(run, self.plan, self.folder, live_overrides)
-            self._write_config()
-            self._announce()
-            run.apply_changes()
-            if live_overrides:
-                self._change(live_overrides, None, edited)
-            run.notify("on_start")
+            self._open_folder(start.out, cleanup)
+            setup = setup_of(self.plan)
+            self._add_hooks(evaluator, setup, verbose, cleanup)
+            if isinstance(start.out, RunFolder):
+                restore(self.run, self.plan, self.folder, setup, changes)
+            self._begin(start, changes)
             self._cleanup = cleanup.pop_all()
-        self.had_work = run.stop_reason is None
+        self.had_work = self.run.stop_reason is None
         if not self.had_work:
             self._finish()
 
@@ -97,7 +66,7 @@ class Session:
                     self._pause("interrupted")
                 raise
             except Exception as error:
-                with contextlib.suppress(RunError):  # a full disk must not hide the first error
+                with suppress(RunError):  # a full disk must not hide the first error
                     self._pause("failed", str(error))
                 self._release()
                 raise
@@ -118,12 +87,45 @@ class Session:
             finally:
                 self._release()
 
+    def _build(self, config: Config, cleanup: ExitStack) -> Evaluator | None:
+        plan, backend = start_envs(config, cleanup)
+        self.plan = plan.with_changes(_planned_changes(plan))
+        self.run = build_run(self.plan, backend)
+        if config.initial_weights:
+            load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), self.run.learners)
+        return build_evaluator(self.plan, self.run, cleanup)
+
+    def _open_folder(self, out: RunFolder | Path | None, cleanup: ExitStack) -> None:
+        self.folder = out if isinstance(out, RunFolder) else RunFolder.create(out or self._fresh_path())
+        cleanup.callback(self.folder.close)
+        if self.plan.settings.initial_weights and not self.folder.config_path.exists():
+            keep_initial_weights(self.folder, self.run.learners)
+
+    def _add_hooks(self, evaluator: Evaluator | None, setup: State, verbose: bool, cleanup: ExitStack) -> None:
+        self._saving = Saving(self.folder, self.plan.settings.checkpoint, setup, policies_state)
+        hooks = [*build_hooks(self.plan, self.run, self.folder, evaluator, self._change, verbose=verbose), self._saving]
+        if minutes := self.plan.settings.resources.time_limit_minutes:
+            hooks.append(TimeLimit(minutes, self._started, self.interrupts.request))
+        for hook in hooks:
+            cleanup.callback(hook.close)
+        self.run.hooks = hooks
+
+    def _begin(self, start: Start, changes: Mapping[str, Any]) -> None:
+        self._record(self.plan)
+        self._announce()
+        self.run.apply_changes()
+        if changes:
+            self._change(changes, None, edited=start.edits is not None)
+        if start.given_keys is not None:
+            self.folder.write_given_keys(start.given_keys)
+        self.run.notify("on_start")
+
     def _change(self, asked: Mapping[str, Any], policy: str | None, edited: bool = False) -> list[Change]:
         changes = read_changes(self.plan, asked, policy, self.run.steps, edited=edited)
         if self._finishing:  # a run that went on would not have made the closing report, nor this change
             return []
         timeline = self.run.timeline
-        self._write_config(timeline.with_changes(changes))  # on disk before it applies
+        self._record(self.plan.with_changes(timeline.with_changes(changes)))  # on disk before it applies
         timeline.changes = list(self.plan.settings.changes)
         self.run.apply_changes()
         return changes
@@ -176,12 +178,10 @@ class Session:
         if self.closed:
             raise InputError(f"The trainer is closed. Go on with Trainer.resume({str(self.folder.shown_path)!r}).")
 
-    def _write_config(self, changes: list[Change] | None = None) -> None:
-        plan = self.plan if changes is None else _with_changes(self.plan, changes)
-        data, references = resolved_config(plan)
-        for reference in references:
+    def _record(self, plan: Plan) -> None:
+        for reference in plan.resolved.references:
             keep_copy(reference, self.folder.code_path)
-        self.folder.write_config(data)
+        self.folder.write_config(plan.resolved.data)
         self.plan = plan
 
     def _announce(self) -> None:
@@ -205,7 +205,3 @@ def _planned_changes(plan: Plan) -> list[Change]:
     """Those in the config, in the form that the timeline reads: a person may have written them."""
     planned = plan.settings.changes
     return [read for it in planned for read in read_changes(plan, it.set, it.policy, it.steps, edited=it.edited)]
-
-
-def _with_changes(plan: Plan, changes: list[Change]) -> Plan:
-    return replace(plan, settings=plan.settings.model_copy(update={"changes": tuple(changes)}))

@@ -10,6 +10,7 @@ from pydantic import Field, create_model
 
 from steadyrl.core.errors import SettingError
 from steadyrl.core.settings import Live, Scheduled, Settings
+from steadyrl.core.tree import dotted
 from steadyrl.core.validation import validate
 from steadyrl.rllib.account import Entry, Fate, brief
 
@@ -41,7 +42,7 @@ class Ledger:
     """Names are of keys under `config`, or with a leading slash, of the experiment's own."""
 
     def __init__(self, experiment: Mapping[str, Any], algorithm: str) -> None:
-        self.algorithm, self.given = algorithm, leaves(experiment)
+        self.algorithm, self.given = algorithm, dotted(experiment, whole=_is_one_value)
         self.config: dict[str, Any] = {}  # by dotted path
         self.sources: dict[str, str] = {}
         self.defaults: dict[str, Any] = {}
@@ -111,12 +112,8 @@ class Ledger:
         return sorted(found, key=lambda key: key in self._untouched)
 
 
-def leaves(section: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in section.items():
-        is_section = type(value) is dict and value and name not in _KEPT_WHOLE
-        found |= leaves(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": value}
-    return found
+def _is_one_value(path: str, section: Mapping[Any, Any]) -> bool:
+    return type(section) is not dict or not section or path.rpartition(".")[2] in _KEPT_WHOLE
 
 
 @functools.cache

@@ -90,6 +90,14 @@ class RunFolder:
         with explaining_disk_errors(self.config_path):
             write_atomically(self.config_path, to_yaml(data))
 
+    def write_given_keys(self, keys: list[str]) -> None:
+        """Those that the user's config had, so that a repeated command can tell which have been deleted since."""
+        with explaining_disk_errors(self.path / _MARKER):
+            write_atomically(self.path / _MARKER, strict_json({"format_version": FORMAT_VERSION, "given": keys}))
+
+    def read_given_keys(self) -> list[str]:
+        return _read_json(self.path / _MARKER).get("given", [])
+
     def write_summary(self, data: Mapping[str, Any]) -> None:
         with explaining_disk_errors(self.summary_path):
             write_atomically(self.summary_path, strict_json(data, indent=2) + "\n")

@@ -11,7 +11,7 @@ import numpy as np
 
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import parameters_of
-from steadyrl.tune.values import dotted, is_number, rebuilt
+from steadyrl.tune.values import is_number, joined, rebuilt
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ FORMS: dict[str, Any] = {form.__name__: form for form in (grid_search, choice, s
 
 def read_forms(node: Any, find: Callable[[str, Any], Any], key: str = "") -> Any:
     """Turns a file's `{loguniform: [a, b]}` and the like into domains. `find(key, name)` loads a named function."""
-    node = rebuilt(node, lambda name, child: read_forms(child, find, dotted(key, name)))
+    node = rebuilt(node, lambda name, child: read_forms(child, find, joined(key, name)))
     if not isinstance(node, dict) or len(node) != 1 or not key:
         return node
     [(name, given)] = node.items()
@@ -152,15 +152,15 @@ def read_forms(node: Any, find: Callable[[str, Any], Any], key: str = "") -> Any
         # An env's own one-key section, such as {choices: [...]}, must not be taken for a slip.
         forms = [form for form in FORMS if form != "choice" or "env_config" not in key]
         if isinstance(given, list) and (near := difflib.get_close_matches(str(name).lower(), forms, 1, cutoff=0.8)):
-            raise SettingError(dotted(key, name), f"is not a kind of search space. Did you mean {near[0]}?")
+            raise SettingError(joined(key, name), f"is not a kind of search space. Did you mean {near[0]}?")
         return node
     form = FORMS[name]
-    arguments = given if form in _RANGES else [find(dotted(key, name), given) if form is sample_from else given]
+    arguments = given if form in _RANGES else [find(joined(key, name), given) if form is sample_from else given]
     try:
         inspect.signature(form).bind(*arguments)
     except TypeError:
         example = f"{{{name}: [{', '.join(inspect.signature(form).parameters)}]}}"
-        raise SettingError(dotted(key, name), f"is {given!r}, but it must be written {example}.") from None
+        raise SettingError(joined(key, name), f"is {given!r}, but it must be written {example}.") from None
     try:
         return form(*arguments)
     except InputError as error:

@@ -85,13 +85,13 @@ class StudyFolder:
 
     def record_with_checkpoint(self, trial: Trial, report: dict[str, Any], state: Any) -> None:
         """The earlier checkpoint stays until the journal names the new one."""
-        earlier, count = self._checkpoint_path(trial, trial.checkpointed), len(trial.reports) + 1
+        earlier, count = self._checkpoint_path(trial, trial._checkpointed), len(trial.reports) + 1
         save_state(self._checkpoint_path(trial, count), state)
         self.record(trial.id, report=report, checkpointed=count)
         shutil.rmtree(earlier, ignore_errors=True)
 
     def checkpoint(self, trial: Trial) -> Any:
-        return load_state(self._checkpoint_path(trial, trial.checkpointed)) if trial.checkpointed else None
+        return load_state(self._checkpoint_path(trial, trial._checkpointed)) if trial._checkpointed else None
 
     def copy_files(self, donor: Trial, trial: Trial) -> None:
         with explaining_disk_errors(trial.folder):
@@ -118,5 +118,5 @@ class StudyFolder:
             elif name == "sampled":
                 trial.sampled = trial._config = locked(value)
             elif name != "trial":
-                setattr(trial, name, value)
+                setattr(trial, name if hasattr(trial, name) else f"_{name}", value)
         return trial

@@ -34,7 +34,7 @@ class Lifecycle:
             self._release(trial)
 
     def is_over(self, trial: Trial) -> bool:
-        return trial.status in SUCCESSES or (trial.status in FAILURES and trial.failures > self._plan.settings.retries)
+        return trial.status in SUCCESSES or (trial.status in FAILURES and trial._failures > self._plan.settings.retries)
 
     def next_trial(self, others_run: bool) -> Trial | None:
         """The one to start now, if any."""
@@ -48,7 +48,7 @@ class Lifecycle:
         """Resolves the config and calls before_trial. None if the trial ended on the way."""
         # A task that saves itself reports its last row again, since it may not have had its verdict.
         saves_itself = self._plan.task.saves_itself
-        keep = max(0, len(trial.reports) - (trial.status != "pending")) if saves_itself else trial.checkpointed
+        keep = max(0, len(trial.reports) - (trial.status != "pending")) if saves_itself else trial._checkpointed
         self._folder.record(trial.id, status="running", error=None, keep=keep, starts=trial.starts + 1)
         if keep and not saves_itself and (verdict := self.judge(trial)) in ("done", "stopped", "paused"):
             self.end(trial, verdict)
@@ -72,7 +72,7 @@ class Lifecycle:
             self.end(trial, "error", problem)
             return None
         seed = derive_seed(self._plan.settings.seed, "trial", trial.id, keep)
-        return Assignment(copy_of(trial.config), seed, trial.folder, checkpoint, trial.result, list(trial.mutations))
+        return Assignment(copy_of(trial.config), seed, trial.folder, checkpoint, trial.result, list(trial._mutations))
 
     def note(self, trial: Trial, message: Message) -> None:
         if message.report is None:
@@ -103,7 +103,7 @@ class Lifecycle:
         point, index = divmod(number, len(self._plan.seeds))
         draws: Draws | None
         if index:
-            draws = self._plan.space.without_computed(self._trials[-1].draws)
+            draws = self._plan.space.without_computed(self._trials[-1]._draws)
         elif (draws := self._plan.search.propose(point, self._trials, self.is_over)) is None:
             return
         self._queue.append(self._folder.record(number, point=point, draws=draws).id)
@@ -127,13 +127,13 @@ class Lifecycle:
 
     def _record_ending(self, trial: Trial, status: Status, error: str | None) -> None:
         is_new_failure = status in FAILURES and trial.status not in FAILURES
-        self._folder.record(trial.id, status=status, error=error, failures=trial.failures + is_new_failure)
+        self._folder.record(trial.id, status=status, error=error, failures=trial._failures + is_new_failure)
         if error:
             _log.warning(f"Trial {trial.id} ({status}): {error}")
 
     def _release(self, trial: Trial) -> None:
         """Calls after_trial if it is owed, and queues the trial if it is to start again."""
-        if trial.is_held:
+        if trial._is_held:
             try:
                 if self._plan.after_trial:
                     self._plan.after_trial(trial)

@@ -56,9 +56,9 @@ class Population(Scheduler):
         self._domains = mutable_domains(settings, space)
 
     def judge(self, trial: Trial, is_over: Callable[[Trial], bool]) -> Verdict:
-        if self._generation_reached(trial) <= trial.generation:
+        if self._generation_reached(trial) <= trial._generation:
             return "go on"
-        if not self._saves_itself and trial.checkpointed != len(trial.reports):
+        if not self._saves_itself and trial._checkpointed != len(trial.reports):
             raise InputError(
                 f"Population-based training must pause trial {trial.id} at its report {len(trial.reports)}, which has "
                 "no checkpoint. Call tune.report(..., checkpoint=state), and start from tune.get_checkpoint()."
@@ -75,7 +75,7 @@ class Population(Scheduler):
             for trial in paused
         }
         for trial in ranked[len(ranked) - count :]:
-            generator = stream(self._space.seed, "pbt", trial.id, trial.generation)
+            generator = stream(self._space.seed, "pbt", trial.id, trial._generation)
             donor = ranked[generator.integers(count)]
             # After a kill between this copy and the record, the same decision is made and the copy is done again.
             folder.copy_files(donor, trial)
@@ -85,7 +85,7 @@ class Population(Scheduler):
         return paused
 
     def fixed_values(self, trial: Trial) -> dict[str, Any]:
-        return {key: self._domains[key].value(raw) for key, raw in trial.mutations.items()}
+        return {key: self._domains[key].value(raw) for key, raw in trial._mutations.items()}
 
     def _generation_reached(self, trial: Trial) -> int:
         return int(time_of(trial.result, len(trial.reports), self._time_attr) / self._settings.perturbation_interval)
@@ -98,9 +98,9 @@ class Population(Scheduler):
         values = {key: as_json(self._domains[key].value(raw)) for key, raw in mutations.items()}
         return {
             "reports_of": donor.id,
-            "checkpointed": donor.checkpointed,
+            "checkpointed": donor._checkpointed,
             "generation": self._generation_reached(donor),
-            "draws": self._space.without_computed(donor.draws),
+            "draws": self._space.without_computed(donor._draws),
             "mutations": mutations,
             "lineage": [*donor.lineage, {"donor": donor.id, "reports": len(donor.reports), "values": values}],
         }

@@ -74,9 +74,9 @@ class Plan:
 
     def sample(self, trial: Trial, fixed: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """A trial's config, and its draws with the results of sample_from."""
-        point = trial.lineage[0]["donor"] if trial.lineage else trial.point  # a copy has its ancestor's random values
+        point = trial.lineage[0]["donor"] if trial.lineage else trial._point  # a copy has its ancestor's random values
         seed = {"seed": self.seeds[trial.id % len(self.seeds)]} if self.settings.seeds else {}
-        return self.space.resolve(point, trial.draws, fixed, seed)
+        return self.space.resolve(point, trial._draws, fixed, seed)
 
     def require_metric(self, reports: Sequence[Mapping[str, Any]]) -> None:
         metric = self.goal.metric

@@ -43,7 +43,7 @@ class TreeParzenSearch:
 
     def propose(self, point: int, trials: Sequence[Trial], is_over: Callable[[Trial], bool]) -> Draws | None:
         while self._asked < point:  # those of an earlier invocation
-            self._ask(trials[self._asked * self._seeds].draws)
+            self._ask(trials[self._asked * self._seeds]._draws)
         while self._told < (point * self._seeds - self._parallel + 1) // self._seeds:
             group = trials[self._told * self._seeds : (self._told + 1) * self._seeds]
             if not all(map(is_over, group)):

@@ -14,7 +14,7 @@ import numpy as np
 from steadyrl.core.errors import InputError, suggestion
 from steadyrl.core.streams import derive_seed, stream
 from steadyrl.tune.domains import Choice, Range, SampleFrom, grid_search
-from steadyrl.tune.values import as_json, children, copy_of, dotted, is_list, locked, rebuilt, refuse_change, replaced
+from steadyrl.tune.values import as_json, children, copy_of, is_list, joined, locked, rebuilt, refuse_change, replaced
 
 MAX_GRID = 1_000_000
 
@@ -97,7 +97,7 @@ def _domains(node: Any, key: str, within_options: bool = True) -> Iterator[tuple
         for index, option in children(node.options):
             yield from _domains(option, f"{key}={index}")
     for name, child in children(node):
-        yield from _domains(child, dotted(key, name), within_options)
+        yield from _domains(child, joined(key, name), within_options)
 
 
 @dataclasses.dataclass
@@ -114,7 +114,7 @@ def _filled(node: Any, key: str, pick: Pick) -> Any:
         return node.value(pick(key, node))
     if isinstance(node, SampleFrom):
         return _Pending(key, node)
-    return rebuilt(node, lambda name, child: _filled(child, dotted(key, name), pick))
+    return rebuilt(node, lambda name, child: _filled(child, joined(key, name), pick))
 
 
 def _without_pending(node: Any) -> Any:

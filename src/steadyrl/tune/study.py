@@ -47,7 +47,7 @@ class Study:
     @property
     def ranking(self) -> list[Standing]:
         """The configs whose every seed ended well with a score: the best mean first, and those stopped early last."""
-        points = (list(trials) for _, trials in itertools.groupby(self.trials, lambda trial: trial.point))
+        points = (list(trials) for _, trials in itertools.groupby(self.trials, lambda trial: trial._point))
         standings = filter(None, (standing(trials, self._goal, self._seeds_per_config) for trials in points))
         return sorted(standings, key=self._order)
 
@@ -86,9 +86,9 @@ class Study:
     def _rows(self) -> list[dict[str, Any]]:
         return [
             {"id": trial.id, "status": trial.status, "error": trial.error, "starts": trial.starts}
-            | flattened(as_json(trial.result), "result")
-            | flattened(as_json(trial.config), "config")
-            | flattened(as_json(trial.sampled), "sampled")
+            | flattened(as_json(trial.result), "result.")
+            | flattened(as_json(trial.config), "config.")
+            | flattened(as_json(trial.sampled), "sampled.")
             for trial in self.trials
         ]
 

@@ -16,27 +16,28 @@ FAILURES = ("error", "crashed", "timeout", "nan")
 
 @dataclass(eq=False, repr=False)
 class Trial:
+    """One run of the trainable, on one config and seed."""
+
     id: int
     folder: Path
     """Made when first needed. For a steadyrl config it is an ordinary run folder."""
-    point: int = 0
-    """The seeds of one config share it."""
     status: Status = "pending"
     error: str | None = None
     sampled: Mapping[str, Any] = field(default_factory=dict)
     """The config before before_trial."""
     reports: list[dict[str, Any]] = field(default_factory=list)
     starts: int = 0
-    failures: int = 0
     lineage: list[dict[str, Any]] = field(default_factory=list)
     """Each time that population-based training copied a trial: `donor`, `reports` so far, and the new `values`."""
 
     # What the tuner needs in order to go on after a kill:
-    draws: dict[str, Any] = field(default_factory=dict)
-    mutations: dict[str, float] = field(default_factory=dict)
-    generation: int = 0
-    checkpointed: int = 0  # the number of reports at its checkpoint
-    is_held: bool = False  # before_trial has returned, and after_trial has not
+    _point: int = 0  # the seeds of one config share it
+    _failures: int = 0
+    _draws: dict[str, Any] = field(default_factory=dict)
+    _mutations: dict[str, float] = field(default_factory=dict)
+    _generation: int = 0
+    _checkpointed: int = 0  # the number of reports at its checkpoint
+    _is_held: bool = False  # before_trial has returned, and after_trial has not
 
     _config: Mapping[str, Any] = field(default_factory=dict)
     _lock: Lock = field(default_factory=Lock)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import name_of
+from steadyrl.core.tree import dotted
 
 MISSING: Any = object()
 
@@ -21,7 +22,7 @@ def children(node: Any) -> Iterator[tuple[Any, Any]]:
     return iter(node.items()) if isinstance(node, dict) else enumerate(node if is_list(node) else ())
 
 
-def dotted(key: str, name: Any) -> str:
+def joined(key: str, name: Any) -> str:
     return f"{key}.{name}" if key else str(name)
 
 
@@ -38,12 +39,9 @@ def copy_of(node: Any) -> Any:
     return rebuilt(node, lambda _, child: copy_of(child))
 
 
-def flattened(node: Mapping[Any, Any], key: str = "") -> dict[str, Any]:
-    flat = {}
-    for name, child in node.items():
-        is_section = isinstance(child, Mapping) and child
-        flat.update(flattened(child, dotted(key, name)) if is_section else {dotted(key, name): child})
-    return flat
+def flattened(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """An empty section is a value too."""
+    return dotted(node, prefix, whole=lambda _, section: not section)
 
 
 def lookup(node: Any, key: str) -> Any:
@@ -61,7 +59,7 @@ def lookup(node: Any, key: str) -> Any:
 def replaced(node: Any, values: Mapping[str, Any], key: str = "") -> Any:
     if key in values:
         return values[key]
-    return rebuilt(node, lambda name, child: replaced(child, values, dotted(key, name)))
+    return rebuilt(node, lambda name, child: replaced(child, values, joined(key, name)))
 
 
 def is_number(value: Any) -> bool:
