@@ -80,6 +80,30 @@ def test_a_workers_children_die_with_it_and_anothers_do_not(tmp_path, ending):
         driver.communicate(timeout=60)
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_killed_worker_and_driver_leave_no_copy_of_the_users_files(tmp_path, method):
+    code = """
+        import pathlib, time
+        from steadyrl.core.references import Reference
+        from steadyrl.workers import open_pool
+        (own := pathlib.Path("own.py")).write_text("class Own:\\n    def file(self): return __file__")
+        reference = Reference.find("env", "own.py:Own", pathlib.Path.cwd())
+        own.unlink()
+        worker = open_pool("process").start(reference.instance, name="own")
+        worker.submit("file")
+        print(worker.result(), flush=True)
+        time.sleep(600)
+    """
+    (temporary := tmp_path / "temporary").mkdir()
+    driver = start_script(tmp_path, code, environment={"TMPDIR": str(temporary), "STEADYRL_START_METHOD": method})
+    copy = Path(driver.stdout.readline().strip())
+    was_there = copy.is_file() and copy.is_relative_to(temporary)
+    driver.kill()
+    driver.communicate(timeout=60)
+    assert was_there
+    wait_until(lambda: not any(temporary.iterdir()))
+
+
 def test_workers_start_from_a_command_with_no_file_and_import_no_torch():
     code = """if True:
         import sys

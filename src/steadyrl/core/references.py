@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import inspect
 import json
+import os
 import sys
 import tempfile
 import traceback
@@ -20,6 +21,7 @@ from pydantic_core import core_schema
 from steadyrl.core.errors import SettingError, SteadyError, suggestion
 
 ORIGINS = "origins.json"  # beside a run's copies of the user's files: where each came from
+SCRATCH = "_STEADYRL_SCRATCH"  # in a worker: a folder that its server removes, since a worker is ended by a kill
 
 
 @dataclass(frozen=True)
@@ -222,7 +224,9 @@ def _run_file(path: Path, files: tuple[tuple[str, bytes], ...]) -> types.ModuleT
 
 @cache
 def _scratch_folder(files: tuple[tuple[str, bytes], ...]) -> tempfile.TemporaryDirectory:
-    folder = tempfile.TemporaryDirectory(prefix="steadyrl-code-")
+    if parent := os.environ.get(SCRATCH):
+        Path(parent).mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = tempfile.TemporaryDirectory(prefix="steadyrl-code-", dir=parent)
     for name, text in files:
         (file := Path(folder.name, name)).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(text)

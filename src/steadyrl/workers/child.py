@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from steadyrl.core.references import SCRATCH
 from steadyrl.workers import system
 from steadyrl.workers.calls import Host, unpack
 from steadyrl.workers.channel import Channel
@@ -35,8 +36,9 @@ class Surroundings:
 
     def enter(self) -> None:
         sys.path[:], sys.argv[:] = self.path, self.argv
+        environment = self.environment | {SCRATCH: os.environ[SCRATCH]}
         os.environ.clear()
-        os.environ.update(self.environment)
+        os.environ.update(environment)
         os.chdir(self.folder)
         importlib.invalidate_caches()
 

@@ -8,14 +8,19 @@ import contextlib
 import gc
 import importlib
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+import uuid
 from dataclasses import dataclass
 from multiprocessing import connection
+from pathlib import Path
 from typing import Any
 
 import psutil
 
+from steadyrl.core.references import SCRATCH
 from steadyrl.workers import child, system
 from steadyrl.workers.channel import notify
 
@@ -43,9 +48,13 @@ def main(handle: int) -> None:
         with contextlib.suppress(Exception):  # a worker that needs it will fail with the same error, and report it
             importlib.import_module(module)
     gc.freeze()  # or each worker's collector would touch, and so copy, every page
+    # A worker's own server, as a trial has, is killed with it. So its folder lies within that of the outer one.
+    scratch = Path(os.environ.get(SCRATCH) or tempfile.gettempdir(), f"steadyrl-code-{uuid.uuid4().hex}")
+    os.environ[SCRATCH], tempfile.tempdir = str(scratch), None  # a worker looks TMPDIR up for itself
     forked = _Server(control, driver, method).serve()
     if forked:
         child.serve(*forked)
+    shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
 
