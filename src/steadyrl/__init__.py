@@ -1,6 +1,7 @@
 """Reinforcement learning that gives the same result at any worker count, resumes exactly, and is fast.
 
-The names below, and `steadyrl.tune`, are the public API. They load on first use, since torch takes seconds to.
+The public API is the names below and those of `steadyrl.tune`, `steadyrl.extend` and `steadyrl.tasks`: see
+docs/api.md. Every other module is private. The names load on first use, since torch takes seconds to.
 """
 
 import importlib

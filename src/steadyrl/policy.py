@@ -38,17 +38,10 @@ class Policy:
 
     def act(self, obs: Any, mask: Any = None, sample: bool = False) -> Any:
         """The best action, or one drawn as in training. A mask may also come as `obs["action_mask"]`."""
-        inputs = (
-            under("obs", self._read(obs, mask, self._actor.algorithm.acting_keys))
-            | under("memory", self._memory)
-            | under("live", self._live)
-        )
-        if sample:
-            inputs |= under("noise", draw_noise(self._actor.algorithm.acting_noise, self._generator, (1,)))
-        with torch.no_grad(), torch_threads(1):
-            outputs = {path: it.numpy() for path, it in self._actor(nest(_tensors(inputs))).items()}
-        self._memory |= section("next_memory", outputs)
-        return self._spaces.action.unflatten(section("env_action", outputs), 0)
+        row = self._read(obs, mask, self._actor.algorithm.acting_keys)
+        with torch_threads(1):
+            action, self._memory = self._decide(row, self._memory, sample)
+        return self._spaces.action.unflatten(action, 0)
 
     def act_batch(
         self, obs: Any, mask: Any = None, memory: Tree | None = None, sample: bool = False
@@ -64,13 +57,8 @@ class Policy:
         if memory is not None and {key: np.shape(it) for key, it in memory.items()} != wanted:
             raise InputError(f"The memory must be what act_batch last returned for these {count} envs: {wanted}.")
         memory = {key: np.asarray(memory[key], it.dtype) for key, it in blank.items()} if memory else blank
-        live = {key: value.repeat(count) for key, value in self._live.items()}
-        inputs = under("obs", rows) | under("memory", memory) | under("live", live)
-        if sample:
-            inputs |= under("noise", draw_noise(self._actor.algorithm.acting_noise, self._generator, (count,)))
-        with torch.no_grad():
-            outputs = {path: it.numpy() for path, it in self._actor(nest(_tensors(inputs))).items()}
-        return self._spaces.action.nested(section("env_action", outputs)), memory | section("next_memory", outputs)
+        action, memory = self._decide(rows, memory, sample)
+        return self._spaces.action.nested(action), memory
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """A copy of the networks and of the normalisers that they need, as plain tensors."""
@@ -100,6 +88,17 @@ class Policy:
             row |= self._read({GLOBAL_STATE: global_state}, None, [GLOBAL_STATE])
         with torch.no_grad(), torch_threads(1):
             return float(self._actor.value(_tensors(row), _tensors(self._memory)))
+
+    def _decide(self, rows: Tree, memory: Tree, sample: bool) -> tuple[Tree, Tree]:
+        """The env's actions, and the next memory."""
+        count = len(next(iter(rows.values())))
+        live = {key: value.repeat(count) for key, value in self._live.items()}
+        inputs = under("obs", rows) | under("memory", memory) | under("live", live)
+        if sample:
+            inputs |= under("noise", draw_noise(self._actor.algorithm.acting_noise, self._generator, (count,)))
+        with torch.no_grad():
+            outputs = {path: it.numpy() for path, it in self._actor(nest(_tensors(inputs))).items()}
+        return section("env_action", outputs), memory | section("next_memory", outputs)
 
     def _read(self, obs: Any, mask: Any, keys: Iterable[str]) -> Tree:
         row = {}

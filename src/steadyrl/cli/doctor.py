@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from steadyrl.cli.evaluate import output_to_stderr
 from steadyrl.cli.options import Json, Overrides, RunPath
+from steadyrl.cli.output import output_to_stderr
 from steadyrl.core.errors import InputError
 
 

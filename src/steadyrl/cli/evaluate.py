@@ -2,9 +2,6 @@
 
 import contextlib
 import json
-import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +9,7 @@ import typer
 
 import steadyrl
 from steadyrl.cli.options import Checkpoint, Json, Overrides, RunPath, Workers
+from steadyrl.cli.output import output_to_stderr
 
 
 def evaluate(
@@ -46,20 +44,6 @@ def evaluate(
     for name, scores in players.items() if len(players) > 1 else ():
         print(name)
         _print_scores(scores)
-
-
-@contextlib.contextmanager
-def output_to_stderr() -> Iterator[None]:
-    """Keeps what an env prints, from C too, out of the JSON."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 def _print_scores(scores: dict[str, Any]) -> None:

@@ -69,7 +69,7 @@ def read_config(source: str) -> "Document":
     print(f"{conversions[0]}\n", file=sys.stderr)
     if keys := [entry.key for entry in conversions[0].unsupported]:
         raise InputError(f"{source} has unsupported keys: {', '.join(keys)}. To go on without them: {remedy}")
-    return conversions[0].document
+    return conversions[0]._document
 
 
 def _heading(conversion: "Conversion") -> str:

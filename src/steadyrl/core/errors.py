@@ -29,7 +29,7 @@ class RunError(SteadyError, RuntimeError):
     """A run that could not go on. Exit status 1."""
 
 
-class Damaged(SteadyError):
+class Damaged(RunError):
     """A stored file that is missing, or is not what was written."""
 
 

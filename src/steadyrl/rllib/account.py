@@ -26,14 +26,14 @@ class Conversion:
     """`config` goes to `Trainer` or `tune.run`. Printing it gives the account."""
 
     name: str
-    document: Document = field(repr=False)
+    _document: Document = field(repr=False)
     entries: list[Entry] = field(repr=False)
-    defaults: dict[str, Any] = field(repr=False)  # RLlib's, by our keys, where the source was silent
+    _defaults: dict[str, Any] = field(repr=False)  # RLlib's, by our keys, where the source was silent
     notes: list[str] = field(repr=False)
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.document.data
+        return self._document.data
 
     @property
     def unsupported(self) -> list[Entry]:
@@ -46,7 +46,7 @@ class Conversion:
             lines += _block(f"{fate.capitalize()} ({len(told)})", told)
         untouched = [_short(entry.key) for entry in self._with("untouched default")]
         lines += _block(f"Untouched defaults ({len(untouched)})", [", ".join(untouched)])
-        written = ", ".join(f"{key}={brief(value)}" for key, value in self.defaults.items())
+        written = ", ".join(f"{key}={brief(value)}" for key, value in self._defaults.items())
         lines += _block("Written in to match RLlib's defaults", [written])
         return "\n".join(lines + _block("Notes", self.notes))
 
