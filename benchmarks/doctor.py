@@ -107,7 +107,7 @@ def grid(out: Path, arguments: argparse.Namespace) -> None:
 
 def fleet(out: Path, arguments: argparse.Namespace) -> None:
     """A gain is from the healthy run's first report, which is mostly of random actions, to the final evaluation."""
-    config = EXAMPLES / "sac-fleet-docking.yaml"
+    config = "sac-fleet-docking"
     for seed in arguments.seeds:
         common = {"seed": seed, "report_every": 1000}
         healthy = Outcome(out / f"{seed}-healthy", config, common)

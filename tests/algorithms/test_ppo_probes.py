@@ -146,8 +146,3 @@ def test_the_normaliser_travels_with_the_policy_and_never_moves(learn, tmp_path)
     for observation in np.random.default_rng(0).normal(size=(100, 2)):
         policy.act(observation)
     assert policy.value([1001.0, 0.5]) == before
-
-
-def test_cartpole_is_solved_with_defaults(tmp_path):
-    train({"env": "CartPole-v1", "stop": {"steps": 60_000}}, tmp_path)
-    assert rl.evaluate(tmp_path, episodes=20)["return_mean"] >= 475

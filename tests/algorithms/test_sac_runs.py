@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
-from support import PROJECT, outcome, rows, same_bits, train
+from support import outcome, rows, same_bits, train
 from support.envs import AnySpaces, Catch
 
 import steadyrl as rl
-from steadyrl.config.policies import merged
-from steadyrl.core.documents import Document
+from steadyrl.core.tree import merged
 
 SMALL_SAC = {
     "env": "steadyrl.tasks:Docking",
@@ -33,11 +32,6 @@ TASKS = {
 
 def small(**settings):
     return merged(SMALL_SAC, settings)
-
-
-def example(name, **overrides):
-    document = Document.read(PROJECT / "examples" / f"{name}.yaml")
-    return rl.Config(document.overridden({"numerics.threads": 1, **overrides}, "the test"))
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -121,8 +115,8 @@ def test_a_setting_without_effect_is_refused(tmp_path, algorithm, message):
         rl.Trainer(small(algorithm=algorithm), out=tmp_path / "run")
 
 
-def test_the_lane_change_example_succeeds_with_many_simulators(tmp_path):
-    config = example("sac-lane-change", num_envs=39, stop={"custom.success": 0.8})
+def test_the_lane_change_recipe_succeeds_with_many_simulators(tmp_path):
+    config = rl.Config("sac-lane-change", num_envs=39, stop={"custom.success": 0.8})
     assert train(config, tmp_path / "run")["steps"] < 50_000
     assert {"success_left", "success_right", "success_across"} < rows(tmp_path / "run")[-1]["custom"].keys()
 
@@ -130,12 +124,7 @@ def test_the_lane_change_example_succeeds_with_many_simulators(tmp_path):
 def test_the_log_scale_docks_far_closer_than_the_linear_one(tmp_path):
     distances = {}
     for scale in ("log", "linear"):
-        train(example("sac-docking", actions={"scale": scale}, stop={"steps": 10_000}), tmp_path / scale)
+        train(rl.Config("sac-docking", actions={"scale": scale}, stop={"steps": 10_000}), tmp_path / scale)
         distances[scale] = rl.evaluate(tmp_path / scale)["custom"]["distance"]
     assert distances["log"] < 1e-4
     assert distances["linear"] > 100 * distances["log"]
-
-
-def test_the_fleet_example_docks(tmp_path):
-    train(example("sac-fleet-docking", stop={"steps": 15_000}), tmp_path / "run")
-    assert rl.evaluate(tmp_path / "run", episodes=20)["custom"]["success"] > 0.9

@@ -11,6 +11,7 @@ from support.commands import call
 
 import steadyrl as rl
 from steadyrl.core.documents import Document, to_yaml
+from steadyrl.core.sources import shipped_recipes
 
 EAGER = ("numerics.compile=false", "numerics.threads=1")
 DQN = {"name": "dqn", "batch_size": 8, "learning_starts": 100, "updates_per_step": [[0, 0], [300, 0.3]]}
@@ -49,7 +50,7 @@ def test_a_dry_run_foretells_the_config_and_the_updates_and_writes_nothing(algor
 
 
 def test_the_schema_accepts_the_examples(validator):
-    examples = list((PROJECT / "examples").rglob("*.yaml"))
+    examples = [*(PROJECT / "examples").rglob("*.yaml"), *shipped_recipes().values()]
     assert examples
     for path in examples:
         validator.validate(Document.read(path).data)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import control, doctor, evaluate, export, import_rllib, report, starting, train, tune
+from steadyrl.cli import control, doctor, evaluate, export, import_rllib, recipes, report, starting, train, tune
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ app.command("set")(control.set_settings)
 app.command("eval")(evaluate.evaluate)
 app.command()(doctor.doctor)
 app.command("check-env")(doctor.check_env)
+app.command()(recipes.recipes)
+app.command()(recipes.verify)
 app.command()(tune.tune)
 app.command()(report.report)
 app.command()(export.export)

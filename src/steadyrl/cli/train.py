@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def train(
-    config: Annotated[str, typer.Argument(metavar="CONFIG|ENV", help="A YAML or JSON file, or an env's name.")],
+    config: Annotated[str, typer.Argument(metavar="CONFIG|RECIPE|ENV", help="A YAML or JSON file, or a name.")],
     overrides: Overrides = None,
     workers: Workers = None,
     backend: Backend = None,
@@ -27,7 +27,7 @@ def train(
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config, updates and memory.")] = False,
 ) -> None:
-    """Train on an env, or from a config file."""
+    """Train on an env, or from a recipe or a config file."""
     from steadyrl.core.documents import parse_overrides
 
     document = read_config(config).overridden(parse_overrides(overrides or []))

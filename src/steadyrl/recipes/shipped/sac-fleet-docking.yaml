@@ -1,5 +1,5 @@
-# Five craft share one SAC policy. The batch and the ratio of learning to data stay the same at any num_envs.
-#   steadyrl train examples/sac-fleet-docking.yaml num_envs=39 --out runs/fleet
+# Five craft share one SAC policy. The batch and the ratio of learning to data stay the same at any num_envs:
+#   steadyrl train sac-fleet-docking num_envs=39
 env: steadyrl.tasks:FleetDocking
 num_envs: 10
 collect_steps: 100
@@ -11,3 +11,4 @@ algorithm: {name: sac, gamma: 0.8, batch_size: 256, initial_alpha: 0.1, target_e
 model: {hidden: [64, 64]}
 observations: {normalize: true}
 actions: {scale: log}
+numerics: {threads: 1}

@@ -1,13 +1,11 @@
 # Discrete SAC in a driving simulator. Raise num_envs and --workers as you like: it learns the same from each step.
-#   steadyrl train examples/sac-lane-change.yaml --out runs/lanes
-# To feel a slow simulator, add: env_config.step_delay=0.02 --workers 8
+# To feel a slow simulator: steadyrl train sac-lane-change env_config.step_delay=0.02 --workers 8
 env: steadyrl.tasks:LaneChange
 num_envs: 8
 collect_steps: 256
 episode_window: 100
 report_every: 5000
-stop: {steps: 100_000}
-evaluation: {every: 25_000, episodes: 100}
+stop: {steps: 51_200}
 
 algorithm:
   name: sac
@@ -20,5 +18,5 @@ algorithm:
   epsilon: [[0, 1.0], [20_000, 0.01]]
   replay: {capacity: 100_000, prioritized: true}
 
-model: {hidden: [128, 128]}
+model: {hidden: [64, 64]}
 numerics: {threads: 1}

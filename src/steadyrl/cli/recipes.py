@@ -1,0 +1,134 @@
+"""`steadyrl recipes` and `steadyrl verify`."""
+
+import json
+import re
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from steadyrl.cli.output import output_to_stderr
+from steadyrl.cli.options import Backend, Json, Workers
+from steadyrl.core.errors import InputError
+
+if TYPE_CHECKING:
+    from steadyrl.recipes.recipe import Recipe
+
+_MOST_SEEDS = 1000
+
+
+def recipes(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[RECIPE ...]", help="Names or files. Default: all that are shipped.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Also train each for a moment, and exit 1 if a claim is stale.")
+    ] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="As a page, with published scores.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the tuned configs, and what each is claimed to reach."""
+    from steadyrl.core.sources import shipped_recipes
+    from steadyrl.recipes import tables
+    from steadyrl.recipes.recipe import Recipe
+
+    if markdown and (check or as_json):
+        raise InputError("--markdown prints the page from the files alone. Use it without --check and --json.")
+    found = [Recipe.find(name) for name in names or shipped_recipes()]
+    if markdown:
+        typer.echo(tables.page(found).encode(), nl=False)
+        return
+    with output_to_stderr():
+        statuses = [_checked_status(recipe) if check else recipe.status() for recipe in found]
+    if as_json:
+        print(json.dumps([_described(recipe) | {"status": status} for recipe, status in zip(found, statuses)]))
+    else:
+        print(tables.listing(found, statuses))
+        print("\nTrain one: steadyrl train RECIPE    Check its claim: steadyrl verify RECIPE")
+    if check and any(status.startswith("stale") for status in statuses):
+        raise typer.Exit(1)
+
+
+def verify(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A name, or a config with a claim beside it.")],
+    more_seeds: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,  # of `--seeds 1 2 3`
+    seeds: Annotated[str | None, typer.Option(metavar="N,N,N-N", help="Default: those of the claim.")] = None,
+    workers: Workers = None,
+    backend: Backend = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For the runs; those that it holds go on. Default: in runs/.")
+    ] = None,
+    record: Annotated[bool, typer.Option("--record", help="Write the results beside the recipe.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a recipe, and compare the result with its claim. Exit 1 if the claim fails."""
+    from steadyrl.recipes import tables
+    from steadyrl.recipes.recipe import Recipe
+
+    found = Recipe.find(recipe)
+    chosen = _seeds(seeds, more_seeds or []) or list(dict.fromkeys(found.claim.seeds))
+    claimed, described, outcomes = found.measured(), _described(found), []
+    out = out or Path("runs", f"verify-{found.name}-{time.strftime('%Y%m%d-%H%M%S')}")
+
+    from steadyrl.recipes.verification import Verification
+
+    with output_to_stderr():
+        verification = Verification(found, out, workers=workers, backend=backend)
+        try:
+            for seed in chosen:
+                outcomes.append(verification.run(seed))
+                if record:
+                    verification.record(outcomes[-1])
+        except KeyboardInterrupt:
+            print(f"To go on verifying, repeat the command with --out {shlex.quote(str(out))}", file=sys.stderr)
+            raise typer.Exit(130) from None
+    holds, stale = found.claim.is_met_by(outcomes), claimed and verification.why_stale(claimed)
+    if as_json:
+        measured = [outcome.model_dump() for outcome in outcomes]
+        print(json.dumps(described | {"measured": measured, "stale": stale, "holds": holds, "out": str(out)}))
+    else:
+        print(f"\n{found.name} claims {tables.claim_in_words(found.claim)}.\n")
+        print(tables.comparison(claimed.latest if claimed else [], outcomes))
+        if stale:
+            print(f"The claimed runs are stale: {stale}.")
+        if record:
+            print(f"Recorded in {found.measured_path}.")
+        print(f"The claim {'holds' if holds else 'FAILS'}. The runs are in {out}.")
+    if not holds:
+        raise typer.Exit(1)
+
+
+def _checked_status(recipe: "Recipe") -> str:
+    from steadyrl.recipes.first_updates import unmeasured, why_stale
+
+    if (measured := recipe.measured()) is None:
+        return recipe.status()
+    if not recipe.can_run:
+        return f"{recipe.status()}; not trained, for want of steadyrl[{recipe.claim.extra}]"
+    why = why_stale(measured, unmeasured(recipe))
+    return f"stale: {why}" if why else recipe.status()
+
+
+def _described(recipe: "Recipe") -> dict[str, Any]:
+    measured = recipe.measured()
+    claimed = [run.model_dump() for run in measured.latest] if measured else []
+    return {"recipe": recipe.name, "config": str(recipe.path), "claim": recipe.claim.model_dump(), "claimed": claimed}
+
+
+def _seeds(first: str | None, more: list[str]) -> list[int]:
+    if more and (first is None or any("=" in word for word in more)):
+        remedy = "Choose seeds with --seeds, or change settings with `steadyrl train`."
+        raise InputError(f"A claim is about one recipe as it is, so verify cannot take {' '.join(more)}. {remedy}")
+    if first is None:
+        return []
+    seeds: list[int] = []
+    for word in re.split(r"[,\s]+", " ".join([first, *more]).strip(", ")):
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
+        if not 0 < len(span) <= _MOST_SEEDS:
+            raise InputError(f"--seeds has {word!r}. Give up to {_MOST_SEEDS:,} whole numbers, as in 1,2,3 or 1-5.")
+        seeds += span
+    return list(dict.fromkeys(seeds))

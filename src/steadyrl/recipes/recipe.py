@@ -1,0 +1,115 @@
+"""A recipe's three files: NAME.yaml, NAME.claim.yaml and NAME.measured.json."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+from steadyrl.core.documents import Document
+from steadyrl.core.errors import InputError
+from steadyrl.core.settings import Settings
+from steadyrl.core.sources import CLAIM_ENDING, shipped_recipes, unknown_recipe
+from steadyrl.core.validation import located, validate
+from steadyrl.recipes.claim import FORMAT_VERSION, PACKAGE_OF_EXTRA, Claim, Measured
+from steadyrl.runs.files import refuse_newer, strict_json
+from steadyrl.runs.outputs import write_output
+
+S = TypeVar("S", bound=Settings)
+
+_MEASURED_ENDING = ".measured.json"
+_WITHOUT_EFFECT = {"seed", "resources", "report_every", "checkpoint", "loggers", "doctor"}
+_EVALUATION_WITHOUT_EFFECT = {"video", "video_episodes", "video_steps", "best_by", "best_mode"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    path: Path
+    config: Document
+    claim: Claim
+
+    @classmethod
+    def find(cls, source: str) -> "Recipe":
+        """By the name of a shipped one, or by the path of any config that has a claim beside it."""
+        path = shipped_recipes().get(source, Path(source).expanduser())
+        if not path.suffix and not path.is_file():
+            raise unknown_recipe(source)
+        for ending in (CLAIM_ENDING, _MEASURED_ENDING):
+            if path.name.endswith(ending):
+                config_path = path.with_name(f"{path.name.removesuffix(ending)}.yaml")
+                raise InputError(f"{path} belongs to a recipe. Name its config: {shlex.quote(str(config_path))}")
+        config, claim_path = Document.read(path), path.with_suffix(CLAIM_ENDING)
+        if not claim_path.exists():
+            raise InputError(
+                f"{path} has no claim. Write {claim_path}, with the lines `at_least: SCORE` and `steps: N`."
+            )
+        return cls(path.absolute(), config, _checked(Claim, Document.read(claim_path), claim_path))
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def measured_path(self) -> Path:
+        return self.path.with_suffix(_MEASURED_ENDING)
+
+    @property
+    def can_run(self) -> bool:
+        """Whether the extra that it needs is installed."""
+        return self.claim.extra is None or any(metadata.distributions(name=PACKAGE_OF_EXTRA[self.claim.extra]))
+
+    @property
+    def config_sha256(self) -> str:
+        """Of all that the two written files say about a score: how it is trained for, and how it is taken."""
+        config = {key: value for key, value in self.config.data.items() if key not in _WITHOUT_EFFECT}
+        if isinstance(evaluation := config.pop("evaluation", None) or {}, Mapping):
+            config["evaluation"] = {key: it for key, it in evaluation.items() if key not in _EVALUATION_WITHOUT_EFFECT}
+        scoring = self.claim.model_dump(include={"metric", "scored_by", "episodes"})
+        return hashlib.sha256(json.dumps(_spelt_alike([config, scoring]), sort_keys=True).encode()).hexdigest()
+
+    def measured(self) -> Measured | None:
+        return read_measured(self.measured_path)
+
+    def status(self) -> str:
+        """From the files alone. Whether the first updates have changed takes training to tell."""
+        measured = self.measured()
+        if measured is None or not measured.runs:
+            return "unmeasured"
+        if measured.config_sha256 != self.config_sha256:
+            return "stale"
+        if not self.claim.is_met_by(measured.latest):
+            return "fails"
+        return "holds" if {run.seed for run in measured.runs} >= set(self.claim.seeds) else "incomplete"
+
+
+def read_measured(path: Path) -> Measured | None:
+    if not path.exists():
+        return None
+    try:
+        document = Document.of(json.loads(path.read_bytes()), str(path))
+    except (OSError, ValueError):
+        raise InputError(f"{path} is damaged. Restore it, or delete it and measure again.") from None
+    return _checked(Measured, document, path)
+
+
+def write_measured(path: Path, measured: Measured) -> None:
+    write_output(path, strict_json(measured.model_dump(), indent=1) + "\n")
+
+
+def _checked(kind: type[S], document: Document, path: Path) -> S:
+    if isinstance(version := document.data.get("format_version"), int):
+        refuse_newer(path, version, FORMAT_VERSION)
+    with located(document):
+        return validate(kind, document.data)
+
+
+def _spelt_alike(value: Any) -> Any:
+    """1e5 is 100_000."""
+    if isinstance(value, Mapping):
+        return {str(key): _spelt_alike(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spelt_alike(inner) for inner in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,8 @@
+format_version: 1
+metric: custom.success
+at_least: 0.95
+steps: 16_000
+scored_by: last_weights
+episodes: 100
+holds_for: every_seed
+seeds: [11, 12, 13]

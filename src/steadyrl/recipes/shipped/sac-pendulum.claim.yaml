@@ -1,0 +1,10 @@
+format_version: 1
+metric: return_mean
+at_least: -200
+steps: 16_000
+scored_by: last_weights
+episodes: 100
+holds_for: every_seed
+seeds: [11, 12, 13]
+published:
+  - {score: "-157 ± 89", steps: 20_000, source: "RL Baselines3 Zoo"}

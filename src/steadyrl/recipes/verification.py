@@ -1,0 +1,152 @@
+"""Trains a recipe, a seed at a time, with the command that a user would type, and scores it."""
+
+import json
+import platform
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from steadyrl.config.config import Config
+from steadyrl.config.numerics import machine
+from steadyrl.core.documents import Document
+from steadyrl.core.errors import InputError, RunError, suggestion
+from steadyrl.core.tree import dotted
+from steadyrl.driver.interrupts import INTERRUPTED
+from steadyrl.evaluating import evaluate
+from steadyrl.nets.program import Numerics
+from steadyrl.recipes.claim import FORMAT_VERSION, PACKAGE_OF_EXTRA, Measured, Outcome
+from steadyrl.recipes.first_updates import unmeasured, why_stale
+from steadyrl.recipes.recipe import Recipe, read_measured, write_measured
+from steadyrl.recipes.timing import Timing, time_process
+from steadyrl.runs.files import strict_json
+from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.outputs import write_output
+from steadyrl.workers.system import describe_exit, usable_cpus
+
+_BAD_INPUT = 2
+
+
+class Verification:
+    """Keeps its runs in `out`, and goes on with those that are there."""
+
+    def __init__(self, recipe: Recipe, out: Path, *, workers: int | None = None, backend: str | None = None) -> None:
+        given = {"resources.workers": workers, "resources.backend": backend}
+        self._resources = {key: value for key, value in given.items() if value is not None}
+        self._recipe, self._out = recipe, out.expanduser()
+        self._config = Config(recipe.config.overridden(self._resources))
+        self._check_scoring()
+        self._subject = unmeasured(recipe)
+        marker = self._out / "verify.json"
+        if (earlier := read_measured(marker)) is None:
+            if self._out.is_dir() and (taken := next(self._out.glob("seed-*"), None)):
+                raise InputError(f"{taken} was not written by `steadyrl verify`. Use another --out.")
+            write_measured(marker, self._subject)
+        elif why := why_stale(earlier, self._subject):
+            raise InputError(f"The runs in {out} are not of this recipe as it is now: {why}. Use another --out.")
+
+    def why_stale(self, measured: Measured) -> str | None:
+        return why_stale(measured, self._subject)
+
+    def run(self, seed: int) -> Outcome:
+        """Raises KeyboardInterrupt if it was told to stop, once the run is saved."""
+        path = self._out / f"seed-{seed}"
+        last, timings = self._train(seed, path)
+        folder = RunFolder(path)
+        resolved = Document.read(folder.config_path).data if folder.config_path.exists() else {}
+        numerics = Numerics(**resolved.get("numerics", {"device": "cpu", "compile": False}))
+        score, failure = (None, f"The run {describe_exit(last.status)}.") if last.status else self._score(folder)
+        known = [timing for timing in timings if timing is not None]
+        is_timed = len(known) == len(timings)
+        return Outcome(
+            seed=seed,
+            score=score,
+            steps=folder.read_summary().get("steps", 0),
+            failure=failure,
+            seconds=round(sum(timing.seconds for timing in known), 1) if is_timed else None,
+            cpu_seconds=round(sum(timing.cpu_seconds for timing in known), 1) if is_timed else None,
+            shared_cores=any(timing.shared_cores for timing in known),
+            empty_compile_cache=known[0].empty_compile_cache,
+            workers=resolved.get("resources", {}).get("workers", self._config.resources.workers),
+            precision=numerics.precision if resolved else None,
+            date=last.date,
+            **self._machine(numerics),
+        )
+
+    def record(self, outcome: Outcome) -> None:
+        """Beside the runs that are there, unless those are stale."""
+        measured = self._recipe.measured()
+        if measured is None or self.why_stale(measured):
+            measured = self._subject
+        if outcome not in measured.runs:
+            write_measured(self._recipe.measured_path, measured.model_copy(update={"runs": [*measured.runs, outcome]}))
+
+    def _check_scoring(self) -> None:
+        claim, config, name = self._recipe.claim, self._config, self._recipe.name
+        if not config.stop.get("steps"):
+            raise InputError(f"{name} claims {claim.steps:,} steps, but has no limit on them. Set stop.steps.")
+        if claim.scored_by == "own_evaluation":
+            if config.evaluation.every is None:
+                raise InputError(f"{name} is scored by its own evaluation, but makes none. Set evaluation.every.")
+            if config.evaluation.episodes != claim.episodes:
+                problem = f"claims a score over {claim.episodes} episodes, but evaluates {config.evaluation.episodes}"
+                raise InputError(f"{name} {problem}. Make its claim's episodes and evaluation.episodes the same.")
+
+    def _train(self, seed: int, path: Path) -> tuple[Timing, list[Timing | None]]:
+        """The timing of the last process, and of all that worked on this seed. None is one that nobody saw end."""
+        log = path.with_name(f"{path.name}.json")
+        timings = _read_timings(log)
+        if timings and timings[-1] and timings[-1].status == 0 and RunFolder.holds_run(path):
+            return timings[-1], timings
+        timings = timings if RunFolder.holds_run(path) else []
+        _write_timings(log, [*timings, None])
+        settings = [f"{key}={value}" for key, value in {"seed": seed, **self._resources}.items()]
+        arguments = [str(self._recipe.path), *settings, "--out", str(path), "--resume"]
+        timing, told_to_stop = time_process([sys.executable, "-m", "steadyrl", "train", *arguments])
+        _write_timings(log, timings := [*timings, timing])
+        if told_to_stop or timing.status == INTERRUPTED:
+            raise KeyboardInterrupt
+        if timing.status == _BAD_INPUT:
+            raise InputError(f"{self._recipe.name} could not start, for the reason above.")
+        return timing, timings
+
+    def _score(self, folder: RunFolder) -> tuple[float | None, str | None]:
+        claim = self._recipe.claim
+        if claim.scored_by == "own_evaluation":
+            scores = folder.metrics.read()[-1]["evaluation"]
+            if scores is None:
+                return None, "The run ended before its first evaluation."
+        else:
+            fresh = {"evaluation.seed": self._config.evaluation.seed + 1}  # a limit may have chosen by the run's own
+            try:
+                scores = evaluate(folder.path, fresh, episodes=claim.episodes)
+            except RunError as error:
+                print(f"Error: {error}", file=sys.stderr)
+                return None, "Its weights could not be scored."
+        metrics = dotted(scores)
+        if claim.metric not in metrics:
+            hint = suggestion(claim.metric, metrics) or f" It reports: {', '.join(metrics)}."
+            raise InputError(f"{self._recipe.name} claims {claim.metric}, which its evaluation does not report.{hint}")
+        score = metrics[claim.metric]
+        return score, None if score is not None else f"{claim.metric} is not a finite number."
+
+    def _machine(self, numerics: Numerics) -> dict[str, Any]:
+        facts, extra = machine(numerics), self._recipe.claim.extra
+        packages = ["steadyrl", "torch", "numpy", "gymnasium", *([PACKAGE_OF_EXTRA[extra]] if extra else [])]
+        versions = {"python": platform.python_version(), **{package: version(package) for package in packages}}
+        parts = (facts["CPU"], f"{usable_cpus()} cores", facts["GPU"], facts["system"])
+        return {"hardware": ", ".join(part.strip() for part in parts if part), "versions": versions}
+
+
+def _read_timings(path: Path) -> list[Timing | None]:
+    if not path.exists():
+        return []
+    try:
+        return [timing and Timing(**timing) for timing in json.loads(path.read_bytes())["processes"]]
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{path} is damaged. Use another --out.") from None
+
+
+def _write_timings(path: Path, timings: list[Timing | None]) -> None:
+    processes = [timing and timing.model_dump() for timing in timings]
+    write_output(path, strict_json({"format_version": FORMAT_VERSION, "processes": processes}))
