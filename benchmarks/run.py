@@ -36,10 +36,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(known)}; by default, all")
     parser.add_argument("--seconds", type=float, default=3, help="the least length of each timing (default: 3)")
+    parser.add_argument("--peers", nargs="*", choices=speed.PEERS, default=speed.PEERS, help="by default, all")
     arguments = parser.parse_args()
     if unknown := set(arguments.works) - set(known):
         parser.error(f"there is no work called {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
-    jobs = {name: functools.partial(speed.compare, name, arguments.seconds) for name in WORKS} | WHOLE_RUNS
+    jobs = {name: functools.partial(speed.compare, name, arguments.seconds, arguments.peers) for name in WORKS}
+    jobs |= WHOLE_RUNS
     print(f"{speed.CORES} cores")
     status = 0
     for name, job in jobs.items():

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,11 +24,36 @@ class Timing:
     parameters: int
 
 
-def compare(name: str, seconds: float) -> None:
+@dataclass(frozen=True)
+class Limit:
+    """For one step on one core. limits.py says how it is measured."""
+
+    env_seconds: float
+    operations: float
+    peaks: dict[str, float]
+
+    def rate(self, precision: str) -> float:
+        return 1 / (self.env_seconds + self.operations / self.peaks[precision])
+
+    def share(self, timing: Timing, variant: Variant) -> str:
+        busy = timing.threads + timing.workers if variant.policy_lag else max(timing.threads, timing.workers)
+        cores = min(busy, CORES)
+        return (
+            f"{timing.rate / (cores * self.rate(variant.precision)):.0%} of the limit of {cores} core{'s'[: cores - 1]}"
+        )
+
+
+def compare(name: str, seconds: float, peers_wanted: Container[str]) -> None:
     work = WORKS[name]
-    print(f"\n{name}\n{'':26}{'steps/s':>9}{'threads':>9}{'workers':>9}{'parameters':>12}{'start-up':>10}  ratios")
+    with scratch() as folder:
+        run([sys.executable, HERE / "limits.py", name, "limit.json"], folder, folder, 1)
+        limit = Limit(**json.loads((folder / "limit.json").read_text()))
+    products = f"{limit.operations / 1e6:,.2f} MFLOP at {limit.peaks['fp32'] / 1e9:.0f} GFLOP/s"
+    print(f"\n{name}: a step is {limit.env_seconds * 1e6:,.1f} µs of env and {products},", end=" ")
+    print(f"so one core's limit is {limit.rate('fp32'):,.0f} steps/s")
+    print(f"{'':26}{'steps/s':>9}{'threads':>9}{'workers':>9}{'parameters':>12}{'start-up':>10}  ratios")
     peers = {}
-    for peer in work.peers:
+    for peer in (peer for peer in work.peers if peer in peers_wanted):
         with scratch() as cache:
             peers[peer] = _row(PEERS[peer], name, _search(peer, name, seconds, cache))
         print()
@@ -39,6 +65,7 @@ def compare(name: str, seconds: float) -> None:
                 continue
             best = _row(f"steadyrl {variant.name}", name, _search("steadyrl", name, seconds, cache, variant))
             notes = [_ratio(best, timing, peer, variant) for peer, timing in peers.items()]
+            notes.append(limit.share(best, variant))
             if variant.compile:
                 notes.append("warm cache" if variant.precision in compiled else "cold cache")
                 compiled.add(variant.precision)

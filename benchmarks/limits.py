@@ -1,0 +1,79 @@
+"""What one core could do at a work if only its env and its matrix products took any time: limits.py WORK RESULT.json.
+
+The env is stepped bare, with actions drawn beforehand. The products are counted by PyTorch in an eager run of one
+chunk, and priced at the fastest rate that PyTorch or steadyrl reaches on matrices that fit the cache.
+"""
+
+import importlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import gymnasium
+import torch
+from sides.ours import config_of
+from torch.utils.flop_counter import FlopCounterMode
+from works import WORKS, Variant, Work
+
+import steadyrl as rl
+from steadyrl.compiler import compile_step
+from steadyrl.envs.atari import make_atari
+
+
+def least_seconds(function: Callable[[], object], calls: int) -> float:
+    """For one call, in the fastest of several rounds."""
+    rounds = []
+    for _ in range(7):
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        rounds.append((time.perf_counter() - start) / calls)
+    return min(rounds)
+
+
+def env_seconds(work: Work) -> float:
+    if work.kind == "pettingzoo":
+        module, factory = work.env.split(":")
+        env = getattr(importlib.import_module(module), factory)()
+        env.reset(seed=0)
+        actions = [{agent: env.action_space(agent).sample() for agent in env.agents} for _ in range(97)]
+    else:
+        env = make_atari(work.env) if work.kind == "atari" else gymnasium.make(work.env, disable_env_checker=True)
+        env.reset(seed=0)
+        actions = [env.action_space.sample() for _ in range(97)]
+
+    def play() -> None:
+        for action in actions:
+            _, _, terminated, truncated, _ = env.step(action)
+            if not env.agents if work.kind == "pettingzoo" else terminated or truncated:
+                env.reset()
+
+    return least_seconds(play, 3) / len(actions)
+
+
+def operations_per_step(work: Work) -> float:
+    with rl.Trainer(config_of(work, Variant("eager", {}, compile=False), 1), out="run") as trainer:
+        trainer.train()
+        with FlopCounterMode(display=False) as counter:
+            trainer.train()
+    return counter.get_total_flops() / work.chunk_steps
+
+
+def operations_per_second(dtype: torch.dtype) -> float:
+    a, b, c = torch.randn(192, 128).to(dtype), torch.randn(128, 64).to(dtype), torch.zeros(192, 64, dtype=dtype)
+
+    def multiply() -> None:
+        for _ in range(8):
+            torch.mm(a, b, out=c)
+
+    return 8 * 2 * a.numel() * b.shape[1] / min(least_seconds(it, 20) for it in (multiply, compile_step(multiply)))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    work = WORKS[sys.argv[1]]
+    peaks = {"fp32": operations_per_second(torch.float32), "bf16": operations_per_second(torch.bfloat16)}
+    limit = {"env_seconds": env_seconds(work), "operations": operations_per_step(work), "peaks": peaks}
+    Path(sys.argv[2]).write_text(json.dumps(limit))
