@@ -3,10 +3,12 @@
 import json
 import pickle
 import re
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
 from support import command, events, read_lines, rows, script, small, summary, train
+from support.commands import call
 from support.envs import Walk
 from support.probes import Chain
 
@@ -96,11 +98,12 @@ def test_a_loaded_policy_plays_as_it_is_evaluated_and_needs_no_pickle(tmp_path, 
         policy.act([0, 0])
 
 
-def test_the_command_line_trains_in_plain_lines_and_evaluates_as_json(tmp_path):
+def test_the_command_line_trains_in_plain_lines_and_evaluates_as_json(tmp_path, monkeypatch):
     (tmp_path / "own.py").write_text(
         "import gymnasium\n\ndef make():\n    print('chatter')\n    return gymnasium.make('CartPole-v1')\n"
     )
-    trained = command("train", "own.py:make", "stop.steps=3e3", "numerics.compile=false", cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    trained = call("train", "own.py:make", "stop.steps=3e3", "numerics.compile=false", "algorithm.epochs=1")
     assert (trained.returncode, trained.stderr) == (0, "")
     assert "\x1b" not in trained.stdout
     assert re.search(r"step +3,072 +return", trained.stdout)
@@ -119,3 +122,20 @@ def test_a_terminal_gets_the_live_view(tmp_path, capsys, monkeypatch):
 def test_help_imports_nothing_heavy(tmp_path):
     text = "import sys\nimport steadyrl.cli\nprint({'torch', 'numpy', 'pydantic', 'gymnasium'} & set(sys.modules))"
     assert script(text, tmp_path).stdout == "set()\n"
+
+
+def test_evaluations_wait_until_training_looks_good(tmp_path):
+    config = small(Walk, env_config={"length": 5}, stop={"steps": 128})
+    earned = train(config, tmp_path / "plain")["return_mean"]
+    for name, least in {"low": earned - 1000, "high": earned + 1000}.items():
+        train(config | {"evaluation": {"every": 128, "episodes": 1, "from_return": least}}, tmp_path / name)
+    assert [len(events(tmp_path / name, "evaluation")) for name in ("low", "high")] == [1, 0]
+
+
+def test_automatic_precision_follows_the_cpu_and_is_recorded(tmp_path):
+    info = Path("/proc/cpuinfo")
+    if not info.exists():
+        pytest.skip("needs Linux, to read the CPU's flags")
+    train(small(Walk, stop={"steps": 1}, numerics={"precision": "auto", "compile": False, "device": "cpu"}), tmp_path)
+    expected = "bf16" if "avx512_bf16" in info.read_text() else "fp32"
+    assert rl.Config(tmp_path / "config.yaml").numerics.precision == expected

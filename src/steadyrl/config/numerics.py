@@ -44,7 +44,19 @@ def resolve_numerics(
     elif not has_device(device):
         problem = f"is {device}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs."
         raise SettingError("numerics.device", f"{problem} Use cpu, or install a CUDA build of torch.")
-    return Numerics(compile=compiled, precision=asked.precision, threads=threads, device=device), notes
+    precision = asked.precision
+    if precision == "auto":
+        precision = "bf16" if multiplies_bfloat16(device) else "fp32"
+    elif precision == "bf16" and not multiplies_bfloat16(device):
+        message = "This machine has no bf16 arithmetic, so bf16 is slower than fp32. Set numerics.precision to auto."
+        notes.append({"kind": "slow_precision", "message": message})
+    return Numerics(compile=compiled, precision=precision, threads=threads, device=device), notes
+
+
+def multiplies_bfloat16(device: str) -> bool:
+    if device == "cpu":
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def has_device(device: str) -> bool:

@@ -33,6 +33,7 @@ class EvaluationSettings(Settings):
     """How a policy is scored, during training and by `steadyrl eval`."""
 
     every: int | None = Field(None, gt=0, description="Steps between evaluations; null is never.")
+    from_return: float | None = Field(None, description="Skip those at which training's return_mean is below this.")
     episodes: int = Field(10, ge=1, le=1_000_000, description="Episodes in each.")
     env_config: dict[str, Any] = Field({}, description="Laid over env_config, for held-out data.")
     sample: bool = Field(False, description="Sample actions as in training, instead of taking the best.")
@@ -125,7 +126,7 @@ class Evaluation(Hook):
         self._best, self._warned = self._stored_best(), False
 
     def on_phase(self, run: Run, collection: Collection) -> None:
-        if not run.reached(self._settings.every):
+        if not run.reached(self._settings.every) or not self._is_promising(run):
             return
         if not self._warned and (note := curriculum_note(run.timeline.env_settings_at(run.steps), self._settings)):
             self._warned = True
@@ -155,6 +156,11 @@ class Evaluation(Hook):
 
     def restore(self, state: State) -> None:
         self._latest = state["latest"]
+
+    def _is_promising(self, run: Run) -> bool:
+        if (least := self._settings.from_return) is None:
+            return True
+        return (now := run.tally.measure()["return_mean"]) is not None and now >= least
 
     def _keep_if_best(self, run: Run, metrics: dict[str, Any], policies: State) -> bool:
         by, mode = self._settings.best_by, self._settings.best_mode
