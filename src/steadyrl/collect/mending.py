@@ -48,7 +48,8 @@ class Mender:
         stage.episode[:] = bookmarks.arrays["episode"]
         self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
         for env in bookmarks.arrays["busy"].nonzero()[0].tolist():
-            if reason := self._bring_back(env, bookmarks.select(range(env, env + 1))) if replay else REPLAY_FAILS:
+            reason = self._bring_back(env, bookmarks.select(range(env, env + 1))) if replay else REPLAY_FAILS
+            if reason:
                 lost[env] = reason
         stage.notes, stage.changed_notes = list(bookmarks.notes), set()
         self._history = Ledger(len(stage.numbers), bookmarks)
@@ -157,7 +158,9 @@ class Mender:
             for turn, due in zip(stage.turns.values(), note["due"]):
                 turn.due[env] = due
             return None if stage.envs.can_replay(env) or not taped else "it forbids replay"
-        for index, turn in enumerate(stage.turns.values()) if not mark.arrays["length"][0] else ():
+        if mark.arrays["length"][0]:
+            return None  # the bookmark's observation is a later one, so the replay will tell
+        for index, turn in enumerate(stage.turns.values()):
             saved = (mark.arrays[f"turn/{index}/obs/{key}"][0] for key in turn.obs)
             if turn.due[env] and any(a[env].tobytes() != b.tobytes() for a, b in zip(turn.obs.values(), saved)):
                 return "with the same seed it began its episode differently"

@@ -97,7 +97,9 @@ class Stage:
 
     def save_env_states(self) -> None:
         """An env that keeps something across resets must be saved after each, and a long replay is cut short."""
-        for env in range(len(self.notes)) if len(self._without_state) < len(self.notes) else ():
+        if len(self._without_state) == len(self.notes):
+            return
+        for env in range(len(self.notes)):
             if "state" not in self.notes[env] or self.taped[env] >= _STEPS_BETWEEN_STATES:
                 if (state := self.envs.get_state(env)) is None:
                     self._without_state.add(env)

@@ -1,7 +1,7 @@
 """One policy's learning: its networks, its feed and its update."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from steadyrl.core.timeline import FROZEN
 from steadyrl.core.tree import State, Tree, nest, under
 from steadyrl.learning.guards import Incidents, screened
 from steadyrl.learning.statistics import Statistics
-from steadyrl.learning.update import Update
+from steadyrl.learning.update import GRADIENT_NORM, Update
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import Storage, fetch
@@ -66,21 +66,9 @@ class Learner:
             return
         if rollout is not None:
             self.observations.update(rollout.obs, rollout.acted, steps.start)
-        rows, updates, skipped = [], self.updates, self.skipped_updates
         seeded = torch_seed(derive_seed(self._seed, steps.start), self._numerics.device) if self._modal else None
         with torch_threads(self._threads), seeded or nullcontext():
-            for batch in self._feed.batches(rollout, steps, live):
-                outputs = self._run_update(batch)
-                if not outputs["finite"]:
-                    self.skipped_updates += 1
-                else:
-                    self.updates += not outputs["halted"]
-                    rows.append(outputs["statistics"].tolist())
-                self.incidents.note_batch(batch, rows[-1][1] if outputs["finite"] else math.inf)
-                self._feed.feedback(outputs)
-        applied = self.updates - updates
-        self.incidents.note_phase(applied, self.skipped_updates - skipped, len(rows) - applied)
-        self.statistics.add(self._update.statistic_names, rows, self._feed.statistics())
+            self._learn_from(self._feed.batches(rollout, steps, live))
 
     def use(self, live: LiveValues) -> None:
         """Writes the changeable settings into the tensor that the update reads."""
@@ -88,10 +76,7 @@ class Learner:
             self._values = live
             off = dict.fromkeys(self.weights.groups, live["lr"])
             numbers = [off.get(name, math.inf) if live[name] is None else live[name] for name in self._live_names]
-            if self._live.is_cpu:
-                self._live.numpy()[:] = numbers  # several times faster, and a schedule comes here in every phase
-            else:
-                self._live.copy_(torch.tensor(numbers))
+            self._live.copy_(torch.from_numpy(np.array(numbers, np.float32)))
 
     def report(self) -> dict[str, Any]:
         """Counts, and the settings as the update reads them."""
@@ -175,6 +160,23 @@ class Learner:
 
     def _normalizers(self) -> dict[str, Normalizer]:
         return {name: module for name, module in self.algorithm.named_modules() if isinstance(module, Normalizer)}
+
+    def _learn_from(self, batches: Iterable[Batch]) -> None:
+        rows, applied, skipped = [], 0, 0
+        for batch in batches:
+            outputs = self._run_update(batch)
+            if outputs["finite"]:
+                rows.append(outputs["statistics"].tolist())
+                applied += not outputs["halted"]
+                self.incidents.note_batch(batch, rows[-1][GRADIENT_NORM])
+            else:
+                skipped += 1
+                self.incidents.note_batch(batch, math.inf)
+            self._feed.feedback(outputs)
+        self.updates += applied
+        self.skipped_updates += skipped
+        self.incidents.note_phase(applied, skipped, halted=len(rows) - applied)
+        self.statistics.add(self._update.statistic_names, rows, self._feed.statistics())
 
     def _run_update(self, batch: Batch) -> Tree:
         if self.algorithm.learning_noise:

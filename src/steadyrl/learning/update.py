@@ -13,6 +13,7 @@ from steadyrl.nets.algorithm import Algorithm, Loss
 from steadyrl.nets.program import Tensors, without_gradients
 from steadyrl.nets.weights import NOT_NETWORKS, Weights
 
+GRADIENT_NORM = 1  # its place among the statistics
 _CLIP_FLOOR = 1e-6
 
 

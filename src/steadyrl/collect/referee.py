@@ -1,0 +1,172 @@
+"""Plays an order out: it seats the players, calls their turns, steps the envs, and ends and starts episodes."""
+
+import time
+from functools import reduce
+
+import numpy as np
+
+from steadyrl.collect.lineups import choose_lineup
+from steadyrl.collect.noise import ActionNoise
+from steadyrl.collect.players import Player
+from steadyrl.collect.scoreboard import Scoreboard
+from steadyrl.collect.seat import AgentView, Seat
+from steadyrl.collect.stage import Stage
+from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
+from steadyrl.core.experience import Episode, Order
+from steadyrl.core.tree import Tree, concatenate, under
+
+
+class Referee:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._spec, self._numbers = stage, stage.spec, np.array(stage.numbers)
+        self._turns, count = list(stage.turns.values()), len(stage.numbers)
+        self._agents = {
+            agent: AgentView(turn, self._numbers * len(self._turns) + index, stage.actions[agent], np.zeros(count))
+            for index, (agent, turn) in enumerate(stage.turns.items())
+        }
+        self._seats: dict[tuple[Agent, str], Seat] = {}
+        self._scores = Scoreboard(stage)
+        self._seated = np.zeros(count, bool)
+        self._busy = np.zeros(count, bool)  # false once an env has played its last episode
+        self._lost = np.zeros(count, np.int8)  # episodes to pass over, from this one, when the next order begins
+        self.restart()
+
+    def add_seat(self, agent: Agent, name: str, player: Player, *, keeps_rows: bool) -> None:
+        envs = self._stage.numbers
+        noise = ActionNoise(player.noise, self._spec.seed, agent, envs, self._spec.num_envs)
+        self._seats[agent, name] = Seat(player, self._agents[agent], envs, noise, keeps_rows=keeps_rows)
+
+    def arrays(self) -> Tree:
+        """Its part of the bookmarks: the arrays themselves."""
+        arrays: Tree = {"returns": self._scores.returns, "took_part": self._scores.took_part}
+        arrays |= {"seated": self._seated, "busy": self._busy, "lost": self._lost}
+        arrays |= {f"earned/{index}": view.earned for index, view in enumerate(self._agents.values())}
+        for (agent, name), seat in self._seats.items():
+            arrays |= under(f"seat/{agent}/{name}", seat.arrays())
+        return arrays
+
+    def restart(self) -> None:
+        """Every env is at the start of an episode, whose players the next order seats."""
+        self._seated[:], self._lost[:] = False, 0
+        self._busy[:] = self._numbers < (self._spec.episodes or self._spec.num_envs)
+
+    def abandon(self, envs: list[int]) -> None:
+        """Their episodes cannot go on, and are truncated when the next order begins."""
+        self._lost[envs] = np.maximum(self._lost[envs], 1)
+
+    def play(self, order: Order) -> float:
+        """Takes the order's steps, a tick being one step of every env. Returns the seconds spent acting."""
+        self._begin(order)
+        stage, seats, width = self._stage, list(self._seats.values()), self._spec.num_envs
+        numbers, steps, acting, returns = self._numbers, order.steps, 0.0, self._scores.returns
+        whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()
+        everything, every_env = np.ones(len(numbers), bool), list(range(len(numbers)))
+        rewards = [(view.turn.reward, view.earned, returns[:, i]) for i, view in enumerate(self._agents.values())]
+        for tick in range(steps.start // width, -(-steps.stop // width)):
+            stepping, which = everything, every_env
+            if tick not in whole_ticks:
+                step = tick * width + numbers
+                stepping = self._busy & (step >= steps.start) & (step < steps.stop)
+                which = stepping.nonzero()[0].tolist()
+                if not which:
+                    continue
+            before = time.perf_counter()
+            for seat in seats:
+                seat.act(tick, stepping)
+            acting += time.perf_counter() - before
+            stage.step(which, stepping)
+            if stage.mender.cut:
+                self._cut(order)
+            for reward, earned, total in rewards:
+                reward = reward if stepping is everything else np.where(stepping, reward, 0)
+                earned += reward
+                total += reward
+            self._settle(tick, order)
+        return acting
+
+    def results(self) -> tuple[dict[str, Tree], list[Episode]]:
+        """Of the order just played: the rows of each player that keeps any, and the episodes that ended."""
+        rows: dict[str, list[Tree]] = {}
+        for (_, name), seat in self._seats.items():
+            rows.setdefault(name, []).extend(seat.end_collection())
+        return {name: concatenate(own) for name, own in rows.items() if own}, self._scores.episodes
+
+    def _begin(self, order: Order) -> None:
+        self._scores.episodes, envs = [], self._stage.numbers
+        for (_, name), seat in self._seats.items():
+            for key, values in seat.live.items():
+                values[:] = order.live[name][key][envs.start : envs.stop]
+            seat.begin_collection()
+        if np.count_nonzero(self._seated) < len(envs):
+            self._seat_players((~self._seated).nonzero()[0], order)
+        if len(lost := self._lost.nonzero()[0]):
+            self._truncate(lost)
+            self._end_turns()
+            self._stage.episode[lost] += self._lost[lost] - 1
+            self._start_episodes(lost, order)
+            self._lost[:] = 0
+
+    def _cut(self, order: Order) -> None:
+        """Ends, as truncations, the episodes whose latest step was never taken."""
+        envs, self._stage.mender.cut = np.array(self._stage.mender.cut), []
+        for turn in self._turns:
+            turn.end[envs] = TRUNCATED
+        for seat in self._seats.values():
+            seat.take_back(envs)
+            seat.end(envs)
+        for turn in self._turns:
+            turn.end[envs], turn.reward[envs], turn.due[envs] = 0, 0, False
+        self._start_episodes(envs, order)
+
+    def _settle(self, tick: int, order: Order) -> None:
+        """Deals with whatever the latest step has ended."""
+        turns, limit = self._turns, self._spec.max_episode_steps
+        if limit and np.count_nonzero(at_limit := self._stage.length >= limit):
+            late = (at_limit & self._busy & self._anyone_due()).nonzero()[0]
+            self._stage.envs.observe(late.tolist())
+            self._truncate(late)
+        if len(turns) == 1 and not np.count_nonzero(turns[0].end):
+            return
+        over = (self._busy & ~self._anyone_due()).nonzero()[0]
+        if len(turns) > 1:
+            self._scores.took_part |= np.array([turn.due for turn in turns]).T
+            for turn in turns:  # an env may drop an agent without a word
+                turn.end[over] = np.maximum(turn.end[over], TERMINATED)
+        self._end_turns()
+        for env in over.tolist():
+            players = {agent: name for (agent, name), seat in self._seats.items() if seat.playing[env]}
+            self._scores.close(env, tick, players)
+        if len(over):
+            self._start_episodes(over, order)
+
+    def _anyone_due(self) -> np.ndarray:
+        return reduce(np.logical_or, [turn.due for turn in self._turns])
+
+    def _truncate(self, envs: np.ndarray) -> None:
+        for turn in self._turns:
+            turn.end[envs] = np.where(turn.end[envs], turn.end[envs], TRUNCATED)
+            turn.due[envs] = False
+
+    def _end_turns(self) -> None:
+        for (agent, _), seat in self._seats.items():
+            seat.end(self._agents[agent].turn.end.nonzero()[0])
+        for turn in self._turns:
+            turn.end[:] = 0
+
+    def _start_episodes(self, envs: np.ndarray, order: Order) -> None:
+        self._stage.episode[envs] += 1
+        if self._spec.episodes is not None:
+            self._busy[envs] = self._stage.serial_numbers(envs) < self._spec.episodes
+            envs = envs[self._busy[envs]]
+        self._stage.reset(envs, order.env_settings)
+        self._seat_players(envs, order)
+
+    def _seat_players(self, envs: np.ndarray, order: Order) -> None:
+        lineups = order.lineups * len(envs)
+        if len(order.lineups) > 1 or self._spec.policy_map:
+            episodes = self._stage.serial_numbers(envs).tolist()
+            lineups = [choose_lineup(self._spec, order.lineups, episode, self._seats) for episode in episodes]
+        for (agent, name), seat in self._seats.items():
+            seat.sit_down(envs, np.array([lineup[agent] == name for lineup in lineups], bool))
+        self._seated[envs] = True
+        self._scores.open(envs)
