@@ -20,8 +20,7 @@ _ANYWHERE = {
     "resources": {},
     "loggers": [],
     "doctor": {"enabled": False},
-    "evaluation.every": None,
-    "evaluation.video": False,
+    "evaluation": {},
     "stop": {"steps": 1},
 }
 _LEARNED_BY = ("algorithm", "model", "observations", "actions", "policies", "self_play")

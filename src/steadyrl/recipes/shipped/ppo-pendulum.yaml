@@ -1,12 +1,15 @@
-# A short horizon and wide exploration: a narrow policy never finds the swing that lifts the pendulum from below.
+# A short horizon and lasting exploration: a narrow policy forgets the swing that lifts the pendulum from below.
 env: Pendulum-v1
 num_envs: 16
-collect_steps: 2048
+collect_steps: 4096
 stop: {steps: 98_304}
 algorithm:
   name: ppo
-  lr: [[0, 2e-3], [98_304, 0]]
+  lr: [[0, 3e-3], [98_304, 0]]
   gamma: 0.95
-  gae_lambda: 0.9
+  gae_lambda: 0.8
+  minibatch_size: 128
+  entropy_coef: 0.01
 model: {initial_log_std: 0}
+observations: {normalize: false}
 numerics: {threads: 1}
