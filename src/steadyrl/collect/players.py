@@ -14,7 +14,7 @@ from steadyrl.nets.program import Program, Tensors, without_gradients
 from steadyrl.nets.weights import Weights
 
 _TILE_WORK = 2_000_000  # rows × parameters. A costly model gets small tiles, so that workers repeat little padding
-_SMALLEST_TILE = 8
+_SMALLEST_TILE, _IMAGE_TILE = 8, 4
 
 
 class Player(Protocol):
@@ -62,7 +62,9 @@ class NetworkPlayer:
         self._actor = role.blueprint.build().to(device)
         self._weights = Weights(self._actor.algorithm)
         parameters = sum(group.vector.numel() for group in self._weights.groups.values())
-        fitting = max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters))
+        fitting = (
+            _IMAGE_TILE if role.blueprint.spaces.has_images else max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters))
+        )
         self.tile = min(num_envs, fitting) if device == "cpu" else num_envs
         self.noise = {} if role.greedy else self._actor.algorithm.acting_noise
         noise = {name: np.zeros((self.tile, *shape), np.float32) for name, (_, shape) in self.noise.items()}

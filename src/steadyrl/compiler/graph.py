@@ -143,7 +143,8 @@ class Convolution(Native):
 class Spreading(Native):
     """The transpose of a `Convolution`: out[*rows, *taps] += reads[0][*rows, k] @ reads[1][k, *taps].
 
-    `out` is patches, which may overlap, and is also reads[2]. The others are dense, and the last tap is whole vectors.
+    `out` is patches, which may overlap, and is also reads[2]. The last tap is whole vectors. reads[0] is
+    dense, and so is each of the k rows of reads[1].
     """
 
 

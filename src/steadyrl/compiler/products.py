@@ -1,6 +1,7 @@
 """Lowers matrix products and convolutions, and lays out their operands as their kernels take them."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -65,9 +66,15 @@ def convolve(images: View, weight: View, shape: tuple[int, ...], steps: Steps, n
 
 def spread(images: View, weight: View, shape: tuple[int, ...], steps: Steps, nodes: list[Native]) -> View:
     pixels, filters = dense(images.pick(CHANNELS_LAST), 1, nodes), dense(weight.pick(CHANNELS_LAST), LANES, nodes)
+    pitch = (prod(filters.shape[1:]) // LANES | 1) * LANES  # at an even count of cache lines, rows evict each other
+    apart = View.scratch((filters.shape[0], pitch), filters.dtype)
+    apart = apart._replace(
+        shape=filters.shape, strides=(pitch, *View.scratch(filters.shape[1:], filters.dtype).strides)
+    )
+    nodes.append(assign(apart, "{0}", filters))
     sums = View.scratch((shape[0], *shape[2:], filters.shape[3]), torch.float32).pick([0, 3, 1, 2])
     patches = patches_of(sums, images.shape[2:], weight.shape[2:], *steps).pick([0, 1, 2, 4, 5, 3])
-    nodes += [assign(sums, "0"), Spreading(patches, (pixels, filters, patches))]
+    nodes += [assign(sums, "0"), Spreading(patches, (pixels, apart, patches))]
     return sums
 
 

@@ -117,7 +117,7 @@ def product_arguments(node: Native, memory: Memory) -> list[int]:
     if isinstance(node, Convolution):
         patches, sizes = a, [prod(a.shape[:3]), b.shape[3], prod(b.shape[:3])]
     else:
-        patches, sizes = out, [a.shape[0], prod(a.shape[1:3]), prod(b.shape[1:]), b.shape[0]]
+        patches, sizes = out, [a.shape[0], prod(a.shape[1:3]), prod(b.shape[1:]), b.shape[0], b.strides[0]]
     tables = [memory.offsets(patches.pick(dims)) for dims in (range(3), range(3, 6))]
     return [*map(memory.address, (a, b, out)), *tables, *sizes]
 

@@ -1,14 +1,19 @@
 /* The transpose of convolve.c: (A B)[i, j] is added to images[rows[i] + columns[j]], where patches may overlap.
-   A and B are dense, and each vector of columns lies together. An image is tiled by itself, and by one thread, so its
-   bits depend on neither the threads nor the other images. */
-typedef struct { const float *a, *b; float *images; const i64 *rows, *columns; i64 count, m, n, k, threads; } Spreading;
+   A is dense, B's rows lie `pitch` apart, and each vector of columns lies together.
+   An image is tiled by itself, and by one thread, so its bits depend on neither the threads nor the other images. */
+typedef struct {
+    const float *a, *b;
+    float *images;
+    const i64 *rows, *columns;
+    i64 count, m, n, k, pitch, threads;
+} Spreading;
 
 INLINE void tile(int rows, int vectors, const Spreading *p, i64 row, i64 column) {
-    const i64 n = p->n, depth = p->k;
+    const i64 pitch = p->pitch, depth = p->k;
     const float *a = p->a + row * depth, *b = p->b + column;
     vector sums[TALL][WIDE];
     EACH(i, rows) EACH(j, vectors) sums[i][j] = (vector){0};
-    for (i64 k = 0; k < depth; k++, a++, b += n) {
+    for (i64 k = 0; k < depth; k++, a++, b += pitch) {
         vector filters[WIDE];
         EACH(j, vectors) filters[j] = AT(b + j * LANES);
         EACH(i, rows) EACH(j, vectors) sums[i][j] = multiply_add(sums[i][j], a + i * depth, filters[j]);
