@@ -14,7 +14,8 @@ RECIPES = {name: Recipe.find(name) for name in shipped_recipes()}
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_no_claim_is_stale(name):
+def test_no_claim_is_stale(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo leaves a log
     recipe = RECIPES[name]
     if not recipe.can_run:
         pytest.skip(f"needs the {recipe.claim.extra} extra")

@@ -84,7 +84,8 @@ def _shortened(resolved: dict[str, Any]) -> dict[str, Any]:
 def _train(trainer: Trainer) -> dict[str, float]:
     """Only smooth statistics: a count, such as the share of clipped ratios, can jump with rounding."""
     before = {name: trainer.weights(name) for name in trainer._session.run.learners}
-    row, numbers = trainer.train(), {}
+    row = trainer.train()
+    numbers: dict[str, float] = {}
     for policy, weights in before.items():
         own = {
             name: value
