@@ -12,7 +12,7 @@ from steadyrl.core.tree import State, Tree
 from steadyrl.envs.filming import FilmedSource
 from steadyrl.envs.source import EnvSource
 from steadyrl.hooks.evaluation import EvaluationSettings, Evaluator, Match
-from steadyrl.loop import Hook, Run
+from steadyrl.loop import Event, Hook, Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.videos import ffmpeg
 from steadyrl.workers import Pool, open_pool
@@ -57,11 +57,16 @@ class Videos(Hook):
         folder: RunFolder,
         policies: Callable[[Run], State],
     ) -> None:
-        self._camera, self._every, self._match = Camera(training, settings), settings.every, match
+        self._camera, self._match = Camera(training, settings), match
         self._folder, self._policies = folder, policies
+        self._evaluated_at: int | None = None
+
+    def on_event(self, run: Run, event: Event) -> None:
+        if event["kind"] == "evaluation":
+            self._evaluated_at = run.steps
 
     def on_phase(self, run: Run, collection: Collection) -> None:
-        if not run.reached(self._every):
+        if self._evaluated_at != run.steps:
             return
         file = f"videos/step-{run.steps:010d}.mp4"
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}

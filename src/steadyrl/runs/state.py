@@ -18,8 +18,6 @@ from steadyrl.core.segment import Segment
 from steadyrl.runs import codec
 from steadyrl.runs.files import explaining_disk_errors, refuse_newer, sync_folder, write_atomically
 
-__all__ = ["Damaged", "load_state", "read_tree", "save_state"]
-
 FORMAT_VERSION = 1
 _INDEX = "state.json"
 
