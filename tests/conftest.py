@@ -1,9 +1,19 @@
+import compileall
 import os
+from pathlib import Path
 
 import pytest
 
+import steadyrl
+
 # Two test processes share the machine, and BLAS threads would only fight.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_sessionstart():
+    """The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile these files anew."""
+    for folder in (Path(steadyrl.__file__).parent, Path(__file__).with_name("support")):
+        compileall.compile_dir(folder, quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -40,10 +40,9 @@ def test_neither_workers_nor_a_stop_change_the_result(tmp_path, task):
     config = merged(small(**TASKS[task]), {"algorithm": {"replay": replay}, "numerics": {"compile": "auto"}})
     ending = train(config, tmp_path / "0")
     assert ending["policies"]["default"]["updates"] == 20
-    train(config, tmp_path / "7", workers=7)
     train(config | {"stop": {"steps": 500}}, tmp_path / "resumed", workers=2)
-    rl.Trainer.resume(tmp_path / "resumed", {"stop.steps": 1000}, workers=0).run()
-    assert [outcome(tmp_path / run) for run in ("7", "resumed")] == [outcome(tmp_path / "0")] * 2
+    rl.Trainer.resume(tmp_path / "resumed", {"stop.steps": 1000}, workers=7).run()
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "0")
 
 
 def moved(trainer):

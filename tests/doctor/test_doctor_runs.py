@@ -58,7 +58,8 @@ def test_a_saturated_deviation_is_named_before_any_update_and_the_pasted_remedy_
 
 @pytest.mark.parametrize(("fault", "layers"), [("zero head", None), ("detached", "value"), ("dead units", "mean.0")])
 def test_layers_without_a_gradient_are_named(fault, layers, tmp_path):
-    config = quick(stop={"steps": 4096}, collect_steps=4096) | {"model": {"custom": Model, "config": {"fault": fault}}}
+    config = quick(stop={"steps": 4096}, collect_steps=4096, num_envs=32)
+    config |= {"model": {"custom": Model, "config": {"fault": fault}}}
     found = [it["message"].partition(",")[0] for it in train(config, tmp_path)["findings"]]
     assert found == ([f"No gradient reaches {layers}"] if layers else [])
 
@@ -130,7 +131,7 @@ def test_check_env_shows_an_env_s_own_error():
 
 def test_monitoring_changes_no_weight(tmp_path):
     model = {"custom": Model, "config": {"fault": "dropout"}}
-    config = quick(stop={"steps": 6144}, collect_steps=2048, env_config=OUTLIERS) | {"model": model}
+    config = quick(stop={"steps": 6144}, collect_steps=2048, num_envs=32, env_config=OUTLIERS) | {"model": model}
     watched, alone = (train(config | {"doctor": {"enabled": on}}, tmp_path / str(on)) for on in (True, False))
     assert watched["policies"] == alone["policies"]
     assert (codes(watched["findings"])[:1], alone["findings"]) == (["observation_outliers"], [])

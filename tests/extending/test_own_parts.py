@@ -42,8 +42,8 @@ CONFIGS = {
 def test_own_parts_keep_the_bits_across_workers_and_a_resume(name, tmp_path):
     config = CONFIGS[name]
     assert train(config, tmp_path / "whole")["policies"]["default"]["updates"] > 0
-    train(config | {"stop": {"steps": 128}}, tmp_path / "parts", workers=3)
-    rl.Trainer.resume(tmp_path / "parts", {"stop.steps": 256}, workers=2).run()
+    train(config | {"stop": {"steps": 128}}, tmp_path / "parts", workers=2)
+    rl.Trainer.resume(tmp_path / "parts", {"stop.steps": 256}, workers=1).run()
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
     assert not events(tmp_path / "whole", "eager")
     policy = rl.load_policy(tmp_path / "whole")

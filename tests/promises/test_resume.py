@@ -8,7 +8,8 @@ import signal
 import time
 
 import pytest
-from support import command, outcome, rows, small, start_command, summary, train, wait_for
+from support import outcome, rows, small, start_command, summary, train, wait_for
+from support.commands import call
 from support.envs import Catch, Walk
 from support.games import TakeTurns
 
@@ -86,9 +87,8 @@ def test_a_long_episode_is_brought_back_over_many_small_collections(tmp_path):
 
 
 def test_killed_at_random_moments_it_still_ends_the_same(tmp_path):
-    config = small("HalfCheetah-v5", policy_lag=1, stop={"steps": 6400}, checkpoint={"every": 500})
+    config = small("HalfCheetah-v5", policy_lag=1, stop={"steps": None}, checkpoint={"every": 500})
     (tmp_path / "config.yaml").write_text(to_yaml(config))
-    train(config, tmp_path / "whole")
     run, moments = tmp_path / "killed", random.Random(0)
     for workers in (0, 2):
         before = len(rows(run))
@@ -98,7 +98,9 @@ def test_killed_at_random_moments_it_still_ends_the_same(tmp_path):
         process.kill()
         process.communicate()
         assert summary(run)["status"] == "running"
-    train(config, run, resume=True, workers=1)
+    end = 64 * (_lines(run) + 2)
+    stopped_at(end, config, run, resume=True, workers=1)
+    stopped_at(end, config, tmp_path / "whole")
     assert outcome(run) == outcome(tmp_path / "whole")
 
 
@@ -236,7 +238,7 @@ def test_what_was_a_python_object_is_asked_for_again(tmp_path):
 def test_a_time_limit_counts_across_resumes_and_a_finished_run_names_its_limit(tmp_path):
     ending = train(small("CartPole-v1", stop={"steps": 10**9, "minutes": 0.001}), tmp_path / "run")
     before = outcome(tmp_path / "run")
-    result = command("resume", tmp_path / "run")
+    result = call("resume", tmp_path / "run")
     assert result.returncode == 0
     assert "raise that limit" in result.stdout
     assert "stop.minutes=" in result.stdout

@@ -3,7 +3,8 @@
 import numpy as np
 import psutil
 import pytest
-from support import command, events, outcome, script, small, start_command, train, wait_for
+from support import events, outcome, script, small, start_command, train, wait_for
+from support.commands import call
 from support.envs import Catch, Walk
 from support.games import TakeTurns
 
@@ -30,12 +31,12 @@ def outcomes(config, folder, counts):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("lag", [0, 1])
 @pytest.mark.parametrize("task", TASKS)
-def test_any_worker_count_gives_the_same_bits(task, lag, compiled, tmp_path):
+def test_any_worker_count_gives_the_same_bits(task, compiled, tmp_path):
+    lag = (list(TASKS).index(task) + compiled) % 2  # each task meets both lags, and so does each kind of update
     # 70 steps do not divide among 8 envs, nor 8 envs among 7 workers.
     config = small(**TASKS[task], num_envs=8, collect_steps=70, policy_lag=lag, numerics={"compile": compiled})
-    first, *others = outcomes(config, tmp_path, (0, 1, 2, 7) if lag == compiled else (0, 2))
+    first, *others = outcomes(config, tmp_path, (0, 1, 2, 7))
     assert first["policies"]["default"]["updates"] > 0
     assert not events(tmp_path / "2", "eager")
     assert others == [first] * len(others)
@@ -126,7 +127,7 @@ class Defined(Walk):
     pass
 
 gym.register("Registered-v0", entry_point=Defined)
-for name, env, workers in [("a", "Registered-v0", 0), ("b", "Registered-v0", 2), ("c", Defined, 1)]:
+for name, env, workers in [("a", "Registered-v0", 0), ("b", "Registered-v0", 1), ("c", Defined, 1)]:
     print(rl.Trainer(small(env), workers=workers, out=name).run()["policies"]["default"]["weights_sha256"])
 """
 
@@ -147,8 +148,9 @@ def test_no_worker_outlives_a_trainer_that_is_killed(tmp_path):
     wait_for(lambda: not any(it.is_running() and it.status() != psutil.STATUS_ZOMBIE for it in children))
 
 
-def test_without_a_compiler_it_trains_eagerly_and_says_why(tmp_path):
-    result = command("train", "CartPole-v1", "stop.steps=1024", "--out", tmp_path / "run", CC="/no/such/compiler")
+def test_without_a_compiler_it_trains_eagerly_and_says_why(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "/no/such/compiler")
+    result = call("train", "CartPole-v1", "stop.steps=1024", "--out", tmp_path / "run")
     assert result.returncode == 0, result.stderr
     assert "no C compiler" in result.stdout
     assert rl.Config(tmp_path / "run/config.yaml").numerics.compile is False

@@ -6,6 +6,7 @@ import sys
 import pytest
 from processes import loopback_ray_environment, start_script, wait_until
 from support import events, outcome, read_lines, rows, script, small, start_command, summary, train
+from support.commands import call
 
 import steadyrl as rl
 from steadyrl.core.errors import InputError
@@ -87,20 +88,21 @@ def test_a_requeued_job_repeats_one_command_through_a_signal_a_kill_and_a_time_l
     (tmp_path / "job.json").write_text(json.dumps(config))
     run = tmp_path / "run"
 
-    def job(*overrides, ended_by=None):
+    command = "train", tmp_path / "job.json", "--out", run, "--resume"
+
+    def job(ended_by):
         before = len(read_lines(run / "metrics.jsonl"))
-        process = start_command("train", "job.json", "--out", run, "--resume", *overrides, cwd=tmp_path)
-        if ended_by:
-            lines = run / "metrics.jsonl"
-            wait_until(lambda: lines.exists() and lines.read_text().count("\n") > before + 3, 300)
-            process.send_signal(ended_by)
+        process = start_command(*command)
+        lines = run / "metrics.jsonl"
+        wait_until(lambda: lines.exists() and lines.read_text().count("\n") > before + 3, 300)
+        process.send_signal(ended_by)
         process.communicate(timeout=300)
         return process.returncode
 
     assert job(ended_by=signal.SIGUSR1) == 130
     assert (summary(run)["status"], summary(run)["steps"]) == ("interrupted", rows(run)[-1]["steps"])
     assert job(ended_by=signal.SIGKILL) == -signal.SIGKILL  # which leaves its lock file behind
-    assert job("resources.time_limit_minutes=0.0001") == 130
+    assert call(*command, "resources.time_limit_minutes=0.0001").returncode == 130
     (limit,) = events(run, "time_limit")
     assert limit["steps"] == summary(run)["steps"]
 
