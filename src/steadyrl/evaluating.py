@@ -16,6 +16,7 @@ from steadyrl.config.resuming import seen_from
 from steadyrl.config.seating import Seating
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
+from steadyrl.core.references import is_loadable
 from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.validation import located
 from steadyrl.driver.assembly import pool_for
@@ -74,7 +75,7 @@ def evaluate(
     asked |= {f"evaluation.{key}": value for key, value in asked.items() if key.startswith("env_config.")}
     stored = Document.read(folder.config_path)
     # Callbacks may add metrics, but one that was a Python object is no reason to refuse.
-    importable = [it for it in stored.data.get("callbacks", []) if "<" not in it and not it.startswith("__main__:")]
+    importable = [it for it in stored.data.get("callbacks", []) if is_loadable(it)]
     config = Config(stored.overridden({"resources.workers": 0, "callbacks": importable} | asked, "the overrides"))
     state = read_policies_state(run, checkpoint)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from steadyrl.config.config import Config, ConfigSource, document_of
+from steadyrl.config.config import Config, ConfigSource, document_of, resource_overrides
 from steadyrl.config.storing import stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
@@ -37,7 +37,7 @@ class Trainer:
         resume: bool = False,
         verbose: bool = False,
     ) -> None:
-        checked = Config(document_of(config).overridden(_resources(workers, backend), "the arguments"))
+        checked = Config(document_of(config).overridden(resource_overrides(workers, backend), "the arguments"))
         if resume and out is None:
             raise InputError("To resume a run or else start it, its folder must be known. Give --out.")
         self._begin(Start.repeated(checked, out) if resume and out is not None else Start.new(checked, out), verbose)
@@ -61,7 +61,9 @@ class Trainer:
         """
         given = {key: it for key, it in {"env": env, "model.custom": model, **(code or {})}.items() if it is not None}
         trainer = cls.__new__(cls)
-        trainer._begin(Start.resumed(run, {**(overrides or {}), **given, **_resources(workers, backend)}), verbose)
+        trainer._begin(
+            Start.resumed(run, {**(overrides or {}), **given, **resource_overrides(workers, backend)}), verbose
+        )
         return trainer
 
     @property
@@ -147,11 +149,6 @@ class Trainer:
             return learners[policy or next(iter(learners))]
         problem = "There are several policies" if policy is None else f"There is no policy {policy!r}"
         raise InputError(f"{problem}. Name one of: {', '.join(learners)}.")
-
-
-def _resources(workers: int | None, backend: str | None) -> dict[str, Any]:
-    given = {"resources.workers": workers, "resources.backend": backend}
-    return {key: value for key, value in given.items() if value is not None}
 
 
 def _with_objects(data: Any, objects: Mapping[str, Any]) -> Any:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from steadyrl.cli.output import output_to_stderr
 from steadyrl.cli.options import Backend, Json, Workers
+from steadyrl.cli.output import output_to_stderr
 from steadyrl.core.errors import InputError
 
 if TYPE_CHECKING:

@@ -34,10 +34,10 @@ def train(
     if "tune" in document.data:
         raise InputError(f"{config} is a search over several runs. Use: steadyrl tune {shlex.quote(config)}")
     if dry_run:
+        from steadyrl.config.config import resource_overrides
         from steadyrl.driver.dry_run import describe
 
-        resources = {"resources.workers": workers, "resources.backend": backend}
-        print(describe(steadyrl.Config(document, {key: it for key, it in resources.items() if it is not None})), end="")
+        print(describe(steadyrl.Config(document, resource_overrides(workers, backend))), end="")
         return
     _run(steadyrl.Trainer(document, workers=workers, backend=backend, out=out, resume=resume, verbose=True))
 

@@ -84,6 +84,12 @@ def document_of(source: ConfigSource) -> Document:
     return read_source(source)
 
 
+def resource_overrides(workers: int | None, backend: str | None) -> dict[str, Any]:
+    """`--workers` and `--backend` are short for these."""
+    given = {"resources.workers": workers, "resources.backend": backend}
+    return {key: value for key, value in given.items() if value is not None}
+
+
 def _key_by_key(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`algorithm={"lr": 0}` must not turn a file's SAC into the default PPO. One that has a name stands alone."""
     laid: dict[str, Any] = {}

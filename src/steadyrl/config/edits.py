@@ -92,7 +92,7 @@ def _live_keys(config: Config) -> Iterator[str]:
 
 
 def _earlier_edits(stored: Document) -> dict[str, Any]:
-    edits = {}
+    edits: dict[str, Any] = {}
     for change in (it for it in stored.data.get("changes", ()) if it.get("edited")):
         owner = f"policies.{change['policy']}." if change["policy"] else ""
         edits |= {owner + path: value for path, value in change["set"].items() if path.startswith(ALGORITHM)}

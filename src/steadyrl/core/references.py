@@ -136,6 +136,11 @@ def name_of(target: Callable[..., Any]) -> str:
     return f"{getattr(target, '__module__', '__main__')}:{getattr(target, '__qualname__', '<object>')}"
 
 
+def is_loadable(name: str) -> bool:
+    """Whether a name that a run stored stands for more than an object of the script that started it."""
+    return not name.startswith("__main__:") and "<" not in name
+
+
 def call_with(target: Callable[..., Any], offered: Mapping[str, Any], **given: Any) -> Any:
     """Calls the user's code with `given`, and with those of the `offered` arguments that it asks for by name."""
     asked = parameters_of(target)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from steadyrl.core.documents import Document
-from steadyrl.core.references import name_of, user_traceback
+from steadyrl.core.references import is_loadable, name_of, user_traceback
 from steadyrl.core.validation import located, validate
 from steadyrl.doctor.chart import Chart
 from steadyrl.doctor.checks import CHECKS
@@ -72,7 +72,7 @@ def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Even
     with located(document):
         settings = validate(DoctorSettings, document.data.get("doctor", {}), "doctor")
     # A check that was a Python object cannot be loaded. What it found is in the events.
-    named = [check for check in settings.checks if check.startswith("code/") or _is_importable(check)]
+    named = [check for check in settings.checks if is_loadable(check)]
     settings = settings.model_copy(update={"checks": (*named, *further_checks)}).located(folder.path)
     examiner, events = Examiner(document.data, settings), folder.events.read()
     found = recorded(events)
@@ -82,10 +82,6 @@ def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Even
         found += [it | {"steps": row["steps"]} for it in examiner.examine()] if examiner.add_row(row) else []
         steps = row["steps"]
     return ranked([*found, *(it | {"steps": steps} for it in examiner.examine())])
-
-
-def _is_importable(name: str) -> bool:
-    return not name.startswith("__main__:") and "<" not in name
 
 
 def _run(check: Check, chart: Chart) -> Iterator[Finding]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from steadyrl.workers.system import JOB_SIGNALS
+
 INTERRUPTED = 130  # the exit status
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Interrupts:
@@ -22,7 +23,7 @@ class Interrupts:
         is_main = threading.current_thread() is threading.main_thread()
         # A signal that the user has taken for themselves, or that is ignored, stays as it is.
         usual = (signal.SIG_DFL, signal.default_int_handler)
-        ours = [number for number in _SIGNALS if is_main and signal.getsignal(number) in usual]
+        ours = [number for number in JOB_SIGNALS if is_main and signal.getsignal(number) in usual]
         before = {number: signal.signal(number, self._receive) for number in ours}
         try:
             yield

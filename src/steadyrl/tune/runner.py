@@ -17,6 +17,7 @@ from steadyrl.tune.plan import Plan
 from steadyrl.tune.session import Message, Session
 from steadyrl.tune.trial import FAILURES, Status, Trial
 from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool
+from steadyrl.workers.system import JOB_SIGNALS
 
 _TICK_SECONDS = 0.1  # between looks at signals and timeouts
 _SAVE_SECONDS = 60.0  # how long an interrupted trial that saves itself may take to do so
@@ -172,8 +173,6 @@ class Runner:
                 raise KeyboardInterrupt
 
         with contextlib.ExitStack() as handlers:
-            for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
-                if hasattr(signal, name) and threading.current_thread() is threading.main_thread():
-                    number = getattr(signal, name)
-                    handlers.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+            for number in JOB_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+                handlers.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
             yield

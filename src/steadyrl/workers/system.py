@@ -24,7 +24,7 @@ else:
     import resource
 
 # What a terminal or a batch system sends to all of a job's processes. The driver saves, then ends its workers.
-_JOB_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+JOB_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -89,7 +89,7 @@ def start_python(function: str, pipe: Any, environment: dict[str, str]) -> subpr
         inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [pipe.fileno()]})
         flags = subprocess.CREATE_NEW_PROCESS_GROUP
         return subprocess.Popen(command, startupinfo=inherited, creationflags=flags, **options)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)  # held back until the child can ignore them
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # held back until the child can ignore them
     try:
         return subprocess.Popen(command, pass_fds=[pipe.fileno()], start_new_session=True, **options)
     finally:
@@ -128,12 +128,12 @@ def receive_files(through: Any, count: int) -> tuple[Any, list[int]]:
 
 def ignore_job_signals() -> None:
     """With a handler, since programs that a simulator starts would inherit SIG_IGN and be deaf to terminate()."""
-    for number in _JOB_SIGNALS:
+    for number in JOB_SIGNALS:
         signal.signal(number, lambda *_: None)
     if sys.platform != "win32":
-        for number in _JOB_SIGNALS:
+        for number in JOB_SIGNALS:
             signal.siginterrupt(number, False)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
 
 
 def become_worker() -> None:
