@@ -69,7 +69,9 @@ def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | Non
     if settings.video:
         Camera(plan.stage, settings).check()
     # Its workers take turns with those of training, so they reserve no CPU of their own.
-    resources = resources.model_copy(update={"cpus": 0}) if resources.cpus < 2 else resources
+    if resources.cpus < 2:
+        learners_core = resources.workers > 0 and plan.settings.policy_lag > 0  # which is idle meanwhile
+        resources = resources.model_copy(update={"cpus": 0, "workers": resources.workers + learners_core})
     pool = cleanup.enter_context(pool_for(resources))
     evaluator = Evaluator(pool, resources.workers, plan.stage, settings)
     evaluator.check(plan.facts.agents)

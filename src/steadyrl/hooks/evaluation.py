@@ -1,6 +1,7 @@
 """Plays episodes with fixed seeds in envs of their own, so that training never feels it."""
 
 import json
+import math
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -67,11 +68,12 @@ class Match:
 
 class Evaluator:
     def __init__(self, pool: Pool, workers: int, training: StageSpec, settings: EvaluationSettings) -> None:
+        rounds = math.ceil(settings.episodes / training.num_envs)  # each env plays as many, so that none waits long
         self._spec = replace(
             training,
             source=replace(training.source, config={**training.source.config, **settings.env_config}),
             seed=derive_seed(settings.seed, "evaluation"),
-            num_envs=min(settings.episodes, training.num_envs),
+            num_envs=math.ceil(settings.episodes / rounds),
             max_episode_steps=training.max_episode_steps or settings.max_episode_steps,
             first_number=training.num_envs,
             episodes=settings.episodes,
