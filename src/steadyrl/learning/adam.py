@@ -18,7 +18,7 @@ class Adam:
         self._vector, self._settings = group.vector, settings
         self._mean, self._square = torch.zeros_like(group.vector), torch.zeros_like(group.vector)
         self._count = torch.zeros((), dtype=torch.float64, device=group.vector.device)
-        self._log_betas = self._count.new_tensor(settings.adam_betas).log()
+        self._log_betas = self._count.new_tensor(settings.adam_betas).log().unbind()
         self._negligible = group.vector.new_tensor(_NEGLIGIBLE)
 
     def step(self, gradient: Tensor, rate: Tensor, decay: Tensor, allowed: Tensor) -> None:
@@ -31,7 +31,9 @@ class Adam:
         else:
             vector *= 1 - rate * decay
         self._count += allowed
-        corrections = (1 - (self._count.clamp(min=1) * self._log_betas).exp()).float()  # 1 - β^t, for both averages
+        count = self._count.clamp(min=1)
+        # 1 - β^t for both averages, as scalars, so that the compiler can make one pass over the vector.
+        corrections = [(1 - (count * log_beta).exp()).float() for log_beta in self._log_betas]
         self._mean.lerp_(gradient + _NEGLIGIBLE, share * (1 - first))
         self._square.lerp_(torch.addcmul(self._negligible, gradient, gradient), share * (1 - second))
         denominator = (self._square / corrections[1]).sqrt_().add_(self._settings.adam_epsilon)
