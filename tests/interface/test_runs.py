@@ -7,12 +7,15 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import torch
 from support import command, events, read_lines, rows, script, small, summary, train
 from support.commands import call
 from support.envs import Walk
 from support.probes import Chain
 
 import steadyrl as rl
+from steadyrl.config.numerics import multiplies_bfloat16
+from steadyrl.driver.assembly import evaluation_resources
 
 
 def test_a_library_run_is_silent_and_returns_the_rows_it_writes(tmp_path, capfd):
@@ -130,6 +133,19 @@ def test_evaluations_wait_until_training_looks_good(tmp_path):
     for name, least in {"low": earned - 1000, "high": earned + 1000}.items():
         train(config | {"evaluation": {"every": 128, "episodes": 1, "from_return": least}}, tmp_path / name)
     assert [len(events(tmp_path / name, "evaluation")) for name in ("low", "high")] == [1, 0]
+
+
+@pytest.mark.parametrize(("each", "workers"), [({}, 3), ({"gpus": 0.5}, 2), ({"custom": {"licence": 1}}, 2)])
+def test_evaluation_takes_the_learners_core_only_if_a_worker_needs_nothing_else(each, workers):
+    training = rl.Config(small(Walk, resources={"workers": 2, "backend": "ray", **each})).resources
+    assert [evaluation_resources(training, lag).workers for lag in (0, 1)] == [2, workers]
+
+
+def test_precision_is_resolved_on_a_torch_that_lists_no_capabilities(monkeypatch):
+    expected = multiplies_bfloat16("cpu")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: not expected)
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    assert multiplies_bfloat16("cpu") != expected
 
 
 def test_automatic_precision_follows_the_cpu_and_is_recorded(tmp_path):

@@ -54,9 +54,11 @@ def resolve_numerics(
 
 
 def multiplies_bfloat16(device: str) -> bool:
-    if device == "cpu":
-        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device != "cpu":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if not hasattr(torch.cpu, "get_capabilities"):  # as in the oldest torch that is supported
+        return torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def has_device(device: str) -> bool:

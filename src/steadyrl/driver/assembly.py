@@ -59,7 +59,7 @@ def build_run(plan: Plan, backend: Backend) -> Run:
 
 def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | None:
     """It starts with the run, so that a mistake in its settings shows before any training is done."""
-    settings, resources = plan.settings.evaluation, plan.settings.resources
+    settings = plan.settings.evaluation
     if settings.every is None:
         for key in ("video", "from_return"):
             if getattr(settings, key) is not type(settings).model_fields[key].default:
@@ -68,16 +68,22 @@ def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | Non
         return None
     if settings.video:
         Camera(plan.stage, settings).check()
-    # Its workers take turns with those of training, so they reserve no CPU of their own.
-    if resources.cpus < 2:
-        learners_core = resources.workers > 0 and plan.settings.policy_lag > 0  # which is idle meanwhile
-        resources = resources.model_copy(update={"cpus": 0, "workers": resources.workers + learners_core})
+    resources = evaluation_resources(plan.settings.resources, plan.pace.policy_lag)
     pool = cleanup.enter_context(pool_for(resources))
     evaluator = Evaluator(pool, resources.workers, plan.stage, settings)
     evaluator.check(plan.facts.agents)
     matchmaker = Matchmaker(settings, plan.seating, run.learners, bool(plan.settings.numerics.compile))
     evaluator.seat(matchmaker.match(plan.roles(_live_names(run), learns=False, greedy=not settings.sample)))
     return evaluator
+
+
+def evaluation_resources(training: ResourceSettings, policy_lag: int) -> ResourceSettings:
+    """Its workers take turns with those of training, so they reserve no CPU of their own."""
+    if training.cpus >= 2:
+        return training
+    # The learner's core is idle meanwhile, but it comes with no GPU or licence for a further worker.
+    learners_core = training.workers > 0 and policy_lag > 0 and not (training.gpus or training.custom)
+    return training.model_copy(update={"cpus": 0, "workers": training.workers + learners_core})
 
 
 def build_hooks(
