@@ -1,8 +1,11 @@
-# DQN's defaults, with shorter schedules. The rate falls to 0, so that the last weights are settled ones.
+# A long horizon, so that a slow drift off the track is seen coming. The rate falls to 0, to settle the last weights.
 env: CartPole-v1
 stop: {steps: 49_920}
 algorithm:
   name: dqn
   lr: [[0, 1e-3], [50_000, 0]]
+  gamma: 0.995
+  n_step: 10
+  batch_size: 128
   epsilon: [[0, 1], [10_000, 0.05]]
 numerics: {threads: 1}
