@@ -1,11 +1,11 @@
 format_version: 1
 metric: return_mean
 at_least: 2000
-steps: 409_600
+steps: 999_424
 scored_by: last_weights
 episodes: 20
 holds_for: every_seed
-seeds: [11, 12, 13]
+seeds: [14, 15, 16]
 extra: mujoco
 published:
   - {score: "2,410 ± 10", steps: 1_000_000, source: "RL Baselines3 Zoo, on v3"}

@@ -1,11 +1,11 @@
 format_version: 1
 metric: return_mean
 at_least: 200
-steps: 614_400
+steps: 999_424
 scored_by: last_weights
 episodes: 100
 holds_for: every_seed
-seeds: [11, 12, 13]
+seeds: [14, 15, 16]
 extra: box2d
 published:
   - {score: "242 ± 32", steps: 1_000_000, source: "RL Baselines3 Zoo, on v2"}

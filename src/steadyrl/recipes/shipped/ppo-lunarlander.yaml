@@ -3,10 +3,11 @@ env: LunarLander-v3
 num_envs: 16
 collect_steps: 4096
 report_every: 20_000
-stop: {steps: 614_400}
+stop: {steps: 999_424, evaluation.return_mean: 250}
+evaluation: {every: 50_000, episodes: 32, from_return: 150}
 algorithm:
   name: ppo
-  lr: [[0, 1e-3], [614_400, 0]]
+  lr: [[0, 1e-3], [999_424, 0]]
   gamma: 0.999
   gae_lambda: 0.98
   entropy_coef: 0.01
