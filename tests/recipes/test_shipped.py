@@ -14,16 +14,14 @@ RECIPES = {name: Recipe.find(name) for name in shipped_recipes()}
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_no_claim_is_stale(name, tmp_path, monkeypatch):
+def test_every_claim_is_measured_met_and_not_stale(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MuJoCo leaves a log
     recipe = RECIPES[name]
     if not recipe.can_run:
         pytest.skip(f"needs the {recipe.claim.extra} extra")
     assert name.partition("-")[0] == rl.Config(name).algorithm.name
-    if recipe.status() == "unmeasured":
-        pytest.skip(f"unmeasured: steadyrl verify {name} --record")
     (listed,) = json.loads(call("recipes", name, "--check", "--json").stdout)
-    assert not listed["status"].startswith("stale"), f"{listed['status']}: steadyrl verify {name} --record"
+    assert listed["status"] == "holds", f"steadyrl verify {name} --record"
 
 
 @pytest.mark.parametrize("name", [name for name, recipe in RECIPES.items() if recipe.claim.quick])
@@ -58,3 +56,11 @@ def test_a_misspelt_name_gets_a_suggestion(command):
     refused = call(command, "PPO_cartpol")
     assert refused.returncode == 2
     assert "Did you mean ppo-cartpole?" in refused.stderr
+
+
+@pytest.mark.parametrize("command", ["train", "verify"])
+@pytest.mark.parametrize("name", ["~nobody-by-this-name/a.yaml", "a" * 300], ids=["no such home", "too long"])
+def test_a_name_that_cannot_be_a_path_gets_one_message(command, name):
+    refused = call(command, name)
+    assert refused.returncode == 2
+    assert "cannot be opened" in refused.stderr

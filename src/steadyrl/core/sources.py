@@ -15,7 +15,7 @@ _RECIPES = Path(__file__).parents[1] / "recipes" / "shipped"
 
 def read_source(source: str | os.PathLike[str]) -> Document:
     """A file, or else the name of a recipe or of an env."""
-    path, name, recipes = Path(source).expanduser(), os.fspath(source), shipped_recipes()
+    path, name, recipes = path_of(source), os.fspath(source), shipped_recipes()
     if name in recipes and not path.is_file():
         return replace(Document.read(recipes[name]), folder=Path.cwd())  # where the files of an override are
     if (path / "config.yaml").is_file():
@@ -26,6 +26,16 @@ def read_source(source: str | os.PathLike[str]) -> Document:
     if like_a_recipe and any(known.startswith(f"{like_a_recipe[1]}-") for known in recipes):
         raise unknown_recipe(name)
     return Document.of({"env": name}, "command line")
+
+
+def path_of(source: str | os.PathLike[str]) -> Path:
+    """One that can be asked whether it exists."""
+    try:
+        (path := Path(source).expanduser()).exists()
+    except (OSError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(f"{os.fspath(source)[:100]} cannot be opened: {reason}. Check the name.") from None
+    return path
 
 
 def shipped_recipes() -> dict[str, Path]:

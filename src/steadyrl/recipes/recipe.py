@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
 from steadyrl.core.settings import Settings
-from steadyrl.core.sources import CLAIM_ENDING, shipped_recipes, unknown_recipe
+from steadyrl.core.sources import CLAIM_ENDING, path_of, shipped_recipes, unknown_recipe
 from steadyrl.core.validation import located, validate
 from steadyrl.recipes.claim import FORMAT_VERSION, PACKAGE_OF_EXTRA, Claim, Measured
 from steadyrl.runs.files import refuse_newer, strict_json
@@ -34,7 +34,7 @@ class Recipe:
     @classmethod
     def find(cls, source: str) -> "Recipe":
         """By the name of a shipped one, or by the path of any config that has a claim beside it."""
-        path = shipped_recipes().get(source, Path(source).expanduser())
+        path = shipped_recipes().get(source) or path_of(source)
         if not path.suffix and not path.is_file():
             raise unknown_recipe(source)
         for ending in (CLAIM_ENDING, _MEASURED_ENDING):
@@ -90,7 +90,7 @@ def read_measured(path: Path) -> Measured | None:
         return None
     try:
         document = Document.of(json.loads(path.read_bytes()), str(path))
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         raise InputError(f"{path} is damaged. Restore it, or delete it and measure again.") from None
     return _checked(Measured, document, path)
 

@@ -115,7 +115,9 @@ class Verification:
         if claim.scored_by == "own_evaluation":
             scores = folder.metrics.read()[-1]["evaluation"]
             if scores is None:
-                return None, "The run ended before its first evaluation."
+                gate = self._config.evaluation.from_return
+                waiting = "" if gate is None else f", which waits for a training return of {gate:g}"
+                return None, f"The run ended before its first evaluation{waiting}."
         else:
             fresh = {"evaluation.seed": self._config.evaluation.seed + 1}  # a limit may have chosen by the run's own
             try:
@@ -131,7 +133,7 @@ class Verification:
         return score, None if score is not None else f"{claim.metric} is not a finite number."
 
     def _machine(self, numerics: Numerics) -> dict[str, Any]:
-        facts, extra = machine(numerics), self._recipe.claim.extra
+        facts, extra = machine(numerics), self._recipe.claim.extra if self._recipe.can_run else None
         packages = ["steadyrl", "torch", "numpy", "gymnasium", *([PACKAGE_OF_EXTRA[extra]] if extra else [])]
         versions = {"python": platform.python_version(), **{package: version(package) for package in packages}}
         parts = (facts["CPU"], f"{usable_cpus()} cores", facts["GPU"], facts["system"])
