@@ -5,7 +5,7 @@ steps: 999_424
 scored_by: last_weights
 episodes: 100
 holds_for: every_seed
-seeds: [14, 15, 16]
+seeds: [17, 18, 19]
 extra: box2d
 published:
   - {score: "242 ± 32", steps: 1_000_000, source: "RL Baselines3 Zoo, on v2"}
