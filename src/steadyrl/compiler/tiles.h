@@ -26,7 +26,10 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int words __attribute__((vector_size(4 * LANES)));
 
 INLINE vector multiply_add(vector sum, const float *a, vector b) {
-#if !PAIRS
+#if !PAIRS && defined __FMA__ /* Tuned for AMD's Zen, GCC would fuse in some tiles and not in others. */
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(*a - (vector){0}), "v"(b));
+    return sum;
+#elif !PAIRS
     return sum + *a * b;
 #else
     words pairs = (words){0} + *(const int *)a;
