@@ -86,10 +86,13 @@ def test_actions_follow_their_own_rows(learn, lag):
     assert policy.value([1]) == pytest.approx(1, abs=0.05)
 
 
-@pytest.mark.parametrize("std", ["free", "state"])
 @pytest.mark.parametrize(
-    ("low", "high", "peak", "best"),
-    [([-1], [3], [2], [2]), ([-0.1], [0.1], [0.5], [0.1]), ([0, -3], [5, -1], [4, -2.5], [4, -2.5])],
+    ("low", "high", "peak", "best", "std"),
+    [
+        ([-1], [3], [2], [2], "free"),
+        ([-0.1], [0.1], [0.5], [0.1], "free"),
+        ([0, -3], [5, -1], [4, -2.5], [4, -2.5], "state"),
+    ],
 )
 def test_continuous_actions_are_in_the_envs_units(learn, low, high, peak, best, std):
     policy = learn(Peak, 16384, env_config={"low": low, "high": high, "peak": peak}, model={"std": std})

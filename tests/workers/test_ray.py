@@ -36,9 +36,9 @@ def test_a_local_ray_behaves_like_processes_stays_on_loopback_and_ends_with_the_
     driver = start(
         tmp_path,
         """
-        signal.signal(signal.SIGTERM, print)
+        signal.signal(signal.SIGTERM, launch)
         pool = open_pool("ray")
-        assert signal.getsignal(signal.SIGTERM) is print
+        assert signal.getsignal(signal.SIGTERM) is launch
         first, second, third = (pool.start(Runner, name="runner") for _ in range(3))
 
         answer = call(first, lambda array: array.__iadd__(1), pool.share(np.zeros(100_000)))

@@ -6,4 +6,3 @@ scored_by: last_weights
 episodes: 100
 holds_for: every_seed
 seeds: [11, 12, 13]
-quick: true
