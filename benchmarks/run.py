@@ -2,7 +2,7 @@
 
 Each timing has a process of its own, and starts after a first chunk of training. Each side is tried with one thread
 and with all, and then with workers; its best counts. Start-up is what the first chunk, with one thread and no
-workers, took beyond a warm one, imports aside: with a cold cache, that is mostly compiling.
+workers, took beyond a warm one. It includes the imports that a library puts off, such as torch.
 The peers are installed in .venv-peers, unless STEADYRL_PEERS names a venv that has them.
 """
 
