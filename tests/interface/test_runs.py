@@ -148,6 +148,12 @@ def test_precision_is_resolved_on_a_torch_that_lists_no_capabilities(monkeypatch
     assert multiplies_bfloat16("cpu") != expected
 
 
+def test_a_run_starts_on_a_torch_that_lists_no_capabilities(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    assert train(small(Walk, stop={"steps": 64}), tmp_path)["steps"] == 64
+
+
 def test_automatic_precision_follows_the_cpu_and_is_recorded(tmp_path):
     info = Path("/proc/cpuinfo")
     if not info.exists():

@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -56,9 +56,7 @@ def resolve_numerics(
 def multiplies_bfloat16(device: str) -> bool:
     if device != "cpu":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    if not hasattr(torch.cpu, "get_capabilities"):  # as in the oldest torch that is supported
-        return torch.cpu._is_avx512_bf16_supported()
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return bool(_cpu_capabilities().get("avx512_bf16"))
 
 
 def has_device(device: str) -> bool:
@@ -68,12 +66,18 @@ def has_device(device: str) -> bool:
 def machine(numerics: Numerics) -> dict[str, str | None]:
     """What the bits of a result depend on, besides the config."""
     return {
-        "CPU": str(torch.cpu.get_capabilities().get("cpu_name", "")) + " " + torch.backends.cpu.get_cpu_capability(),
+        "CPU": str(_cpu_capabilities().get("cpu_name", "")) + " " + torch.backends.cpu.get_cpu_capability(),
         "system": f"{platform.system()} {platform.machine()}",
         "GPU": None if numerics.device == "cpu" else torch.cuda.get_device_name(numerics.device),
         "C compiler": toolchain() if numerics.compile else None,
         **{package: version(package) for package in ("torch", "numpy", "gymnasium")},
     }
+
+
+def _cpu_capabilities() -> Mapping[str, Any]:
+    if not hasattr(torch.cpu, "get_capabilities"):  # as in the oldest torch that is supported
+        return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
+    return torch.cpu.get_capabilities()
 
 
 def _work(algorithm: Algorithm) -> int:
