@@ -46,7 +46,8 @@ class View(NamedTuple):
         return sorted(dims, key=lambda dim: -(self.strides[dim] or inf) if self.shape[dim] > 1 else -inf)
 
     def is_dense(self) -> bool:
-        return all(n == 1 or step == prod(self.shape[d + 1 :]) for d, (n, step) in enumerate(zip(*self[2:4])))
+        packed = View.scratch(self.shape, self.dtype).strides
+        return all(size == 1 or stride == wanted for size, stride, wanted in zip(self.shape, self.strides, packed))
 
     def pick(self, dims: Sequence[int]) -> "View":
         """Only these dimensions, in this order."""

@@ -15,11 +15,12 @@ import torch
 
 from steadyrl.compiler.build import build
 from steadyrl.compiler.emit import emit_loop, emit_reduction
-from steadyrl.compiler.graph import Buffer, Call, Convolution, Loop, Native, Node, Product, Reduction, Spreading, View
+from steadyrl.compiler.graph import Buffer, Call, Convolution, Loop, Node, Product, Reduction, Spreading, View
 from steadyrl.compiler.record import tensors_in
 
 ALIGNMENT = 64
 PARTS = 2  # The kernels are split into this many libraries, to be compiled side by side.
+AnyProduct = Product | Convolution | Spreading
 SOURCES: dict[type, str] = {Product: "matmul.c", Convolution: "convolve.c", Spreading: "spread.c"}
 
 
@@ -85,13 +86,11 @@ def link(nodes: list[Node], threads: int) -> Program:
         if isinstance(node, Loop | Reduction)
     }
     bodies = list(dict.fromkeys(body for body, _ in kernels.values()))
-    products = list(
-        dict.fromkeys(source_of(node) for node in nodes if isinstance(node, Native) and type(node) in SOURCES)
-    )
+    products = list(dict.fromkeys(source_of(node) for node in nodes if isinstance(node, AnyProduct)))
     replay, functions = load_functions(bodies, products, threads)
 
     def launch(node: Node) -> list[int]:
-        if isinstance(node, Product | Convolution | Spreading):
+        if isinstance(node, AnyProduct):
             function, words = functions[source_of(node)], [*product_arguments(node, memory), threads]
         else:
             body, views = kernels[id(node)]
@@ -108,7 +107,7 @@ def link(nodes: list[Node], threads: int) -> Program:
     return Program(segments, memory)
 
 
-def product_arguments(node: Native, memory: Memory) -> list[int]:
+def product_arguments(node: AnyProduct, memory: Memory) -> list[int]:
     """The fields of the struct that its C file takes, but for the threads."""
     a, b, out = *node.reads[:2], node.out
     if isinstance(node, Product):
@@ -122,7 +121,7 @@ def product_arguments(node: Native, memory: Memory) -> list[int]:
     return [*map(memory.address, (a, b, out)), *tables, *sizes]
 
 
-def source_of(node: Native) -> tuple[str, bool]:
+def source_of(node: AnyProduct) -> tuple[str, bool]:
     """The file that has a product's code, and whether it multiplies pairs of bfloat16."""
     return SOURCES[type(node)], node.reads[0].dtype == torch.int32
 

@@ -1,11 +1,11 @@
 """Ctrl-C and a batch system's signals wait for the end of the phase, so that the run can be saved."""
 
 import signal
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from steadyrl.core.signals import handled_by
 from steadyrl.workers.system import JOB_SIGNALS
 
 INTERRUPTED = 130  # the exit status
@@ -18,18 +18,10 @@ class Interrupts:
         self._deferring = False
         self._received: int | None = None
 
-    @contextmanager
-    def handling(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()
+    def handling(self) -> AbstractContextManager[None]:
         # A signal that the user has taken for themselves, or that is ignored, stays as it is.
         usual = (signal.SIG_DFL, signal.default_int_handler)
-        ours = [number for number in JOB_SIGNALS if is_main and signal.getsignal(number) in usual]
-        before = {number: signal.signal(number, self._receive) for number in ours}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        return handled_by(self._receive, (number for number in JOB_SIGNALS if signal.getsignal(number) in usual))
 
     @contextmanager
     def deferring(self) -> Iterator[None]:

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import psutil
 
 from steadyrl.core.settings import Settings
+from steadyrl.core.signals import handled_by
 
 _CACHE = "STEADYRL_CACHE"
 _STANDARD_ERROR = 2
@@ -64,13 +64,8 @@ def _outlasting_signals(process: subprocess.Popen[bytes]) -> Iterator[list[int]]
         if number != signal.SIGINT:
             process.send_signal(number)
 
-    ours = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, receive) for number in ours}
-    try:
+    with handled_by(receive, (signal.SIGINT, signal.SIGTERM)):
         yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _childrens_seconds() -> float:

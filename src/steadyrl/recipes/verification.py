@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from steadyrl.config.config import Config
+from steadyrl.config.config import Config, resource_overrides
 from steadyrl.config.numerics import machine
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, RunError, suggestion
@@ -31,8 +31,7 @@ class Verification:
     """Keeps its runs in `out`, and goes on with those that are there."""
 
     def __init__(self, recipe: Recipe, out: Path, *, workers: int | None = None, backend: str | None = None) -> None:
-        given = {"resources.workers": workers, "resources.backend": backend}
-        self._resources = {key: value for key, value in given.items() if value is not None}
+        self._resources = resource_overrides(workers, backend)
         self._recipe, self._out = recipe, out.expanduser()
         self._config = Config(recipe.config.overridden(self._resources))
         self._check_scoring()

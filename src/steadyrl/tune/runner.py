@@ -5,13 +5,13 @@ import functools
 import logging
 import math
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.signals import handled_by
 from steadyrl.tune.lifecycle import Lifecycle
 from steadyrl.tune.plan import Plan
 from steadyrl.tune.session import Message, Session
@@ -172,7 +172,5 @@ class Runner:
             elif number == signal.SIGINT:
                 raise KeyboardInterrupt
 
-        with contextlib.ExitStack() as handlers:
-            for number in JOB_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-                handlers.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+        with handled_by(note, JOB_SIGNALS):
             yield

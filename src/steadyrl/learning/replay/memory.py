@@ -24,18 +24,17 @@ def replay_bytes(spaces: Spaces, settings: ReplaySettings) -> int:
 
 def check_memory(policy: Blueprint, policies: Iterable[Blueprint]) -> None:
     """Refuses `policy` if the replay of all `policies` does not fit together, and its own is the largest."""
-    sizes = [replay_bytes(it.spaces, it.settings.replay) for it in policies if isinstance(it.settings, FeedSettings)]
-    if not isinstance(policy.settings, FeedSettings) or replay_bytes(policy.spaces, policy.settings.replay) < max(
-        sizes
-    ):
+    if not isinstance(policy.settings, FeedSettings):
         return
-    capacity, needed, present = policy.settings.replay.capacity, sum(sizes), _machine_bytes()
-    if needed > present:
+    capacity, own = policy.settings.replay.capacity, replay_bytes(policy.spaces, policy.settings.replay)
+    sizes = [replay_bytes(it.spaces, it.settings.replay) for it in policies if isinstance(it.settings, FeedSettings)]
+    needed, present = sum(sizes), _machine_bytes()
+    if needed > present and own == max(sizes):
         together = f", or {needed / 1e9:,.1f} GB with the other policies' replay" if len(sizes) > 1 else ""
         others = " and theirs in proportion" if len(sizes) > 1 else ""
         raise SettingError(
             "algorithm.replay.capacity",
-            f"is {capacity:,}, which needs {max(sizes) / 1e9:,.1f} GB when full{together}, and this machine has "
+            f"is {capacity:,}, which needs {own / 1e9:,.1f} GB when full{together}, and this machine has "
             f"{present / 1e9:,.1f} GB. Lower it to {capacity * present // needed // 2:,}{others}, which takes half "
             "of that, or make the observations smaller.",
         )
