@@ -186,6 +186,25 @@ def test_matrix_products_are_right_for_any_shape_and_strides(kind, monkeypatch):
         torch.testing.assert_close(results[n].double(), a.double() @ b.double(), rtol=rtol, atol=2e-4)
 
 
+def narrow_products(dtype):
+    """A few rows or a few columns, each lying along the summed dimension. Whole numbers sum exactly in any order."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 1, 256), (1, 37, 256), (2, 70, 288), (4, 512, 512), (7, 3, 256), (8, 19, 320), (300, 6, 512)]
+    return [[torch.randint(-2, 3, (rows, k), generator=generator).to(dtype) for rows in (m, n)] for m, n, k in shapes]
+
+
+@pytest.mark.parametrize("without", ["", "-mno-avx512f", "-mno-avx"])
+def test_narrow_products_are_exact_on_whole_numbers(without, monkeypatch):
+    monkeypatch.setenv("CC", f"cc {without}")
+    if toolchain() is None:
+        pytest.skip("needs an x86 compiler")
+    monkeypatch.setattr(products, "has_bfloat16_dot", lambda: True)
+    pairs = narrow_products(torch.float32) + narrow_products(torch.bfloat16)
+    results = compiled_results(lambda: {n: a @ b.T for n, (a, b) in enumerate(pairs)}, threads=2, native=True)
+    for n, (a, b) in enumerate(pairs):
+        assert torch.equal(results[n], (a.double() @ b.double().T).to(a.dtype))
+
+
 @pytest.mark.parametrize("without", ["-mno-avx512f", "-mno-avx"])
 def test_narrower_vectors_are_right_too(without, monkeypatch):
     monkeypatch.setenv("CC", f"cc {without}")
@@ -196,8 +215,8 @@ def test_narrower_vectors_are_right_too(without, monkeypatch):
     assert_matches_eager(with_gradients(SHAPES[3:4]))
 
 
-def test_a_product_has_the_same_bits_in_any_layout():
-    a, b = torch.randn(70, 300), torch.randn(300, 6)
+def test_a_product_that_is_not_narrow_has_the_same_bits_in_any_layout():
+    a, b = torch.randn(70, 304), torch.randn(304, 9)
     layouts = list(product((a, a.T.contiguous().T), (b, b.T.contiguous().T)))
     results = compiled_results(lambda: {n: left @ right for n, (left, right) in enumerate(layouts)})
     assert all(same_bits(results[0], result) for result in results.values())

@@ -183,8 +183,10 @@ def test_threads_do_not_change_a_bit(bfloat16):
     assert all(same_bits(one[name], three[name]) for name in one)
 
 
-def test_a_rows_bits_depend_on_neither_its_place_nor_the_other_rows():
-    model, x, out = mlp(), torch.randn(19, 17), torch.zeros(19, 6)
+@pytest.mark.parametrize("narrow", [False, True])
+def test_a_rows_bits_depend_on_neither_its_place_nor_the_other_rows(narrow):
+    model, width = (torch.nn.Linear(256, 6), 256) if narrow else (mlp(), 17)
+    x, out = torch.randn(19, width), torch.zeros(19, 6)
     step = compile_step(lambda: out.copy_(model(x).detach().log_softmax(-1)))
     step()
     row, expected = x[0].clone(), out[0].clone()

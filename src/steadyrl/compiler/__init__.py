@@ -1,12 +1,14 @@
 """Records a step of PyTorch code once and replays it as C: what CUDA graphs do, for the CPU.
 
-record (ATen calls) → lower (statements) → schedule (fused loops) → emit (C) → build (libraries) → program (replay)
+record (ATen calls) → lower (statements) → schedule (fused loops) → bands (rows that fit the cache) → emit (C) →
+build (libraries) → program (replay)
 """
 
 from collections.abc import Callable
 
 import torch
 
+from steadyrl.compiler.bands import band
 from steadyrl.compiler.build import toolchain
 from steadyrl.compiler.cuda import capture
 from steadyrl.compiler.graph import NotCompilable
@@ -28,4 +30,4 @@ def compile_step(step: Callable[[], None], *, threads: int = 1) -> Callable[[], 
     if recording.uses_cuda:
         return capture(step, recording)
     with torch.inference_mode(False):
-        return link(schedule(lower(recording.calls)), threads)
+        return link(band(schedule(lower(recording.calls)), threads), threads)

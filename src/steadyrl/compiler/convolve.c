@@ -14,25 +14,36 @@ INLINE void tile(int rows, int vectors, const Convolution *p, i64 row, i64 colum
     for (; tap < end; tap++, b += n) {
         vector filters[WIDE];
         EACH(j, vectors) filters[j] = AT(b + j * LANES);
-        EACH(i, rows) EACH(j, vectors) sums[i][j] = multiply_add(sums[i][j], patches[i] + *tap, filters[j]);
+        EACH(i, rows) EACH(j, vectors)
+            sums[i][j] = multiply_add(sums[i][j], in_every_lane(patches[i] + *tap), filters[j]);
     }
     EACH(i, rows) EACH(j, vectors) AT(c + i * n + j * LANES) = sums[i][j];
 }
 
-INLINE void tiles_across(int rows, const Convolution *p, i64 row, i64 first, i64 depth) {
-    i64 j = 0;
-    for (; j + PANEL <= p->n; j += PANEL) tile(rows, WIDE, p, row, j, first, depth);
-    if (WIDE > 2 && j + 2 * LANES <= p->n) tile(rows, 2, p, row, j, first, depth), j += 2 * LANES;
-    if (j < p->n) tile(rows, 1, p, row, j, first, depth);
+INLINE void tile_of(int rows, i64 vectors, const Convolution *p, i64 row, i64 column, i64 first, i64 depth) {
+    if (vectors == WIDE) tile(rows, WIDE, p, row, column, first, depth);
+    else if (vectors == 2) tile(rows, 2, p, row, column, first, depth);
+    else tile(rows, 1, p, row, column, first, depth);
 }
 
-static __attribute__((noinline)) void convolve(const Convolution *p, i64 start, i64 stop) {
+/* Out of line, or the loops around it would take the registers that its row pointers need. */
+APART void any_tile(i64 rows, i64 vectors, const Convolution *p, i64 row, i64 column, i64 first, i64 depth) {
+    if (rows == TALL) tile_of(TALL, vectors, p, row, column, first, depth);
+    else if (rows == 3) tile_of(3, vectors, p, row, column, first, depth);
+    else tile_of(1, vectors, p, row, column, first, depth);
+}
+
+APART void convolve(const Convolution *p, i64 start, i64 stop) {
     for (; start < stop; start += ROWS_IN_CACHE)
         for (i64 first = 0; first < p->k; first += DEEP) {
-            i64 row = start, end = LEAST(start + ROWS_IN_CACHE, stop), depth = LEAST(DEEP, p->k - first);
-            for (; row + TALL <= end; row += TALL) tiles_across(TALL, p, row, first, depth);
-            if (row + 4 <= end) tiles_across(4, p, row, first, depth), row += 4;
-            for (; row < end; row++) tiles_across(1, p, row, first, depth);
+            i64 end = LEAST(start + ROWS_IN_CACHE, stop), depth = LEAST(DEEP, p->k - first);
+            for (i64 row = start, rows; row < end; row += rows) {
+                rows = end - row >= TALL ? TALL : end - row >= 3 ? 3 : 1;
+                for (i64 column = 0, vectors; column < p->n; column += vectors * LANES) {
+                    vectors = p->n - column >= PANEL ? WIDE : LEAST(2, (p->n - column) / LANES);
+                    any_tile(rows, vectors, p, row, column, first, depth);
+                }
+            }
         }
 }
 

@@ -67,7 +67,8 @@ def emit_loop(loop: Loop, threads: int) -> tuple[str, list[View]]:
     for n, statement in enumerate(loop.statements):
         dtype = statement.out.dtype
         value = cast(statement.expression.format(*(values[view] for view in statement.reads)), dtype)
-        body.append(f"{C_TYPES[dtype][1]} y{n} = {'round_bfloat16' * (dtype == torch.bfloat16)}({value});")
+        rounded = "round_bfloat16" * (dtype == torch.bfloat16 and not statement.is_exact)
+        body.append(f"{C_TYPES[dtype][1]} y{n} = {rounded}({value});")
         values[statement.out] = f"y{n}"
     is_scatter = first.reach is not None
     for view in loop.writes:

@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 LANES = 16  # Floats in the widest vector.
+ALIGNMENT = 64  # In bytes.
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 class NotCompilable(Exception):
@@ -20,6 +25,7 @@ class Buffer:
 
     nbytes: int
     storage: torch.UntypedStorage | None = None
+    per_thread: int = 0  # In a band: the bytes of it that each thread has to itself.
 
 
 class View(NamedTuple):
@@ -31,6 +37,7 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     reach: int | None = None  # In a gather or scatter: how far past each element an index may lead.
+    per_part: int = 0  # In a band: how many bytes further on it lies in each part than in the one before.
 
     @staticmethod
     def scratch(shape: Sequence[int], dtype: torch.dtype) -> "View":
@@ -116,6 +123,7 @@ class Statement(Native):
     """
 
     expression: str
+    is_exact: bool = False  # It only picks among values of its own type, so there is nothing to round.
 
 
 def assign(out: View, expression: str, *reads: View) -> Statement:
@@ -144,8 +152,8 @@ class Convolution(Native):
 class Spreading(Native):
     """The transpose of a `Convolution`: out[*rows, *taps] += reads[0][*rows, k] @ reads[1][k, *taps].
 
-    `out` is patches, which may overlap, and is also reads[2]. The last tap is whole vectors. reads[0] is
-    dense, and so is each of the k rows of reads[1].
+    `out` is patches, which may overlap, of dense images that it first sets to zero. The last tap is whole vectors.
+    reads[0] is dense, and so is each of the k rows of reads[1].
     """
 
 
@@ -159,3 +167,19 @@ class Loop:
 
 
 Node = Call | Native | Loop
+
+
+@dataclass
+class Band:
+    """Nodes that run one after another on a part of their rows, and then on the next. Their views are of the first."""
+
+    nodes: list[Node]
+    parts: int
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return tuple(view for node in self.nodes for view in node.reads)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return tuple(view for node in self.nodes for view in node.writes)

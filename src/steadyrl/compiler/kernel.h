@@ -18,6 +18,22 @@ int replay(i64 *launch) {
     return 0;
 }
 
+/* Replays launches once for each part, which the threads take in turn. The words of the first part come first, then
+   how much each grows from part to part, then from thread to thread. */
+int band(const i64 *arguments) {
+    i64 threads = arguments[0], parts = arguments[1], length = arguments[2], next = threads;
+    const i64 *first = arguments + 3, *per_part = first + length, *per_thread = per_part + length;
+    int failed = 0;
+    OMP(parallel for num_threads(threads) if(threads > 1) reduction(|:failed))
+    for (i64 thread = 0; thread < threads; thread++)
+        for (i64 part = thread; part < parts; part = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) {
+            i64 words[length];
+            for (i64 n = 0; n < length; n++) words[n] = first[n] + part * per_part[n] + thread * per_thread[n];
+            failed |= replay(words);
+        }
+    return failed;
+}
+
 INLINE u32 bits_of(float x) { return (union { float f; u32 u; }){.f = x}.u; }
 INLINE float float_of(u32 x) { return (union { float f; u32 u; }){.u = x}.f; }
 

@@ -1,6 +1,7 @@
 """Turns ATen calls into statements, reductions and matrix products. What it does not know stays a call."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from steadyrl.compiler.graph import Call, Native, Reduction, Statement, View, assign
-from steadyrl.compiler.pointwise import ANY_TYPE, C_TYPES, FLOAT_ONLY, PREDICATES, cast, literal
+from steadyrl.compiler.pointwise import ANY_TYPE, C_TYPES, FLOAT_ONLY, PICKS, PREDICATES, cast, literal
 from steadyrl.compiler.products import convolution, product
 
 Arguments = dict[str, Any]
@@ -58,7 +59,8 @@ def pointwise(name: str, out: View, arguments: Arguments) -> Lowered:
         if dtype == torch.bfloat16 and (name in PREDICATES or name == "pow"):  # These round their numbers first.
             operand = f"round_bfloat16({operand})"
         operands[key] = operand if key in ("condition", "mask") else cast(operand, dtype)
-    return [assign(out, expression.format(**operands), *reads)]
+    is_exact = name in PICKS and all(view.dtype in (out.dtype, torch.bool) for view in reads)
+    return [replace(assign(out, expression.format(**operands), *reads), is_exact=is_exact)]
 
 
 def promoted(*operands: Any) -> torch.dtype:

@@ -1,5 +1,5 @@
-/* C = A B, for any strides. Each element is one chain of multiply-adds in the order of k, so its bits do not depend on
-   the tiling, the orientation, the threads or the other rows. */
+/* C = A B, for any strides. Each element is one chain of multiply-adds in the order of k or, in a narrow product, one
+   for each lane. So its bits do not depend on the tiling, the orientation, the threads or the other rows. */
 
 #if LANES == 16
 #define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
@@ -25,7 +25,7 @@ INLINE void tile(int rows, int vectors, Matrix a, Matrix b, Matrix c, i64 depth,
     for (i64 k = 0; k < depth; k++, a.data += a.column, b.data += b.row) {
         vector row[WIDE];
         EACH(j, vectors) row[j] = AT(b.data + j * LANES);
-        EACH(i, rows) EACH(j, vectors) sums[i][j] = multiply_add(sums[i][j], a.data + i * a.row, row[j]);
+        EACH(i, rows) EACH(j, vectors) sums[i][j] = multiply_add(sums[i][j], in_every_lane(a.data + i * a.row), row[j]);
     }
     EACH(i, rows) EACH(j, vectors) AT(c.data + i * c.row + j * LANES) = sums[i][j];
 }
@@ -41,14 +41,14 @@ INLINE void tiles_down(int vectors, Matrix a, Matrix b, Matrix c, i64 m, i64 dep
 }
 
 /* B's and C's rows are contiguous and have room for whole vectors. */
-static __attribute__((noinline)) void tiles(Matrix a, Matrix b, Matrix c, i64 m, i64 width, i64 depth, int resume) {
+APART void tiles(Matrix a, Matrix b, Matrix c, i64 m, i64 width, i64 depth, int resume) {
     if (width > PANEL - LANES) return tiles_down(WIDE, a, b, c, m, depth, resume);
     i64 j = 0;
     if (WIDE > 2 && width > LANES) tiles_down(2, a, b, c, m, depth, resume), j = 2 * LANES;
     if (j < width) tiles_down(1, a, from(b, 0, j), from(c, 0, j), m, depth, resume);
 }
 
-static __attribute__((noinline)) void copy(Matrix to, Matrix source, i64 rows, i64 columns) {
+APART void copy(Matrix to, Matrix source, i64 rows, i64 columns) {
     for (i64 i = 0; i < rows; i++)
         _Pragma("GCC unroll 4") for (i64 j = 0; j < columns; j++) *from(to, i, j).data = *from(source, i, j).data;
 }
@@ -104,6 +104,36 @@ static void multiply(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
         }
 }
 
+/* LANES elements of C, as `rows` rows. A tile that overhangs repeats the last row or column. */
+INLINE void dots(int rows, Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
+    const int columns = LANES / rows;
+    vector sums[LANES];
+    EACH(i, LANES) sums[i] = (vector){0};
+    for (i64 at = 0; at < k; at += LANES)
+        EACH(i, LANES) {
+            vector row = AT(a.data + LEAST(i / columns, m - 1) * a.row + at);
+            sums[i] = multiply_add(sums[i], row, AT(b.data + LEAST(i % columns, n - 1) * b.column + at));
+        }
+    EACH(round, __builtin_ctz(LANES)) /* Each round halves the vectors, until lane i of the first is the ith total. */
+        EACH(i, LANES / 2 >> round) {
+            vector one = sums[i], other = sums[i + (LANES / 2 >> round)];
+            sums[i] = SHUFFLE(one, other, ZIP(0)) + SHUFFLE(one, other, ZIP(LANES / 2));
+        }
+    for (i64 i = 0; i < LEAST(rows, m); i++)
+        for (i64 j = 0; j < LEAST(columns, n); j++) *from(c, i, j).data = sums[0][i * columns + j];
+}
+
+/* With so few rows, transposing B would cost more than multiplying it, so its columns are read as they lie. */
+APART void multiply_narrow(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
+    for (i64 j = 0; j < n; j += m == 1 ? LANES : LANES / 4)
+        if (m == 1) dots(1, a, from(b, 0, j), from(c, 0, j), 1, n - j, k);
+        else for (i64 i = 0; i < m; i += 4) dots(4, from(a, i, 0), from(b, 0, j), from(c, i, j), m - i, n - j, k);
+}
+
+static int is_narrow(Product p) {
+    return LEAST(p.m, p.n) <= 8 && p.a.column == 1 && p.b.row == 1 && p.k % LANES == 0 && p.k >= 128;
+}
+
 /* Rough cycles: multiply-adds, packing B, and staging C. */
 static i64 cost(Matrix b, Matrix c, i64 m, i64 n, i64 k) {
     i64 vectors = (n + LANES - 1) / LANES, is_ragged = n % LANES != 0;
@@ -117,12 +147,14 @@ static void multiply_share(Product p, i64 share, i64 shares) {
     i64 total = by_rows ? p.m : p.n, each = ((total + shares - 1) / shares + LANES - 1) / LANES * LANES;
     i64 start = share * each, count = LEAST(each, total - start), i = by_rows ? start : 0, j = start - i;
     for (; count > 0 && p.batches--; p.a.data += p.a.batch, p.b.data += p.b.batch, p.c.data += p.c.batch)
-        multiply(from(p.a, i, 0), from(p.b, 0, j), from(p.c, i, j), by_rows ? count : p.m, by_rows ? p.n : count, p.k);
+        (is_narrow(p) ? multiply_narrow : multiply)(
+            from(p.a, i, 0), from(p.b, 0, j), from(p.c, i, j), by_rows ? count : p.m, by_rows ? p.n : count, p.k);
 }
 
 int run(const Product *given) {
     Product p = *given;
-    if (cost(transposed(p.a), transposed(p.c), p.n, p.m, p.k) < cost(p.b, p.c, p.m, p.n, p.k))
+    i64 turned_cost = cost(transposed(p.a), transposed(p.c), p.n, p.m, p.k);
+    if (is_narrow(p) ? p.n < p.m : turned_cost < cost(p.b, p.c, p.m, p.n, p.k))
         p = (Product){transposed(p.b), transposed(p.a), transposed(p.c), p.batches, p.n, p.m, p.k, p.threads};
     if (p.threads == 1 || p.batches * p.m * p.n * (p.k + LANES) < 1 << 19) return multiply_share(p, 0, 1), 0;
 #pragma omp parallel for num_threads(p.threads)

@@ -106,6 +106,9 @@ ANY_TYPE: Table = {
     "bitwise_not": lambda arguments: "!{self}" if arguments["self"].dtype == torch.bool else "~{self}",
 }
 
+# The result is one of the tensors' elements, or zero.
+PICKS = "clone", "_to_copy", "copy", "relu", "threshold_backward", "where", "maximum", "minimum"
+
 FLOAT_ONLY: Table = {
     **{name: name.upper() + "({self})" for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "floor", "ceil")},
     "div": lambda arguments: None if arguments.get("rounding_mode") else "{self} / {other}",

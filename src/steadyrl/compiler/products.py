@@ -24,9 +24,11 @@ def product(left: str, right: str, out: View, arguments: dict[str, Any]) -> list
         view if len(view.shape) == 3 else view.broadcast((1, *view.shape))
         for view in (arguments[left], arguments[right])
     )
+    shape = (*a.shape[:2], b.shape[2])
+    if left == "self" and a.shape[2] == 1:  # With nothing to sum, it can be fused with what follows.
+        return [assign(out.broadcast(shape), "{0} * {1}", a, b)]
     nodes: list[Native] = []
     a, b = as_words(a, 2, nodes), as_words(b, 1, nodes)
-    shape = (*a.shape[:2], b.shape[2])
     if left == "self" and out.dtype == torch.float32:
         return [*nodes, Product(out.broadcast(shape), (a, b))]
     # The bias and the rounding are a statement, which costs nothing once it is fused with the activation.
@@ -74,7 +76,7 @@ def spread(images: View, weight: View, shape: tuple[int, ...], steps: Steps, nod
     nodes.append(assign(apart, "{0}", filters))
     sums = View.scratch((shape[0], *shape[2:], filters.shape[3]), torch.float32).pick([0, 3, 1, 2])
     patches = patches_of(sums, images.shape[2:], weight.shape[2:], *steps).pick([0, 1, 2, 4, 5, 3])
-    nodes += [assign(sums, "0"), Spreading(patches, (pixels, apart, patches))]
+    nodes.append(Spreading(patches, (pixels, apart)))
     return sums
 
 

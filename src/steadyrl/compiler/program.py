@@ -15,11 +15,24 @@ import torch
 
 from steadyrl.compiler.build import build
 from steadyrl.compiler.emit import emit_loop, emit_reduction
-from steadyrl.compiler.graph import Buffer, Call, Convolution, Loop, Node, Product, Reduction, Spreading, View
+from steadyrl.compiler.graph import (
+    ALIGNMENT,
+    Band,
+    Buffer,
+    Call,
+    Convolution,
+    Loop,
+    Node,
+    Product,
+    Reduction,
+    Spreading,
+    View,
+    aligned,
+)
 from steadyrl.compiler.record import tensors_in
 
-ALIGNMENT = 64
 PARTS = 2  # The kernels are split into this many libraries, to be compiled side by side.
+Words = list[int | View]  # A view stands for its address.
 AnyProduct = Product | Convolution | Spreading
 SOURCES: dict[type, str] = {Product: "matmul.c", Convolution: "convolve.c", Spreading: "spread.c"}
 
@@ -27,7 +40,7 @@ SOURCES: dict[type, str] = {Product: "matmul.c", Convolution: "convolve.c", Spre
 class Memory:
     """One arena, in which buffers that are never needed at the same time share a place."""
 
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: list[Node | Band]) -> None:
         last_use = {view.buffer: n for n, node in enumerate(nodes) for view in node.reads + node.writes}
         self.places: dict[Buffer, int] = {}
         taken: list[tuple[int, int, int]] = []  # Start, end and last use, in the order of memory.
@@ -35,7 +48,7 @@ class Memory:
             taken = [block for block in taken if block[2] >= n]
             for buffer in (view.buffer for view in node.reads + node.writes):
                 if buffer.storage is None and buffer not in self.places:
-                    size, place = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT, 0
+                    size, place = aligned(buffer.nbytes), 0
                     for start, end, _ in taken:
                         if start - place >= size:
                             break
@@ -43,7 +56,8 @@ class Memory:
                     self.places[buffer] = place
                     insort(taken, (place, place + size, last_use[buffer]))
         size = max((place + buffer.nbytes for buffer, place in self.places.items()), default=0)
-        self.arena = torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()  # PyTorch aligns it to 64.
+        block = np.zeros(size + ALIGNMENT, np.uint8)  # Unlike PyTorch, NumPy asks for huge pages.
+        self.arena = torch.from_numpy(block[-block.ctypes.data % ALIGNMENT :]).untyped_storage()
         self.buffers = list(last_use)  # Keeps the outside tensors' memory alive.
         self._tables: list[np.ndarray] = []
 
@@ -78,23 +92,31 @@ class Program:
                 raise IndexError("index out of range in a compiled step. Run it eagerly to see where.")
 
 
-def link(nodes: list[Node], threads: int) -> Program:
+def link(nodes: list[Node | Band], threads: int) -> Program:
     memory = Memory(nodes)
+    plain = [(node, threads) for node in nodes if not isinstance(node, Band)]
+    plain += [(inner, 1) for node in nodes if isinstance(node, Band) for inner in node.nodes]
     kernels = {
-        id(node): emit_loop(node, threads) if isinstance(node, Loop) else emit_reduction(node, threads)
-        for node in nodes
+        id(node): emit_loop(node, own_threads) if isinstance(node, Loop) else emit_reduction(node, own_threads)
+        for node, own_threads in plain
         if isinstance(node, Loop | Reduction)
     }
     bodies = list(dict.fromkeys(body for body, _ in kernels.values()))
-    products = list(dict.fromkeys(source_of(node) for node in nodes if isinstance(node, AnyProduct)))
-    replay, functions = load_functions(bodies, products, threads)
+    products = list(dict.fromkeys(source_of(node) for node, _ in plain if isinstance(node, AnyProduct)))
+    library, functions = load_functions(bodies, products, threads)
 
-    def launch(node: Node) -> list[int]:
-        if isinstance(node, AnyProduct):
+    def launch(node: Node | Band, threads: int) -> Words:
+        words: Words
+        if isinstance(node, Band):
+            inner = [*(word for own in node.nodes for word in launch(own, 1)), 0]
+            function, words = address_of(library.band), [threads, node.parts, len(inner), *inner]
+            words += [word.per_part if isinstance(word, View) else 0 for word in inner]
+            words += [word.buffer.per_thread if isinstance(word, View) else 0 for word in inner]
+        elif isinstance(node, AnyProduct):
             function, words = functions[source_of(node)], [*product_arguments(node, memory), threads]
         else:
             body, views = kernels[id(node)]
-            function, words = functions[body], [memory.address(view) for view in views]
+            function, words = functions[body], [*views]
         return [function, len(words), *words]
 
     segments: list[Callable[[], Any]] = []
@@ -102,23 +124,23 @@ def link(nodes: list[Node], threads: int) -> Program:
         if is_call:
             segments += [eager_segment(node, memory) for node in group if isinstance(node, Call)]
         else:
-            words = [*(word for node in group for word in launch(node)), 0]
-            segments.append(partial(replay, (ctypes.c_int64 * len(words))(*words)))
+            words = [*(word for node in group for word in launch(node, threads)), 0]
+            numbers = [memory.address(word) if isinstance(word, View) else word for word in words]
+            segments.append(partial(library.replay, (ctypes.c_int64 * len(numbers))(*numbers)))
     return Program(segments, memory)
 
 
-def product_arguments(node: AnyProduct, memory: Memory) -> list[int]:
+def product_arguments(node: AnyProduct, memory: Memory) -> Words:
     """The fields of the struct that its C file takes, but for the threads."""
-    a, b, out = *node.reads[:2], node.out
+    a, b, out = *node.reads, node.out
     if isinstance(node, Product):
-        matrices = [word for view in (a, b, out) for word in (memory.address(view), *view.strides)]
-        return [*matrices, *out.shape, a.shape[2]]
+        return [a, *a.strides, b, *b.strides, out, *out.strides, *out.shape, a.shape[2]]
     if isinstance(node, Convolution):
         patches, sizes = a, [prod(a.shape[:3]), b.shape[3], prod(b.shape[:3])]
     else:
-        patches, sizes = out, [a.shape[0], prod(a.shape[1:3]), prod(b.shape[1:]), b.shape[0], b.strides[0]]
-    tables = [memory.offsets(patches.pick(dims)) for dims in (range(3), range(3, 6))]
-    return [*map(memory.address, (a, b, out)), *tables, *sizes]
+        images = [a.shape[0], out.strides[0]]
+        patches, sizes = out, [*images, prod(a.shape[1:3]), prod(b.shape[1:]), b.shape[0], b.strides[0]]
+    return [a, b, out, *(memory.offsets(patches.pick(dims)) for dims in (range(3), range(3, 6))), *sizes]
 
 
 def source_of(node: AnyProduct) -> tuple[str, bool]:
@@ -131,7 +153,7 @@ def read(name: str) -> str:
 
 
 def load_functions(bodies: list[str], products: list[tuple[str, bool]], threads: int) -> tuple[Any, dict[Any, int]]:
-    """kernel.h's `replay`, and the address of each kernel by its body and of each product by its source."""
+    """A library with kernel.h's own functions, and the address of each kernel and product, by body or source."""
     bodies = sorted(bodies, key=len)
     parts = [bodies[start::PARTS] for start in range(PARTS)]
     texts = ["\n".join(f"int kernel{n}(void **arguments) {body}" for n, body in enumerate(part)) for part in parts]
@@ -143,7 +165,11 @@ def load_functions(bodies: list[str], products: list[tuple[str, bool]], threads:
     libraries = build(sources, threads)
     found = {body: library[f"kernel{n}"] for library, part in zip(libraries, parts) for n, body in enumerate(part)}
     functions = found | {source: library.run for source, library in zip(products, libraries[PARTS:])}
-    return libraries[0].replay, {key: ctypes.cast(f, ctypes.c_void_p).value or 0 for key, f in functions.items()}
+    return libraries[0], {key: address_of(function) for key, function in functions.items()}
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def eager_segment(call: Call, memory: Memory) -> Callable[[], None]:

@@ -1,11 +1,12 @@
 /* The transpose of convolve.c: (A B)[i, j] is added to images[rows[i] + columns[j]], where patches may overlap.
-   A is dense, B's rows lie `pitch` apart, and each vector of columns lies together.
-   An image is tiled by itself, and by one thread, so its bits depend on neither the threads nor the other images. */
+   The images, of `size` elements each, start at zero. A is dense, B's rows lie `pitch` apart, and each vector of
+   columns lies together. An image is tiled by itself, and by one thread, so its bits depend on neither the threads nor
+   the other images. */
 typedef struct {
     const float *a, *b;
     float *images;
     const i64 *rows, *columns;
-    i64 count, m, n, k, pitch, threads;
+    i64 count, size, m, n, k, pitch, threads;
 } Spreading;
 
 INLINE void tile(int rows, int vectors, const Spreading *p, i64 row, i64 column) {
@@ -16,7 +17,7 @@ INLINE void tile(int rows, int vectors, const Spreading *p, i64 row, i64 column)
     for (i64 k = 0; k < depth; k++, a++, b += pitch) {
         vector filters[WIDE];
         EACH(j, vectors) filters[j] = AT(b + j * LANES);
-        EACH(i, rows) EACH(j, vectors) sums[i][j] = multiply_add(sums[i][j], a + i * depth, filters[j]);
+        EACH(i, rows) EACH(j, vectors) sums[i][j] = multiply_add(sums[i][j], in_every_lane(a + i * depth), filters[j]);
     }
     EACH(j, vectors) {
         float *place = p->images + p->columns[column + j * LANES];
@@ -31,7 +32,8 @@ INLINE void tiles_down(int vectors, const Spreading *p, i64 row, i64 column) {
     for (; row < end; row++) tile(1, vectors, p, row, column);
 }
 
-static __attribute__((noinline)) void spread(const Spreading *p, i64 image) {
+APART void spread(const Spreading *p, i64 image) {
+    __builtin_memset(p->images + image * p->size, 0, p->size * sizeof(float));
     i64 j = 0;
     for (; j + PANEL <= p->n; j += PANEL) tiles_down(WIDE, p, image * p->m, j);
     for (; j < p->n; j += LANES) tiles_down(1, p, image * p->m, j);

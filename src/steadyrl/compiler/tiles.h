@@ -18,6 +18,7 @@ typedef long long i64;
 enum { TALL = 6, DEEP = 128, PANEL = WIDE * LANES };
 
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline))
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define AT(pointer) (*(vector *)(pointer))
@@ -25,20 +26,21 @@ enum { TALL = 6, DEEP = 128, PANEL = WIDE * LANES };
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int words __attribute__((vector_size(4 * LANES)));
 
-INLINE vector multiply_add(vector sum, const float *a, vector b) {
+INLINE vector in_every_lane(const float *word) {
+    return PAIRS ? (vector)((words){0} + *(const int *)word) : *word - (vector){0};
+}
+
+INLINE vector multiply_add(vector sum, vector a, vector b) {
 #if !PAIRS && defined __FMA__ /* Tuned for AMD's Zen, GCC would fuse in some tiles and not in others. */
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(*a - (vector){0}), "v"(b));
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #elif !PAIRS
-    return sum + *a * b;
-#else
-    words pairs = (words){0} + *(const int *)a;
-#ifdef __AVX512BF16__
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(pairs), "v"(b));
+    return sum + a * b;
+#elif defined __AVX512BF16__
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #else /* What that instruction does, so that pairs can be tested on any CPU. */
-    sum += (vector)(pairs & -65536) * (vector)((words)b & -65536);
-    return sum + (vector)(pairs << 16) * (vector)((words)b << 16);
-#endif
+    sum += (vector)((words)a & -65536) * (vector)((words)b & -65536);
+    return sum + (vector)((words)a << 16) * (vector)((words)b << 16);
 #endif
 }

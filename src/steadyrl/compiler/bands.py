@@ -1,0 +1,133 @@
+"""Runs chains of nodes a few rows at a time, so that what passes between them stays in one core's cache.
+
+No element's arithmetic changes, so the bits are the same however the rows are parted.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from itertools import product
+from math import gcd, prod
+
+from steadyrl.compiler.graph import LANES, Band, Buffer, Call, Loop, Node, Product, Reduction, View, aligned
+
+FITS_THE_CACHE = 1 << 19  # Bytes that one part may touch.
+WORTH_PARTING = 1 << 15  # Elements in the largest view of a chain's first node.
+
+Use = tuple[View, bool, bool]  # A view, whether it is written, and whether each part keeps to its own slice of it.
+
+
+def band(nodes: list[Node], threads: int) -> list[Node | Band]:
+    """A chain stays open, independent of the others, until a node that cannot join it depends on it."""
+    users = users_of(nodes)
+    result: list[Node | Band] = []
+    chains: list[Chain] = []
+    for node in nodes:
+        alone = Chain(node, threads)
+        needed = [chain for chain in chains if isinstance(node, Call) or chain.clashes(alone)]
+        home = next((chain for chain in reversed(needed) if chain.can_take(alone)), None)
+        for chain in (chain for chain in needed if chain is not home):
+            chains.remove(chain)
+            result += chain.closed(users)
+        if home:
+            home.take(alone)
+        elif alone.most_parts > 1 and max(prod(view.shape) for view in node.writes + node.reads) >= WORTH_PARTING:
+            chains.append(alone)
+        else:
+            result.append(node)
+    return result + [node for chain in chains for node in chain.closed(users)]
+
+
+class Chain:
+    """Nodes whose outermost dimensions can all be cut into `most_parts`, of which none needs another's results."""
+
+    def __init__(self, node: Node, threads: int) -> None:
+        self.nodes, self.threads = [node], threads
+        self.most_parts = most_parts(node, threads)
+        self.uses: dict[Buffer, list[Use]] = defaultdict(list)
+        cut = node.writes + (node.reads if isinstance(node, Loop) else node.reads[:1]) if self.most_parts > 1 else ()
+        for n, view in enumerate(node.writes + node.reads):
+            self.uses[view.buffer].append((view, n < len(node.writes), n < len(cut) and is_sliced(view, rows_of(node))))
+
+    def clashes(self, later: "Chain") -> list[bool]:
+        """For each pair of uses whose order matters, whether both are sliced."""
+        return [
+            sliced and other_sliced
+            for buffer in self.uses.keys() & later.uses.keys()
+            for (view, written, sliced), (other, other_written, other_sliced) in product(
+                self.uses[buffer], later.uses[buffer]
+            )
+            if (written or other_written) and view.overlaps(other)
+        ]
+
+    def can_take(self, later: "Chain") -> bool:
+        return gcd(self.most_parts, later.most_parts) >= max(2, self.parts) and all(self.clashes(later))
+
+    def take(self, later: "Chain") -> None:
+        self.nodes += later.nodes
+        self.most_parts = gcd(self.most_parts, later.most_parts)
+        for buffer, uses in later.uses.items():
+            self.uses[buffer] += uses
+
+    @property
+    def parts(self) -> int:
+        """The fewest that fit the cache and keep every thread equally busy, or else the most that there can be."""
+        size = sum(buffer.nbytes for buffer, uses in self.uses.items() if any(sliced for _, _, sliced in uses))
+        counts = (n for n in range(self.threads, self.most_parts, self.threads) if self.most_parts % n == 0)
+        return next((n for n in counts if size <= n * FITS_THE_CACHE), self.most_parts)
+
+    def closed(self, users: Counter[Buffer]) -> list[Node | Band]:
+        """Scratch that no other node uses shrinks to one slice for each thread."""
+        if len(self.nodes) < 2 or (parts := self.parts) < max(2, self.threads):
+            return [*self.nodes]
+        private = {}
+        for buffer, count in users_of(self.nodes).items():
+            if buffer.storage is None and count == users[buffer] and all(sliced for _, _, sliced in self.uses[buffer]):
+                size = aligned(buffer.nbytes // parts)
+                private[buffer] = Buffer(size * self.threads, per_thread=size)
+        return [Band([first_part(node, parts, private) for node in self.nodes], parts)]
+
+
+def users_of(nodes: list[Node]) -> Counter[Buffer]:
+    return Counter(buffer for node in nodes for buffer in {view.buffer for view in node.writes + node.reads})
+
+
+def rows_of(node: Node) -> int:
+    """The dimension that is cut: in all views of a loop, and in the result and first operand of any other node."""
+    return 1 if isinstance(node, Product) else 0
+
+
+def most_parts(node: Node, threads: int) -> int:
+    if isinstance(node, Call) or not node.writes or not (out := node.writes[0]).shape or out.reach is not None:
+        return 1
+    if isinstance(node, Product):  # Each part packs all of the right matrix again, so there is only one a thread.
+        batches, rows, columns = out.shape
+        return gcd(rows, threads) if batches == 1 and 2 * rows >= max(columns, 2 * LANES * threads) else 1
+    if isinstance(node, Reduction):  # A lone row would be summed in another order.
+        return out.shape[0] // 2 if out.strides[0] and out.shape[0] % 2 == 0 else 1
+    return out.shape[0]
+
+
+def is_sliced(view: View, dim: int) -> bool:
+    """Whether each index along `dim` keeps to its own equal slice of the whole buffer."""
+    pitch = view.strides[dim] * view.dtype.itemsize
+    return view.shape[dim] * pitch == view.buffer.nbytes and resized(view, dim, 1).span()[1] <= pitch
+
+
+def resized(view: View, dim: int, size: int) -> View:
+    return view._replace(shape=(*view.shape[:dim], size, *view.shape[dim + 1 :]))
+
+
+def first_part(node: Node, parts: int, private: dict[Buffer, Buffer]) -> Node:
+    dim = rows_of(node)
+
+    def cut(view: View) -> View:
+        view = resized(view, dim, view.shape[dim] // parts)
+        if view.buffer in private:
+            return view._replace(buffer=private[view.buffer])
+        return view._replace(per_part=view.shape[dim] * view.strides[dim] * view.dtype.itemsize)
+
+    if isinstance(node, Loop):
+        statements = [it.with_views([cut(view) for view in it.writes + it.reads]) for it in node.statements]
+        return Loop(statements, tuple(map(cut, node.reads)), tuple(map(cut, node.writes)))
+    assert not isinstance(node, Call)
+    return replace(node, out=cut(node.out), reads=(cut(node.reads[0]), *node.reads[1:]))
