@@ -256,6 +256,8 @@ class Advantages(Epochs):
     def _assessment(self, rows: Tree) -> Tree:
         inputs = {path: array for path, array in rows.items() if "/" in path}
         if self._assess is None:
-            example = {path: array[:1].repeat(self._size, 0) for path, array in inputs.items()}
+            # A little more than a minibatch, or the rows that only close transitions would need a pass of their own.
+            size = self._size + self._size // 16 // self._length * self._length
+            example = {path: array[:1].repeat(size, 0) for path, array in inputs.items()}
             self._assess = self._context.program(self._ppo.assess, example)
         return in_chunks(self._assess, inputs)

@@ -95,6 +95,7 @@ class Algorithm(nn.Module):
     Model: ClassVar[type[ModelSettings]] = ModelSettings
     num_envs: ClassVar[int] = 8  # the default, needed before there is an env to show its spaces
     undecayed: ClassVar[tuple[str, ...]] = ()  # the parameter groups that `weight_decay` leaves alone
+    only_learning: ClassVar[tuple[str, ...]] = ()  # those that `act` never reads, so that workers are not sent them
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: Any) -> None:
         super().__init__()

@@ -49,7 +49,7 @@ class Weights:
         self.groups = {rate: ParameterGroup(group) for rate, group in algorithm.parameter_groups().items() if group}
         trained = {id(parameter) for group in self.groups.values() for parameter in group.parameters}
         others = {name: t for name, t in acting_tensors(algorithm, keep_vars=True).items() if id(t) not in trained}
-        self._tensors = {rate: group.vector for rate, group in self.groups.items()}
+        self._tensors = {rate: it.vector for rate, it in self.groups.items() if rate not in algorithm.only_learning}
         self._tensors |= {name: tensor.detach() for name, tensor in others.items()}
 
     def snapshot(self) -> Tree:
