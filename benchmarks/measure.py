@@ -13,7 +13,6 @@ MODULES = {"steadyrl": "ours", "sb3": "baselines", "sbx": "baselines", "rllib": 
 
 def measure(side: str, name: str, threads: int, workers: int, seconds: float, variant: str) -> dict[str, float]:
     module = importlib.import_module(f"sides.{MODULES[side]}")
-    began = time.perf_counter()
     with module.start(WORKS[name], variant or side, threads, workers) as (train_chunk, count_parameters):
         warm_steps = train_chunk()
         warm = time.perf_counter()
@@ -21,7 +20,7 @@ def measure(side: str, name: str, threads: int, workers: int, seconds: float, va
             steps, elapsed = train_chunk() - warm_steps, time.perf_counter() - warm
             if elapsed >= seconds:
                 break
-        return {"rate": steps / elapsed, "first_chunk_seconds": warm - began, "parameters": count_parameters()}
+        return {"rate": steps / elapsed, "parameters": count_parameters()}
 
 
 if __name__ == "__main__":

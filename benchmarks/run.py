@@ -1,8 +1,8 @@
 """Measures steadyrl against its peers on the same work, and prints the ratios. Run it on an idle machine.
 
 Each timing has a process of its own, and starts after a first chunk of training. Each side is tried with one thread
-and with all, and then with workers; its best counts. Start-up is what the first chunk, with one thread and no
-workers, took beyond a warm one. It includes the imports that a library puts off, such as torch.
+and with all, and then with workers. The sides take turns for several rounds, since a machine's speed drifts, and each
+counts with the way that has the best median.
 The peers are installed in .venv-peers, unless STEADYRL_PEERS names a venv that has them.
 """
 
@@ -21,6 +21,7 @@ from works import WORKS
 WHOLE_RUNS = {
     **simulators.JOBS,
     "solve": whole_runs.time_to_solve,
+    "start-up": whole_runs.start_up,
     "guards": guards_cost.cost,
     "memory": whole_runs.memory,
     "own-model": whole_runs.own_model,
@@ -36,11 +37,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(known)}; by default, all")
     parser.add_argument("--seconds", type=float, default=3, help="the least length of each timing (default: 3)")
+    parser.add_argument("--rounds", type=int, default=3, help="how often each side is timed (default: 3)")
     parser.add_argument("--peers", nargs="*", choices=speed.PEERS, default=speed.PEERS, help="by default, all")
     arguments = parser.parse_args()
     if unknown := set(arguments.works) - set(known):
         parser.error(f"there is no work called {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
-    jobs = {name: functools.partial(speed.compare, name, arguments.seconds, arguments.peers) for name in WORKS}
+    options = arguments.seconds, arguments.rounds, arguments.peers
+    jobs = {name: functools.partial(speed.compare, name, *options) for name in WORKS}
     jobs |= WHOLE_RUNS
     print(f"{speed.CORES} cores")
     status = 0

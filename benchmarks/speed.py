@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -13,6 +13,7 @@ from works import WORKS, Variant
 
 CORES = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1024)
 PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rllib": "RLlib"}
+CONTENDING = 0.7  # of the best rate
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,6 @@ class Timing:
     threads: int
     workers: int
     rate: float
-    first_chunk_seconds: float
     parameters: int
 
 
@@ -43,62 +43,81 @@ class Limit:
         )
 
 
-def compare(name: str, seconds: float, peers_wanted: Container[str]) -> None:
+@dataclass
+class Side:
+    """A row of the table: a peer, or one of steadyrl's variants."""
+
+    name: str
+    work: str
+    variant: Variant | None
+    seconds: float
+    cache: Path
+    timings: dict[tuple[int, int], list[Timing]] = field(default_factory=dict)  # by threads and workers
+
+    def search(self) -> None:
+        """Tries one thread and all, without workers; then workers, with the better of the two."""
+        work = WORKS[self.work]
+        for threads in [1] if self.variant and not work.gains_from_threads else sorted({1, CORES}):
+            self._time(threads, 0)
+        if work.num_envs > 1:
+            # With a lag the learner works while the workers do, and needs a core too.
+            cores = max(CORES - 1, 1) if self.variant and self.variant.policy_lag else CORES
+            self._time(self.best.threads, max(count for count in range(1, cores + 1) if work.num_envs % count == 0))
+
+    def time_again(self) -> None:
+        """Each way that might yet be the best."""
+        least = CONTENDING * self.best.rate
+        self.timings = {way: own for way, own in self.timings.items() if max(it.rate for it in own) >= least}
+        for way in self.timings:
+            self._time(*way)
+
+    @property
+    def best(self) -> Timing:
+        """The median timing of the way whose median is best."""
+        medians = (sorted(own, key=lambda it: it.rate)[len(own) // 2] for own in self.timings.values())
+        return max(medians, key=lambda timing: timing.rate)
+
+    def cells(self) -> str:
+        best, label = self.best, f"steadyrl {self.variant.name}" if self.variant else PEERS[self.name]
+        rates = [timing.rate for timing in self.timings[best.threads, best.workers]]
+        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
+        return f"{label:26}{best.rate:9,.0f}{spread:>19}{best.threads:9}{best.workers:9}{best.parameters:12,}"
+
+    def _time(self, threads: int, workers: int) -> None:
+        python, last = (sys.executable, [self.variant.name]) if self.variant else (peers_python(), [])
+        with scratch() as folder:
+            arguments = [self.name, self.work, threads, workers, self.seconds, "result.json", *last]
+            run([python, HERE / "measure.py", *arguments], folder, self.cache, threads)
+            timing = Timing(threads, workers, **json.loads((folder / "result.json").read_text()))
+        self.timings.setdefault((threads, workers), []).append(timing)
+
+
+def compare(name: str, seconds: float, rounds: int, peers_wanted: Container[str]) -> None:
     work = WORKS[name]
     with scratch() as folder:
         run([sys.executable, HERE / "limits.py", name, "limit.json"], folder, folder, 1)
         limit = Limit(**json.loads((folder / "limit.json").read_text()))
-    products = f"{limit.operations / 1e6:,.2f} MFLOP at {limit.peaks['fp32'] / 1e9:.0f} GFLOP/s"
-    print(f"\n{name}: a step is {limit.env_seconds * 1e6:,.1f} µs of env and {products},", end=" ")
-    print(f"so one core's limit is {limit.rate('fp32'):,.0f} steps/s")
-    print(f"{'':26}{'steps/s':>9}{'threads':>9}{'workers':>9}{'parameters':>12}{'start-up':>10}  ratios")
-    peers = {}
-    for peer in (peer for peer in work.peers if peer in peers_wanted):
-        with scratch() as cache:
-            peers[peer] = _row(PEERS[peer], name, _search(peer, name, seconds, cache))
-        print()
-    compiled = set()
+    variants = [variant for variant in work.variants if variant.precision != "bf16" or _has_bf16()]
+    print(f"\n{name}: a step is {limit.env_seconds * 1e6:,.1f} µs of env and {limit.operations / 1e6:,.2f} MFLOP.")
+    for kind in dict.fromkeys(variant.precision for variant in variants):
+        print(
+            f"At {limit.peaks[kind] / 1e9:.0f} GFLOP/s in {kind}, one core's limit is {limit.rate(kind):,.0f} steps/s."
+        )
+    if len(variants) < len(work.variants):
+        print("This CPU has no bf16, so that is not measured.")
     with scratch() as cache:
-        for variant in work.variants:
-            if variant.precision == "bf16" and not _has_bf16():
-                print(f"steadyrl {variant.name}: not measured, since this CPU has no bf16")
-                continue
-            best = _row(f"steadyrl {variant.name}", name, _search("steadyrl", name, seconds, cache, variant))
-            notes = [_ratio(best, timing, peer, variant) for peer, timing in peers.items()]
-            notes.append(limit.share(best, variant))
-            if variant.compile:
-                notes.append("warm cache" if variant.precision in compiled else "cold cache")
-                compiled.add(variant.precision)
-            print("  " + "; ".join(notes), flush=True)
-
-
-def _search(side: str, name: str, seconds: float, cache: Path, variant: Variant | None = None) -> list[Timing]:
-    """Tries one thread and all, without workers; then workers, with the better of the two."""
-    work = WORKS[name]
-
-    def time(threads: int, workers: int) -> Timing:
-        python, last = (sys.executable, [variant.name]) if variant else (peers_python(), [])
-        with scratch() as folder:
-            arguments = [side, name, threads, workers, seconds, "result.json", *last]
-            run([python, HERE / "measure.py", *arguments], folder, cache, threads)
-            return Timing(threads, workers, **json.loads((folder / "result.json").read_text()))
-
-    thread_counts = [1] if variant and not work.gains_from_threads else sorted({1, CORES})
-    timings = [time(threads, 0) for threads in thread_counts]
-    if work.num_envs > 1:
-        threads = max(timings, key=lambda timing: timing.rate).threads
-        # With a lag the learner works while the workers do, and needs a core too.
-        cores = max(CORES - 1, 1) if variant and variant.policy_lag else CORES
-        timings.append(time(threads, max(count for count in range(1, cores + 1) if work.num_envs % count == 0)))
-    return timings
-
-
-def _row(label: str, name: str, timings: list[Timing]) -> Timing:
-    best, first = max(timings, key=lambda timing: timing.rate), timings[0]
-    start_up = max(first.first_chunk_seconds - WORKS[name].chunk_steps / first.rate, 0)
-    cells = f"{best.rate:9,.0f}{best.threads:9}{best.workers:9}{best.parameters:12,}{start_up:8.1f} s"
-    print(f"{label:26}{cells}", end="", flush=True)
-    return best
+        peers = [Side(peer, name, None, seconds, cache) for peer in work.peers if peer in peers_wanted]
+        ours = {variant.name: Side("steadyrl", name, variant, seconds, cache) for variant in variants}
+        for step in (Side.search, *[Side.time_again] * (rounds - 1)):
+            for side in (*peers, *ours.values()):
+                step(side)
+    print(f"{'':26}{'steps/s':>9}{'range':>19}{'threads':>9}{'workers':>9}{'parameters':>12}  ratios")
+    for peer in peers:
+        print(peer.cells())
+    for variant in variants:
+        best = ours[variant.name].best
+        notes = [_ratio(best, peer.best, peer.name, variant) for peer in peers]
+        print(f"{ours[variant.name].cells()}  {'; '.join([*notes, limit.share(best, variant)])}", flush=True)
 
 
 def _ratio(ours: Timing, theirs: Timing, peer: str, variant: Variant) -> str:

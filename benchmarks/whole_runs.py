@@ -41,6 +41,23 @@ def _time(command: list[object], threads: int | None) -> float:
         return seconds if score >= SOLVED else float("inf")
 
 
+def start_up() -> None:
+    print("\nstart-up: seconds of recording and compiling, as the median of three")
+    for work in ("ppo-cartpole", "ppo-halfcheetah", "ppo-pong"):
+        pairs = []
+        for _ in range(3):
+            with scratch() as cache:
+                pairs.append([_compile_seconds(work, cache), _compile_seconds(work, cache)])
+        cold, warm = map(statistics.median, zip(*pairs))
+        print(f"{work:20}{cold:5.2f} cold and {warm:.2f} warm", flush=True)
+
+
+def _compile_seconds(work: str, cache: Path) -> float:
+    with scratch() as folder:
+        run([sys.executable, HERE / "start_up.py", work], folder, cache, threads=1)
+        return json.loads((folder / "result.json").read_text())
+
+
 def memory() -> None:
     with scratch() as folder, scratch() as cache:
         run([sys.executable, HERE / "sides" / "memory.py"], folder, cache)
