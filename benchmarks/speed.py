@@ -13,7 +13,7 @@ from works import WORKS, Variant
 
 CORES = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1024)
 PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rllib": "RLlib"}
-CONTENDING = 0.7  # of the best rate
+CONTENDING = 0.6  # of the best rate: a way that is slower than that is not timed again
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Side:
     @property
     def best(self) -> Timing:
         """The median timing of the way whose median is best."""
-        medians = (sorted(own, key=lambda it: it.rate)[len(own) // 2] for own in self.timings.values())
+        medians = (sorted(own, key=lambda it: it.rate)[(len(own) - 1) // 2] for own in self.timings.values())
         return max(medians, key=lambda timing: timing.rate)
 
     def cells(self) -> str:
@@ -108,9 +108,11 @@ def compare(name: str, seconds: float, rounds: int, peers_wanted: Container[str]
     with scratch() as cache:
         peers = [Side(peer, name, None, seconds, cache) for peer in work.peers if peer in peers_wanted]
         ours = {variant.name: Side("steadyrl", name, variant, seconds, cache) for variant in variants}
+        sides = [*peers, *ours.values()]
         for step in (Side.search, *[Side.time_again] * (rounds - 1)):
-            for side in (*peers, *ours.values()):
+            for side in sides:
                 step(side)
+            sides.reverse()
     print(f"{'':26}{'steps/s':>9}{'range':>19}{'threads':>9}{'workers':>9}{'parameters':>12}  ratios")
     for peer in peers:
         print(peer.cells())

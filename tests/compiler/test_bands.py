@@ -93,3 +93,15 @@ def test_an_index_out_of_range_in_the_last_part_is_raised():
     index[-1, 0] = 32
     with pytest.raises(IndexError):
         compiled()
+
+
+def test_a_length_without_fitting_divisors_is_not_cut_into_single_elements():
+    x, out = torch.ones(10_007), torch.zeros(10_007)
+    assert bands_of(lambda: out.copy_(x.exp() * x.sum()), 2) == []
+
+
+@pytest.mark.parametrize("rows", [16, 32])
+def test_a_product_of_few_rows_has_the_same_bits_on_any_threads(rows):
+    x, weight = torch.randn(rows, 256), torch.randn(16, 256)
+    one, two = (compiled_results(lambda: {"y": (x.exp() @ weight.T).neg()}, threads) for threads in (1, 2))
+    assert same_bits(one["y"], two["y"])

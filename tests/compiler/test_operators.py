@@ -186,6 +186,12 @@ def test_matrix_products_are_right_for_any_shape_and_strides(kind, monkeypatch):
         torch.testing.assert_close(results[n].double(), a.double() @ b.double(), rtol=rtol, atol=2e-4)
 
 
+def test_a_number_copied_into_bfloat16_is_rounded():
+    x = torch.zeros(40, dtype=torch.bfloat16)
+    compile_step(lambda: x.copy_(0.1))()
+    assert torch.equal(x, torch.full_like(x, 0.1))
+
+
 def narrow_products(dtype):
     """A few rows or a few columns, each lying along the summed dimension. Whole numbers sum exactly in any order."""
     generator = torch.Generator().manual_seed(0)

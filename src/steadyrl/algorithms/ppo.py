@@ -39,6 +39,7 @@ PositiveOrOff = Annotated[Scheduled | None, Live(least=0, optional=True)]
 _LOG_RATIO_LIMIT = 20.0  # with a negative advantage, the loss has no bound as the ratio grows
 _LAG_WEIGHT_LIMIT = 2.0
 _KL_STOP_MARGIN = 1.5
+_CLOSING_SHARE = 1 / 16  # room in each assessing pass for the rows that are no transition, so that they add no pass
 
 
 class PPOSettings(AlgorithmSettings):
@@ -256,8 +257,7 @@ class Advantages(Epochs):
     def _assessment(self, rows: Tree) -> Tree:
         inputs = {path: array for path, array in rows.items() if "/" in path}
         if self._assess is None:
-            # A little more than a minibatch, or the rows that only close transitions would need a pass of their own.
-            size = self._size + self._size // 16 // self._length * self._length
+            size = self._size + int(self._size * _CLOSING_SHARE) // self._length * self._length
             example = {path: array[:1].repeat(size, 0) for path, array in inputs.items()}
             self._assess = self._context.program(self._ppo.assess, example)
         return in_chunks(self._assess, inputs)

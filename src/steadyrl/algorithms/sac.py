@@ -80,7 +80,8 @@ class Estimates(NamedTuple):
 class SAC(OffPolicy):
     Settings, Model = SACSettings, SoftActorCriticSettings
     num_envs = 1
-    undecayed, only_learning = ("alpha_lr",), ("critic_lr", "alpha_lr")
+    undecayed = ("alpha_lr",)
+    only_learning = ("critic_lr", "alpha_lr")
     settings: SACSettings
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: SACSettings) -> None:

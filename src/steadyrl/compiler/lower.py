@@ -59,7 +59,7 @@ def pointwise(name: str, out: View, arguments: Arguments) -> Lowered:
         if dtype == torch.bfloat16 and (name in PREDICATES or name == "pow"):  # These round their numbers first.
             operand = f"round_bfloat16({operand})"
         operands[key] = operand if key in ("condition", "mask") else cast(operand, dtype)
-    is_exact = name in PICKS and all(view.dtype in (out.dtype, torch.bool) for view in reads)
+    is_exact = name in PICKS and bool(reads) and all(view.dtype in (out.dtype, torch.bool) for view in reads)
     return [replace(assign(out, expression.format(**operands), *reads), is_exact=is_exact)]
 
 

@@ -130,6 +130,7 @@ APART void multiply_narrow(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
         else for (i64 i = 0; i < m; i += 4) dots(4, from(a, i, 0), from(b, 0, j), from(c, i, j), m - i, n - j, k);
 }
 
+/* bands.py cuts no product into parts so small that this would change. */
 static int is_narrow(Product p) {
     return LEAST(p.m, p.n) <= 8 && p.a.column == 1 && p.b.row == 1 && p.k % LANES == 0 && p.k >= 128;
 }

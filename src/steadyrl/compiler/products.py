@@ -26,7 +26,7 @@ def product(left: str, right: str, out: View, arguments: dict[str, Any]) -> list
     )
     shape = (*a.shape[:2], b.shape[2])
     if left == "self" and a.shape[2] == 1:  # With nothing to sum, it can be fused with what follows.
-        return [assign(out.broadcast(shape), "{0} * {1}", a, b)]
+        return [assign(out.broadcast(shape), "0 + {0} * {1}", a, b)]
     nodes: list[Native] = []
     a, b = as_words(a, 2, nodes), as_words(b, 1, nodes)
     if left == "self" and out.dtype == torch.float32:

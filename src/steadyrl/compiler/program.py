@@ -56,7 +56,7 @@ class Memory:
                     self.places[buffer] = place
                     insort(taken, (place, place + size, last_use[buffer]))
         size = max((place + buffer.nbytes for buffer, place in self.places.items()), default=0)
-        block = np.zeros(size + ALIGNMENT, np.uint8)  # Unlike PyTorch, NumPy asks for huge pages.
+        block = np.full(size + ALIGNMENT, 0, np.uint8)  # Unlike PyTorch, NumPy asks for huge pages.
         self.arena = torch.from_numpy(block[-block.ctypes.data % ALIGNMENT :]).untyped_storage()
         self.buffers = list(last_use)  # Keeps the outside tensors' memory alive.
         self._tables: list[np.ndarray] = []
