@@ -109,7 +109,7 @@ class Trainer:
         self.set({FROZEN: False}, policy=policy)
 
     def weights(self, policy: str | None = None) -> dict[str, Tensor]:
-        """A copy of the networks, as a plain `state_dict`, without targets or normalisers."""
+        """A copy of the networks, as a plain `state_dict`, without targets, averages or normalisers."""
         return self._learner(policy).state_dict()
 
     def load_weights(self, state_dict: Mapping[str, Tensor], policy: str | None = None) -> None:

@@ -28,7 +28,8 @@ def config_for(name, env="CartPole-v1", **settings):
 
 @pytest.mark.parametrize(("name", "compiled"), [("dqn", False), ("rainbow", True), ("apex", False)])
 def test_workers_and_a_resume_change_nothing(tmp_path, name, compiled):
-    config = config_for(name, observations={"frame_stack": 2}, numerics={"compile": compiled})
+    algorithm = {} if name == "dqn" else {"average_over": 5}
+    config = config_for(name, algorithm=algorithm, observations={"frame_stack": 2}, numerics={"compile": compiled})
     train(config, tmp_path / "whole")
     train(config | {"stop": {"steps": 500}}, tmp_path / "broken", workers=2)
     rl.Trainer.resume(tmp_path / "broken", {"stop.steps": 1000}, workers=7).run()
@@ -44,6 +45,29 @@ def test_atari_resumes_exactly_in_another_process(tmp_path):
     train(config | {"stop": {"steps": 600}}, tmp_path / "broken")
     rl.Trainer.resume(tmp_path / "broken", {"stop.steps": 800}, workers=1).run()
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_saved_policy_is_the_running_average_of_the_weights(tmp_path, compiled):
+    algorithm = {"updates_per_step": 0.01, "learning_starts": 0, "lr": 0.05, "dueling": False, "average_over": 4}
+    config = config_for("dqn", algorithm=algorithm, model={"hidden": []}, observations={"normalize": False})
+    with rl.Trainer(merged(config, {"numerics": {"compile": compiled}}), out=tmp_path) as trainer:
+        average = trainer.weights()
+        for updates in range(1, 7):
+            assert trainer.train()["policies"]["default"]["updates"] == updates
+            average = {name: 0.75 * average[name] + 0.25 * now for name, now in trainer.weights().items()}
+    (weight, bias), observation = (it.numpy() for it in average.values()), np.float32([0.1, -0.5, 0.05, 1])
+    assert rl.load_policy(tmp_path).value(observation) == pytest.approx((weight @ observation + bias).max(), abs=1e-6)
+
+
+def test_envs_are_played_by_the_average(tmp_path):
+    eager_to_learn = {"epsilon": 0.3, "lr": 0.01, "updates_per_step": 0.2, "target_sync_every": 20}
+
+    def lengths(name, **algorithm):
+        train(config_for("dqn", algorithm=eager_to_learn | algorithm), tmp_path / name)
+        return [row["length_mean"] for row in rows(tmp_path / name)]
+
+    assert lengths("hardly moving", average_over=10**9) == lengths("still", lr=0) != lengths("learning")
 
 
 def test_a_schedule_goes_on_from_where_the_run_stopped(tmp_path):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon_greedy, exploration_noise
 from steadyrl.core.errors import InputError, SettingError
@@ -38,6 +38,9 @@ class DQNSettings(OffPolicySettings):
     support: tuple[float, float] = Field((-10.0, 10.0), description="The least and greatest discounted return.")
     noisy: bool = Field(False, description="Explore through learned noise in the heads' weights.")
     noise_scale: float = Field(0.5, gt=0, description="That noise's first size, before dividing by √inputs.")
+    average_over: int | None = Field(
+        None, ge=1, description="Act with a running average of the weights over about so many updates; null is off."
+    )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)
@@ -81,6 +84,8 @@ class DQN(OffPolicy):
         else:
             self.model = UserQNetwork(observations, model, actions, atoms=atoms)
         self.add_target("model")
+        if settings.average_over:
+            self.add_average("model", settings.average_over)
         self.register_buffer("support", torch.linspace(*settings.support, settings.atoms), persistent=False)
         self.acting_noise = exploration_noise(spaces.choices[0]) | self.model.noise("weights")
         self.learning_noise = self.model.noise("weights", "choice", "target")
@@ -103,13 +108,13 @@ class DQN(OffPolicy):
         return {"collect_steps": 64, "algorithm": algorithm, "model": model, "observations": observations}
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
-        values, mask = self._values(self.model.forward(features, (noise or {}).get("weights"))), features.get(MASK)
+        values, mask = self._values(self._acting.forward(features, (noise or {}).get("weights"))), features.get(MASK)
         best = masked(values, mask).argmax(-1, keepdim=True)
         action = epsilon_greedy(best, mask, noise, live["epsilon"]) if noise else best
         return Decision({DISCRETE: action}, self._notes(values, action, best), {})
 
     def value(self, features: Tensors, memory: Tensors) -> Tensor:
-        return masked(self._values(self.model(features)), features.get(MASK)).amax(-1)
+        return masked(self._values(self._acting(features)), features.get(MASK)).amax(-1)
 
     def outputs(self, features: Tensors, memory: Tensors) -> Tensors:
         return {"q": self.model.forward(features)}
@@ -135,6 +140,10 @@ class DQN(OffPolicy):
             losses = (q - target).square()
         statistics = {"q_mean": q.detach().mean(), "q_max": q.detach().amax(), "td_error": error.mean()}
         return Loss(losses.dot(batch["weight"]), statistics, priority=losses if self.settings.distributional else error)
+
+    @property
+    def _acting(self) -> nn.Module:
+        return self.averages["model"] if self.averages else self.model
 
     def _values(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(-1) * self.support).sum(-1) if self.settings.distributional else outputs.squeeze(-1)

@@ -99,7 +99,7 @@ class Learner:
         return {name: tensor.cpu().contiguous().clone() for name, tensor in network_tensors(self.algorithm).items()}
 
     def load_state_dict(self, given: Mapping[str, Any], what: str) -> None:
-        """The targets take the new weights too. The optimiser keeps its state."""
+        """Targets and averages take the new weights too. The optimiser keeps its state."""
         tensors = network_tensors(self.algorithm)
         check_fit(given, tensors, what)
         values = {name: torch.as_tensor(value).detach() for name, value in given.items()}
@@ -107,8 +107,8 @@ class Learner:
             raise InputError(f"{what} has a NaN or an infinity in {name}. Give finite weights.")
         for name, tensor in tensors.items():
             tensor.copy_(values[name])
-        for name, target in self.algorithm.targets.items():
-            target.load_state_dict(self.algorithm.get_submodule(name).state_dict())
+        for name, follower in (*self.algorithm.targets.items(), *self.algorithm.averages.items()):
+            follower.load_state_dict(self.algorithm.get_submodule(name).state_dict())
 
     def load_networks(self, state: State, what: str) -> None:
         """Takes from a learner's state the networks, their targets and the normalisers, and nothing else."""

@@ -32,9 +32,7 @@ class Update:
         self._parameters = [parameter for group in self._groups.values() for parameter in group.parameters]
         stored = (it for name, it in algorithm.state_dict(keep_vars=True).items() if not name.startswith(NOT_NETWORKS))
         self._buffers = [tensor for tensor in stored if not isinstance(tensor, nn.Parameter)]  # batch norm's, say
-        followed = [(target, algorithm.get_submodule(name)) for name, target in algorithm.targets.items()]
-        self._target_parameters = [pair for t, online in followed for pair in zip(t.parameters(), online.parameters())]
-        self._target_buffers = [pair for t, online in followed for pair in zip(t.buffers(), online.buffers())]
+        self._targets, self._averages = (_Followers(it, algorithm) for it in (algorithm.targets, algorithm.averages))
         self._no_decay = torch.zeros_like(live["weight_decay"])
         self.statistic_names: list[str] = []
 
@@ -59,7 +57,9 @@ class Update:
             for buffer, before in zip(self._buffers, buffers_before):
                 buffer.copy_(torch.where(allowed, buffer, before))
             if "target_mix" in batch:
-                self._move_targets(batch["target_mix"])
+                self._targets.move(batch["target_mix"])
+            if self._algorithm.averages:
+                self._averages.move(allowed * self._algorithm.average_mix)
             return self._outputs(loss, norm, finite, halted)
 
     def example_outputs(self, batch: dict[str, Any]) -> Tensors:
@@ -85,16 +85,25 @@ class Update:
             loss = self._algorithm.loss(batch, batch.get("noise", {}), self._live)
             return self._extra.added_to(loss, batch, self._live["extra_loss_coef"]) if self._extra else loss
 
-    def _move_targets(self, mix: Tensor) -> None:
-        for target, online in self._target_parameters:
-            target.lerp_(online, mix)
-        for copied, original in self._target_buffers:
-            copied.copy_(torch.where(mix > 0, original, copied))
-
     def _outputs(self, loss: Loss, norm: Tensor, finite: Tensor, halted: Tensor) -> Tensors:
         statistics = torch.stack([loss.total, norm, *loss.statistics.values()]).detach().float()
         priority = {} if loss.priority is None else {"priority": loss.priority.detach().float()}
         return {"statistics": statistics, "finite": finite, "halted": halted, **priority}
+
+
+class _Followers:
+    """Copies of networks, by the names of those that they follow."""
+
+    def __init__(self, copies: nn.ModuleDict, algorithm: Algorithm) -> None:
+        followed = [(copied, algorithm.get_submodule(name)) for name, copied in copies.items()]
+        self._parameters = [pair for it, online in followed for pair in zip(it.parameters(), online.parameters())]
+        self._buffers = [pair for it, online in followed for pair in zip(it.buffers(), online.buffers())]
+
+    def move(self, mix: Tensor) -> None:
+        for copied, original in self._parameters:
+            copied.lerp_(original, mix)
+        for copied, original in self._buffers:
+            copied.copy_(torch.where(mix > 0, original, copied))
 
 
 def _joined(norms: list[Tensor]) -> Tensor:

@@ -101,7 +101,8 @@ class Algorithm(nn.Module):
         super().__init__()
         self.spaces, self.settings = spaces, settings
         self.normalizers = nn.ModuleDict({"observations": observations})
-        self.targets = nn.ModuleDict()
+        self.targets, self.averages = nn.ModuleDict(), nn.ModuleDict()
+        self.average_mix = 0.0  # how far each update moves the averages
         self.acting_keys = model.keys_of("actor", observations)
         self.observe: Callable[[Tensors], Tensors] = observations.forward
         self.memory_sizes: dict[str, int] = {}  # float vectors carried from turn to turn; zeros at an episode's start
@@ -158,3 +159,8 @@ class Algorithm(nn.Module):
     def add_target(self, name: str) -> None:
         """Makes `self.targets[name]`, a copy of the network `self.<name>` that follows it as the feed asks."""
         self.targets[name] = copy.deepcopy(self.get_submodule(name)).requires_grad_(False)
+
+    def add_average(self, name: str, updates: int) -> None:
+        """Makes `self.averages[name]`, a running average of `self.<name>` over about so many updates, to act with."""
+        self.averages[name] = copy.deepcopy(self.get_submodule(name)).requires_grad_(False)
+        self.average_mix = 1 / updates

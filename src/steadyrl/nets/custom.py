@@ -1,6 +1,7 @@
 """The user's own modules, as plain PyTorch: builds them, calls them, and explains a mistake before training starts."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from steadyrl.nets.program import Tensors
 
 TRIAL_ROWS = 7  # unlike any likely width, so that rows and columns cannot be taken for each other
 _USERS = "_built_by_steadyrl"
+_COPY = re.compile(r"^(targets|averages)\.")  # goes by the name of the network that it follows
 
 
 def build_module(reference: Reference, config: Mapping[str, Any], observations: Preprocessor, keys: list[str]) -> Any:
@@ -77,7 +79,7 @@ def is_users(module: nn.Module) -> bool:
 def named_parameters(root: nn.Module) -> list[tuple[str, nn.Parameter]]:
     """Those of a user's module have the names that they gave them, so a module that is built twice repeats them."""
     return [
-        (f"{getattr(module, _USERS, path.removeprefix('targets.'))}.{name}".lstrip("."), parameter)
+        (f"{getattr(module, _USERS, _COPY.sub('', path))}.{name}".lstrip("."), parameter)
         for path, module in root.named_modules()
         for name, parameter in module.named_parameters(recurse=False)
     ]

@@ -11,7 +11,7 @@ from steadyrl.core.tree import Tree
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.custom import is_users
 
-NOT_NETWORKS = ("targets.", "normalizers.")
+NOT_NETWORKS = ("targets.", "averages.", "normalizers.")
 _FLOATS_PER_CACHE_LINE = 16
 
 
@@ -65,7 +65,7 @@ def acting_tensors(algorithm: Algorithm, *, keep_vars: bool = False) -> dict[str
 
 
 def network_tensors(algorithm: Algorithm) -> dict[str, Tensor]:
-    """Without targets or normalisers. A model that is all the user's own has the names that they gave it."""
+    """Without targets, averages or normalisers. A model that is all the user's own has the names that they gave it."""
     tensors = {name: t for name, t in algorithm.state_dict().items() if not name.startswith(NOT_NETWORKS)}
     for path, module in algorithm.named_modules():
         if is_users(module) and all(name.startswith(f"{path}.") for name in tensors):
