@@ -21,7 +21,7 @@ def test_every_claim_is_measured_met_and_not_stale(name, tmp_path, monkeypatch):
         pytest.skip(f"needs the {recipe.claim.extra} extra")
     assert name.partition("-")[0] == rl.Config(name).algorithm.name
     (listed,) = json.loads(call("recipes", name, "--check", "--json").stdout)
-    assert listed["status"] in ("holds", "incomplete"), f"steadyrl verify {name} --record"
+    assert listed["status"] == "holds", f"steadyrl verify {name} --record"
 
 
 @pytest.mark.parametrize("name", [name for name, recipe in RECIPES.items() if recipe.claim.quick])

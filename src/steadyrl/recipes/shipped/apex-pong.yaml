@@ -8,21 +8,24 @@ policy_lag: 1
 report_every: 10_000
 episode_window: 3
 stop: {steps: 400_000, evaluation.return_mean: 19}
-evaluation: {every: 25_000, episodes: 20, from_return: 13}  # 20 games cost as much as 20,000 steps of training
+evaluation: {every: 20_000, episodes: 20, from_return: 16}  # 20 games cost as much as 20,000 steps of training
 checkpoint: {every: 100_000, keep: 1}
 
 algorithm:
   name: apex
-  lr: [[50_000, 5e-4], [250_000, 1e-4]]
+  lr: [[100_000, 5e-4], [400_000, 1e-4]]
   gamma: 0.985
   grad_clip: null
   batch_size: 64
-  updates_per_step: 0.08
+  updates_per_step: 0.1
   learning_starts: 5000
   n_step: 5
   tau: 0.01
   target_sync_every: 0
   reward_clip: 1
+  epsilon: [[30_000, 0.4], [120_000, 0.1]]  # random moves late on hold the score two or three points down
+  epsilon_spread: 4
+  average_over: 500  # the average plays about three points better than the latest weights
   replay: {capacity: 50_000, prioritized: true, importance_exponent: 0.4}
 
 # A tenth of the Nature network's arithmetic.
