@@ -102,8 +102,8 @@ class _Followers:
     def move(self, mix: Tensor) -> None:
         for copied, original in self._parameters:
             copied.lerp_(original, mix)
-        for copied, original in self._buffers:
-            copied.copy_(torch.where(mix > 0, original, copied))
+        for kept, current in self._buffers:
+            kept.copy_(torch.where(mix > 0, current, kept))
 
 
 def _joined(norms: list[Tensor]) -> Tensor:
