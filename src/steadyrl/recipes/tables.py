@@ -65,7 +65,7 @@ def page(recipes: Sequence[Recipe]) -> str:
     ]
     if everything:
         used = ", ".join(f"{package} {number}" for package, number in versions)
-        paragraphs.append(f"Measured on {_hardware(everything)}, with {used}.")
+        paragraphs += [f"Measured with {used}, on:", _machines(recipes)]
     return "\n\n".join(paragraphs) + "\n"
 
 
@@ -82,6 +82,13 @@ def _summary(runs: Sequence[Outcome]) -> str:
 
 def _hardware(runs: Sequence[Outcome]) -> str:
     return " and on ".join(sorted({f"{run.hardware}, in {run.precision}" for run in runs if run.precision})) or "-"
+
+
+def _machines(recipes: Sequence[Recipe]) -> str:
+    names: dict[str, list[str]] = {}
+    for recipe in (recipe for recipe in recipes if _runs(recipe)):
+        names.setdefault(_hardware(_runs(recipe)), []).append(f"`{recipe.name}`")
+    return "\n".join(f"- {hardware}: {', '.join(own)}" for hardware, own in names.items())
 
 
 def _scores(runs: Sequence[Outcome]) -> str:
