@@ -1,5 +1,6 @@
 import compileall
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import steadyrl
 
 # Two test processes share the machine, and BLAS threads would only fight.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A script's background job inherits an ignored Ctrl-C, and would pass that on to the commands tested.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart():

@@ -115,7 +115,10 @@ def test_a_signal_saves_and_exits(number, tmp_path):
     process = start_command("train", "config.yaml", "--out", run)
     wait_for(lambda: (run / "metrics.jsonl").exists())
     process.send_signal(number)
-    errors = process.communicate()[1]
+    try:
+        errors = process.communicate(timeout=60)[1]
+    finally:
+        process.kill()  # the run has no end of its own
     assert (process.returncode, summary(run)["status"]) == (130, "interrupted")
     assert "steadyrl resume" in errors
     assert "Traceback" not in errors
