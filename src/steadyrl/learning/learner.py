@@ -20,7 +20,7 @@ from steadyrl.learning.statistics import Statistics
 from steadyrl.learning.update import GRADIENT_NORM, Update
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.algorithm import FeedContext
-from steadyrl.nets.columns import Storage, fetch
+from steadyrl.nets.columns import Storage, as_array_on_host, copy_to_host, fetch, overwrite
 from steadyrl.nets.custom import is_users
 from steadyrl.nets.normalizer import Normalizer
 from steadyrl.nets.observations import Preprocessor
@@ -46,9 +46,10 @@ class Learner:
         self.weights = Weights(self.algorithm)
         self._generator = stream(seed, "learning", name)
         self._live_names = [name for name, _ in blueprint.settings.live_settings()]
-        self._live = torch.zeros(len(self._live_names), device=numerics.device)
+        live = torch.zeros(len(self._live_names), device=numerics.device)
+        self._live = as_array_on_host(live)
         self._values: LiveValues = {}
-        self._update = Update(self.algorithm, self.weights, dict(zip(self._live_names, self._live)), self._autocast)
+        self._update = Update(self.algorithm, self.weights, dict(zip(self._live_names, live)), self._autocast)
         self._program: Program | None = None
         self._passes: list[Program] = []
         # Only layers such as dropout care for the mode, and setting it on all would cost more than a small update.
@@ -76,11 +77,11 @@ class Learner:
             self._values = live
             off = dict.fromkeys(self.weights.groups, live["lr"])
             numbers = [off.get(name, math.inf) if live[name] is None else live[name] for name in self._live_names]
-            self._live.copy_(torch.from_numpy(np.array(numbers, np.float32)))
+            overwrite(self._live, np.array(numbers, np.float32))
 
     def report(self) -> dict[str, Any]:
         """Counts, and the settings as the update reads them."""
-        used = {name: float(str(number)) for name, number in zip(self._live_names, self._live.cpu().numpy())}
+        used = {name: float(str(number)) for name, number in zip(self._live_names, copy_to_host(self._live))}
         settings = {name: number if math.isfinite(number) else None for name, number in used.items()}
         counts = {"updates": self.updates, "skipped_updates": self.skipped_updates}
         return {**counts, FROZEN: self._values[FROZEN], **settings}

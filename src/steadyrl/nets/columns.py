@@ -53,6 +53,19 @@ def write_rows(column: Column, start: int, rows: np.ndarray) -> None:
         column[start : start + len(rows)].copy_(_tensor(rows))
 
 
+def as_array_on_host(tensor: Tensor) -> Column:
+    """The same memory. After an update has emptied the cache, NumPy's copy costs a fraction of PyTorch's."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def overwrite(column: Column, values: np.ndarray) -> None:
+    column[...] = values if isinstance(column, np.ndarray) else _tensor(values)  # type: ignore[assignment]
+
+
+def copy_to_host(column: Column) -> np.ndarray:
+    return column.copy() if isinstance(column, np.ndarray) else column.cpu().numpy()
+
+
 class Storage:
     """Decides where the feeds of all policies keep observations. A batch is the same wherever they lie."""
 

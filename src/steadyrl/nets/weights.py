@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from steadyrl.core.tree import Tree
 from steadyrl.nets.algorithm import Algorithm
+from steadyrl.nets.columns import as_array_on_host, copy_to_host, overwrite
 from steadyrl.nets.custom import is_users
 
 NOT_NETWORKS = ("targets.", "averages.", "normalizers.")
@@ -49,15 +50,15 @@ class Weights:
         self.groups = {rate: ParameterGroup(group) for rate, group in algorithm.parameter_groups().items() if group}
         trained = {id(parameter) for group in self.groups.values() for parameter in group.parameters}
         others = {name: t for name, t in acting_tensors(algorithm, keep_vars=True).items() if id(t) not in trained}
-        self._tensors = {rate: it.vector for rate, it in self.groups.items() if rate not in algorithm.only_learning}
-        self._tensors |= {name: tensor.detach() for name, tensor in others.items()}
+        vectors = {rate: it.vector for rate, it in self.groups.items() if rate not in algorithm.only_learning}
+        self._acting = {name: as_array_on_host(tensor.detach()) for name, tensor in (vectors | others).items()}
 
     def snapshot(self) -> Tree:
-        return to_arrays(self._tensors)
+        return {name: copy_to_host(own) for name, own in self._acting.items()}
 
     def load(self, snapshot: Tree) -> None:
-        for name, tensor in self._tensors.items():
-            tensor.copy_(torch.from_numpy(snapshot[name]))
+        for name, own in self._acting.items():
+            overwrite(own, snapshot[name])
 
 
 def acting_tensors(algorithm: Algorithm, *, keep_vars: bool = False) -> dict[str, Tensor]:
