@@ -16,11 +16,18 @@ from steadyrl.core.references import Reference
 from steadyrl.core.settings import Live
 from steadyrl.core.sources import read_source
 from steadyrl.core.timeline import env_value, is_env_schedule
+from steadyrl.core.tree import dotted
 from steadyrl.core.validation import located, validate
 from steadyrl.envs.source import EnvSource
+from steadyrl.envs.wrappers import read_wrappers
 from steadyrl.hooks.callbacks import check_callback
 from steadyrl.hooks.evaluation import EvaluationSettings
 from steadyrl.hooks.limits import read_limits
+from steadyrl.runs.folder import RunFolder
+
+_DOMAINS = ("steadyrl.tune.domains", "ray.tune.search.sample")
+_RANGES = {f"{step}{scale}{kind}" for step in ("", "q") for scale in ("", "log") for kind in ("uniform", "randint")}
+_SEARCH_FORMS = {"grid_search", "choice", *_RANGES}
 
 
 class Config:
@@ -35,7 +42,9 @@ class Config:
         self._document = document_of(source).overridden({**_key_by_key(settings), **(overrides or {})}, "config")
         with located(self._document):
             _refuse_misplaced_keys(self._document.data)
-            self._settings = top = validate(RunSettings, self._document.data)
+            for key, value in self._document.data.items():
+                _refuse_search_spaces(key, value, self._document)
+            top = validate(RunSettings, self._document.data)
             check_nothing_is_missing(self._document.data)
             self._players = Players.read(top, self._document.folder)
             self._policies = read_policies(top, self._players.scripts, self._document.folder)
@@ -46,7 +55,12 @@ class Config:
                 check_callback(callback)
             self._env_schedules = _env_schedules(top.env_config)
             first_values = {key: env_value(value, 0) for key, value in top.env_config.items()}
-            self._source = EnvSource.find(top.env, first_values, self._document.folder)
+            wrappers = read_wrappers(top.wrappers, self._document.folder)
+            for wrapper in wrappers:
+                for value in dotted(wrapper.arguments).values():
+                    check_nothing_is_missing({"wrappers": value})
+            self._settings = top.model_copy(update={"wrappers": tuple(it.written() for it in wrappers)})
+            self._source = EnvSource.find(top.env, first_values, self._document.folder, wrappers, top.max_episode_steps)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in RunSettings.model_fields:
@@ -105,6 +119,20 @@ def _refuse_misplaced_keys(data: Mapping[str, Any]) -> None:
             for section, settings in (("algorithm", algorithm.Settings), ("model", algorithm.Model)):
                 if key in settings.model_fields:
                     raise SettingError(key, f"is not a setting at the top level. Did you mean {section}.{key}?")
+
+
+def _refuse_search_spaces(key: str, value: Any, document: Document) -> None:
+    """A section that is the user's own would hand one to the env or the model as if it were a value."""
+    problem = "is a search space. Give it one value, or search with `steadyrl tune`."
+    if any(base.__module__ in _DOMAINS for base in type(value).__mro__):
+        raise SettingError(key, problem)
+    if isinstance(value, dict) and len(value) == 1 and value.keys() <= _SEARCH_FORMS:
+        is_stored = RunFolder.holds_run(document.folder) and document.where(key).startswith(f"{document.origins['']}:")
+        if isinstance(next(iter(value.values())), list | tuple | range) and not is_stored:
+            raise SettingError(key, f"{problem} A mapping that is meant as it stands needs another or a second key.")
+    if isinstance(value, dict | list | tuple):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_search_spaces(f"{key}.{name}", inner, document)
 
 
 def _env_schedules(env_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from steadyrl.core.references import Code
 from steadyrl.core.settings import Settings
 from steadyrl.core.timeline import Change
 from steadyrl.doctor.settings import DoctorSettings
+from steadyrl.envs.wrappers import as_list
 from steadyrl.hooks.evaluation import EvaluationSettings
 from steadyrl.hooks.loggers.settings import LoggerSettings
 from steadyrl.hooks.saving import CheckpointSettings
@@ -71,6 +72,7 @@ class PolicySections(Settings):
 class RunSettings(PolicySections):
     env: Annotated[Any, Code(or_mapping=True)] = Field(description="An id, a factory, sim.jl or {command: [...]}.")
     env_config: dict[str, Any] = Field({}, description="The factory's keyword arguments.")
+    wrappers: tuple[Any, ...] = Field((), description="Put round the env, each as NAME or NAME: {ARGUMENT: VALUE}.")
     max_episode_steps: int | None = Field(None, ge=1, description="Episodes are truncated here. Default: the env's.")
     seed: int = Field(0, ge=0, description="Every random stream derives from it.")
     num_envs: int | None = Field(None, ge=1, le=1_000_000, description="Copies of the env. Default: the algorithm's.")
@@ -96,6 +98,11 @@ class RunSettings(PolicySections):
     numerics: Numerics = Numerics()
     resources: ResourceSettings = ResourceSettings()
     changes: tuple[Change, ...] = Field((), description="Changes made mid-run. The run writes them here itself.")
+
+    @field_validator("wrappers", mode="before")
+    @classmethod
+    def _a_lone_wrapper(cls, value: Any) -> Any:
+        return as_list(value)
 
     @field_validator("self_play", mode="before")
     @classmethod

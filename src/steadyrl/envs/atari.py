@@ -8,32 +8,48 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from steadyrl.core.errors import SettingError, import_extra
 
 _NOOP, _FIRE = 0, 1
 
 
+def has_standard_preprocessing(spec: EnvSpec) -> bool:
+    """An id that asks for other observations or actions, or has wrappers of its own, is made as it is registered."""
+    given = spec.kwargs
+    is_other = given.get("obs_type") == "ram" or given.get("continuous") or given.get("sound_obs")
+    is_game = str(spec.entry_point) in ("ale_py.env:AtariEnv", "ale_py:AtariEnv") and "game" in given
+    return is_game and not is_other and not spec.additional_wrappers
+
+
 def make_atari(
-    env_id: str,
+    env: str | EnvSpec,
     /,
     *,
     frame_size: int = 84,
-    frame_skip: int = 4,
+    frame_skip: int | None = None,
     noop_max: int = 30,
     fire_to_start: bool = True,
     repeat_action_probability: float | None = None,
-    full_action_space: bool = False,
+    full_action_space: bool | None = None,
     mode: int | None = None,
     difficulty: int | None = None,
     render_mode: str | None = None,
 ) -> "Atari":
-    """The id names the game and how sticky its actions are. Everything else is the same for every id."""
+    """What is left at None is as the id was registered. An id that skips no frames leaves that to this: 4."""
+    env_id = env if isinstance(env, str) else env.id
     ale_py = import_extra("ale_py", "atari", env_id)
-    registered = gymnasium.spec(env_id).kwargs
-    sticky = registered["repeat_action_probability"] if repeat_action_probability is None else repeat_action_probability
+    given = {"repeat_action_probability": repeat_action_probability, "full_action_space": full_action_space}
+    given |= {"mode": mode, "difficulty": difficulty}
+    registered = (gymnasium.spec(env) if isinstance(env, str) else env).kwargs
+    settings = registered | {key: value for key, value in given.items() if value is not None}
+    sticky, skip = settings.get("repeat_action_probability", 0.25), registered.get("frameskip", 1)
     _check("frame_size", frame_size, 8, 160)
-    _check("frame_skip", frame_skip, 1, 60)
+    if frame_skip is not None:
+        _check("frame_skip", frame_skip, 1, 60)
+    skip = frame_skip or (4 if skip == 1 else skip)
+    skips = range(skip, skip + 1) if isinstance(skip, int) else range(*skip)
     _check("noop_max", noop_max, 0, 1000)
     _check("repeat_action_probability", sticky, 0.0, 1.0)
 
@@ -41,19 +57,19 @@ def make_atari(
     ale = ale_py.ALEInterface()
     ale.setInt("random_seed", 0)
     ale.setFloat("repeat_action_probability", 0.0)
-    ale.setInt("max_num_frames_per_episode", registered["max_num_frames_per_episode"])
+    ale.setInt("max_num_frames_per_episode", registered.get("max_num_frames_per_episode") or 0)
     ale.loadROM(ale_py.roms.get_rom_path(registered["game"]))
-    variants = [("mode", mode, ale.getAvailableModes(), ale.setMode)]
-    variants.append(("difficulty", difficulty, ale.getAvailableDifficulties(), ale.setDifficulty))
-    for key, value, available, choose in variants:
-        if value is not None:
+    variants = [("mode", ale.getAvailableModes(), ale.setMode)]
+    variants.append(("difficulty", ale.getAvailableDifficulties(), ale.setDifficulty))
+    for key, available, choose in variants:
+        if (value := settings.get(key)) is not None:
             if not isinstance(value, int) or value not in available:
                 raise SettingError(f"env_config.{key}", f"is {value!r}, but {env_id} has only {list(available)}.")
             choose(value)
     ale.reset_game()
-    actions = list(ale.getLegalActionSet() if full_action_space else ale.getMinimalActionSet())
+    actions = list(ale.getLegalActionSet() if settings.get("full_action_space") else ale.getMinimalActionSet())
     fires = fire_to_start and ale_py.Action.FIRE in ale.getMinimalActionSet()
-    return Atari(ale, actions, frame_size, frame_skip, noop_max, fires, sticky, render_mode)
+    return Atari(ale, actions, frame_size, skips, noop_max, fires, sticky, render_mode)
 
 
 class Atari(gymnasium.Env):
@@ -64,7 +80,7 @@ class Atari(gymnasium.Env):
         ale: Any,
         actions: list[Any],
         size: int,
-        skip: int,
+        skips: range,
         noop_max: int,
         fires: bool,
         sticky: float,
@@ -74,7 +90,8 @@ class Atari(gymnasium.Env):
         self._ale, self._start = ale, ale.cloneState(include_rng=True)
         self._buttons = {int(button.value): button for button in ale.getLegalActionSet()}
         self._actions = [int(button.value) for button in actions]
-        self._size, self._skip, self._noop_max, self._fires, self._sticky = size, skip, noop_max, fires, sticky
+        self._size, self._skips, self._noop_max, self._fires, self._sticky = size, skips, noop_max, fires, sticky
+        self._skip = skips[-1]
         self._screens = np.zeros((2, *ale.getScreenDims()), np.uint8)
         self._held = _NOOP
         self.observation_space = gymnasium.spaces.Box(0, 255, (size, size), np.uint8)
@@ -94,7 +111,8 @@ class Atari(gymnasium.Env):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         ale = self._ale
         lives = ale.lives()
-        reward = self._play(self._actions[action], self._skip)
+        skip = self._skip if len(self._skips) == 1 else int(self.np_random.choice(self._skips))
+        reward = self._play(self._actions[action], skip)
         if self._fires and 0 < ale.lives() < lives:
             reward += self._play(_FIRE, self._skip)
         return self._observation(), float(reward), ale.game_over(with_truncation=False), ale.game_truncated(), {}

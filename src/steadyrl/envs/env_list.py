@@ -12,6 +12,7 @@ from steadyrl.core.references import parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Spaces, find_mask
 from steadyrl.core.tree import Tree
 from steadyrl.envs.children import end_children
+from steadyrl.envs.layers import layers_of, offering
 from steadyrl.envs.randomness import GlobalGenerators
 
 
@@ -29,12 +30,12 @@ class EnvList:
         self.count, self._make, self._first_config = len(envs), make, config
         self._envs, self._first, self._generators = envs, first, generators
         self._configs = [dict(config) for _ in envs]
-        self._with_state = [_offering(env, "get_state", "set_state") for env in envs]
+        self._with_state = [offering(env, "get_state", "set_state") for env in envs]
         self.turns: dict[Agent, Turn] = {}
-        self.configurable = (layer := _offering(envs[0], "reconfigure")) is not None
+        self.configurable = (layer := offering(envs[0], "reconfigure")) is not None
         taken = parameters_of(layer.reconfigure) if self.configurable else {}
         self.settable = None if any(it.kind is it.VAR_KEYWORD for it in taken.values()) else list(taken)
-        self.wrappers = tuple(type(it).__name__ for it in _layers(envs[0])[:-1])
+        self.wrappers = tuple(type(it).__name__ for it in layers_of(envs[0])[:-1])
         self.rebuildable = all(it is None for it in self._with_state)  # one with a state may keep it across resets
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:
@@ -54,7 +55,7 @@ class EnvList:
         config = self._configs[env]
         changed = {key: value for key, value in settings.items() if key not in config or config[key] != value}
         if changed:
-            self._call("reconfigure", env, lambda _: _offering(self._envs[env], "reconfigure").reconfigure(**changed))
+            self._call("reconfigure", env, lambda _: offering(self._envs[env], "reconfigure").reconfigure(**changed))
             config |= changed
 
     def get_state(self, env: int) -> Any:
@@ -77,7 +78,7 @@ class EnvList:
         self._envs[env], self._configs[env] = self._make(env), dict(self._first_config)
 
     def can_replay(self, env: int) -> bool:
-        return all(getattr(layer, "replayable", True) for layer in _layers(self._envs[env]))
+        return all(getattr(layer, "replayable", True) for layer in layers_of(self._envs[env]))
 
     def unwrap(self, env: int) -> Any:
         self._generators.enter(env)  # what a callback draws must not come from another env's stream
@@ -96,7 +97,7 @@ class EnvList:
             try:
                 getattr(own, "close", lambda: None)()
             finally:
-                end_children(_layers(own))
+                end_children(layers_of(own))
 
     def _reset(self, env: int, seed: int) -> None:
         raise NotImplementedError
@@ -169,26 +170,8 @@ def _show_mask(turn: Turn, env: int, mask: np.ndarray | None) -> None:
         start += count
 
 
-def _layers(env: Any) -> list[Any]:
-    """An env's wrappers from the outside in, then the env. Wrappers do not forward what they do not know."""
-    layers = [env]
-    while hasattr(inner := vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env")), "step"):
-        layers.append(inner)
-    return layers
-
-
-def _offering(env: Any, *methods: str) -> Any:
-    """The outermost layer that has these methods. The layer under a user's own env is the user's business."""
-    for layer in _layers(env):
-        if all(hasattr(type(layer), method) for method in methods):
-            return layer
-        if not hasattr(layer, "unwrapped") or layer.unwrapped is layer:
-            break
-    return None
-
-
 def _time_limits(env: Any) -> list[Any]:
-    return [layer for layer in _layers(env) if "_elapsed_steps" in vars(layer)]
+    return [layer for layer in layers_of(env) if "_elapsed_steps" in vars(layer)]
 
 
 def _copied(state: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import gymnasium
 from gymnasium import spaces
 
 from steadyrl.envs.foreign.serve import OldApi, describe, has_old_api
@@ -17,6 +18,30 @@ def modernised(env: Any) -> Any:
     if type(own_spaces[0]).__module__.startswith("gym."):
         env.observation_space, env.action_space = (space_from(describe(space)) for space in own_spaces)
     return env
+
+
+class AsGymnasium(gymnasium.Env):
+    """Gymnasium's wrappers take only its own class of env."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.observation_space, self.action_space = env, env.observation_space, env.action_space
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return self.env.reset(seed=seed, **({"options": options} if options else {}))
+
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
+    def render(self) -> Any:
+        return getattr(self.unwrapped, "render", lambda: None)()
+
+    def close(self) -> None:
+        getattr(self.env, "close", lambda: None)()
 
 
 def space_from(description: dict[str, Any]) -> spaces.Space:
