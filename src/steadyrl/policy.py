@@ -58,7 +58,7 @@ class Policy:
             raise InputError(f"The memory must be what act_batch last returned for these {count} envs: {wanted}.")
         memory = {key: np.asarray(memory[key], it.dtype) for key, it in blank.items()} if memory else blank
         action, memory = self._decide(rows, memory, sample)
-        return self._spaces.action.nested(action), memory
+        return self._spaces.action.nest(action), memory
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """A copy of the networks and of the normalisers that they need, as plain tensors."""

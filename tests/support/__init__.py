@@ -63,7 +63,7 @@ def same_bits(first, second):
 
 
 def environment(**variables):
-    return os.environ | {"PYTHONPATH": str(TESTS)} | variables
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(PROJECT / "src")])} | variables
 
 
 def start_command(*arguments, cwd=None, **variables):

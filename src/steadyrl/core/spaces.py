@@ -1,84 +1,108 @@
 """Observation and action spaces as plain data: a few typed arrays, and how the env nests them."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
+from pydantic import Field
 
 from steadyrl.core.errors import InputError
+from steadyrl.core.padding import VARIABLE_SPACES, Padding
+from steadyrl.core.parts import Part, Path, ValueChanged, key_of, leaves, nested, nested_space, pick
+from steadyrl.core.settings import Settings
 from steadyrl.core.tree import State, Tree
 
 MASK = "action_mask"
 GLOBAL_STATE = "__global_state__"  # the part of an observation that only a centralised critic sees
-_SMALLEST_IMAGE_SIDE = 8
+ONE_HOT_KINDS = ("discrete", "multi_discrete")
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """One array of a space. `low` and `high` have its shape and dtype, and are both inside it."""
+class SpaceSettings(Settings):
+    """How the env's spaces are read."""
 
-    kind: Literal["box", "discrete", "multi_discrete", "multi_binary"]
-    path: tuple[str | int, ...]
-    low: np.ndarray
-    high: np.ndarray
+    max_length: int = Field(
+        64, ge=1, le=65_536, description="A Sequence's items, or a Graph's nodes, are padded to it."
+    )
+    max_edges: int = Field(256, ge=1, le=1_048_576, description="A Graph's edges are padded to it.")
+    action_mask: Literal["auto", "optional", "ignored"] = Field(
+        "auto", description="auto: at every step, if at the reset. optional: without one, every action is legal."
+    )
+    action_order: Literal["space", "sorted"] = Field("sorted", description="Of the keys of a Dict action.")
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.low.shape
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.low.dtype
-
-    @property
-    def choices(self) -> list[int]:
-        """How many values each component can take; nothing for a box."""
-        return [] if self.kind == "box" else (self.high.astype(np.int64) - self.low + 1).ravel().tolist()
-
-    @property
-    def channels_first(self) -> bool:
-        return len(self.shape) == 3 and self.shape[0] < self.shape[2]
-
-    @property
-    def image_sides(self) -> tuple[int, ...] | None:
-        """Height and width, if this is an image: a box of three dimensions, or of two if it holds bytes."""
-        if self.kind != "box" or not (len(self.shape) == 3 or (len(self.shape) == 2 and self.dtype == np.uint8)):
-            return None
-        sides = self.shape[1:] if self.channels_first else self.shape[:2]
-        return sides if min(sides) >= _SMALLEST_IMAGE_SIDE else None
-
-    def pick(self, value: Any) -> Any:
-        for step in self.path:
-            value = value[step]
-        return value
-
-    def read(self, value: Any) -> np.ndarray:
-        """As an array of this part's shape and dtype. Axes of length 1 may be missing or spare; nothing else may."""
-        array = np.asarray(value, self.dtype)
-        if array.squeeze().shape != self.low.squeeze().shape:
-            raise ValueError(f"its shape is {array.shape}, not {self.shape}")
-        return array.reshape(self.shape)
+class Misfit(ValueError):
+    """An observation that does not have the form of its space."""
 
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """Parts by key. Keys are sorted, so that the order in which an env lists them cannot matter."""
+    """Parts by key. Those of a `Sequence`, `Graph` or `Text` come from its padding."""
 
     parts: dict[str, Part]
+    paddings: tuple[Padding, ...] = ()
 
     @classmethod
-    def of(cls, space: gym_spaces.Space, name: str) -> "Space":
-        """`name` is the key of a space that is a single array."""
-        return cls({"/".join(map(str, part.path)) or name: part for part in _parts(space, ())})
+    def of_observations(cls, space: gym_spaces.Space, settings: SpaceSettings) -> "Space":
+        """Keys are sorted, so that the order in which an env lists them cannot matter."""
+        parts: dict[str, Part] = {}
+        paddings = []
+        for path, leaf in leaves(space, sort=True).items():
+            if isinstance(leaf, VARIABLE_SPACES):
+                paddings.append(Padding.of(leaf, path, settings.max_length, settings.max_edges))
+                parts |= paddings[-1].parts
+            else:
+                parts[key_of(path) or "obs"] = Part.of(leaf, path)
+        return cls(parts, tuple(paddings))
+
+    @classmethod
+    def of_actions(cls, space: gym_spaces.Space, settings: SpaceSettings) -> "Space":
+        """In the space's own order, on which an env's masks and its `action.values()` rely."""
+        found = leaves(space, sort=settings.action_order == "sorted")
+        return cls({key_of(path) or "action": Part.of(leaf, path) for path, leaf in found.items()})
+
+    def without(self, key: str) -> "Space":
+        return replace(self, parts={own: part for own, part in self.parts.items() if own != key})
+
+    def padding_of(self, key: str) -> Padding | None:
+        return next((padding for padding in self.paddings if key in padding.parts), None)
 
     def zeros(self, rows: int) -> Tree:
         """Rows of valid values, as near to zero as the space allows."""
         zero = {key: np.clip(np.zeros_like(part.low), part.low, part.high) for key, part in self.parts.items()}
         return {key: np.repeat(np.asarray(value)[None], rows, 0) for key, value in zero.items()}
+
+    def read(self, observation: Any, keys: Container[str] | None = None, *, acted_on: bool = True) -> Tree:
+        """One observation's arrays, which may be the env's own. One that is not acted on may lie outside the space."""
+        arrays: Tree = {}
+        for key, part, shape, dtype, choices in self._readers:
+            if key in arrays or (keys is not None and key not in keys):
+                continue
+            try:
+                if self.paddings and (padding := self.padding_of(key)):
+                    arrays |= padding.pad(pick(observation, padding.path))
+                    continue
+                value = part.pick(observation) if part.path else observation
+                if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                    value = part.read(value)
+                if choices and acted_on:
+                    part.check_choice(value)
+                arrays[key] = value
+            except InputError:
+                raise
+            except (LookupError, TypeError, ValueError, AttributeError) as error:
+                raise self.misfit(key, error) from None
+        return arrays
+
+    def misfit(self, key: str, error: Exception) -> ValueError:
+        """A value that would be changed is bad input, from which no retry recovers."""
+        problem = f"The observation does not fit its space, {self}, at {key!r}"
+        if isinstance(error, ValueChanged):
+            return InputError(f"{problem}: {error}. Correct the observation or the space.")
+        return Misfit(f"{problem}: {type(error).__name__}: {error}. Correct the observation or the space.")
 
     def unflatten(self, tree: Tree, row: int) -> Any:
         """One row, nested as the env expects it. The env gets copies, so it may keep or change them."""
@@ -88,27 +112,26 @@ class Space:
             if not part.path:
                 return value
             values[part.path] = value
-        return _nested(values, dict, tuple)
-
-    def nested(self, tree: Tree) -> Any:
-        """All rows, nested as a vector env has them."""
-        return _nested({part.path: tree[key] for key, part in self.parts.items()}, dict, tuple)
+        for padding in self.paddings:
+            values[padding.path] = padding.unpad({key: values.pop(it.path) for key, it in padding.parts.items()})
+        return nested(self._in_order(values) if self.paddings else values)
 
     def nest(self, tree: Mapping[str, Any]) -> Any:
-        """Whole batches, nested as the env expects them."""
-        return _nested({part.path: tree[key] for key, part in self.parts.items()}, dict, tuple)
+        """Whole batches of actions, nested as a vector env has them."""
+        return nested({part.path: tree[key] for key, part in self.parts.items()})
 
     def to_gymnasium(self) -> gym_spaces.Space:
-        spaces = {part.path: _to_gymnasium(part) for part in self.parts.values()}
-        return _nested(spaces, gym_spaces.Dict, gym_spaces.Tuple)
+        spaces = {part.path: part.to_gymnasium() for key, part in self.parts.items() if not self.padding_of(key)}
+        return nested_space(self._in_order(spaces | {it.path: it.to_gymnasium() for it in self.paddings}))
 
     def state(self) -> State:
-        parts = self.parts.items()
-        return {"parts": [{"key": key, **vars(part), "path": list(part.path)} for key, part in parts]}
+        parts = [{"key": key, **part.state()} for key, part in self.parts.items()]
+        return {"parts": parts, "paddings": [padding.state() for padding in self.paddings]}
 
     @classmethod
     def from_state(cls, state: State) -> "Space":
-        return cls({p["key"]: Part(p["kind"], tuple(p["path"]), p["low"], p["high"]) for p in state["parts"]})
+        parts = {part["key"]: Part.from_state(part) for part in state["parts"]}
+        return cls(parts, tuple(map(Padding.from_state, state.get("paddings", ()))))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Space) and self._identity == other._identity
@@ -120,6 +143,15 @@ class Space:
     def _identity(self) -> list[tuple]:
         return [(key, p.kind, p.shape, p.dtype, p.low.tobytes(), p.high.tobytes()) for key, p in self.parts.items()]
 
+    @cached_property
+    def _readers(self) -> list[tuple[str, Part, tuple[int, ...], np.dtype, bool]]:
+        """What `read` needs at every step."""
+        return [(key, it, it.shape, np.dtype(it.dtype.str), it.kind in ONE_HOT_KINDS) for key, it in self.parts.items()]
+
+    def _in_order(self, by_path: dict[Path, Any]) -> dict[Path, Any]:
+        paths = ((self.padding_of(key) or part).path for key, part in self.parts.items())
+        return {path: by_path[path] for path in paths}
+
 
 @dataclass(frozen=True)
 class Spaces:
@@ -128,22 +160,32 @@ class Spaces:
     observation: Space
     action: Space
     masked: bool = False
+    # The height and width of each key that convolutions read. A policy's observation specs decide, so an env has none.
+    images: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, observation: gym_spaces.Space, action: gym_spaces.Space, *, mask_in_info: bool = False) -> "Spaces":
-        parts = dict(Space.of(observation, "obs").parts)
-        masked = parts.pop(MASK, None) is not None or mask_in_info
-        actions = Space.of(action, "action")
-        if not parts or not actions.parts:
-            raise InputError(
-                f"The env's {'action' if parts else 'observation'} space is empty. Give it at least one array."
-            )
-        return cls(Space(parts), actions, masked and any(part.choices for part in actions.parts.values()))
+    def of(
+        cls,
+        observation: gym_spaces.Space,
+        action: gym_spaces.Space,
+        settings: SpaceSettings | None = None,
+        *,
+        mask_in_info: bool = False,
+    ) -> "Spaces":
+        settings = settings or SpaceSettings()
+        seen, actions = Space.of_observations(observation, settings), Space.of_actions(action, settings)
+        offered = mask_in_info or any(part.path[:1] == (MASK,) for part in seen.parts.values())
+        masked = {"auto": offered, "optional": True, "ignored": False}[settings.action_mask]
+        seen = seen.without(MASK)
+        if not seen.parts or not actions.parts:
+            empty = "action" if seen.parts else "observation"
+            raise InputError(f"The env's {empty} space is empty. Give it at least one array.")
+        return cls(seen, actions, masked and any(part.choices for part in actions.parts.values()))
 
     @cached_property
     def own_observation(self) -> Space:
         """What the env gives the agent: all but the global state."""
-        return Space({key: part for key, part in self.observation.parts.items() if key != GLOBAL_STATE})
+        return self.observation.without(GLOBAL_STATE)
 
     @cached_property
     def choices(self) -> list[int]:
@@ -163,6 +205,20 @@ class Spaces:
         mask = {MASK: np.ones((rows, sum(self.choices)), bool)} if self.masked else {}
         return self.observation.zeros(rows) | mask
 
+    def flat_mask(self, mask: Any, rows: int | None = None) -> np.ndarray:
+        """The legal actions as booleans: [action], or with `rows` [row, action].
+
+        The components' masks may be joined, or nested as the action is.
+        """
+        pieces = [np.asarray(it).reshape((rows, -1) if rows else -1) for it in self._mask_pieces(mask)]
+        flat = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, -1)
+        legal = flat.astype(bool)
+        if flat.dtype.kind != "b" and (odd := legal != flat).any():
+            raise InputError(
+                f"An action mask holds {flat[odd][0]}. Give 1 for each legal action, and 0 for the others."
+            )
+        return legal
+
     def state(self) -> State:
         return {"observation": self.observation.state(), "action": self.action.state(), "masked": self.masked}
 
@@ -170,50 +226,25 @@ class Spaces:
     def from_state(cls, state: State) -> "Spaces":
         return cls(Space.from_state(state["observation"]), Space.from_state(state["action"]), state["masked"])
 
+    def _mask_pieces(self, mask: Any) -> list[Any]:
+        if type(mask) is np.ndarray:
+            return [mask]
+        if isinstance(mask, Mapping):
+            return _opened(part.pick(mask) for part in self.action.parts.values() if part.choices)
+        return _opened([mask])
 
-def find_mask(observation: Any, info: Mapping[str, Any]) -> np.ndarray | None:
-    """The legal actions, flat. Several discrete components may each bring a mask of their own."""
-    mask = observation[MASK] if isinstance(observation, Mapping) and MASK in observation else info.get(MASK)
+
+def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
+    mask = given_mask(observation, info)
     if mask is None:
         return None
     return np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else np.ravel(mask)
 
 
-def _parts(space: gym_spaces.Space, path: tuple[str | int, ...]) -> list[Part]:
-    if isinstance(space, gym_spaces.Dict):
-        return [part for key in sorted(space.spaces) for part in _parts(space[key], (*path, key))]
-    if isinstance(space, gym_spaces.Tuple):
-        return [part for index, inner in enumerate(space.spaces) for part in _parts(inner, (*path, index))]
-    if isinstance(space, gym_spaces.Box):
-        return [Part("box", path, space.low.copy(), space.high.copy())]
-    if isinstance(space, gym_spaces.Discrete):
-        return [Part("discrete", path, np.array(space.start, np.int64), np.array(space.start + space.n - 1, np.int64))]
-    if isinstance(space, gym_spaces.MultiDiscrete):
-        return [Part("multi_discrete", path, space.start.copy(), (space.start + space.nvec - 1).astype(space.dtype))]
-    if isinstance(space, gym_spaces.MultiBinary):
-        return [Part("multi_binary", path, np.zeros(space.shape, np.int8), np.ones(space.shape, np.int8))]
-    where = f" at {'/'.join(map(str, path))}" if path else ""
-    raise InputError(
-        f"The env has a {type(space).__name__} space{where}. Use Gymnasium's Box, Discrete, MultiDiscrete or "
-        "MultiBinary, nested in Dict or Tuple as you like; a wrapper can convert the space or leave it out."
-    )
+def given_mask(observation: Any, info: Mapping[str, Any]) -> Any:
+    return observation[MASK] if isinstance(observation, Mapping) and MASK in observation else info.get(MASK)
 
 
-def _to_gymnasium(part: Part) -> gym_spaces.Space:
-    if part.kind == "box":
-        return gym_spaces.Box(part.low, part.high, part.shape, part.dtype.type)
-    if part.kind == "discrete":
-        return gym_spaces.Discrete(part.choices[0], start=int(part.low))
-    if part.kind == "multi_discrete":
-        return gym_spaces.MultiDiscrete(part.high - part.low + 1, part.dtype.type, start=part.low)
-    return gym_spaces.MultiBinary(part.shape)
-
-
-def _nested(by_path: dict[tuple, Any], mapping: Any, sequence: Any) -> Any:
-    if () in by_path:
-        return by_path[()]
-    branches: dict[str | int, dict[tuple, Any]] = {}
-    for (head, *rest), value in by_path.items():
-        branches.setdefault(head, {})[tuple(rest)] = value
-    inner = {head: _nested(branch, mapping, sequence) for head, branch in branches.items()}
-    return sequence(inner.values()) if isinstance(next(iter(inner)), int) else mapping(inner)
+def _opened(masks: Iterable[Any]) -> list[Any]:
+    """A tuple holds a mask for each component, or None for one that is continuous."""
+    return [it for mask in masks if mask is not None for it in (_opened(mask) if isinstance(mask, tuple) else [mask])]
