@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from steadyrl.config.config import Config
 from steadyrl.config.plan import stage_of
 from steadyrl.config.resuming import seen_from
 from steadyrl.config.seating import Seating
-from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import is_loadable
 from steadyrl.core.timeline import ENV_CONFIG
@@ -31,6 +31,8 @@ from steadyrl.runs.folder import RunFolder
 _MAY_BE_OVERRIDDEN = (
     "env",
     "env_config",
+    "wrappers",
+    "spaces",
     "evaluation",
     "max_episode_steps",
     "num_envs",
@@ -50,12 +52,14 @@ def evaluate(
     against: str | int | os.PathLike[str] | None = None,
     policy: str | None = None,
     video: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Plays episodes under the run's `evaluation` settings. `overrides` are by dotted path, and may give code again.
 
     `against` plays the other seats: "random", a player's name, a checkpoint of this run, RUN or RUN@CHECKPOINT.
     `policy` is then the only one that is scored.
     `video` names an MP4 file, for the first `evaluation.video_episodes` of them.
+    `trust_code` lets the code run that someone else's run or opponent holds.
     """
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise InputError(f"A video is an MP4 file, so {video} must end in .mp4.")
@@ -73,11 +77,12 @@ def evaluate(
             raise InputError(f"{key} has no effect on an evaluation.{hint or f' These do: {_MAY_BE_OVERRIDDEN}.'}")
     # What is asked for now wins over the run's held-out settings too.
     asked |= {f"evaluation.{key}": value for key, value in asked.items() if key.startswith("env_config.")}
-    stored = Document.read(folder.config_path)
+    stored = folder.read_config().trusting(trust_code)
     # Callbacks may add metrics, but one that was a Python object is no reason to refuse.
     importable = [it for it in stored.data.get("callbacks", []) if is_loadable(it)]
-    config = Config(stored.overridden({"resources.workers": 0, "callbacks": importable} | asked, "the overrides"))
-    state = read_policies_state(run, checkpoint)
+    stored = replace(stored, data=stored.data | {"callbacks": importable})
+    config = Config(stored.overridden({"resources.workers": 0} | asked, "the overrides"))
+    state = read_policies_state(run, checkpoint, trust_code=trust_code)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
     settings, resources = config._evaluation_from(Path.cwd()), config.resources
 
@@ -101,7 +106,7 @@ def evaluate(
             )
             for name, own in saved.items()
         }
-        matchmaker = Matchmaker(settings, seating, saved, bool(config.numerics.compile), code)
+        matchmaker = Matchmaker(settings, seating, saved, bool(config.numerics.compile), code, trust_code)
         evaluator.seat(matchmaker.match(seating.script_roles() | roles))
         weights = {name: Weights(own.actor().algorithm).snapshot() for name, own in saved.items()}
         live = {name: own.live for name, own in saved.items()}

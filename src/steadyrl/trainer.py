@@ -15,6 +15,7 @@ from steadyrl.config.storing import stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
 from steadyrl.core.timeline import FROZEN
+from steadyrl.driver.initial_weights import load_weights
 from steadyrl.driver.session import Session
 from steadyrl.driver.start import Start
 from steadyrl.learning.learner import Learner
@@ -24,7 +25,8 @@ class Trainer:
     """Trains the policies of one config, and keeps the run in the folder `out`.
 
     `config` is a file, a recipe's or an env's name, a dict or a `Config`. With `resume`, a run that `out` already
-    holds goes on. Nothing is printed unless `verbose`.
+    holds goes on. Nothing is printed unless `verbose`. `trust_code` lets the code run that someone else's run or
+    opponent holds.
     """
 
     def __init__(
@@ -35,9 +37,11 @@ class Trainer:
         backend: str | None = None,
         out: str | os.PathLike[str] | None = None,
         resume: bool = False,
+        trust_code: bool = False,
         verbose: bool = False,
     ) -> None:
-        checked = Config(document_of(config).overridden(resource_overrides(workers, backend), "the arguments"))
+        document = document_of(config).trusting(trust_code)
+        checked = Config(document.overridden(resource_overrides(workers, backend), "the arguments"))
         if resume and out is None:
             raise InputError("To resume a run or else start it, its folder must be known. Give --out.")
         self._begin(Start.repeated(checked, out) if resume and out is not None else Start.new(checked, out), verbose)
@@ -53,6 +57,7 @@ class Trainer:
         env: Callable[..., Any] | None = None,
         model: Callable[..., Any] | None = None,
         code: Mapping[str, Callable[..., Any]] | None = None,
+        trust_code: bool = False,
         verbose: bool = False,
     ) -> Self:
         """Goes on from the last whole checkpoint. `overrides` are by dotted path, such as `{"stop.steps": 1e6}`.
@@ -61,9 +66,8 @@ class Trainer:
         """
         given = {key: it for key, it in {"env": env, "model.custom": model, **(code or {})}.items() if it is not None}
         trainer = cls.__new__(cls)
-        trainer._begin(
-            Start.resumed(run, {**(overrides or {}), **given, **resource_overrides(workers, backend)}), verbose
-        )
+        asked = {**(overrides or {}), **given, **resource_overrides(workers, backend)}
+        trainer._begin(Start.resumed(run, asked, trust_code), verbose)
         return trainer
 
     @property
@@ -115,7 +119,7 @@ class Trainer:
     def load_weights(self, state_dict: Mapping[str, Tensor], policy: str | None = None) -> None:
         """The inverse of `weights`. The run is saved at once, since its config alone no longer repeats it."""
         self._session.expect_open()
-        self._learner(policy).load_state_dict(state_dict, "The state_dict")
+        load_weights(self._learner(policy), state_dict, "The state_dict")
         self._session.run.emit("weights_loaded", "Weights were loaded from a state_dict.", policy=policy)
         self.save()
 

@@ -20,16 +20,18 @@ def set_settings(
 ) -> None:
     """Change settings of a run that is training, and wait until it has taken them."""
     from steadyrl.core.documents import parse_overrides
+    from steadyrl.core.values import to_stored
     from steadyrl.runs.folder import RunFolder
     from steadyrl.runs.requests import ask
 
     settings = [_WORDS.get(setting, setting) for setting in settings]
-    changes, folder = parse_overrides(settings), RunFolder.open(run)
+    by_key, folder = parse_overrides(settings), RunFolder.open(run)
     if not folder.is_being_written():
         overrides = [f"policies.{policy}.{setting}" if policy else setting for setting in settings]
         remedy = shlex.join(["steadyrl", "resume", str(run), *overrides])
         raise InputError(f"{run} is not training. Go on with it under the new settings: {remedy}")
-    answer = ask(folder, {"set": changes, "policy": policy})
+    stored = {key: to_stored(it, mid_run=True) if "env_config" in key else it for key, it in by_key.items()}
+    answer = ask(folder, {"set": stored, "policy": policy})
     if "error" in answer:
         raise InputError(f"Nothing was changed: {answer['error'].replace(' RUN ', f' {shlex.quote(str(run))} ')}")
     for change in answer["changes"]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from steadyrl.cli.options import Json, Overrides, RunPath
+from steadyrl.cli.options import Json, Overrides, RunPath, TrustCode
 from steadyrl.cli.output import output_to_stderr
 from steadyrl.core.errors import InputError
 
@@ -17,6 +17,7 @@ def doctor(
         Path | None, typer.Argument(metavar="[OTHER]", help="A second run, to see where the two part.")
     ] = None,
     check: Annotated[list[str] | None, typer.Option(metavar="file.py:function", help="A check of your own.")] = None,
+    trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Say what went wrong in a run, the likeliest cause first, with remedies."""
@@ -36,6 +37,7 @@ def doctor(
 def check_env(
     config: Annotated[str, typer.Argument(metavar="CONFIG|ENV", help="A YAML or JSON file, or an env's name.")],
     overrides: Overrides = None,
+    trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Try an env and its model before training: API, spaces, seeds, speed and gradients."""
@@ -44,7 +46,7 @@ def check_env(
     from steadyrl.core.sources import read_source
     from steadyrl.driver import env_check
 
-    document = read_source(config).overridden(parse_overrides(overrides or []))
+    document = read_source(config).trusting(trust_code).overridden(parse_overrides(overrides or []))
     with output_to_stderr():
         findings = env_check.check_env(Config(document))
     _show(findings, as_json, "")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import steadyrl
-from steadyrl.cli.options import Checkpoint, Json, Overrides, RunPath, Workers
+from steadyrl.cli.options import Checkpoint, Json, Overrides, RunPath, TrustCode, Workers
 from steadyrl.cli.output import output_to_stderr
 
 
@@ -24,6 +24,7 @@ def evaluate(
     ] = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="With --against: score only this one.")] = None,
     workers: Workers = None,
+    trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Score a run's policy on episodes with fixed seeds."""
@@ -33,7 +34,14 @@ def evaluate(
     changes |= {} if workers is None else {"resources.workers": workers}
     with output_to_stderr() if as_json else contextlib.nullcontext():
         result = steadyrl.evaluate(
-            run, changes, episodes=episodes, checkpoint=checkpoint, against=against, policy=policy, video=video
+            run,
+            changes,
+            episodes=episodes,
+            checkpoint=checkpoint,
+            against=against,
+            policy=policy,
+            video=video,
+            trust_code=trust_code,
         )
     if as_json:
         print(json.dumps(result))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli.options import Checkpoint, RunPath
+from steadyrl.cli.options import Checkpoint, RunPath, TrustCode
 from steadyrl.core.errors import InputError
 
 
@@ -20,6 +20,7 @@ def export(
     ] = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="Which policy, if there are several.")] = None,
     checkpoint: Checkpoint = "last",
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a policy to a file that needs no steadyrl."""
     if onnx is None and state_dict is None:

@@ -13,3 +13,4 @@ Workers = Annotated[int | None, typer.Option(metavar="N", help="Processes that s
 Backend = Annotated[str | None, typer.Option(metavar="process|ray", help="What the workers run on.")]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="Which weights to take.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code in a run or policy from someone else.")]

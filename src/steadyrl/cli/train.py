@@ -9,7 +9,7 @@ import typer
 
 import steadyrl
 from steadyrl.cli.import_rllib import read_config
-from steadyrl.cli.options import Backend, Overrides, RunPath, Workers
+from steadyrl.cli.options import Backend, Overrides, RunPath, TrustCode, Workers
 from steadyrl.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,11 +26,12 @@ def train(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config, updates and memory.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Train on an env, or from a recipe or a config file."""
     from steadyrl.core.documents import parse_overrides
 
-    document = read_config(config).overridden(parse_overrides(overrides or []))
+    document = read_config(config).trusting(trust_code).overridden(parse_overrides(overrides or []))
     if "tune" in document.data:
         raise InputError(f"{config} is a search over several runs. Use: steadyrl tune {shlex.quote(config)}")
     if dry_run:
@@ -42,12 +43,18 @@ def train(
     _run(steadyrl.Trainer(document, workers=workers, backend=backend, out=out, resume=resume, verbose=True))
 
 
-def resume(run: RunPath, overrides: Overrides = None, workers: Workers = None, backend: Backend = None) -> None:
+def resume(
+    run: RunPath,
+    overrides: Overrides = None,
+    workers: Workers = None,
+    backend: Backend = None,
+    trust_code: TrustCode = False,
+) -> None:
     """Go on with a run as if it had never stopped."""
     from steadyrl.core.documents import parse_overrides
 
     changes = parse_overrides(overrides or [])
-    _run(steadyrl.Trainer.resume(run, changes, workers=workers, backend=backend, verbose=True))
+    _run(steadyrl.Trainer.resume(run, changes, workers=workers, backend=backend, trust_code=trust_code, verbose=True))
 
 
 def _run(trainer: "Trainer") -> None:

@@ -9,10 +9,18 @@ from steadyrl.config.config import check_env_schedule
 from steadyrl.config.plan import Plan, check_configurable
 from steadyrl.config.policies import sections_of, unused_keys
 from steadyrl.config.schema import POLICY_SECTIONS
-from steadyrl.config.storing import check_nothing_is_missing, plain, stored_name
+from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError, suggestion
-from steadyrl.core.timeline import ALGORITHM, ENV_CONFIG, FROZEN, Change, is_env_schedule
+from steadyrl.core.timeline import (
+    ALGORITHM,
+    ENV_ARGUMENTS,
+    ENV_CONFIG,
+    FROZEN,
+    Change,
+    is_env_schedule,
+    stored_env_value,
+)
 from steadyrl.core.tree import dotted
 from steadyrl.core.validation import validate
 from steadyrl.envs.source import check_reconfigurable
@@ -50,7 +58,7 @@ def read_changes(
 
 def by_path(data: Mapping[str, Any]) -> dict[str, Any]:
     """A value under `env_config` is the env's own business, and is kept whole."""
-    return dotted(data, whole=lambda path, _: path.startswith(ENV_CONFIG))
+    return dotted(data, whole=lambda path, _: path.startswith(ENV_ARGUMENTS) or path == "wrappers")
 
 
 def _split_policy(plan: Plan, path: str) -> tuple[str | None, str]:
@@ -102,7 +110,7 @@ def _checked(plan: Plan, path: str, value: Any, owner: str | None) -> Any:
         raise SettingError(
             path, f"would have no effect, since {reasons[0] if reasons else f'{owner} does not use it'}."
         )
-    if path.startswith(("model.", "observations.frame_stack")) or path in (
+    if path.startswith(("model.", "observations.frame_stack", "observations.specs", "spaces.")) or path in (
         *FIXED_FOR_GOOD,
         "seed",
         "observations.normalize",
@@ -120,8 +128,4 @@ def _checked_for_env(plan: Plan, path: str, value: Any) -> Any:
     check_reconfigurable(plan.stage.source, key)
     if is_env_schedule(value):
         check_env_schedule(path, value)
-    try:
-        check_nothing_is_missing({path: (stored := plain(value, stored_name))})
-    except SettingError:
-        raise SettingError(path, "must be numbers, text, lists or dicts, so that the run can record it.") from None
-    return stored
+    return stored_env_value(path, value)

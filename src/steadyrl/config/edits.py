@@ -10,10 +10,12 @@ from steadyrl.config.plan import Plan, blueprint_of
 from steadyrl.config.policies import DEFAULT_POLICY, unused_keys
 from steadyrl.config.resuming import OPPONENT, changed_mid_run, fixed_for_good, names_a_file, seen_from
 from steadyrl.config.schema import POLICY_SECTIONS
+from steadyrl.config.stored_code import with_names
 from steadyrl.config.storing import holds_objects, plain, stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.references import Reference
-from steadyrl.core.timeline import ALGORITHM, ENV_CONFIG
+from steadyrl.core.timeline import ALGORITHM, ENV_ARGUMENTS
+from steadyrl.core.values import has_mark, is_same, mark, to_stored
 
 _ON_BY_PRESENCE = ("loggers", "self_play")  # so even an empty section says something, and each is compared whole
 _SET_BY_THE_RUN = ("initial_weights", "env.folder")
@@ -41,7 +43,7 @@ class Edits:
             fresh = blueprint_of(self._given, name, blueprint.spaces, plan.pace.collect_steps)
             for setting, default in fresh.settings.live_settings():
                 key = _owner(self._given, name) + (path := ALGORITHM + setting)
-                is_edit = key in self._deleted_live and not _is_same(key, default, self._before.get(key))
+                is_edit = key in self._deleted_live and not _is_same(default, self._before.get(key))
                 if is_edit and path not in unused_keys(blueprint):
                     found[key] = default
         # A new `lr` clears the separate rates, which the config may still have.
@@ -51,10 +53,15 @@ class Edits:
     def _is_new(self, key: str, value: Any) -> bool:
         if key in _SET_BY_THE_RUN:
             return False
-        # The file holds a tuple as a list, and an env may care. One that was changed mid-run must not be set back.
-        needs_its_tuples = key.startswith(ENV_CONFIG) and _has_tuple(value) and key not in self._set_mid_run
-        is_known = key in self._before and _is_same(key, value, self._before[key])
-        return holds_objects(value) or needs_its_tuples or not is_known
+        if key not in self._before:
+            return True
+        if key == "wrappers":
+            return _are_other_wrappers(self._given, self._before[key])
+        if not key.startswith(ENV_ARGUMENTS):
+            return holds_objects(value) or not _is_same(value, self._before[key])
+        # A value that was stored without its type gets it again, unless that would undo a change made mid-run.
+        said, before = to_stored(value), self._before[key]
+        return has_mark(said) or not (is_same(before, said) and (key in self._set_mid_run or is_same(said, before)))
 
 
 def given_keys(config: Config) -> list[str]:
@@ -99,14 +106,17 @@ def _earlier_edits(stored: Document) -> dict[str, Any]:
     return edits
 
 
-def _has_tuple(value: Any) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return isinstance(value, tuple) or any(map(_has_tuple, inner))
+def _are_other_wrappers(given: Config, stored: Any) -> bool:
+    """As with any file of the user's, an edit to its contents is no edit to the config."""
+
+    def name(reference: Reference) -> str:
+        return stored_name(reference) if isinstance(reference.target, str) else mark(reference.target)
+
+    said = plain({"wrappers": given.wrappers}, name)["wrappers"]
+    return with_names(said, _spelt) != with_names(stored, _spelt) or has_mark(said)
 
 
-def _is_same(key: str, said: Any, stored: Any) -> bool:
-    if key.startswith(ENV_CONFIG):
-        return plain(said, stored_name) == stored
+def _is_same(said: Any, stored: Any) -> bool:
     return said == "auto" or _spelt(said) == _spelt(stored)
 
 

@@ -15,6 +15,7 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.timeline import ALGORITHM, ENV_CONFIG, FROZEN
 from steadyrl.core.tree import dotted
 from steadyrl.core.validation import located, validate
+from steadyrl.envs.wrappers import with_paths_from
 from steadyrl.runs.folder import RunFolder
 
 OPPONENT = "evaluation.opponent"
@@ -23,8 +24,8 @@ _LISTS_OF_CODE = ("callbacks", "doctor.checks")
 _NEVER_LIVE = RunSettings.model_fields.keys() - {"algorithm", "policies"}
 
 
-def read_stored(folder: RunFolder) -> Document:
-    return replace(Document.read(folder.config_path), resolved=True)
+def read_stored(folder: RunFolder, trust_code: bool) -> Document:
+    return replace(folder.read_config(), resolved=True, trusted=trust_code)
 
 
 def resumed(stored: Document, overrides: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
@@ -65,6 +66,8 @@ def names_a_file(value: Any) -> bool:
 
 def seen_from(folder: Path, key: str, value: Any) -> Any:
     """Code that an override names lies in `folder`, and not in the run, where its config would look."""
+    if key == "wrappers":
+        return with_paths_from(folder, value)
     if key in _LISTS_OF_CODE and isinstance(value, list | tuple):
         return [seen_from(folder, key, inner) for inner in value]
     is_code = names_a_file(value) and ENV_CONFIG not in key

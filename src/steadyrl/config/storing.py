@@ -1,7 +1,6 @@
 """Settings as plain data, and the copies that a run keeps of the user's files."""
 
 import hashlib
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from steadyrl.core.errors import SettingError
-from steadyrl.core.references import ORIGINS, Reference, holds, name_of
+from steadyrl.core.references import ORIGINS, Reference, holds, name_of, original_of
 from steadyrl.core.tree import dotted
+from steadyrl.core.values import has_mark, is_typed, mark, to_stored
 from steadyrl.runs.files import explaining_disk_errors, strict_json, write_atomically
 
-_GIVEN_IN_PYTHON = "<given in Python: {}>"
 _PLAIN_TYPES = (type(None), str, int, float, bool)
 
 
@@ -22,31 +21,39 @@ def plain(value: Any, reference: Callable[[Reference], Any]) -> Any:
     if isinstance(value, Reference):
         return reference(value)
     if isinstance(value, BaseModel | Mapping):
-        return {key: plain(inner, reference) for key, inner in dict(value).items()}
+        return {key: _section(key, inner, reference) for key, inner in dict(value).items()}
     if isinstance(value, list | tuple):
         return [plain(inner, reference) for inner in value]
     if isinstance(value, PurePath):
         return str(value)
-    if type(value) in _PLAIN_TYPES:
-        return value
-    return _GIVEN_IN_PYTHON.format(type(value).__name__)
+    return value if type(value) in _PLAIN_TYPES else mark(value)
+
+
+def _section(key: Any, value: Any, reference: Callable[[Reference], Any]) -> Any:
+    """The arguments of an env and of its wrappers keep their types."""
+
+    def arguments(own: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: reference(it) if isinstance(it, Reference) else to_stored(it) for name, it in own.items()}
+
+    if key == "env_config" and isinstance(value, Mapping):
+        return arguments(value)
+    if key == "wrappers" and isinstance(value, tuple):
+        return [
+            [plain(it[0], reference), arguments(it[1])] if type(it) is list else plain(it, reference) for it in value
+        ]
+    return plain(value, reference)
 
 
 def holds_objects(value: Any) -> bool:
     """Whether `plain` would lose any of it."""
-    if isinstance(value, BaseModel | Mapping):
-        return any(map(holds_objects, dict(value).values()))
-    if isinstance(value, list | tuple):
-        return any(map(holds_objects, value))
-    return not (isinstance(value, Reference | PurePath) or type(value) in _PLAIN_TYPES)
+    return has_mark(plain(value, stored_name))
 
 
 def check_nothing_is_missing(data: Mapping[str, Any]) -> None:
-    for key, value in dotted(data).items():
-        for inner in value if isinstance(value, list) else [value]:
-            if isinstance(inner, str) and inner.startswith(_GIVEN_IN_PYTHON.partition("{")[0]):
-                remedy = f"Give it again: Trainer.resume(run, {{{key!r}: ...}})."
-                raise SettingError(key, f"was a Python object, which a run folder cannot hold. {remedy}")
+    for key, value in dotted(data, whole=lambda _, section: type(section) is not dict or is_typed(section)).items():
+        if has_mark(value):
+            remedy = f"Give it again: Trainer.resume(run, {{{key!r}: ...}})."
+            raise SettingError(key, f"was a Python object, which a run folder cannot hold. {remedy}")
 
 
 def stored_name(reference: Reference) -> str:
@@ -72,9 +79,9 @@ def keep_copy(reference: Reference, code_folder: Path) -> None:
 
 def changed_original(reference: Reference) -> Path | None:
     """The user's own file, if the run falls back on its copy because that file, or one it imports, has changed."""
-    if reference.path is None or not (origins := reference.path.with_name(ORIGINS)).is_file():
+    if reference.path is None:
         return None
-    original = Path(json.loads(origins.read_text())["files"].get(reference.path.name, reference.path))
+    original = original_of(reference.path)
     return original if original != reference.path and original.is_file() else None
 
 

@@ -1,6 +1,7 @@
 """A config before validation: plain values, and where each of them came from."""
 
 import os
+import re
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from steadyrl.core.yaml_writer import to_yaml
 
 __all__ = ["Document", "parse_overrides", "to_yaml"]
 
+_ARGUMENT = re.compile(r"(^|\.)(env_config|wrappers)\..")  # the path of a value that must keep its type
+
 
 @dataclass(frozen=True)
 class Document:
@@ -24,6 +27,8 @@ class Document:
     """By dotted key; the empty key stands for the whole."""
     resolved: bool = False
     """A run wrote the file, with all its defaults."""
+    trusted: bool = False
+    """The user has opted in to running whatever code it names, and whatever its opponent holds."""
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Document":
@@ -50,6 +55,9 @@ class Document:
     def of(cls, mapping: Mapping[str, Any], source: str = "config") -> "Document":
         return cls(_copy(mapping, source), Path.cwd(), {"": source})
 
+    def trusting(self, trust_code: bool) -> "Document":
+        return replace(self, trusted=self.trusted or trust_code)
+
     def where(self, key: str) -> str:
         """The origin of a dotted key, or of its nearest ancestor that is present."""
         while key not in self.origins:
@@ -74,7 +82,7 @@ class Document:
                     origins.setdefault(path, source)
                 elif isinstance(section[part], str):
                     section[part] = {"name": section[part]}
-                elif not isinstance(section[part], dict):
+                elif not isinstance(section[part], dict) or (depth > 1 and _has_type(section[part])):
                     raise InputError(f"{source}: {key} cannot be set, since {path} has no keys. Set {path} whole.")
                 section = section[part]
             section[_own_key(section, name)] = value
@@ -126,17 +134,29 @@ def _copy(mapping: Any, source: str) -> dict[str, Any]:
         raise InputError(f"{source} must hold settings, a `key: value` on each line, such as `env: CartPole-v1`.")
     size = 0
 
-    def copy(value: Any, depth: int) -> Any:
+    def copy(value: Any, depth: int, path: str) -> Any:
         nonlocal size
         size += max(len(value), 1) if isinstance(value, str | bytes) else 1
         if size > MAX_SIZE:
             raise InputError(f"{source} {TOO_LARGE}")
-        if not isinstance(value, Mapping) and type(value) not in (list, tuple):
-            return value.item() if isinstance(value, np.generic) else value
+        is_argument = bool(_ARGUMENT.search(path))
+        is_section = isinstance(value, Mapping) and (not is_argument or _is_plain_dict(value))
+        if not is_section and type(value) not in (list, tuple):
+            is_number = isinstance(value, np.generic) and (not is_argument or path.endswith(".schedule."))
+            return value.item() if is_number else value
         if depth > MAX_DEPTH:
             raise InputError(f"{source} {TOO_DEEP}")
-        if isinstance(value, Mapping):
-            return {copy(key, depth + 1): copy(item, depth + 1) for key, item in value.items()}
-        return type(value)([copy(item, depth + 1) for item in value])
+        if is_section:
+            return {copy(key, depth + 1, path): copy(item, depth + 1, f"{path}{key}.") for key, item in value.items()}
+        return type(value)([copy(item, depth + 1, path) for item in value])
 
-    return copy(mapping, 1)
+    return copy(mapping, 1, "")
+
+
+def _has_type(section: dict[Any, Any]) -> bool:
+    return len(section) == 1 and str(next(iter(section))).startswith("$")
+
+
+def _is_plain_dict(value: Any) -> bool:
+    """The tuner's locked dicts stand for plain ones."""
+    return type(value) is dict or (isinstance(value, dict) and type(value).__module__.startswith("steadyrl."))

@@ -64,7 +64,7 @@ class Reference:
     def on_disk(self) -> Path:
         """The file, where another program can read it with the contents that the run began with."""
         assert self.path is not None
-        if holds(self.path.parent, self.files):
+        if _runs_in_place(self.path, self.files):
             return self.path
         return Path(_scratch_folder(tuple(self.files.items())).name) / self.path.name
 
@@ -170,6 +170,14 @@ def holds(folder: Path, files: Mapping[str, bytes]) -> bool:
     return all((folder / name).is_file() and (folder / name).read_bytes() == text for name, text in files.items())
 
 
+def original_of(path: Path) -> Path:
+    """Where a run's copy says that it came from. Any other file is its own original."""
+    try:
+        return Path(json.loads(path.with_name(ORIGINS).read_text())["files"][path.name])
+    except (OSError, ValueError, LookupError, TypeError):
+        return path
+
+
 def _with_imports(path: Path) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     waiting = [path]
@@ -197,19 +205,20 @@ def _imported_modules(source: bytes) -> list[str]:
 
 def _original_of(path: Path, files: Mapping[str, bytes]) -> Path:
     """A run's copy gives way to an unchanged original, which has its data files beside it."""
-    origins = path.parent / ORIGINS
-    if origins.is_file():
-        original = Path(json.loads(origins.read_text())["files"].get(path.name, path))
-        if holds(original.parent, files):
-            return original
-    return path
+    original = original_of(path)
+    return original if original.name == path.name and holds(original.parent, files) else path
+
+
+def _runs_in_place(path: Path, files: Mapping[str, bytes]) -> bool:
+    """Not on another machine, nor after an edit, nor in a run's folder, where anything may have been put beside it."""
+    return holds(path.parent, files) and not path.with_name(ORIGINS).exists()
 
 
 @cache
 def _run_file(path: Path, files: tuple[tuple[str, bytes], ...]) -> types.ModuleType:
     sources = dict(files)
     digest = hashlib.sha256(repr((str(path), files)).encode()).hexdigest()[:12]
-    if not holds(path.parent, sources):  # another machine, or the files were edited since
+    if not _runs_in_place(path, sources):
         path = Path(_scratch_folder(files).name) / path.name
     module = types.ModuleType(f"{path.stem}_{digest}")
     module.__file__ = str(path)

@@ -5,10 +5,13 @@ from typing import Any
 
 from pydantic import Field
 
+from steadyrl.core.errors import SettingError
 from steadyrl.core.settings import Scheduled, Settings, value_at
 from steadyrl.core.tree import State
+from steadyrl.core.values import from_stored, has_mark, names_in, to_stored
 
 ALGORITHM, ENV_CONFIG, FROZEN = "algorithm.", "env_config.", "frozen"
+ENV_ARGUMENTS = (ENV_CONFIG, f"evaluation.{ENV_CONFIG}")
 
 
 class Change(Settings):
@@ -30,7 +33,7 @@ class Timeline:
         changes: Sequence[Change],
     ) -> None:
         self._policies: dict[str, dict[str, Any]] = {name: {**live, FROZEN: False} for name, live in policies.items()}
-        self._env = dict(env_schedules)
+        self._env = {name: stored_env_value(ENV_CONFIG + name, it) for name, it in env_schedules.items()}
         self.changes = sorted(changes, key=lambda change: change.steps)
         self._applied = 0
 
@@ -39,6 +42,7 @@ class Timeline:
         return {name: value_at(value, step) if type(value) is tuple else value for name, value in settings.items()}
 
     def env_settings_at(self, step: int) -> dict[str, Any]:
+        """In their stored form, since checkpoints hold them."""
         return {name: env_value(value, step) for name, value in self._env.items()}
 
     def with_changes(self, new: Sequence[Change]) -> list[Change]:
@@ -96,6 +100,19 @@ def _giving_way(waiting: Change, newer: Sequence[Change]) -> list[Change]:
 def is_env_schedule(value: Any) -> bool:
     """A list may be an env's own value, so a schedule for one is spelt `{schedule: [[step, value], ...]}`."""
     return isinstance(value, dict) and set(value) == {"schedule"}
+
+
+def stored_env_value(key: str, value: Any) -> Any:
+    """Of a setting that changes mid-run. A schedule stays one."""
+    if is_env_schedule(value):
+        return {"schedule": [[step, stored_env_value(key, held)] for step, held in value["schedule"]]}
+    if has_mark(stored := to_stored(value, mid_run=True)) or names_in(stored):
+        raise SettingError(key, "must be numbers, text, lists or dicts, so that the run can record it.")
+    try:
+        from_stored(stored)
+    except ValueError as error:
+        raise SettingError(key, f"is not valid: {error}.") from None
+    return stored
 
 
 def env_value(value: Any, step: int) -> Any:

@@ -11,7 +11,7 @@ from steadyrl.config.seating import Seating
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.tree import State
-from steadyrl.driver.saved_policies import read_policies_state, read_policy
+from steadyrl.driver.saved_policies import read_policies_state, read_policy, split_checkpoint
 from steadyrl.hooks.evaluation import OPPONENT, EvaluationSettings, Match, fits
 from steadyrl.nets.weights import Weights
 
@@ -25,6 +25,7 @@ class Matchmaker:
     policies: Collection[str]
     compiled: bool
     code: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what a saved opponent cannot import
+    trust_code: bool = False
 
     def match(self, roles: Mapping[str, Role]) -> Match:
         """`roles` are those of the run's own players."""
@@ -63,13 +64,13 @@ class Matchmaker:
         return self._saved_opponent(self._read(opponent), agents)
 
     def _read(self, opponent: str) -> State:
-        run, checkpoint = (opponent, "last") if Path(opponent).is_dir() else _split(opponent)
+        run, checkpoint = split_checkpoint(opponent)
         if not Path(run).is_dir():
             names = [*self.seating.players.scripts, *self.policies]
             hint = suggestion(Path(run).name, names) or f" Use {', '.join(names)}, or a run's folder."
             raise SettingError(_KEY, f"is {Path(run).name!r}, but there is no such player, and no folder {run}.{hint}")
         try:
-            return read_policies_state(run, checkpoint)
+            return read_policies_state(run, checkpoint, trust_code=self.trust_code)
         except InputError as error:
             raise SettingError(_KEY, f"cannot be loaded. {error}") from None
 
@@ -93,8 +94,3 @@ class Matchmaker:
                 raise SettingError(_KEY, f"cannot play {agent}: it was trained on other spaces. Choose another.")
         greedy = not self.settings.sample
         return NetworkRole(agents, role.blueprint, role.live_names, self.compiled, learns=False, greedy=greedy)
-
-
-def _split(opponent: str) -> tuple[str, str]:
-    run, at, checkpoint = opponent.rpartition("@")
-    return (run, checkpoint) if at and "/" not in checkpoint else (opponent, "last")

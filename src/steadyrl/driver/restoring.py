@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from steadyrl.config.changes import by_path
 from steadyrl.config.numerics import machine
 from steadyrl.config.plan import Plan
 from steadyrl.config.resuming import within_policy
@@ -12,12 +13,13 @@ from steadyrl.config.storing import changed_original
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Reference
 from steadyrl.core.timeline import ENV_CONFIG
-from steadyrl.core.tree import State, dotted
+from steadyrl.core.tree import State
+from steadyrl.core.values import is_same
 from steadyrl.loop import Run
 from steadyrl.runs.folder import RunFolder
 
 # With any of these changed, the envs' bookmarks and the pending orders belong to another run.
-_ENV_KEYS = ("num_envs", "env_config", "policy_map", "scripted", "teams", "self_play")
+_ENV_KEYS = ("num_envs", "env_config", "wrappers", "policy_map", "scripted", "teams", "self_play")
 
 
 def setup_of(plan: Plan) -> State:
@@ -70,7 +72,7 @@ def _refuse_what_cannot_change(changed: Mapping[str, tuple[Any, Any]]) -> None:
 
 
 def _report_changed_files(run: Run, references: list[Reference]) -> None:
-    for reference in {it.key: it for it in references}.values():
+    for reference in {(it.key, str(it.target)): it for it in references}.values():
         if original := changed_original(reference):
             name = str(reference.target).rpartition(":")[2]
             message = f"{original}, or a file that it imports, has changed. The run goes on with its own copy."
@@ -82,6 +84,6 @@ def _report_changed_files(run: Run, references: list[Reference]) -> None:
 
 
 def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    old, new = dotted(before), dotted(now)
+    old, new = by_path(before), by_path(now)
     keys = [key for key in old | new if key.partition(".")[0] not in (*NEVER_CHANGE_A_RESULT, "changes")]
-    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
+    return {key: (old.get(key), new.get(key)) for key in keys if not is_same(old.get(key), new.get(key))}

@@ -21,10 +21,11 @@ from steadyrl.nets.actor import Actor, Blueprint
 from steadyrl.nets.weights import acting_tensors
 from steadyrl.runs.files import refuse_newer
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.migrations import FORMAT_VERSION, upgraded_policies
 from steadyrl.runs.state import load_state
 
-FORMAT_VERSION = 1
 _SOURCE = "source files"
+_UNTRUSTED = "untrusted"  # of a state that has been read: its folder and format, unless the user has opted in
 _CODE_FOR_LEARNING = ("optimizer", "optimizer_config", "extra_loss", "extra_loss_coef")
 
 Checkpoint = str | int  # "last", "best" or a step
@@ -58,18 +59,28 @@ def policies_state(run: Run) -> State:
     return {"format_version": FORMAT_VERSION, "steps": run.steps, "policies": policies, "lineup": run.lineup}
 
 
-def read_policies_state(path: str | os.PathLike[str], checkpoint: Checkpoint) -> State:
-    """`path` is a run, or a policy folder on its own."""
+def read_policies_state(path: str | os.PathLike[str], checkpoint: Checkpoint, *, trust_code: bool = False) -> State:
+    """`path` is a run, or a policy folder on its own. Reading runs no code; `read_policy` does."""
     folder = Path(path).expanduser()
     if not RunFolder.holds_run(folder) and any(folder.glob("*.safetensors")):
         if checkpoint != "last":
             raise InputError(f"{path} holds one policy, so there is no checkpoint to choose. Give the run's folder.")
         state = load_state(folder)
         state = state.get("policy", state)
+        if "policies" not in state:
+            raise InputError(f"{path} holds no policy. Give a run's folder, or its policy/ or policy-best/.")
+        source = (folder.parent if RunFolder.holds_run(folder.parent) else folder), state["format_version"]
     else:
-        state = _from_run(RunFolder.open(folder), checkpoint)
+        state = _from_run(run := RunFolder.open(folder), checkpoint)
+        source = folder, run.format_version
     refuse_newer(folder, state["format_version"], FORMAT_VERSION)
-    return state
+    return upgraded_policies(state) | {_UNTRUSTED: None if trust_code else source}
+
+
+def split_checkpoint(name: str) -> tuple[str, str]:
+    """RUN@CHECKPOINT, unless a folder has that whole name."""
+    run, at, checkpoint = name.rpartition("@")
+    return (run, checkpoint) if at and "/" not in checkpoint and not Path(name).exists() else (name, "last")
 
 
 def read_policy(state: State, name: str | None, given: Mapping[str, Callable[..., Any]]) -> SavedPolicy:

@@ -11,6 +11,7 @@ from typing import Any
 from steadyrl.config.changes import read_changes
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
+from steadyrl.config.stored_code import code_in
 from steadyrl.config.storing import keep_copy
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.timeline import Change
@@ -28,6 +29,7 @@ from steadyrl.hooks.time_limit import TimeLimit
 from steadyrl.loop import Row
 from steadyrl.runs.files import strict_json
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.trust import remember
 
 
 class Session:
@@ -181,6 +183,7 @@ class Session:
     def _record(self, plan: Plan) -> None:
         for reference in plan.resolved.references:
             keep_copy(reference, self.folder.code_path)
+        remember(code_in(plan.resolved.data, self.folder.path))
         self.folder.write_config(plan.resolved.data)
         self.plan = plan
 

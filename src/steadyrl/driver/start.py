@@ -12,7 +12,9 @@ from steadyrl.config.config import Config
 from steadyrl.config.edits import Edits, given_keys
 from steadyrl.config.plan import Plan
 from steadyrl.config.resuming import read_stored, resumed
+from steadyrl.config.stored_code import code_in
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.trust import StoredCode, remember
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Start:
     given_keys: list[str] | None = None  # of the user's config, unless the run's own is all there is
     live_overrides: Mapping[str, Any] = field(default_factory=dict)
     edits: Edits | None = None
+    asked: frozenset[str] = frozenset()  # the keys of the overrides
 
     @classmethod
     def new(cls, config: Config, out: str | os.PathLike[str] | None) -> "Start":
@@ -30,10 +33,10 @@ class Start:
         return cls(config, None if out is None else Path(out), given_keys(config))
 
     @classmethod
-    def resumed(cls, run: str | os.PathLike[str], overrides: Mapping[str, Any]) -> "Start":
+    def resumed(cls, run: str | os.PathLike[str], overrides: Mapping[str, Any], trust_code: bool) -> "Start":
         with _opened(run) as folder:
-            config, live = resumed(read_stored(folder), by_path(overrides))
-            return cls(config, folder, None, live)
+            config, live = resumed(read_stored(folder, trust_code), asked := by_path(overrides))
+            return cls(config, folder, None, live, asked=frozenset(asked))
 
     @classmethod
     def repeated(cls, given: Config, out: str | os.PathLike[str]) -> "Start":
@@ -42,13 +45,20 @@ class Start:
         with _opened(out) as folder:
             if not folder.config_path.exists():  # it was killed as it began
                 return cls(given, folder, given_keys(given))
-            edits = Edits(given, read_stored(folder), folder.read_given_keys())
-            config, live = resumed(edits.stored, edits.overrides())
-            return cls(config, folder, given_keys(given), live, edits)
+            remember(_code_of(given))
+            edits = Edits(given, read_stored(folder, given._document.trusted), folder.read_given_keys())
+            config, live = resumed(edits.stored, asked := edits.overrides())
+            return cls(config, folder, given_keys(given), live, edits, frozenset(asked))
 
     def live_changes(self, plan: Plan) -> Mapping[str, Any]:
         """What is to be set at the checkpoint's step."""
         return self.edits.live_changes(plan, self.live_overrides) if self.edits else self.live_overrides
+
+
+def _code_of(config: Config) -> Iterator[StoredCode]:
+    """A command is named as the run has it, with its folder's whole path."""
+    data, env = config._document.data, config._source.named
+    return code_in(data | ({"env": env} if isinstance(env, Mapping) else {}), config._document.folder)
 
 
 @contextmanager

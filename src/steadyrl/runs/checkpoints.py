@@ -13,6 +13,7 @@ from steadyrl.core.errors import Damaged, InputError
 from steadyrl.core.segment import Segment
 from steadyrl.runs.codec import stored_segments
 from steadyrl.runs.files import explaining_disk_errors
+from steadyrl.runs.migrations import upgraded_checkpoint
 from steadyrl.runs.state import load_state, read_tree, save_state
 
 
@@ -52,7 +53,7 @@ class Checkpoints:
 
         state = load_state(self._path(steps), fetch)
         self._places = places
-        return state
+        return upgraded_checkpoint(state)
 
     def latest(self) -> tuple[int, Any, list[str]]:
         """The newest whole checkpoint's step and state, and what is wrong with each newer one."""

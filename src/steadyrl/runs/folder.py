@@ -3,17 +3,19 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from steadyrl.core.documents import to_yaml
+from steadyrl.core.documents import Document, to_yaml
 from steadyrl.core.errors import Damaged, InputError, suggestion
 from steadyrl.runs import lock
 from steadyrl.runs.checkpoints import Checkpoints
 from steadyrl.runs.files import explaining_disk_errors, refuse_newer, strict_json, write_atomically
 from steadyrl.runs.logs import Log
+from steadyrl.runs.migrations import FORMAT_VERSION, config_overrides, upgraded_policies
+from steadyrl.runs.state import load_state
 
-FORMAT_VERSION = 1  # of the layout, the logs and the summary
 INITIAL_WEIGHTS = "initial-weights"  # a copy, so that the run repeats without their source
 _MARKER = "run.json"
 
@@ -32,6 +34,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.metrics = Log(self.path / "metrics.jsonl")
         self.events = Log(self.path / "events.jsonl")
+        self.format_version = FORMAT_VERSION
         self._lock: lock.WriterLock | None = None
 
     @staticmethod
@@ -79,6 +82,7 @@ class RunFolder:
         except (Damaged, KeyError, TypeError, ValueError):
             raise InputError(f"{path} is not a run: its {_MARKER} is damaged or belongs to another program.") from None
         refuse_newer(run.path, version, FORMAT_VERSION)
+        run.format_version = version
         if write:
             try:
                 run._lock = lock.WriterLock(run.path)
@@ -89,11 +93,21 @@ class RunFolder:
     def write_config(self, data: Mapping[str, Any]) -> None:
         with explaining_disk_errors(self.config_path):
             write_atomically(self.config_path, to_yaml(data))
+        if self.format_version < FORMAT_VERSION:
+            self.write_given_keys(self.read_given_keys())
+
+    def read_config(self) -> Document:
+        """With what an earlier format left unsaid."""
+        document = Document.read(self.config_path)
+        if self.format_version < FORMAT_VERSION and (policies := self._saved_policies()):
+            return document.overridden(config_overrides(document.data, policies), f"{document.origins['']}:1")
+        return document
 
     def write_given_keys(self, keys: list[str]) -> None:
         """Those that the user's config had, so that a repeated command can tell which have been deleted since."""
         with explaining_disk_errors(self.path / _MARKER):
             write_atomically(self.path / _MARKER, strict_json({"format_version": FORMAT_VERSION, "given": keys}))
+        self.format_version = FORMAT_VERSION
 
     def read_given_keys(self) -> list[str]:
         return _read_json(self.path / _MARKER).get("given", [])
@@ -113,6 +127,13 @@ class RunFolder:
         if self._lock:
             self._lock.release()
             self._lock = None
+
+    def _saved_policies(self) -> dict[str, Any] | None:
+        with suppress(Damaged):
+            return upgraded_policies(load_state(self.policy_path))
+        with suppress(InputError):
+            return self.checkpoints.latest()[1]["policy"]
+        return None
 
     def _contents(self) -> list[Path]:
         files = [self.config_path, self.summary_path, self.metrics.path, self.events.path]
