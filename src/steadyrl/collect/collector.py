@@ -27,6 +27,7 @@ class EnvFacts:
     resets_singly: bool
     settable: list[str] | None
     wrappers: tuple[str, ...]
+    first_observations: dict[Agent, Tree]  # of the first env, for the agents that begin
 
 
 @dataclass
@@ -55,7 +56,9 @@ class Collector:
         spaces = {agent: turn.spaces for agent, turn in self._stage.turns.items()}
         envs = self._stage.envs
         vector_size = envs.count if envs.lockstep else None
-        return EnvFacts(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers)
+        beginners = {agent: turn for agent, turn in self._stage.turns.items() if turn.due[0]}
+        first = {agent: {key: it[0, ...].copy() for key, it in turn.obs.items()} for agent, turn in beginners.items()}
+        return EnvFacts(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers, first)
 
     def cast(self, roles: Mapping[str, Role]) -> None:
         for name, role in roles.items():

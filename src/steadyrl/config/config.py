@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,8 @@ class Config:
                 for value in dotted(wrapper.arguments).values():
                     check_nothing_is_missing({"wrappers": value})
             self._settings = top.model_copy(update={"wrappers": tuple(it.written() for it in wrappers)})
-            self._source = EnvSource.find(top.env, first_values, self._document.folder, wrappers, top.max_episode_steps)
+            found = EnvSource.find(top.env, first_values, self._document.folder, wrappers, top.max_episode_steps)
+            self._source = replace(found, spaces=top.spaces)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in RunSettings.model_fields:

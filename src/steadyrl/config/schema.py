@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat, field_validator
 from steadyrl.core.annotations import conform
 from steadyrl.core.references import Code
 from steadyrl.core.settings import Settings
+from steadyrl.core.spaces import SpaceSettings
 from steadyrl.core.timeline import Change
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.envs.wrappers import as_list
@@ -73,6 +74,7 @@ class RunSettings(PolicySections):
     env: Annotated[Any, Code(or_mapping=True)] = Field(description="An id, a factory, sim.jl or {command: [...]}.")
     env_config: dict[str, Any] = Field({}, description="The factory's keyword arguments.")
     wrappers: tuple[Any, ...] = Field((), description="Put round the env, each as NAME or NAME: {ARGUMENT: VALUE}.")
+    spaces: SpaceSettings = SpaceSettings()
     max_episode_steps: int | None = Field(None, ge=1, description="Episodes are truncated here. Default: the env's.")
     seed: int = Field(0, ge=0, description="Every random stream derives from it.")
     num_envs: int | None = Field(None, ge=1, le=1_000_000, description="Copies of the env. Default: the algorithm's.")

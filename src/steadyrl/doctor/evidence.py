@@ -27,7 +27,8 @@ class Evidence:
     def __init__(self, observations: Preprocessor, actions: ActionSettings) -> None:
         self._near_bound = _NEAR_BOUND[actions.scale]
         self._observations, spaces = observations, observations.spaces
-        self._parts = {key: part for key, part in observations.parts.items() if not part.image_sides and part.low.size}
+        images = observations.image_keys
+        self._parts = {key: part for key, part in observations.parts.items() if key not in images and part.low.size}
         self._limits = {key: _limits(part) for key, part in self._parts.items()}
         self._actions = [
             (f"{key}[{index}]", bool(bounded), float(low), float(high))

@@ -30,9 +30,11 @@ def made_up_observations(spaces: Spaces) -> Tree:
         shape = (_ROWS, *part.shape)
         if part.dtype.kind == "f":
             observations[key] = np.clip(generator.uniform(-1, 1, shape), part.low, part.high).astype(part.dtype)
-        elif part.kind != "box" or part.image_sides:
+        elif part.kind != "box" or key in spaces.images:
             share = generator.random(shape)
             observations[key] = np.rint(part.low * (1 - share) + part.high * share).astype(part.dtype)
+    for key in (key for padding in spaces.observation.paddings for key in padding.masks):
+        observations[key][:, 0] = True
     return observations
 
 

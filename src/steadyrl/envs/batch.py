@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent, Turn
-from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.core.errors import SettingError
+from steadyrl.core.parts import ValueChanged
+from steadyrl.core.spaces import MASK, ONE_HOT_KINDS, Spaces, SpaceSettings
+from steadyrl.envs.masks import missing_mask, unexpected_mask
 from steadyrl.envs.single import AGENT
 
 
@@ -19,8 +22,8 @@ class BatchEnvs:
     wrappers: tuple[str, ...] = ()
     resets_singly, device = True, "cpu"
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, spaces: SpaceSettings) -> None:
+        self.count, self._space_settings = count, spaces
         self.turns: dict[Agent, Turn] = {}
 
     def observe(self, which: Sequence[int]) -> None: ...
@@ -38,7 +41,11 @@ class BatchEnvs:
     def in_use(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _add_agent(self, spaces: Spaces) -> None:
+    def _add_agent(self, observation: Any, action: Any, *, has_masks: bool) -> None:
+        spaces = Spaces.of(observation, action, self._space_settings, mask_in_info=has_masks)
+        if spaces.observation.paddings:
+            problem = "is a vector whose observations hold a Sequence, Graph or Text, which have no batch."
+            raise SettingError("env", f"{problem} Return a single env, and set num_envs.")
         self.turns = {AGENT: Turn.blank(spaces, self.count)}
 
     def _begin(self, rows: np.ndarray) -> None:
@@ -59,11 +66,21 @@ class BatchEnvs:
         """Set `due` first."""
         turn = self.turns[AGENT]
         for key, part in turn.spaces.observation.parts.items():
-            turn.obs[key][rows] = _fitted(f"observations ({key})", part.pick(observations), (len(rows), *part.shape))
+            try:
+                values = part.cast(_fitted(f"observations ({key})", part.pick(observations), (len(rows), *part.shape)))
+                if part.kind in ONE_HOT_KINDS:
+                    part.check_choice(values[turn.due[rows]])
+            except ValueChanged as error:
+                raise turn.spaces.observation.misfit(key, error) from None
+            turn.obs[key][rows] = values
+        masks = observations.get(MASK, masks) if isinstance(observations, Mapping) else masks
+        is_checked = turn.spaces.choices and self._space_settings.action_mask == "auto"
+        if is_checked and turn.spaces.masked == (masks is None) and turn.due[rows].any():
+            raise missing_mask() if masks is None else unexpected_mask()
         if turn.spaces.masked:
-            masks = observations.get(MASK, masks) if isinstance(observations, Mapping) else masks
             shape = (len(rows), sum(turn.spaces.choices))
-            masks = np.ones(shape, bool) if masks is None else _fitted("action masks", masks, shape) != 0
+            masks = np.ones(shape, bool) if masks is None else turn.spaces.flat_mask(masks, len(rows))
+            masks = _fitted("action masks", masks, shape)
             for own in np.split(masks, np.cumsum(turn.spaces.choices)[:-1], 1):
                 if (turn.due[rows] & (empty := ~own.any(1))).any():
                     raise ValueError("an action mask allows no action. Allow at least one, or end the episode")

@@ -9,10 +9,11 @@ import numpy as np
 from steadyrl.core.envs import Agent, EnvError, Turn
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import parameters_of, user_traceback
-from steadyrl.core.spaces import MASK, Spaces, find_mask
+from steadyrl.core.spaces import MASK, Misfit, Spaces, SpaceSettings, given_mask
 from steadyrl.core.tree import Tree
 from steadyrl.envs.children import end_children
 from steadyrl.envs.layers import layers_of, offering
+from steadyrl.envs.masks import missing_mask, unexpected_mask
 from steadyrl.envs.randomness import GlobalGenerators
 
 
@@ -26,7 +27,10 @@ class EnvList:
         generators: GlobalGenerators,
         config: Mapping[str, Any],
         make: Callable[[int], Any],
+        spaces: SpaceSettings,
     ) -> None:
+        self._space_settings, self._checks_masks = spaces, spaces.action_mask == "auto"
+        self._gave_masks: set[int] = set()  # by the id of an agent's `due`. Of several agents, some may never have one
         self.count, self._make, self._first_config = len(envs), make, config
         self._envs, self._first, self._generators = envs, first, generators
         self._configs = [dict(config) for _ in envs]
@@ -125,23 +129,22 @@ class EnvList:
         for turn in self.turns.values():
             turn.due[env], turn.reward[env], turn.end[env] = False, 0, 0
 
-    @staticmethod
-    def _show(turn: Turn, env: int, observation: Any, info: Mapping[str, Any]) -> None:
+    def _show(self, turn: Turn, env: int, observation: Any, info: Mapping[str, Any]) -> None:
         """Copies what an agent sees into its turn. Set `due` first."""
-        turn.info[env], turn.given[env] = info, observation
-        for key, part in turn.spaces.observation.parts.items():
-            try:
-                value = part.pick(observation) if part.path else observation
-                if getattr(value, "shape", None) != part.low.shape:  # assigning would broadcast it in silence
-                    value = part.read(value)
+        turn.info[env], turn.given[env], spaces = info, observation, turn.spaces
+        try:
+            for key, value in spaces.observation.read(observation, acted_on=turn.due.item(env)).items():
                 turn.obs[key][env] = value
-            except (LookupError, TypeError, ValueError) as error:
-                raise _Misuse(
-                    f"Its observation does not fit its space, {turn.spaces.observation}, at {key!r}: "
-                    f"{type(error).__name__}: {error}. Correct the observation or the space."
-                ) from None
-        if turn.spaces.masked:
-            _show_mask(turn, env, find_mask(observation, info))
+        except Misfit as error:
+            raise _Misuse(str(error)) from None
+        if spaces.masked:
+            if (mask := given_mask(observation, info)) is not None:
+                self._gave_masks.add(id(turn.due))
+            elif self._checks_masks and turn.due[env] and id(turn.due) in self._gave_masks:
+                raise missing_mask()
+            _show_mask(turn, env, None if mask is None else spaces.flat_mask(mask))
+        elif info and self._checks_masks and spaces.choices and turn.due[env] and info.get(MASK) is not None:
+            raise unexpected_mask()
 
 
 class _Misuse(Exception):

@@ -8,7 +8,7 @@ import numpy as np
 
 from steadyrl.core.envs import Turn
 from steadyrl.core.errors import InputError, SettingError
-from steadyrl.core.spaces import GLOBAL_STATE, Part, Space
+from steadyrl.core.spaces import GLOBAL_STATE, Part
 
 
 class GlobalState:
@@ -43,7 +43,9 @@ class GlobalState:
 
     def _widened(self, turn: Turn) -> Turn:
         parts = turn.spaces.observation.parts
-        spaces = replace(turn.spaces, observation=Space(parts | {GLOBAL_STATE: self._part}))
+        spaces = replace(
+            turn.spaces, observation=replace(turn.spaces.observation, parts=parts | {GLOBAL_STATE: self._part})
+        )
         blank = np.zeros((len(turn.due), *self._part.shape), self._part.dtype)
         return replace(turn, spaces=spaces, obs=turn.obs | {GLOBAL_STATE: blank})
 

@@ -44,7 +44,9 @@ class MultiAgentEnvs(EnvList):
             raise SettingError("env", "has no agents. List them in possible_agents.")
         masks = any(MASK in (infos.get(key) or {}) for key in keys)
         spaces = {key: (_space(own, "observation", key), _space(own, "action", key)) for key in keys}
-        self._add_agents({str(key): Spaces.of(*pair, mask_in_info=masks) for key, pair in spaces.items()})
+        self._add_agents(
+            {str(key): Spaces.of(*pair, self._space_settings, mask_in_info=masks) for key, pair in spaces.items()}
+        )
         self._own_turns = dict(zip(keys, self.turns.values()))
         if self.with_global_state:
             self._global_state = GlobalState(own, self._own_turns)
@@ -64,10 +66,7 @@ class MultiAgentEnvs(EnvList):
                 self._turn(key).reward[env] += reward.item() if hasattr(reward, "item") else reward
 
     def _show_agent(self, key: Any, env: int, observation: Any, info: Mapping[str, Any]) -> None:
-        turn = self._turn(key)
-        if MASK in info and not turn.spaces.masked and turn.spaces.choices:
-            raise InputError(f"The env gives {key} an action mask, but gave none at its reset. Give one there too.")
-        self._show(turn, env, observation, info)
+        self._show(self._turn(key), env, observation, info)
 
 
 class TurnBasedEnvs(MultiAgentEnvs):

@@ -61,14 +61,14 @@ def _open(source: EnvSource, numbers: range, seed: int, isolate_all: bool, timeo
         for env in range(len(numbers)):
             envs.append(made := make(env))
             if isinstance(made, VectorEnv):
-                return VectorEnvs(made, numbers.start, generators)
+                return VectorEnvs(made, numbers.start, generators, source.spaces)
             if isinstance(made, Launch):
                 watchdog.rest()  # it has a start-up timeout of its own
-                return ServedEnvs(made, numbers, seeds)
+                return ServedEnvs(made, numbers, seeds, source.spaces)
             on_failure.callback(getattr(made, "close", lambda: None))
         if len(set(map(id, envs))) < len(envs):
             raise SettingError("env", "returns the same object each time. Make it build a new env on every call.")
-        adapter = _adapter_for(envs[0])(envs, numbers.start, generators, source.config, make)
+        adapter = _adapter_for(envs[0])(envs, numbers.start, generators, source.config, make, source.spaces)
         on_failure.pop_all()
     return adapter
 

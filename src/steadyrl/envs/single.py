@@ -15,7 +15,8 @@ class SingleAgentEnvs(EnvList):
         own = self._envs[env]
         observation, info = unpack(own.reset(seed=seed), "observation, info")
         if not self.turns:
-            self._add_agents({AGENT: Spaces.of(own.observation_space, own.action_space, mask_in_info=MASK in info)})
+            spaces = Spaces.of(own.observation_space, own.action_space, self._space_settings, mask_in_info=MASK in info)
+            self._add_agents({AGENT: spaces})
         self.turns[AGENT].due[env] = True
         self._show(self.turns[AGENT], env, observation, info)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Reference, name_of, parameters_of
+from steadyrl.core.spaces import SpaceSettings
 from steadyrl.envs.arguments import call_factory, check_arguments, takes_any_key
 from steadyrl.envs.foreign.launch import find_launch, is_foreign
 from steadyrl.envs.registry import Registry, find_registration, looks_like_an_id
@@ -27,6 +28,7 @@ class EnvSource:
     global_state: bool = False  # add it to the observations, for a centralised critic
     wrappers: tuple[Wrapper, ...] = ()  # the registration's, then the config's
     max_episode_steps: int | None = None  # the config's, to which the env's own limit gives way
+    spaces: SpaceSettings = field(default_factory=SpaceSettings)
     registry: Registry = field(default_factory=Registry, compare=False, repr=False)
 
     @classmethod

@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from steadyrl.core.envs import Agent, EnvError
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import user_traceback
-from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.core.spaces import MASK, SpaceSettings
 from steadyrl.core.tree import Tree
 from steadyrl.envs.batch import BatchEnvs
 from steadyrl.envs.randomness import GlobalGenerators
@@ -25,15 +25,18 @@ class VectorEnvs(BatchEnvs):
 
     lockstep = True
 
-    def __init__(self, env: VectorEnv, first: int, generators: GlobalGenerators) -> None:
-        super().__init__(env.num_envs)
+    def __init__(self, env: VectorEnv, first: int, generators: GlobalGenerators, spaces: SpaceSettings) -> None:
+        super().__init__(env.num_envs, spaces)
         self._env, self._first, self._generators = env, first, generators
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._seeds_each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         # A wrapper with state of its own would take a partial reset for a whole one.
         self.resets_singly = self._mode is AutoresetMode.DISABLED or (self._seeds_each and env is env.unwrapped)
+        if self._mode is AutoresetMode.NEXT_STEP and getattr(env, "shared_memory", True) is False:
+            self.resets_singly = False  # its processes autoreset all the same after a reset that was asked for
         self._ended = np.zeros(self.count, bool)  # in the latest step
         self._latest: tuple[Any, Any] = (None, None)  # its observations and masks
+        self._has_mask: Any = None
         self._to_theirs: Callable[[np.ndarray], Any] = np.copy
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:
@@ -65,15 +68,27 @@ class VectorEnvs(BatchEnvs):
             self._ended[:] = False
             if not self.turns:
                 spaces = self._env.single_observation_space, self._env.single_action_space
-                self._add_agent(Spaces.of(*spaces, mask_in_info=MASK in info))
+                self._add_agent(*spaces, has_masks=MASK in info)
                 self._follow(next(iter(self.turns[AGENT].spaces.observation.parts.values())).pick(observations))
-            self._latest = _to_numpy(observations), _to_numpy(info.get(MASK))
+            self._keep(observations, info)
         elif self.resets_singly:
             self._reset_some(rows, dict(zip(rows.tolist(), seeds)))
         self._begin(rows)
-        self._show(rows, *_select(self._latest, rows))
         if self._mode is AutoresetMode.NEXT_STEP:
             self.turns[AGENT].due[rows] = ~self._ended[rows]
+        self._show_latest(rows)
+
+    def _keep(self, observations: Any, info: Mapping[str, Any]) -> None:
+        self._latest, self._has_mask = (_to_numpy(observations), _to_numpy(info.get(MASK))), info.get(f"_{MASK}")
+
+    def _show_latest(self, rows: np.ndarray) -> None:
+        """Gymnasium fills the masks of envs that gave none with zeros."""
+        groups = [(rows, self._latest)]
+        if self._has_mask is not None and not (given := np.asarray(self._has_mask)[rows]).all():
+            groups = [(rows[given], self._latest), (rows[~given], (self._latest[0], None))]
+        for own, shown in groups:
+            if len(own):
+                self._show(own, *_select(shown, own))
 
     def _follow(self, shown: Any) -> None:
         """An env that shows torch tensors is given them, on the same device."""
@@ -86,7 +101,7 @@ class VectorEnvs(BatchEnvs):
         mask[rows], self._ended[rows] = True, False
         each = [seeds.get(env) for env in range(self.count)] if self._seeds_each else None
         observations, info = self._env.reset(seed=each, options={"reset_mask": self._to_theirs(mask)})  # type: ignore[arg-type]
-        self._latest = _to_numpy(observations), _to_numpy(info.get(MASK))
+        self._keep(observations, info)
 
     def _step(self, rows: np.ndarray, actions: Mapping[Agent, Tree]) -> None:
         turn = self.turns[AGENT]
@@ -96,13 +111,13 @@ class VectorEnvs(BatchEnvs):
         *results, info = self._env.step(own)
         observations, rewards, terminated, truncated = _to_numpy(results)
         self._ended = np.logical_or(terminated, truncated).ravel()
-        self._latest = observations, _to_numpy(info.get(MASK))
+        self._keep(observations, info)
         ended = rows[self._score(rows, *_select((rewards, terminated, truncated), rows))]
-        self._show(rows, *_select(self._latest, rows))
+        self._show_latest(rows)
         if self._mode is AutoresetMode.SAME_STEP and len(ended):
             if "final_obs" not in info:
                 raise ValueError("it resets in the same step, so info['final_obs'] must hold the last observations")
-            self._show(ended, _final(_to_numpy(info["final_obs"]), ended), None)
+            self._show(ended, _select(_to_numpy(info["final_obs"]), ended), None)
             info = info.get("final_info", info)
         if len(ended) and isinstance(metrics := _to_numpy(info.get("metrics")), Mapping):
             for env in ended.tolist():
@@ -132,14 +147,11 @@ def _select(batch: Any, rows: np.ndarray) -> Any:
         return {key: _select(inner, rows) for key, inner in batch.items()}
     if isinstance(batch, tuple):
         return tuple(_select(inner, rows) for inner in batch)
+    if (
+        isinstance(batch, np.ndarray) and batch.dtype == object
+    ):  # what Gymnasium could not stack, such as tuples of masks
+        return _stacked(_to_numpy(batch[rows].tolist()))
     return batch if batch is None or len(batch) == len(rows) else batch.take(rows, 0)
-
-
-def _final(observations: Any, rows: np.ndarray) -> Any:
-    """They come as a batch, or as an array of objects, one for each env."""
-    if isinstance(observations, np.ndarray) and observations.dtype == object:
-        return _stacked(_to_numpy(observations[rows].tolist()))
-    return _select(observations, rows)
 
 
 def _stacked(values: Sequence[Any]) -> Any:

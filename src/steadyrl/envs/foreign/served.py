@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from steadyrl.core.envs import Agent, EnvError
-from steadyrl.core.errors import SettingError
-from steadyrl.core.spaces import Spaces
+from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.spaces import SpaceSettings
 from steadyrl.core.tree import Tree
 from steadyrl.envs.batch import BatchEnvs
 from steadyrl.envs.foreign.launch import Launch
@@ -18,8 +18,8 @@ from steadyrl.envs.single import AGENT
 
 
 class ServedEnvs(BatchEnvs):
-    def __init__(self, launch: Launch, numbers: range, seeds: Sequence[int]) -> None:
-        super().__init__(len(numbers))
+    def __init__(self, launch: Launch, numbers: range, seeds: Sequence[int], spaces: SpaceSettings) -> None:
+        super().__init__(len(numbers), spaces)
         request = {
             "call": "make",
             "numbers": np.array(numbers),
@@ -59,6 +59,8 @@ class ServedEnvs(BatchEnvs):
             if "error" in reply:
                 raise EnvError(self._first + int(reply.get("env", rows[0])), doing, str(reply["error"]).rstrip())
             read(rows, reply)
+        except InputError:
+            raise
         except LinkLost as loss:
             raise EnvError(number, doing, str(loss)) from None
         except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
@@ -71,7 +73,7 @@ class ServedEnvs(BatchEnvs):
 
     def _began(self, rows: np.ndarray, reply: dict[str, Any]) -> None:
         if not self.turns:
-            self._add_agent(Spaces.of(*self._spaces, mask_in_info="masks" in reply))
+            self._add_agent(*self._spaces, has_masks="masks" in reply)
         self._begin(rows)
         self._show(rows, reply["observations"], reply.get("masks"))
 
