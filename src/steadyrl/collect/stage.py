@@ -13,6 +13,7 @@ from steadyrl.core.envs import EnvError
 from steadyrl.core.references import Reference
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import Tree, under
+from steadyrl.core.values import from_stored
 from steadyrl.envs.opening import open_envs
 from steadyrl.envs.source import EnvSource
 from steadyrl.envs.timed import Timeouts
@@ -79,7 +80,7 @@ class Stage:
         which = envs.tolist()
         for env in which:
             if settings or self.notes[env]:
-                self.envs.configure(env, settings)
+                self.envs.configure(env, from_stored(dict(settings)))
                 self._note(env, {"settings": settings} if settings else {})
         seeds = [derive_seed(self.spec.seed, "reset", serial) for serial in self.serial_numbers(envs).tolist()]
         self.envs.reset(which, seeds)

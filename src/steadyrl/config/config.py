@@ -10,6 +10,7 @@ from steadyrl.algorithms import BUILT_IN
 from steadyrl.config.policies import read_policies
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.seating import Players
+from steadyrl.config.stored_code import opened
 from steadyrl.config.storing import check_nothing_is_missing
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError
@@ -40,7 +41,8 @@ class Config:
     def __init__(
         self, source: "ConfigSource" = None, overrides: Mapping[str, Any] | None = None, **settings: Any
     ) -> None:
-        self._document = document_of(source).overridden({**_key_by_key(settings), **(overrides or {})}, "config")
+        given = {**_key_by_key(settings), **(overrides or {})}
+        self._document = opened(document_of(source).overridden(given, "config"))
         with located(self._document):
             _refuse_misplaced_keys(self._document.data)
             for key, value in self._document.data.items():

@@ -11,6 +11,7 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.references import parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Misfit, Spaces, SpaceSettings, given_mask
 from steadyrl.core.tree import Tree
+from steadyrl.core.values import to_stored
 from steadyrl.envs.children import end_children
 from steadyrl.envs.layers import layers_of, offering
 from steadyrl.envs.masks import missing_mask, unexpected_mask
@@ -57,7 +58,9 @@ class EnvList:
 
     def configure(self, env: int, settings: Mapping[str, Any]) -> None:
         config = self._configs[env]
-        changed = {key: value for key, value in settings.items() if key not in config or config[key] != value}
+        changed = {
+            key: it for key, it in settings.items() if key not in config or to_stored(config[key]) != to_stored(it)
+        }
         if changed:
             self._call("reconfigure", env, lambda _: offering(self._envs[env], "reconfigure").reconfigure(**changed))
             config |= changed
