@@ -20,8 +20,9 @@ def pytest_sessionstart():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_compile_cache(tmp_path_factory):
+def _private_folders(tmp_path_factory):
     """Shared by the test processes of one run, and apart from the user's own."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("STEADYRL_CACHE", str(shared / "compiled"))
+    os.environ["XDG_DATA_HOME"] = str(shared / "data")  # the record of the user's own code

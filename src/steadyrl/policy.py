@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 
 from steadyrl.core.errors import InputError
-from steadyrl.core.spaces import GLOBAL_STATE, MASK, find_mask
+from steadyrl.core.parts import pick
+from steadyrl.core.spaces import GLOBAL_STATE, MASK, ONE_HOT_KINDS, Misfit, given_mask
 from steadyrl.core.streams import draw_noise
-from steadyrl.core.tree import Tree, nest, section, under
+from steadyrl.core.tree import Tree, concatenate, nest, section, under
 from steadyrl.driver.saved_policies import Checkpoint, SavedPolicy, read_policies_state, read_policy
 from steadyrl.nets.onnx_export import to_onnx
 from steadyrl.nets.program import torch_threads
@@ -38,7 +39,7 @@ class Policy:
 
     def act(self, obs: Any, mask: Any = None, sample: bool = False) -> Any:
         """The best action, or one drawn as in training. A mask may also come as `obs["action_mask"]`."""
-        row = self._read(obs, mask, self._actor.algorithm.acting_keys)
+        row = self._read(obs, self._actor.algorithm.acting_keys) | self._read_mask(obs, mask, 1)
         with torch_threads(1):
             action, self._memory = self._decide(row, self._memory, sample)
         return self._spaces.action.unflatten(action, 0)
@@ -50,8 +51,9 @@ class Policy:
 
         No memory starts every episode afresh; so do zeros in one env's rows. `act`'s own memory is left alone.
         """
-        rows = self._read_batch(obs, mask)
+        rows = self._read_batch(obs)
         count = len(next(iter(rows.values())))
+        rows |= self._read_mask(obs, mask, count)
         blank = self._actor.blank_memory(count)
         wanted = {key: it.shape for key, it in blank.items()}
         if memory is not None and {key: np.shape(it) for key, it in memory.items()} != wanted:
@@ -81,11 +83,12 @@ class Policy:
 
         Only a policy that was trained with `central_critic` needs `global_state`.
         """
-        row = self._read(obs, mask, self._spaces.own_observation.parts)
+        needed = getattr(self._actor.algorithm, "value_reads_mask", True)
+        row = self._read(obs, self._spaces.own_observation.parts) | self._read_mask(obs, mask, 1, needed=needed)
         if GLOBAL_STATE in self._spaces.observation.parts.keys() - row.keys():
             if global_state is None:
                 raise InputError("The critic was trained on the global state. Give it: value(obs, global_state=...).")
-            row |= self._read({GLOBAL_STATE: global_state}, None, [GLOBAL_STATE])
+            row |= self._read({GLOBAL_STATE: global_state}, [GLOBAL_STATE])
         with torch.no_grad(), torch_threads(1):
             return float(self._actor.value(_tensors(row), _tensors(self._memory)))
 
@@ -100,40 +103,48 @@ class Policy:
             outputs = {path: it.numpy() for path, it in self._actor(nest(_tensors(inputs))).items()}
         return section("env_action", outputs), memory | section("next_memory", outputs)
 
-    def _read(self, obs: Any, mask: Any, keys: Iterable[str]) -> Tree:
-        row = {}
-        for key in keys:
-            part = self._spaces.observation.parts[key]
-            try:
-                row[key] = part.read(part.pick(obs))[None]
-            except (LookupError, TypeError, ValueError) as error:
-                problem = f"{type(error).__name__}: {error}"
-                raise InputError(
-                    f"The observation does not fit {self.observation_space} at {key!r}: {problem}."
-                ) from None
-        legal = find_mask(obs, {}) if mask is None else find_mask(None, {MASK: mask})
-        return row if legal is None else row | {MASK: self._checked_mask(legal.astype(bool))[None]}
+    def _read(self, obs: Any, keys: Container[str]) -> Tree:
+        try:
+            return _with_rows(self._spaces.observation.read(obs, keys))
+        except Misfit as error:
+            raise InputError(str(error)) from None
 
-    def _read_batch(self, obs: Any, mask: Any) -> Tree:
+    def _read_batch(self, obs: Any) -> Tree:
+        space = self._spaces.observation
         rows: Tree = {}
         for key in self._actor.algorithm.acting_keys:
-            part = self._spaces.observation.parts[key]
+            part, padding = space.parts[key], space.padding_of(key)
             try:
-                rows[key] = array = np.asarray(part.pick(obs), part.dtype)
-                if array.shape[1:] != part.shape or not array.ndim or not len(array):
-                    raise ValueError(f"its shape is {array.shape}, not (rows, {', '.join(map(str, part.shape))})")
-            except (LookupError, TypeError, ValueError) as error:
+                if padding and key not in rows:
+                    rows |= concatenate([_with_rows(padding.pad(it)) for it in pick(obs, padding.path)])
+                elif not padding:
+                    rows[key] = array = part.cast(part.pick(obs))
+                    if array.shape[1:] != part.shape or not array.ndim or not len(array):
+                        raise ValueError(f"its shape is {array.shape}, not (rows, {', '.join(map(str, part.shape))})")
+                    if part.kind in ONE_HOT_KINDS:
+                        part.check_choice(array)
+            except (LookupError, TypeError, ValueError, AttributeError) as error:
                 problem = f"{type(error).__name__}: {error}"
                 raise InputError(f"The batch does not fit {self.observation_space} at {key!r}: {problem}.") from None
-        mask = obs.get(MASK) if mask is None and isinstance(obs, Mapping) else mask
-        if mask is not None:
-            legal = np.concatenate(mask, -1) if isinstance(mask, tuple) else np.atleast_2d(mask)
-            rows[MASK] = self._checked_mask(legal.reshape(len(legal), -1).astype(bool))
         if len(counts := {len(array) for array in rows.values()}) > 1:
             raise InputError(
                 f"The batch's arrays have {' or '.join(map(str, counts))} rows. Give each the same number."
             )
         return rows
+
+    def _read_mask(self, obs: Any, mask: Any, rows: int, *, needed: bool = True) -> Tree:
+        """Training never taught a masked policy to avoid the illegal actions, so it cannot do without."""
+        if mask is None and self._spaces.masked and (mask := given_mask(obs, {})) is None and needed:
+            remedy = "Pass the env's, as in mask=info['action_mask'], or ones if every action is legal."
+            raise InputError(f"The policy was trained with an action mask, and was given none. {remedy}")
+        if mask is None:
+            return {}
+        try:
+            return {MASK: self._checked_mask(self._spaces.flat_mask(mask, rows))}
+        except InputError:
+            raise
+        except (LookupError, ValueError) as error:
+            raise InputError(f"The mask does not fit {rows} rows of {self.action_space}: {error}.") from None
 
     def _checked_mask(self, legal: np.ndarray) -> np.ndarray:
         choices = self._spaces.choices
@@ -152,14 +163,19 @@ def load_policy(
     seed: int | None = None,
     model: Callable[..., Any] | None = None,
     code: Mapping[str, Callable[..., Any]] | None = None,
+    trust_code: bool = False,
 ) -> Policy:
     """Loads from a run's folder, or from a copy of its `policy/`. `checkpoint` is "last", "best" or a step.
 
     `seed` is for sampled actions. Code that cannot be imported is given again: `model.custom` as `model`, and any
-    other by its key in `code`.
+    other by its key in `code`. `trust_code` lets the code run that someone else's policy holds.
     """
     given = {**(code or {}), **({"model.custom": model} if model else {})}
-    return Policy(read_policy(read_policies_state(run, checkpoint), name, given), seed)
+    return Policy(read_policy(read_policies_state(run, checkpoint, trust_code=trust_code), name, given), seed)
+
+
+def _with_rows(arrays: Tree) -> Tree:
+    return {key: array[None] for key, array in arrays.items()}
 
 
 def _tensors(arrays: Tree) -> dict[str, torch.Tensor]:

@@ -50,7 +50,7 @@ for run in sys.argv[1:]:
 
 @each_run
 def test_a_stored_policy_acts_as_it_did(name, tmp_path):
-    policy = rl.load_policy(copy_of(name, tmp_path))
+    policy = rl.load_policy(copy_of(name, tmp_path), trust_code=True)
     observations = safetensors.numpy.load_file(STORED / "observations.safetensors")
     for index, answer in enumerate(ANSWERS[name]):
         obs = section(f"{name}/{index}", observations)
@@ -68,7 +68,7 @@ def test_a_stored_policy_acts_as_it_did(name, tmp_path):
 def test_a_stored_run_resumes_as_under_its_release(name, tmp_path, resumed_by_the_release):
     run, truth = copy_of(name, tmp_path), resumed_by_the_release / name
     for steps in (RESUMED_TO - 32, RESUMED_TO):  # the second resume is from what today's code has saved
-        rl.Trainer.resume(run, {"stop.steps": steps}).run()
+        rl.Trainer.resume(run, {"stop.steps": steps}, trust_code=True).run()
     assert summary(run)["policies"] == summary(truth)["policies"]
     assert summary(run)["exact"] == summary(truth)["exact"]
     for ours, theirs in zip(rows(run), rows(truth), strict=True):
@@ -83,7 +83,7 @@ def test_all_stored_state_has_an_owner(name, tmp_path):
     """Saved again before any step, every entry must come back as it was."""
     run = copy_of(name, tmp_path)
     before = leaves(RunFolder.open(run).checkpoints.load(SAVED_AT)["run"])
-    with rl.Trainer.resume(run, {"stop.steps": RESUMED_TO}) as trainer:
+    with rl.Trainer.resume(run, {"stop.steps": RESUMED_TO}, trust_code=True) as trainer:
         trainer.save()
     after = leaves(RunFolder.open(run).checkpoints.load(SAVED_AT)["run"])
     moving = ("/exact", "/clock/", "/hooks/Records/")  # the machine, the time, and the length of the logs
@@ -103,14 +103,14 @@ def leaves(state, path=""):
 
 @each_run
 def test_a_stored_run_is_evaluated(name, tmp_path):
-    scores = rl.evaluate(copy_of(name, tmp_path), {"max_episode_steps": 30}, episodes=2)
+    scores = rl.evaluate(copy_of(name, tmp_path), {"max_episode_steps": 30}, episodes=2, trust_code=True)
     assert (scores["steps"], scores["episodes"]) == (SAVED_AT, 2)
 
 
 def test_the_stored_best_policy_scores_what_it_scored(tmp_path):
     run = copy_of("evaluation-callbacks", tmp_path)
     best = max(row["evaluation"]["return_mean"] for row in rows(run))
-    assert rl.evaluate(run, checkpoint="best")["return_mean"] == best
+    assert rl.evaluate(run, checkpoint="best", trust_code=True)["return_mean"] == best
 
 
 def test_a_stored_study_of_a_function_loads_and_goes_on(tmp_path, monkeypatch):

@@ -77,6 +77,7 @@ class PPO(Algorithm):
         self.model = (UserActorCritic if model.custom else ActorCritic)(observations, model, self._policies.sizes)
         self.normalizers["returns"] = Normalizer(())
         self.acting_noise = self._policies.noise
+        self.value_reads_mask = bool(model.encoder or model.custom)
         self.sequence_length = model.sequence_length if model.memory else 1
         if recurrent := getattr(self.model, "recurrent", None):
             self.memory_sizes = {STATE: recurrent.state_size}

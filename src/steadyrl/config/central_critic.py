@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from steadyrl.config.policies import unused_keys
+from steadyrl.config.policies import has_own_critic
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import GLOBAL_STATE, Spaces
 from steadyrl.core.tree import merged
@@ -20,8 +20,8 @@ def check_central_critic(blueprints: Iterable[Blueprint]) -> None:
     for blueprint in blueprints:
         if GLOBAL_STATE in (blueprint.model.actor_keys or [GLOBAL_STATE]):
             raise SettingError("model.actor_keys", f"takes in {GLOBAL_STATE}, which only critics get. Leave it out.")
-        has_critic = hasattr(blueprint.model, "critic_keys") and "model.critic_keys" not in unused_keys(blueprint)
-        in_use |= has_critic and GLOBAL_STATE in (getattr(blueprint.model, "critic_keys", None) or [GLOBAL_STATE])
+        critic_keys = getattr(blueprint.model, "critic_keys", None) or [GLOBAL_STATE]
+        in_use |= has_own_critic(blueprint) and GLOBAL_STATE in critic_keys
     if not in_use:
         remedy = "Use ppo or sac, without model.shared or a model.critic_keys that leaves it out; or remove it."
         raise SettingError("central_critic", f"would have no effect, since no critic reads {GLOBAL_STATE}. {remedy}")

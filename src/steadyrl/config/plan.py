@@ -11,7 +11,8 @@ from steadyrl.collect.stage import StageSpec
 from steadyrl.config.central_critic import check_central_critic, with_central_critic
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
-from steadyrl.config.policies import unused_keys
+from steadyrl.config.observations import Hints, describe_observations
+from steadyrl.config.policies import has_own_critic, unused_keys
 from steadyrl.config.resolved import Resolved, written_out
 from steadyrl.config.schema import RunSettings
 from steadyrl.config.seating import Seating
@@ -20,16 +21,19 @@ from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.timeline import Change, Timeline
-from steadyrl.core.tree import dotted, merged
+from steadyrl.core.tree import State, dotted, merged
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
 from steadyrl.learning.replay.memory import check_memory
 from steadyrl.loop import Pace
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.algorithm import Algorithm
+from steadyrl.nets.observation_specs import Kind
+from steadyrl.nets.observations import ObservationSettings
 from steadyrl.runs.folder import INITIAL_WEIGHTS
 
 _DEFAULT_STEPS, _DEFAULT_STEPS_WITH_IMAGES = 200_000, 2_000_000
+_UNCONVERTED_KINDS: tuple[tuple[Kind, ...], ...] = ((), ("categories",), ("categories", "binary"))
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,13 @@ class Plan:
     def resolved(self) -> Resolved:
         code = {"env": self.stage.source.named} | self.seating.players.resolved()
         return written_out(dict(self.settings) | code, self.blueprints)
+
+    def describe_observations(self) -> list[str]:
+        return [
+            f"Observation {line}" + f" (for {name})" * (len(self.blueprints) > 1)
+            for name, blueprint in self.blueprints.items()
+            for line in describe_observations(blueprint, has_critic=has_own_critic(blueprint))
+        ]
 
     def with_changes(self, changes: Iterable[Change]) -> "Plan":
         return replace(self, settings=self.settings.model_copy(update={"changes": tuple(changes)}))
@@ -81,21 +92,35 @@ def stage_of(config: Config) -> StageSpec:
     return replace(stage, timeouts=timeouts if resources.workers else None, max_faults=resources.max_faults)
 
 
-def make_plan(config: Config, facts: EnvFacts) -> Plan:
+def make_plan(config: Config, facts: EnvFacts, initial_policies: State | None = None) -> Plan:
+    """`initial_policies` are those that `initial_weights` names."""
     settings, stage, folder = config._settings, stage_of(config), config._document.folder
     seating = Seating.of(settings, config._players, config._policies, facts.agents)
-    spaces = {name: seating.spaces_of(name) for name in config._policies}
+    hints = {name: _hints(name, seating.spaces_of(name), facts, initial_policies) for name in config._policies}
+    spaces = {
+        name: policy.spec_resolver(seating.spaces_of(name), hints[name]).spaces
+        for name, policy in config._policies.items()
+    }
     suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in config._policies.items()]
     vector_notes = check_vector(settings, facts)
     pace = _pace(settings, suggested, stage.num_envs, facts.vector_size)
 
-    blueprints = {name: blueprint_of(config, name, own, pace.collect_steps) for name, own in spaces.items()}
+    blueprints = {
+        name: blueprint_of(config, name, own, pace.collect_steps, hints[name]) for name, own in spaces.items()
+    }
     if settings.central_critic:
         check_central_critic(blueprints.values())
     _refuse_unused_keys(config, blueprints)
     for key in config._env_schedules:
         check_configurable(facts, key)
-    algorithms = _tried_out(config, blueprints, seating, pace)
+    algorithms = []
+    for name, policy in config._policies.items():
+        with policy.placing_errors():
+            blueprints[name], algorithm = _tried_out(config, name, spaces[name], pace.collect_steps, hints[name])
+            algorithm.check(pace.collect_steps * seating.most_seats(name))
+            check_memory(blueprints[name], blueprints.values())
+            _check_readers(blueprints[name])
+        algorithms.append(algorithm)
     numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=pace.policy_lag > 0)
 
     stop, limits = _stop(config, suggested, spaces.values())
@@ -113,11 +138,27 @@ def make_plan(config: Config, facts: EnvFacts) -> Plan:
     return Plan(settings, stage, facts, blueprints, seating, pace, limits, config._env_schedules, notes)
 
 
-def blueprint_of(config: Config, name: str, spaces: Spaces, collect_steps: int) -> Blueprint:
+def blueprint_of(
+    config: Config, name: str, spaces: Spaces, collect_steps: int, hints: Hints | None = None
+) -> Blueprint:
     """One policy's sections, over the defaults of its algorithm, over those of the env."""
     policy, of_env = config._policies[name], {"observations": {"frame_stack": config._source.frame_stack}}
     defaults = merged(of_env, policy.algorithm.defaults(spaces, collect_steps))
-    return policy.blueprint(spaces, with_central_critic(defaults, spaces) if config.central_critic else defaults)
+    defaults = with_central_critic(defaults, spaces) if config.central_critic else defaults
+    return policy.blueprint(spaces, defaults, hints)
+
+
+def _hints(name: str, spaces: Spaces, facts: EnvFacts, initial_policies: State | None) -> Hints:
+    # In a game of turns, only one agent has seen anything yet.
+    first = next((seen for agent, seen in facts.first_observations.items() if facts.agents[agent] == spaces), {})
+    if initial_policies is None:
+        return Hints(first)
+    source = initial_policies["policies"].get(name) or next(iter(initial_policies["policies"].values()))
+    theirs, ours = list(Spaces.from_state(source["spaces"]).action.parts), list(spaces.action.parts)
+    if theirs != ours and sorted(theirs) == sorted(ours):
+        problem = f"gives the actions as {', '.join(ours)}, but initial_weights has them as {', '.join(theirs)}."
+        raise SettingError("spaces.action_order", f"{problem} Set it as in that run's config.yaml.")
+    return Hints(first, source["config"]["observations"]["specs"])
 
 
 def _pace(settings: RunSettings, suggested: list[dict[str, Any]], num_envs: int, vector_size: int | None) -> Pace:
@@ -127,15 +168,29 @@ def _pace(settings: RunSettings, suggested: list[dict[str, Any]], num_envs: int,
     return Pace(vector_size or num_envs, steps, lag, settings.report_every, settings.episode_window)
 
 
-def _tried_out(config: Config, blueprints: dict[str, Blueprint], seating: Seating, pace: Pace) -> list[Algorithm]:
-    """The networks' size decides `numerics`, which the learners need before they can build their own."""
-    algorithms = []
-    for name, blueprint in blueprints.items():
-        with config._policies[name].placing_errors():
-            algorithms.append(blueprint.build().algorithm)
-            algorithms[-1].check(pace.collect_steps * seating.most_seats(name))
-            check_memory(blueprint, blueprints.values())
-    return algorithms
+def _tried_out(config: Config, name: str, spaces: Spaces, steps: int, hints: Hints) -> tuple[Blueprint, Algorithm]:
+    """The networks' size decides `numerics`, which the learners need before they can build their own.
+
+    A user's module gets floats, unless it fails on those and takes what `nn.Embedding` and attention masks do.
+    """
+    failures: list[tuple[ObservationSettings, SettingError]] = []
+    for unconverted in _UNCONVERTED_KINDS:
+        blueprint = blueprint_of(config, name, spaces, steps, replace(hints, unconverted=unconverted))
+        if all(blueprint.observations != tried for tried, _ in failures):
+            try:
+                return blueprint, blueprint.build().algorithm
+            except SettingError as error:
+                failures.append((blueprint.observations, error))
+    raise failures[0][1]
+
+
+def _check_readers(blueprint: Blueprint) -> None:
+    for key, spec in () if has_own_critic(blueprint) else blueprint.observations.specs.items():
+        if len(set(spec.read_by or ())) == 1:
+            problem = "cannot be honoured, since one network both acts and estimates values."
+            raise SettingError(
+                f"observations.specs.{key}.read_by", f"{problem} Use sac, or ppo with model.shared: false."
+            )
 
 
 def _stop(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.algorithms import BUILT_IN
+from steadyrl.config.observations import Hints, SpecResolver
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Code, Reference
@@ -63,8 +64,17 @@ class PolicyConfig:
                 for section, cls in zip(POLICY_SECTIONS, classes)
             }
 
-    def blueprint(self, spaces: Spaces, defaults: Mapping[str, Any]) -> Blueprint:
-        return Blueprint(spaces, self.reference, *self.sections(defaults).values())
+    def spec_resolver(self, spaces: Spaces, hints: Hints) -> SpecResolver:
+        given = self.sections({})
+        with self.placing_errors():
+            own_model = bool(given["model"].encoder or given["model"].custom)
+            return SpecResolver(spaces, given["observations"], hints, own_model=own_model)
+
+    def blueprint(self, spaces: Spaces, defaults: Mapping[str, Any], hints: Hints | None = None) -> Blueprint:
+        resolver, sections = self.spec_resolver(spaces, hints or Hints()), self.sections(defaults)
+        with self.placing_errors():
+            sections["observations"] = resolver.resolve(sections["observations"])
+        return Blueprint(resolver.spaces, self.reference, *sections.values())
 
     @contextmanager
     def placing_errors(self) -> Iterator[None]:
@@ -110,6 +120,11 @@ def unused_keys(blueprint: Blueprint) -> dict[str, str]:
     sections = sections_of(blueprint).items()
     unused = {f"{name}.{key}": why for name, own in sections for key, why in own.unused(blueprint.spaces).items()}
     return unused if blueprint.settings.guards else unused | {"model.log_std_bounds": "algorithm.guards is false"}
+
+
+def has_own_critic(blueprint: Blueprint) -> bool:
+    """One that can read other keys than the actor."""
+    return hasattr(blueprint.model, "critic_keys") and "model.critic_keys" not in unused_keys(blueprint)
 
 
 def sections_of(blueprint: Blueprint) -> dict[str, Any]:

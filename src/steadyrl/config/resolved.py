@@ -33,6 +33,8 @@ def written_out(settings: Mapping[str, Any], blueprints: Mapping[str, Blueprint]
 def policy_sections(blueprint: Blueprint, reference: Callable[[Reference], Any]) -> dict[str, Any]:
     """Every key that has an effect."""
     sections = plain(sections_of(blueprint), reference)
+    specs = sections["observations"]["specs"]
+    specs |= {key: {name: it for name, it in spec.items() if it is not None} for key, spec in specs.items()}
     for path in unused_keys(blueprint):
         *parents, key = path.split(".")
         section = sections

@@ -51,17 +51,6 @@ class Part:
         """How many values each component can take; nothing for a box."""
         return [] if self.kind == "box" else (self.high.astype(np.int64) - self.low + 1).ravel().tolist()
 
-    @property
-    def channels_first(self) -> bool:
-        return len(self.shape) == 3 and self.shape[0] < self.shape[2]
-
-    @property
-    def image_sides(self) -> tuple[int, ...] | None:
-        if self.kind != "box" or not (len(self.shape) == 3 or (len(self.shape) == 2 and self.dtype == np.uint8)):
-            return None
-        sides = self.shape[1:] if self.channels_first else self.shape[:2]
-        return sides if min(sides) >= 8 else None
-
     def pick(self, value: Any) -> Any:
         return pick(value, self.path)
 

@@ -31,7 +31,7 @@ class SpaceSettings(Settings):
     action_mask: Literal["auto", "optional", "ignored"] = Field(
         "auto", description="auto: at every step, if at the reset. optional: without one, every action is legal."
     )
-    action_order: Literal["space", "sorted"] = Field("sorted", description="Of the keys of a Dict action.")
+    action_order: Literal["space", "sorted"] = Field("space", description="Of the keys of a Dict action.")
 
 
 class Misfit(ValueError):
@@ -131,7 +131,7 @@ class Space:
     @classmethod
     def from_state(cls, state: State) -> "Space":
         parts = {part["key"]: Part.from_state(part) for part in state["parts"]}
-        return cls(parts, tuple(map(Padding.from_state, state.get("paddings", ()))))
+        return cls(parts, tuple(map(Padding.from_state, state["paddings"])))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Space) and self._identity == other._identity
@@ -199,7 +199,7 @@ class Spaces:
 
     @property
     def has_images(self) -> bool:
-        return any(part.image_sides for part in self.observation.parts.values())
+        return bool(self.images)
 
     def blank_observations(self, rows: int) -> Tree:
         mask = {MASK: np.ones((rows, sum(self.choices)), bool)} if self.masked else {}
@@ -232,13 +232,6 @@ class Spaces:
         if isinstance(mask, Mapping):
             return _opened(part.pick(mask) for part in self.action.parts.values() if part.choices)
         return _opened([mask])
-
-
-def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
-    mask = given_mask(observation, info)
-    if mask is None:
-        return None
-    return np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else np.ravel(mask)
 
 
 def given_mask(observation: Any, info: Mapping[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Builds a run's parts and hooks from its config. A new feature is wired in here, and nowhere in the loop."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 from steadyrl.collect.backend import PRELOAD, Backend
 from steadyrl.config.config import Config
@@ -10,6 +11,7 @@ from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.errors import SettingError
 from steadyrl.doctor.findings import recorded
 from steadyrl.doctor.hook import Doctor
+from steadyrl.driver.initial_weights import source_policies
 from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import policies_state
 from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
@@ -37,7 +39,10 @@ def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, Backend]:
     for key, need in resources.unused().items():
         raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
     backend = Backend(cleanup.enter_context(pool_for(resources)), stage_of(config), resources.workers)
-    return make_plan(config, backend.facts()), backend
+    initial = config.initial_weights and source_policies(
+        config._document.folder / Path(config.initial_weights).expanduser()
+    )
+    return make_plan(config, backend.facts(), initial or None), backend
 
 
 def build_run(plan: Plan, backend: Backend) -> Run:
@@ -57,7 +62,7 @@ def build_run(plan: Plan, backend: Backend) -> Run:
     return run
 
 
-def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | None:
+def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack, trust_code: bool = False) -> Evaluator | None:
     """It starts with the run, so that a mistake in its settings shows before any training is done."""
     settings = plan.settings.evaluation
     if settings.every is None:
@@ -72,7 +77,9 @@ def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack) -> Evaluator | Non
     pool = cleanup.enter_context(pool_for(resources))
     evaluator = Evaluator(pool, resources.workers, plan.stage, settings)
     evaluator.check(plan.facts.agents)
-    matchmaker = Matchmaker(settings, plan.seating, run.learners, bool(plan.settings.numerics.compile))
+    matchmaker = Matchmaker(
+        settings, plan.seating, run.learners, bool(plan.settings.numerics.compile), trust_code=trust_code
+    )
     evaluator.seat(matchmaker.match(plan.roles(_live_names(run), learns=False, greedy=not settings.sample)))
     return evaluator
 
@@ -141,6 +148,7 @@ def _introduction(plan: Plan, run: Run, folder: RunFolder) -> list[str]:
     lines = [
         f"{env}: {plan.pace.num_envs} envs {where}, {plan.pace.collect_steps:,} steps a phase, seed {settings.seed}"
     ]
+    lines += plan.describe_observations()
     for name, learner in run.learners.items():
         algorithm = learner.algorithm
         parameters = sum(group.vector.numel() for group in learner.weights.groups.values())

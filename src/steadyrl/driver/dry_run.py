@@ -35,6 +35,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     phases = int(-(-(limit or 1_000_000) // size))
     span = "In the first" if limit is None else "Up to"
     yield f"{span} {phases * size:,} steps: {phases:,} phases of {size:,}, over {plan.pace.num_envs} envs."
+    yield from plan.describe_observations()
     for name, blueprint in plan.blueprints.items():
         algorithm, agents = blueprint.build().algorithm, len(plan.seating.agents_of(name))
         trained = sum(it.numel() for it in algorithm.parameters() if it.requires_grad)

@@ -16,6 +16,7 @@ from steadyrl.core.references import Code
 from steadyrl.core.settings import Live
 from steadyrl.manual.json_schema import algorithms
 from steadyrl.nets.actions import ActionSettings
+from steadyrl.nets.observation_specs import ObservationSpec
 from steadyrl.nets.observations import ObservationSettings
 from steadyrl.tune.settings import TuneSettings
 
@@ -42,7 +43,13 @@ def settings_page() -> str:
     tables = [_INTRODUCTION, *_tables("", RunSettings, RunSettings.model_fields.keys() - POLICY_SECTIONS)]
     for section, attribute in (("algorithm", "Settings"), ("model", "Model")):
         tables += _by_algorithm(section, {name: getattr(it, attribute) for name, it in algorithms().items()})
-    for section, model in (("observations", ObservationSettings), ("actions", ActionSettings), ("tune", TuneSettings)):
+    others: dict[str, type[BaseModel]] = {
+        "observations": ObservationSettings,
+        "observations.specs.KEY": ObservationSpec,
+        "actions": ActionSettings,
+        "tune": TuneSettings,
+    }
+    for section, model in others.items():
         tables += _tables(section, model, model.model_fields.keys())
     return "\n".join(tables)
 

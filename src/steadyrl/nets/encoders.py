@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Code
 from steadyrl.core.settings import Settings
-from steadyrl.core.spaces import Spaces
+from steadyrl.core.spaces import Part, Spaces
 from steadyrl.nets.custom import UserEncoder, build_module
+from steadyrl.nets.observation_specs import ObservationSpec, Role
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
@@ -57,18 +58,27 @@ class ModelSettings(Settings):
         unused = {"config": "there is no model.encoder or model.custom"}
         return unused if spaces.has_images else unused | {"conv": "the observations hold no image"}
 
-    def keys_of(self, role: Literal["actor", "critic"], observations: Preprocessor) -> list[str]:
-        return observations.select(getattr(self, f"{role}_keys"), f"model.{role}_keys")
+    def keys_of(self, role: Role, observations: Preprocessor) -> list[str]:
+        listed = observations.select(getattr(self, f"{role}_keys"), f"model.{role}_keys")
+        readers = {key: spec.read_by for key, spec in observations.specs.items() if spec.read_by is not None}
+        for key in (key for key, roles in readers.items() if role in roles and key not in listed):
+            problem = f"has {role}, but model.{role}_keys leaves {key} out. Remove one of them."
+            raise SettingError(f"observations.specs.{key}.read_by", problem)
+        if keys := [key for key in listed if role in readers.get(key, (role,))]:
+            return keys
+        raise SettingError("observations.specs", f"leaves the {role} nothing to read. Add it to some key's read_by.")
 
     def build_custom(self, observations: Preprocessor) -> nn.Module:
         return build_module(self.custom, self.config, observations, list(observations.parts))
 
 
 def default_convolutions(spaces: Spaces) -> list[list[int]]:
-    side = min(min(part.image_sides) for part in spaces.observation.parts.values() if part.image_sides)
+    side = min(map(min, spaces.images.values()))
     if side >= 64:
         return [[32, 8, 4], [64, 4, 2], [64, 3, 1]]  # Mnih et al., 2015
-    return [[16, 4, 2], [32, 4, 2], [32, 3, 1]] if side >= 24 else [[16, 3, 1], [32, 3, 2]]
+    if side >= 24:
+        return [[16, 4, 2], [32, 4, 2], [32, 3, 1]]
+    return [[16, 3, 1], [32, 3, 2]] if side >= 5 else [[32, min(side, 3), 1]]
 
 
 class Encoder(nn.Module):
@@ -80,7 +90,7 @@ class Encoder(nn.Module):
         settings: ModelSettings,
         hidden: Sequence[int],
         *,
-        role: Literal["actor", "critic"] = "actor",
+        role: Role = "actor",
         extra: int = 0,
     ) -> None:
         super().__init__()
@@ -100,15 +110,47 @@ class Encoder(nn.Module):
 
 class _Inputs(nn.ModuleList):
     def __init__(self, observations: Preprocessor, settings: ModelSettings, keys: list[str]) -> None:
-        images = observations.image_keys if settings.conv else ()
-        shapes = {key: observations.shapes[key] for key in keys}
+        images, specs = observations.image_keys if settings.conv else (), observations.specs
+        for padding in filter(None, map(observations.spaces.observation.padding_of, keys)):
+            if padding.kind == "graph":
+                raise SettingError("model.encoder", "is needed for a Graph, which the built-in network cannot read.")
+        codes = {key: _Codes(observations.parts[key], specs[key]) for key in keys if specs[key].kind == "categories"}
+        blank = observations.blank(1)
+        shapes = {key: (codes[key](blank[key]) if key in codes else blank[key]).shape[1:] for key in keys}
         super().__init__(_Convolutions(shapes[key], settings) if key in images else nn.Flatten() for key in keys)
-        self._readers = list(zip(keys, self))
-        self.size: int = self.forward(observations.blank(1)).shape[1]
+        self._readers = [(key, codes.get(key), reader) for key, reader in zip(keys, self)]
+        self.extend(codes.values())  # so that they move to the device
+        self.size: int = self.forward(blank).shape[1]
 
     def forward(self, features: Tensors) -> Tensor:
-        columns = [_read(reader, features[key]) for key, reader in self._readers]
+        columns = [_read(it, codes(features[key]) if codes else features[key]) for key, codes, it in self._readers]
         return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
+
+
+class _Codes(nn.Module):
+    """Category codes [row, n, ...] as one-hot features [row, n × code, ...].
+
+    If the space allows more codes than `categories`, one more feature holds the size of those, so that none is lost.
+    """
+
+    codes: Tensor
+
+    def __init__(self, part: Part, spec: ObservationSpec) -> None:
+        super().__init__()
+        count, low, high = spec.categories or 1, float(part.low.min()), float(part.high.max())
+        first = low if high - low < 2**24 else 0.0
+        self._last, self._scale = first + count - 1, 1 / min(max(high - first, 1), 255)
+        self._has_others = low < first or high > self._last
+        self._first = first
+        self.register_buffer("codes", first + torch.arange(count, dtype=torch.float32), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = (values if values.dim() > 1 else values[:, None]).unsqueeze(2)
+        features = (values == self.codes.view(-1, *[1] * (values.dim() - 3))).float()
+        if self._has_others:
+            is_other = (values < self._first) | (values > self._last)
+            features = torch.cat([features, torch.where(is_other, values * self._scale, 0.0)], 2)
+        return features.flatten(1, 2)
 
 
 class Dense(nn.Sequential):

@@ -1,4 +1,4 @@
-"""Running mean and deviation."""
+"""Running mean and standard deviation."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ _VARIANCE_FLOOR = 1e-8
 
 
 class Normalizer(nn.Module):
-    """Statistics are merged in float64 (Chan et al., 1979); networks read the float32 `mean` and `deviation`.
+    """Statistics are merged in float64 (Chan et al., 1979); networks read `mean`, in `dtype`, and `deviation`.
 
     With `pooled`, all components share one deviation, so that a pixel which seldom changes is not blown up.
     """
@@ -16,12 +16,12 @@ class Normalizer(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, shape: tuple[int, ...], *, pooled: bool = False) -> None:
+    def __init__(self, shape: tuple[int, ...], *, pooled: bool = False, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self._pooled = pooled
         self.count, self.exact_mean, self.squares = 0, np.zeros(shape), np.zeros(shape)
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("deviation", torch.ones(() if pooled else shape))
+        self.register_buffer("mean", torch.zeros(shape, dtype=dtype))
+        self.register_buffer("deviation", torch.ones(() if pooled else shape, dtype=torch.float32))
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.deviation

@@ -13,6 +13,7 @@ from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import MASK, Part, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.nets.normalizer import Normalizer
+from steadyrl.nets.observation_specs import Evidence, ObservationSpec, completed, with_kind
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.treatments import Treat, Treatment, treatments_by_key
 
@@ -21,55 +22,65 @@ class ObservationSettings(Settings):
     """How observations are treated. The treatment travels with the saved policy."""
 
     treatments: tuple[Treatment, ...] = Field((), description="Applied in order, before the running statistics.")
-    normalize: bool = Field(False, description="Subtract each box's running mean and divide by its deviation.")
+    normalize: bool = Field(
+        False, description="Subtract the running mean of each vector and image, and divide by its standard deviation."
+    )
     normalized_limit: float = Field(10.0, gt=0, description="Normalised vectors are clipped to ± this.")
     normalize_until: int | None = Field(None, gt=0, description="The step after which the statistics stay fixed.")
     frame_stack: int = Field(1, ge=1, le=64, description="How many of the latest observations the network sees.")
+    specs: dict[str, ObservationSpec] = Field({}, description="By key: see observations.specs.KEY.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
-        keys = () if self.normalize else ("normalized_limit", "normalize_until")
+        normalizes = self.normalize or any(spec.normalize for spec in self.specs.values())
+        keys = () if normalizes else ("normalized_limit", "normalize_until")
         return dict.fromkeys(keys, "observations.normalize is false")
 
 
 class Preprocessor(nn.Module):
-    """Raw [row, ...] in; float features out, with the mask passed along.
+    """Raw [row, ...] in; features out, as each key's spec says, with the mask passed along.
 
-    With a frame stack, raw parts are [row, frame, ...], oldest first. Images come out [row, channel, height, width]
-    with their frames as further channels, boxes and bits keep their shape, and discrete values are one-hot.
+    With a frame stack, raw parts are [row, frame, ...], oldest first. Whatever has a channel axis comes out
+    [row, channel, height, width], with its frames as further channels. One-hot codes are flat, and the rest keeps its
+    shape.
     """
 
     def __init__(self, spaces: Spaces, settings: ObservationSettings) -> None:
         super().__init__()
         self.spaces, self.settings, self.parts = spaces, settings, spaces.observation.parts
-        self.readers = nn.ModuleList(_reader(part, settings) for part in self.parts.values())
+        self.specs = {key: settings.specs.get(key) or _plain_spec(key, it, settings) for key, it in self.parts.items()}
+        self.readers = nn.ModuleList(_reader(self.parts[key], spec, settings) for key, spec in self.specs.items())
         self._readers_by_key = list(zip(self.parts, self.readers))
-        wanted = treatments_by_key(settings.treatments, self.parts).items()
+        vectors = {key: part for key, part in self.parts.items() if self.specs[key].kind == "vector"}
+        wanted = treatments_by_key(settings.treatments, vectors).items()
         self._treatments = [(key, Treat(it, self.parts[key].shape)) for key, own in wanted for it in own]
         self.treatments = nn.ModuleList(treat for _, treat in self._treatments)
-        self.image_keys = [key for key, part in self.parts.items() if part.image_sides]
+        self.image_keys = [key for key, spec in self.specs.items() if spec.channel_axis != "none"]
+        self._shorter_stacks = {
+            key: spec.frame_stack
+            for key, spec in self.specs.items()
+            if spec.frame_stack and spec.frame_stack < settings.frame_stack
+        }
         self.shapes = {key: tuple(feature.shape[1:]) for key, feature in self.blank(1).items() if key != MASK}
 
     def blank(self, rows: int) -> Tensors:
-        """Features of the right shapes, to try a network on."""
+        """Features of the right shapes, to try a network on. Whatever is padded has one real element."""
         raw = {key: torch.from_numpy(array) for key, array in self.spaces.blank_observations(rows).items()}
+        for key in (key for padding in self.spaces.observation.paddings for key in padding.masks):
+            raw[key][:, 0] = True
         if (frames := self.settings.frame_stack) > 1:
             raw |= {key: torch.stack([raw[key]] * frames, 1) for key in self.parts}
         return self(raw)
 
     def select(self, wanted: Sequence[str] | None, setting: str) -> list[str]:
-        """The keys that a network reads. The name of a nested dict stands for all that is in it; None is everything."""
-        if wanted is None:
-            return list(self.parts)
-        found = {name: [key for key in self.parts if f"{key}/".startswith(f"{name}/")] for name in wanted}
-        for name in (name for name, keys in found.items() if not keys):
-            hint = suggestion(name, self.parts) or f" Its keys are: {', '.join(self.parts)}."
-            raise SettingError(setting, f"names {name!r}, which is not in the observation.{hint}")
-        return sorted({key for keys in found.values() for key in keys}, key=list(self.parts).index)
+        return select_keys(list(self.parts), wanted, setting)
 
     def forward(self, raw: Tensors) -> Tensors:
+        for key, frames in self._shorter_stacks.items():
+            if key in raw:
+                raw = raw | {key: raw[key][:, -frames:] if frames > 1 else raw[key][:, -1]}
         for key, treat in self._treatments:
             if key in raw:
-                raw = raw | {key: treat.forward(raw[key].float())}
+                raw = raw | {key: treat.forward(raw[key].to(_precision(self.specs[key])))}
         features = {key: reader.forward(raw[key]) for key, reader in self._readers_by_key if key in raw}
         if MASK in raw:
             features[MASK] = raw[MASK]
@@ -77,54 +88,78 @@ class Preprocessor(nn.Module):
 
     def update(self, raw: Tree, rows: np.ndarray, step: int) -> None:
         """Takes the single frames at `rows` into the running statistics."""
-        if self.settings.normalize and step < (self.settings.normalize_until or step + 1):
+        if step < (self.settings.normalize_until or step + 1):
             for key, reader in self._readers_by_key:
-                if isinstance(reader, _Box) and reader.normalizer:
-                    reader.normalizer.update(self.treated(key, raw[key][rows]))
+                if isinstance(reader, _Numbers) and reader.normalizer:
+                    reader.normalizer.update(reader.rescaled(self.treated(key, raw[key][rows])))
 
     def treated(self, key: str, values: np.ndarray) -> np.ndarray:
-        """Raw values [row, ...] as the running statistics see them."""
+        """Raw values [row, ...] after the treatments."""
         for treat in (treat for own, treat in self._treatments if own == key):
-            values = treat.forward(torch.from_numpy(values).to(treat.chosen.device, torch.float32)).cpu().numpy()
+            tensor = torch.from_numpy(values).to(treat.chosen.device, _precision(self.specs[key]))
+            values = treat.forward(tensor).cpu().numpy()
         return values
 
 
-class _Box(nn.Module):
-    def __init__(self, part: Part, settings: ObservationSettings) -> None:
+def select_keys(keys: list[str], wanted: Sequence[str] | None, setting: str) -> list[str]:
+    """The name of a nested dict stands for all that is in it; None is everything."""
+    if wanted is None:
+        return keys
+    found = {name: [key for key in keys if f"{key}/".startswith(f"{name}/")] for name in wanted}
+    for name in (name for name, own in found.items() if not own):
+        hint = suggestion(name, keys) or f" Its keys are: {', '.join(keys)}."
+        raise SettingError(setting, f"names {name!r}, which is not in the observation.{hint}")
+    return [key for key in keys if any(key in own for own in found.values())]
+
+
+class _Numbers(nn.Module):
+    """Every kind but one-hot. Only vectors and images have an offset, a scale or a normaliser."""
+
+    offset: Tensor | None
+
+    def __init__(self, part: Part, spec: ObservationSpec, settings: ObservationSettings) -> None:
         super().__init__()
-        self.limit = settings.normalized_limit
-        normalize = settings.normalize and part.kind == "box"
-        self.normalizer = Normalizer(part.shape, pooled=bool(part.image_sides)) if normalize else None
+        self._scale, self._dtype = spec.scale or 1.0, getattr(torch, str(spec.dtype))
+        self._sides = spec.image_sides(part.shape)
+        self._channels = part.shape[-1] if spec.channel_axis == "last" and len(part.shape) > 2 else None
+        self._limit = settings.normalized_limit if spec.kind == "vector" else None
+        offset = torch.tensor(spec.offset, dtype=torch.float64) if spec.offset else None
+        self.register_buffer(
+            "offset", offset.view(part.shape) if offset is not None and offset.dim() else offset, False
+        )
+        normalize = spec.is_normalized(settings.normalize)
+        self.normalizer = Normalizer(part.shape, pooled=spec.kind == "image", dtype=self._dtype) if normalize else None
 
     def forward(self, raw: Tensor) -> Tensor:
-        return self.normalizer.forward(raw.float()).clamp(-self.limit, self.limit) if self.normalizer else raw.float()
-
-
-class _Image(_Box):
-    def __init__(self, part: Part, settings: ObservationSettings) -> None:
-        super().__init__(part, settings)
-        self.part, self.frames = part, settings.frame_stack
-
-    def forward(self, raw: Tensor) -> Tensor:
-        pixels = raw.float()
+        values = (raw if self.offset is None else raw.double() - self.offset).to(self._dtype)
+        if self._scale != 1:
+            values = values * self._scale
         if self.normalizer:
-            pixels = self.normalizer(pixels)
-        elif self.part.dtype == np.uint8:
-            pixels = pixels * (1 / max(1, int(self.part.high.max())))
-        height, width = self.part.image_sides or ()
-        if self.part.channels_first or len(self.part.shape) == 2:
-            return pixels.reshape(pixels.shape[0], -1, height, width)
-        return pixels.reshape(pixels.shape[0], self.frames, height, width, -1).movedim(-1, 2).flatten(1, 2)
+            values = self.normalizer.forward(values).float()
+            values = values if self._limit is None else values.clamp(-self._limit, self._limit)
+        if self._sides is None:
+            return values
+        if self._channels is None:
+            return values.reshape(values.shape[0], -1, *self._sides)
+        return values.reshape(values.shape[0], -1, *self._sides, self._channels).movedim(-1, 2).flatten(1, 2)
+
+    def rescaled(self, values: np.ndarray) -> np.ndarray:
+        """As the normaliser gets them."""
+        values = values if self.offset is None else values - self.offset.cpu().numpy()
+        return values if self._scale == 1 else values * self._scale
 
 
 class _OneHot(nn.Module):
     component: Tensor
     value: Tensor
 
-    def __init__(self, part: Part, settings: ObservationSettings) -> None:
+    def __init__(self, part: Part, spec: ObservationSpec, settings: ObservationSettings) -> None:
         super().__init__()
-        self.leading = 1 + (settings.frame_stack > 1)
-        ranges = [range(low, low + count) for low, count in zip(part.low.ravel().tolist(), part.choices)]
+        self.leading, self._dtype = (
+            1 + ((spec.frame_stack or settings.frame_stack) > 1),
+            getattr(torch, str(spec.dtype)),
+        )
+        ranges = [range(low, high + 1) for low, high in zip(part.low.ravel().tolist(), part.high.ravel().tolist())]
         component = [index for index, values in enumerate(ranges) for _ in values]
         self.register_buffer("component", torch.tensor(component), persistent=False)
         self.register_buffer("value", torch.tensor(list(itertools.chain(*ranges))), persistent=False)
@@ -133,10 +168,18 @@ class _OneHot(nn.Module):
         components = raw.long().reshape(*raw.shape[: self.leading], -1)
         if components.shape[-1] > 1:
             components = components.index_select(-1, self.component)
-        return (components == self.value).float()
+        return (components == self.value).to(self._dtype)
 
 
-def _reader(part: Part, settings: ObservationSettings) -> nn.Module:
-    if part.kind in ("discrete", "multi_discrete"):
-        return _OneHot(part, settings)
-    return _Image(part, settings) if part.image_sides else _Box(part, settings)
+def _reader(part: Part, spec: ObservationSpec, settings: ObservationSettings) -> nn.Module:
+    return (_OneHot if spec.kind == "one_hot" else _Numbers)(part, spec, settings)
+
+
+def _precision(spec: ObservationSpec) -> torch.dtype:
+    return torch.float64 if spec.dtype == "float64" or spec.offset else torch.float32
+
+
+def _plain_spec(key: str, part: Part, settings: ObservationSettings) -> ObservationSpec:
+    """By its space alone."""
+    evidence = Evidence(key, part)
+    return completed(with_kind(ObservationSpec(), evidence), evidence, normalize=settings.normalize, asked=True)

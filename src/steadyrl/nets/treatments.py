@@ -18,7 +18,7 @@ _KEY = "observations.treatments"
 class Treatment(Settings):
     """One of `clip`, `clip_keeping_ratios` and `log`, for a group of components."""
 
-    key: str | None = Field(None, description="An observation key, or a dict of them; null is each box but images.")
+    key: str | None = Field(None, description="An observation key, or a dict of them; null is each vector.")
     components: tuple[Annotated[int, Field(ge=0)], ...] | None = Field(None, description="Counted flat; null is all.")
     clip: float | None = Field(None, gt=0, description="Each component is clipped to ± this.")
     clip_keeping_ratios: float | None = Field(None, gt=0, description="The group shrinks until it is within ± this.")
@@ -32,14 +32,15 @@ class Treatment(Settings):
 
 
 def treatments_by_key(treatments: Sequence[Treatment], parts: Mapping[str, Part]) -> dict[str, list[Treatment]]:
-    boxes = [key for key, part in parts.items() if part.kind == "box" and not part.image_sides]
+    """`parts` are the observation's vectors."""
+    boxes = list(parts)
     found: dict[str, list[Treatment]] = {key: [] for key in parts}
     for treatment in treatments:
         keys = [key for key in boxes if treatment.key is None or f"{key}/".startswith(f"{treatment.key}/")]
         if not keys:
             hint = suggestion(treatment.key or "", boxes) or f" Those are: {', '.join(boxes) or 'none'}."
             what = "has nothing to treat" if treatment.key is None else f"names {treatment.key!r}"
-            raise SettingError(_KEY, f"{what}, but only the observation's boxes that are no images can be.{hint}")
+            raise SettingError(_KEY, f"{what}, but only keys of the kind vector can be treated.{hint}")
         for key in keys:
             size, chosen = math.prod(parts[key].shape), treatment.components
             if chosen is not None and not 0 <= max(chosen, default=-1) < size:

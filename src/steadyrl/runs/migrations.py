@@ -1,21 +1,73 @@
-"""Every change to a stored format. What an earlier release wrote is brought up to date here, as it is read."""
+"""Every change to a stored format. What an earlier release wrote is brought up to date here, as it is read.
 
+Format 2 records how the env's spaces are read, and each observation key's spec. Format 1 had fixed rules for both.
+"""
+
+import json
 from typing import Any
 
-from steadyrl.core.tree import State
+import numpy as np
 
-FORMAT_VERSION = 1
+from steadyrl.core.tree import State, merged
+
+FORMAT_VERSION = 2
 
 
 def upgraded_policies(state: State) -> State:
     """The content of `policy/`."""
-    return state
+    if state["format_version"] >= 2:
+        return state
+    policies = {}
+    for name, policy in state["policies"].items():
+        specs = _format_1_specs(policy["spaces"], policy["config"]["observations"])
+        config = merged(policy["config"], {"observations": {"specs": specs}})
+        policies[name] = policy | {"config": config, "spaces": _without_paddings(policy["spaces"])}
+    return state | {"format_version": 2, "policies": policies}
 
 
 def upgraded_checkpoint(state: State) -> State:
-    return state
+    """A checkpoint has the format of the policy in it."""
+    if "policy" not in state or state["policy"]["format_version"] >= 2:
+        return state
+    policies, setup = upgraded_policies(state["policy"]), state["setup"]
+    config = json.loads(setup["config"])
+    for path, value in config_overrides(config, policies).items():
+        for section in reversed(path.split(".")):
+            value = {section: value}
+        config = merged(config, value)
+    spaces = {agent: _without_paddings(own) for agent, own in setup["spaces"].items()}
+    return state | {"policy": policies, "setup": setup | {"config": json.dumps(config), "spaces": spaces}}
 
 
 def config_overrides(config: dict[str, Any], policies: State) -> dict[str, Any]:
     """What a format 1 `config.yaml` left unsaid, by dotted path. `policies` are the run's."""
-    return {}
+    if "spaces" in config:  # rewritten already
+        return {}
+    saved = policies["policies"]
+    masked = {policy["spaces"]["masked"] for policy in saved.values()}
+    mask = "auto" if len(masked) > 1 else "optional" if True in masked else "ignored"
+    reading = {"max_length": 64, "max_edges": 256, "action_mask": mask}
+    return {"spaces": reading | {"action_order": "sorted"}} | {
+        f"{f'policies.{name}.' * ('policies' in config)}observations.specs": policy["config"]["observations"]["specs"]
+        for name, policy in saved.items()
+    }
+
+
+def _without_paddings(spaces: State) -> State:
+    return spaces | {side: spaces[side] | {"paddings": []} for side in ("observation", "action")}
+
+
+def _format_1_specs(spaces: State, observations: dict[str, Any]) -> dict[str, Any]:
+    """Any box of three dimensions, or of two that holds bytes, was an image if both sides were at least 8."""
+    specs = {}
+    for part in spaces["observation"]["parts"]:
+        shape, is_bytes = part["high"].shape, part["high"].dtype == np.uint8
+        channels_last = len(shape) == 3 and shape[0] >= shape[2]
+        sides = shape[:2] if channels_last else shape[-2:]
+        kind = {"box": "vector", "multi_binary": "binary"}.get(part["kind"], "one_hot")
+        spec: dict[str, Any] = {"kind": kind, "channel_axis": "none", "dtype": "float32"}
+        if kind == "vector" and (len(shape) == 3 or (len(shape) == 2 and is_bytes)) and min(sides) >= 8:
+            scale = 1 / max(1, int(part["high"].max())) if is_bytes and not observations["normalize"] else 1.0
+            spec |= {"kind": "image", "channel_axis": "last" if channels_last else "first", "scale": scale}
+        specs[part["key"]] = spec
+    return specs
