@@ -1,16 +1,21 @@
 """Whoever can take an agent's turn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
+from steadyrl.collect.machines import Machine
 from steadyrl.core.envs import Agent
+from steadyrl.core.errors import SettingError
 from steadyrl.core.streams import NoiseSpec
-from steadyrl.core.tree import Tree, under
+from steadyrl.core.tree import Tree, nest, under
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.program import Program, Tensors, without_gradients
+from steadyrl.nets.state_codec import unpacked
 from steadyrl.nets.weights import Weights
 
 _TILE_WORK = 2_000_000  # rows × parameters. A costly model gets small tiles, so that workers repeat little padding
@@ -52,6 +57,8 @@ class NetworkRole:
     compiled: bool
     learns: bool = True
     greedy: bool = False
+    reproducible: bool = True
+    trainers_machine: Machine = field(default_factory=Machine.here)
 
     def players(self, num_envs: int, device: str) -> dict[Agent, Player]:
         return dict.fromkeys(self.agents, NetworkPlayer(self, num_envs, device))
@@ -59,8 +66,11 @@ class NetworkRole:
 
 class NetworkPlayer:
     def __init__(self, role: NetworkRole, num_envs: int, device: str) -> None:
+        compiled = role.trainers_machine.admit(Machine.here(), device, role.compiled, role.reproducible)
         self._actor = role.blueprint.build().to(device)
+        self._in_use = partial(self._actor.in_use, device, reproducible=role.reproducible)
         self._weights = Weights(self._actor.algorithm)
+        self._actor.guard_code(device, follows_script=False)
         parameters = sum(group.vector.numel() for group in self._weights.groups.values())
         fitting = (
             _IMAGE_TILE if role.blueprint.spaces.has_images else max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters))
@@ -71,7 +81,10 @@ class NetworkPlayer:
         inputs = under("obs", role.blueprint.spaces.blank_observations(self.tile))
         inputs |= under("memory", self._actor.blank_memory(self.tile)) | under("noise", noise)
         inputs |= under("live", {name: np.zeros(self.tile, np.float32) for name in role.live_names})
-        self._program = Program(self._decide, inputs, compiled=role.compiled, device=device)
+        with self._in_use():
+            self._program = Program(self._decide, inputs, compiled=compiled, device=device, guard=self._actor.guard)
+            if self._actor.guard:
+                self._refuse_draws(role.blueprint, inputs, device)
         self.inputs, self.outputs = self._program.inputs, self._program.outputs
 
     @property
@@ -80,10 +93,28 @@ class NetworkPlayer:
 
     def load(self, weights: Tree) -> None:
         self._weights.load(weights)
+        if self._actor.guard:
+            self._actor.guard.receive(unpacked(weights))
 
     def run(self) -> None:
-        self._program.run()
+        if self._program.is_replaying:
+            self._program.run()
+        else:
+            with self._in_use():
+                self._program.run()
 
     def _decide(self, inputs: dict[str, Any]) -> Tensors:
-        with without_gradients():
+        # What a user's code makes may outlive the call, or need gradients of its own, which inference mode forbids.
+        with torch.no_grad() if self._actor.guard else without_gradients():
             return self._actor.forward(inputs)
+
+    def _refuse_draws(self, blueprint: Blueprint, inputs: Tree, device: str) -> None:
+        assert self._actor.guard is not None
+        with self._actor.guard.on_trial() as effects:
+            self._decide(nest({path: torch.tensor(array, device=device) for path, array in inputs.items()}))
+        for source in effects.draws + effects.generators:
+            raise SettingError(
+                blueprint.code[-1].key,
+                f"draws from {source} while acting, so the result would depend on the workers. Take the random numbers "
+                "from the noise that `act` or `sample` is given.",
+            )

@@ -22,6 +22,11 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 TARGET = ["-march=native", "-mprefer-vector-width=512"] if IS_X86 else ["-mcpu=native"]
 # None of these changes a result: errno and floating-point traps are never looked at.
 FLAGS = ["-O2", "-shared", "-fPIC", "-pipe", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"]
+_TRIES = 3
+
+
+class BuildFailed(NotCompilable):
+    """The cause lies in this machine, not in the step. So running eagerly would give other bits than elsewhere."""
 
 
 class Compiler(NamedTuple):
@@ -39,9 +44,29 @@ def probe(chosen: str | None, path: str | None) -> Compiler | None:
         with suppress(OSError, ValueError, subprocess.SubprocessError):
             program, *options = shlex.split(name)
             command = (shutil.which(program, path=path) or program, *options, *TARGET, "-x", "c")
-            run = subprocess.run([*command, "-dM", "-E", "-"], input="", capture_output=True, text=True, check=True)
-            if "#define __GNUC__ " in run.stdout:  # Clang defines it too.
+            run = run_compiler([*command, "-dM", "-E", "-"], "")
+            if not run.returncode and "#define __GNUC__ " in run.stdout:  # Clang defines it too.
                 return Compiler(command, "\n".join(sorted(run.stdout.splitlines())))
+    return None
+
+
+def run_compiler(command: list[str], source: str) -> subprocess.CompletedProcess[str]:
+    """Ctrl-C does not reach it. A batch system's signal does, and may show as any failure, so it is tried again."""
+    for _ in range(_TRIES):
+        run = subprocess.run(
+            command, input=source, capture_output=True, text=True, errors="replace", start_new_session=True
+        )
+        if not run.returncode:
+            break
+    return run
+
+
+def why_no_builds() -> str | None:
+    """A compiler that answers may still lack its headers or its linker."""
+    try:
+        build([("#include <math.h>\nint works;", [])], 1)
+    except BuildFailed as error:
+        return str(error)
     return None
 
 
@@ -67,11 +92,11 @@ def build(sources: list[tuple[str, list[str]]], threads: int) -> list[ctypes.CDL
     """Loads a library for each source and its own flags. Those not in the cache are compiled side by side."""
     compiler = find_compiler()
     if compiler is None:
-        raise NotCompilable("no working C compiler was found. Install gcc or clang, or set CC to one.")
+        raise BuildFailed("no working C compiler was found. Install gcc or clang, or set CC to one.")
 
     def library(source: str, flags: list[str]) -> ctypes.CDLL:
         if threads > 1:
-            with suppress(NotCompilable):  # Not every compiler has OpenMP.
+            with suppress(BuildFailed):  # Not every compiler has OpenMP.
                 return load(compiler, source, [*FLAGS, *flags, "-fopenmp"])
         return load(compiler, source, [*FLAGS, *flags, "-fopenmp-simd"])
 
@@ -87,7 +112,7 @@ def load(compiler: Compiler, source: str, flags: list[str]) -> ctypes.CDLL:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 return load_from(Path(folder), compiler, source, flags)
         except OSError as error:
-            raise NotCompilable(
+            raise BuildFailed(
                 f"compiled code could not be saved and loaded ({error}). Set STEADYRL_CACHE to a folder of your own."
             ) from error
 
@@ -110,9 +135,9 @@ def load_from(folder: Path, compiler: Compiler, source: str, flags: list[str]) -
     with tempfile.TemporaryDirectory(dir=folder) as workshop:
         built = Path(workshop, "kernels.so")
         command = [*compiler.command, *flags, "-", "-o", str(built), "-lm"]
-        run = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+        run = run_compiler(command, source)
         if run.returncode:
-            raise NotCompilable(
+            raise BuildFailed(
                 f"the C compiler {command[0]} failed. Set CC to a recent gcc or clang. It said: {run.stderr[:500]}"
             )
         return ctypes.CDLL(str(built.replace(folder / f"{recipe}-{digest(built.read_bytes())}.so")))

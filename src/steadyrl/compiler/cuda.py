@@ -3,16 +3,19 @@
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from weakref import WeakSet
 
 import torch
 
 from steadyrl.compiler.graph import NotCompilable
 from steadyrl.compiler.record import Recording
+from steadyrl.core.generators import GENERATORS_LOCK
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
-    """Its scratch lies in a pool of its own, so graphs may be replayed in any order."""
+    """A device's graphs share one pool of scratch. A step leaves no result there, so they may replay in any order."""
 
     graph: torch.cuda.CUDAGraph
     outside: list[torch.UntypedStorage]  # The graph knows only their addresses, so they are kept alive here.
@@ -25,20 +28,29 @@ def capture(step: Callable[[], None], recording: Recording) -> Graph:
     outside = outside_memory(recording)
     device = next((storage.device for storage in outside if storage.device.type == "cuda"), None)
     gc.collect()  # Freeing an earlier run's graph during a capture would spoil it.
-    with torch.cuda.device(device):
-        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with GENERATORS_LOCK, torch.cuda.device(device):
+        graph, (side, earlier) = torch.cuda.CUDAGraph(), shared_by_graphs(torch.cuda.current_device())
+        sharing = next(iter(earlier), None)  # A pool lasts only as long as one of its graphs.
+        pool = sharing.graph.pool() if sharing else None
         side.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(side):  # A capture that fails does not leave its stream by itself.
                 step()  # Libraries set up a stream's workspaces on first use, which a capture does not allow.
-                with torch.cuda.graph(graph, stream=side):
+                with torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local"):
                     step()
         except RuntimeError as error:
             raise NotCompilable(f"CUDA could not capture the step ({error}). Keep its tensors on the GPU.") from error
         finally:
             torch.cuda.synchronize()
             recording.restore()
-    return Graph(graph, outside)
+    earlier.add(captured := Graph(graph, outside))
+    return captured
+
+
+@cache
+def shared_by_graphs(device: int) -> tuple[torch.cuda.Stream, WeakSet[Graph]]:
+    """The allocator reuses a block only on the stream that it was made for, so all captures use one."""
+    return torch.cuda.Stream(device), WeakSet()
 
 
 def outside_memory(recording: Recording) -> list[torch.UntypedStorage]:

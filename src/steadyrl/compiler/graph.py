@@ -19,6 +19,10 @@ class NotCompilable(Exception):
     """The step must run eagerly. The message gives the reason and the remedy."""
 
 
+class NotRepeatable(NotCompilable):
+    """The step does something else each time."""
+
+
 @dataclass(eq=False)
 class Buffer:
     """A block of memory: the storage of a tensor that outlives the step or, without one, scratch."""

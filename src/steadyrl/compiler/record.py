@@ -4,9 +4,11 @@ import ctypes
 import random
 import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, partial
 from itertools import zip_longest
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -15,27 +17,35 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadyrl.compiler.decompose import DECOMPOSITIONS
-from steadyrl.compiler.graph import Buffer, Call, NotCompilable, View
+from steadyrl.compiler.graph import Buffer, Call, NotCompilable, NotRepeatable, View
+from steadyrl.core.generators import GENERATORS_LOCK
 
 READS_A_VALUE = "reads a tensor's value in Python", "Keep the value in a tensor, and choose with torch.where."
 SHAPE_FROM_DATA = "makes a tensor whose shape depends on the data", "Keep the shape fixed, and mask with torch.where."
 ONLY_ALLOCATE = "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"
 NOT_DENSE = "uses a tensor that is not plain and dense", "Use ordinary dense tensors."
+MOVES_A_GENERATOR = (
+    "draws random numbers again from an earlier state, or from a seed, as activation checkpointing does for dropout",
+    "Keep dropout outside the checkpointed part, and seed nothing.",
+)
+
+_refusals: ContextVar[list[NotCompilable]] = ContextVar("refusals")  # Noted, since the step may catch them.
 
 
 def record(step: Callable[[], None]) -> "Recording":
     """Records twice: what a replay cannot repeat, such as a counter kept in Python, shows as a difference."""
-    first, second = Recording(), Recording()
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
-    try:
-        first.run(step)
-        second.run(step)
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with GENERATORS_LOCK:
+        first, second = Recording(), Recording()
+        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+        try:
+            first.run(step)
+            second.run(step)
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
     for one, other in zip_longest(first.fingerprints, second.fingerprints):
         if one != other:
-            raise NotCompilable(
+            raise NotRepeatable(
                 f"two runs of the step differ (first at {(one or other)[0]}), so it depends on state kept in Python or "
                 "on numpy's or Python's random numbers. Keep state in tensors changed in place, and draw with torch."
             )
@@ -46,7 +56,9 @@ def record(step: Callable[[], None]) -> "Recording":
 def refusal(problem: str, remedy: str) -> NotCompilable:
     ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
     frame = next(frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(ours))
-    return NotCompilable(f"{frame.filename}:{frame.lineno} {problem}. {remedy}")
+    error = NotCompilable(f"{frame.filename}:{frame.lineno} {problem}. {remedy}")
+    _refusals.get([]).append(error)
+    return error
 
 
 class ValueGuard(TorchFunctionMode):
@@ -62,7 +74,17 @@ class ValueGuard(TorchFunctionMode):
                 raise refusal(READS_A_VALUE[0], "Join tensors with torch.stack.")
         if func is torch.nn.functional.one_hot:
             func = one_hot
+        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            with self:  # A mode is off inside the call that it handles, but hooks and backward methods are Python too.
+                return without_override(func)(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+
+@cache
+def without_override(function: Any) -> Any:
+    """The function as it runs once no mode or subclass has claimed it."""
+    unclaimed = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    return FunctionType(function.__code__, function.__globals__ | unclaimed, None, function.__defaults__)
 
 
 def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -85,17 +107,26 @@ class Recording(TorchDispatchMode):
         self._undo: list[Callable[[], Any]] = [partial(torch.set_rng_state, torch.get_rng_state())]
         if torch.cuda.is_initialized():
             self._undo.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+        self._generators_left = generator_states()  # By the latest draw.
+        self._draws = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import torch._dynamo, which takes seconds.
 
     def run(self, step: Callable[[], None]) -> None:
+        refusals: list[NotCompilable] = []
+        token = _refusals.set(refusals)
         try:
             with ValueGuard(), self:
                 step()
+            if self._draws:
+                self._refuse_moved_generators()
         finally:
+            _refusals.reset(token)
             self.restore()
+        if refusals:
+            raise refusals[0]
 
     def restore(self) -> None:
         """Puts all that the step writes back as it was before the recording."""
@@ -131,9 +162,13 @@ class Recording(TorchDispatchMode):
         for tensor in tensors_in(list(arguments.values())):
             self._buffer(tensor)
         self._prepare_undo(changed, arguments.get("generator"))
+        if draws := torch.Tag.nondeterministic_seeded in func.tags:
+            self._refuse_moved_generators()
 
         result = func(*args, **kwargs)
 
+        if draws:
+            self._generators_left, self._draws = generator_states(), True
         results = list(result) if isinstance(result, list | tuple) else [result]
         made = [tensor for tensor in tensors_in(results) if storage_of(tensor)._cdata not in self._buffers]
         for tensor in made:
@@ -147,6 +182,11 @@ class Recording(TorchDispatchMode):
                     return result
         self._note(func, arguments, tensors_in(results, keep_gaps=True), written)
         return result
+
+    def _refuse_moved_generators(self) -> None:
+        """Setting a generator's state calls no operator, so a replay would leave it out."""
+        if not all(map(torch.equal, generator_states(), self._generators_left)):
+            raise refusal(*MOVES_A_GENERATOR)
 
     def _note(self, func: Any, arguments: dict[str, Any], results: list[Any], written: list[torch.Tensor]) -> None:
         views = {key: self._views(value) for key, value in arguments.items()}
@@ -196,6 +236,10 @@ class Recording(TorchDispatchMode):
         if isinstance(value, torch.Generator):
             return value._cdata  # type: ignore[attr-defined]
         return repr(value)  # As NaN is not equal to itself.
+
+
+def generator_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
 
 
 @cache

@@ -1,17 +1,21 @@
 """Resolves each `auto` under `numerics`, from the model and the machine alone."""
 
+import os
 import platform
 import re
+import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
-from steadyrl.compiler import toolchain
+from steadyrl.compiler import toolchain, why_no_builds
 from steadyrl.core.errors import SettingError
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.program import Numerics
+from steadyrl.nets.torch_settings import CUBLAS_WORKSPACE, prepare_cublas
 from steadyrl.workers import usable_cpus
 
 # Multiply-adds in a forward pass over one batch, below which more threads, or a GPU, cost more than they save.
@@ -25,12 +29,6 @@ def resolve_numerics(
 ) -> tuple[Numerics, list[dict[str, Any]]]:
     """Also returns events that explain the choices."""
     work, notes = max(map(_work, algorithms)), []
-    compiled = asked.compile is not False and toolchain() is not None
-    if asked.compile is not False and not compiled:
-        message = (
-            "Running eagerly, which is several times slower: there is no C compiler. Install gcc or clang, or set CC."
-        )
-        notes.append({"kind": "eager", "message": message, "warning": asked.compile is True})
     threads = asked.threads
     if threads == "auto":
         threads = max(1, min(usable_cpus() - overlapping, _MOST_THREADS, 1 + work // _WORTH_THREADS))
@@ -44,13 +42,26 @@ def resolve_numerics(
     elif not has_device(device):
         problem = f"is {device}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs."
         raise SettingError("numerics.device", f"{problem} Use cpu, or install a CUDA build of torch.")
+    if device != "cpu" and asked.reproducible is not False:
+        prepare_cublas()
+    compiled = asked.compile is not False
+    if compiled and (why := _why_no_c()):
+        compiled = device != "cpu" and toolchain() is None  # CUDA graphs need no compiler
+        message = f"{'Acting' if compiled else 'Running'} eagerly, which is several times slower: {why}"
+        notes.append({"kind": "eager", "message": message, "warning": asked.compile is True})
+    if asked.reproducible is False:
+        message = "numerics.reproducible is false, so another run of this config may give other bits."
+        notes.append({"kind": "not_reproducible", "message": message, "exact": False})
     precision = asked.precision
     if precision == "auto":
         precision = "bf16" if multiplies_bfloat16(device) else "fp32"
     elif precision == "bf16" and not multiplies_bfloat16(device):
         message = "This machine has no bf16 arithmetic, so bf16 is slower than fp32. Set numerics.precision to auto."
         notes.append({"kind": "slow_precision", "message": message})
-    return Numerics(compile=compiled, precision=precision, threads=threads, device=device), notes
+    elif precision == "tf32" and device == "cpu":
+        raise SettingError("numerics.precision", "is tf32, which only a GPU has. Set it to fp32 or auto.")
+    resolved = {"compile": compiled, "precision": precision, "threads": threads, "device": device}
+    return asked.model_copy(update=resolved), notes
 
 
 def multiplies_bfloat16(device: str) -> bool:
@@ -71,7 +82,24 @@ def machine(numerics: Numerics) -> dict[str, str | None]:
         "GPU": None if numerics.device == "cpu" else torch.cuda.get_device_name(numerics.device),
         "C compiler": toolchain() if numerics.compile else None,
         **{package: version(package) for package in ("torch", "numpy", "gymnasium")},
+    } | ({} if numerics.device == "cpu" else _cuda_libraries())
+
+
+def _cuda_libraries() -> dict[str, str | None]:
+    driver = None
+    with suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        driver = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.partition("\n")[0]
+    return {
+        "CUDA": torch.version.cuda,
+        "cuDNN": str(torch.backends.cudnn.version()),
+        "GPU driver": driver,
+        "cuBLAS workspace": os.environ.get(CUBLAS_WORKSPACE),
     }
+
+
+def _why_no_c() -> str | None:
+    return why_no_builds() if toolchain() else "there is no C compiler. Install gcc or clang, or set CC."
 
 
 def _cpu_capabilities() -> Mapping[str, Any]:

@@ -35,6 +35,8 @@ class ExtraLoss:
             raise RunError(f"{_KEY} failed:\n{user_traceback(error)}") from None
         terms = dict(result) if isinstance(result, Mapping) else {"extra_loss": result}
         for name, term in terms.items():
+            if isinstance(term, int | float) and term == 0:  # as before a warm-up has ended
+                terms[name] = term = loss.total.new_zeros(())
             if not isinstance(term, Tensor) or term.dim():
                 got = list(term.shape) if isinstance(term, Tensor) else type(term).__name__
                 raise SettingError(_KEY, f"gives {name} as {got}, but it must be a scalar tensor. Take its mean.")

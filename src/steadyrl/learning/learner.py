@@ -1,9 +1,10 @@
 """One policy's learning: its networks, its feed and its update."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,31 @@ from torch import Tensor
 
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
+from steadyrl.core.references import Reference
 from steadyrl.core.streams import derive_seed, draw_noise, stream
 from steadyrl.core.timeline import FROZEN
 from steadyrl.core.tree import State, Tree, nest, under
+from steadyrl.learning.device_check import compare_statistics, compare_steps
 from steadyrl.learning.guards import Incidents, screened
 from steadyrl.learning.statistics import Statistics
 from steadyrl.learning.update import GRADIENT_NORM, Update
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.algorithm import FeedContext
-from steadyrl.nets.columns import Storage, as_array_on_host, copy_to_host, fetch, overwrite
-from steadyrl.nets.custom import is_users
+from steadyrl.nets.columns import HOST, Storage, as_array_on_host, copy_to_host, fetch, overwrite
+from steadyrl.nets.generators import generators_seeded
+from steadyrl.nets.guards import LearningGuard
+from steadyrl.nets.modes import TrainingMode
 from steadyrl.nets.normalizer import Normalizer
 from steadyrl.nets.observations import Preprocessor
-from steadyrl.nets.program import Numerics, Program, Tensors, torch_seed, torch_threads
-from steadyrl.nets.weights import NOT_NETWORKS, Weights, acting_tensors, network_tensors, to_arrays
+from steadyrl.nets.program import Numerics, Program, Tensors, torch_threads
+from steadyrl.nets.python_state import Effects, PythonState
+from steadyrl.nets.reachable import package_of
+from steadyrl.nets.state_codec import packed
+from steadyrl.nets.torch_settings import torch_settings
+from steadyrl.nets.weights import Weights, check_fit, network_tensors, stored_tensors, to_arrays
+
+Function = Callable[[dict[str, Any]], Tensors]
+_PYTHON = "python"  # in its state, if the user's code has changed anything there
 
 
 class Learner:
@@ -42,19 +54,28 @@ class Learner:
     ) -> None:
         self.blueprint, self._numerics, self._threads = blueprint, numerics, int(numerics.threads)
         self.storage, self._seed = storage, derive_seed(seed, "policy", name)
+        self._another = partial(Learner, name, blueprint, seed=seed, slots=slots, collect_steps=collect_steps)
         self.algorithm = blueprint.build(self._seed).algorithm.to(numerics.device)
         self.weights = Weights(self.algorithm)
+        self._tensors = {name: it.detach() for name, it in stored_tensors(self.algorithm).items()}
         self._generator = stream(seed, "learning", name)
         self._live_names = [name for name, _ in blueprint.settings.live_settings()]
-        live = torch.zeros(len(self._live_names), device=numerics.device)
+        live = torch.zeros(len(self._live_names), dtype=torch.float32, device=numerics.device)
         self._live = as_array_on_host(live)
         self._values: LiveValues = {}
-        self._update = Update(self.algorithm, self.weights, dict(zip(self._live_names, live)), self._autocast)
         self._program: Program | None = None
         self._passes: list[Program] = []
-        # Only layers such as dropout care for the mode, and setting it on all would cost more than a small update.
-        self._modal = [m for n, m in self.algorithm.named_modules() if not n.startswith(NOT_NETWORKS) and _is_modal(m)]
-        self._feed = self.algorithm.feed(FeedContext(self._generator, slots, collect_steps, self._make_pass, storage))
+        self._training = TrainingMode(self.algorithm)
+        self._unchecked: str | None = None  # why the device could not be compared with the CPU
+        with self._torch_settings():
+            context = FeedContext(self._generator, slots, collect_steps, self._make_pass, storage)
+            self._python = self._watch_users_code()
+            self._guard = LearningGuard(self._python) if self._python else None
+            self._feed = self.algorithm.feed(context)
+            settings = dict(zip(self._live_names, live))
+            self._update = Update(self.algorithm, self.weights, settings, self._autocast, self._python)
+        self._has_own_code = bool(self._python) or not self._update.compiles
+        self.weights.python_arrays = self._python_arrays
         self.statistics, self.incidents = Statistics(), Incidents()
         self.updates = self.skipped_updates = 0
 
@@ -67,8 +88,9 @@ class Learner:
             return
         if rollout is not None:
             self.observations.update(rollout.obs, rollout.acted, steps.start)
-        seeded = torch_seed(derive_seed(self._seed, steps.start), self._numerics.device) if self._modal else None
-        with torch_threads(self._threads), seeded or nullcontext():
+        if self._python:
+            self._python.look()  # the script or a callback may have changed something
+        with self._seeded(steps.start), torch_threads(self._threads), self._torch_settings():
             self._learn_from(self._feed.batches(rollout, steps, live))
 
     def use(self, live: LiveValues) -> None:
@@ -92,15 +114,42 @@ class Learner:
             return "a torch.optim optimiser cannot be compiled. The built-in adam and adamw can."
         return next((p.why_eager for p in (self._program, *self._passes) if p and p.why_eager), None)
 
+    @property
+    def warnings(self) -> dict[str, str]:
+        """What the user must know, by the kind of event."""
+        warnings = {"device_unchecked": self._unchecked} if self._unchecked else {}
+        if names := self._update.without_gradient:
+            warnings["no_gradient"] = (
+                f"No gradient has reached {_listed(names)} so far, so they do not learn. If that is meant, freeze "
+                "them with requires_grad_(False); if not, look for a detach, a no_grad or an unused layer."
+            )
+        if self._python and self._update.strangers:
+            paths = {id(tensor): path for path, tensor in self._python.reachable.tensors.items()}
+            names = sorted({paths.get(id(it), "a parameter made during training") for it in self._update.strangers})
+            warnings["not_optimized"] = (
+                f"The loss depends on {_listed(names)}, which are no parameters of the model, so they do not learn. "
+                "Build them in the model's constructor, or freeze them with requires_grad_(False)."
+            )
+        return warnings
+
     def policy_arrays(self) -> Tree:
-        """What inference needs: the networks and the normalisers."""
-        return to_arrays(acting_tensors(self.algorithm))
+        """What inference needs: the networks, the normalisers, and the Python state of the user's code."""
+        python = self._python_arrays()
+        return to_arrays({name: it for name, it in self._tensors.items() if not name.startswith("targets.")}) | python
+
+    @contextmanager
+    def on_trial(self) -> Iterator[Effects]:
+        """For calling the networks outside an update: whatever the user's code changes meanwhile is undone."""
+        with self._torch_settings(), self._python.on_trial() if self._python else nullcontext(Effects()) as effects:
+            yield effects
 
     def state_dict(self) -> dict[str, Tensor]:
+        self._settle()
         return {name: tensor.cpu().contiguous().clone() for name, tensor in network_tensors(self.algorithm).items()}
 
     def load_state_dict(self, given: Mapping[str, Any], what: str) -> None:
         """Targets and averages take the new weights too. The optimiser keeps its state."""
+        self._settle()
         tensors = network_tensors(self.algorithm)
         check_fit(given, tensors, what)
         values = {name: torch.as_tensor(value).detach() for name, value in given.items()}
@@ -111,16 +160,21 @@ class Learner:
         for name, follower in (*self.algorithm.targets.items(), *self.algorithm.averages.items()):
             follower.load_state_dict(self.algorithm.get_submodule(name).state_dict())
 
-    def load_networks(self, state: State, what: str) -> None:
-        """Takes from a learner's state the networks, their targets and the normalisers, and nothing else."""
-        check_fit(state["tensors"], self.algorithm.state_dict(), what)
-        self.algorithm.load_state_dict({name: torch.from_numpy(array) for name, array in state["tensors"].items()})
+    def load_networks(self, state: State, what: str, *, resuming: bool = False) -> list[str]:
+        """Takes from a learner's state the networks, their targets and the normalisers, and nothing else.
+
+        The script's globals are set only when `resuming`. Returns what could not be loaded.
+        """
+        check_fit(state["tensors"], self._tensors, what)
+        self.algorithm.load_state_dict({name: torch.from_numpy(it) for name, it in state["tensors"].items()}, False)
         for name, normalizer in self._normalizers().items():
             normalizer.restore(state["normalizers"][name])
+        return self._python.restore(state.get(_PYTHON, {}), shared=resuming) if self._python else []
 
     def networks_state(self) -> State:
+        python = {_PYTHON: own} if self._python and (own := self._python.state()) else {}
         normalizers = {name: normalizer.state() for name, normalizer in self._normalizers().items()}
-        return {"tensors": to_arrays(self.algorithm.state_dict()), "normalizers": normalizers}
+        return {"tensors": to_arrays(self._tensors), "normalizers": normalizers, **python}
 
     def state(self) -> State:
         return {
@@ -136,13 +190,15 @@ class Learner:
 
     def restore(self, state: State) -> list[str]:
         """Returns what was lost, in words."""
-        self.load_networks(state, "The checkpoint")
-        self._update.restore(state["optimizers"])
+        with self._torch_settings():
+            lost = self.load_networks(state, "The checkpoint", resuming=True)
+            lost += self._update.restore(state["optimizers"])
         self._generator.bit_generator.state = state["generator"]
         self.statistics.restore(state["statistics"])
         self.incidents.restore(state["incidents"])
         self.updates, self.skipped_updates = state["updates"], state["skipped_updates"]
-        return self._feed.restore(state["feed"])
+        lost = [f"{what}, which no checkpoint can hold, so it starts afresh." for what in lost]
+        return lost + self._feed.restore(state["feed"])
 
     def forget_open_episodes(self) -> None:
         self._feed.skip()
@@ -150,6 +206,31 @@ class Learner:
     @property
     def observations(self) -> Preprocessor:
         return self.algorithm.normalizers["observations"]  # type: ignore[return-value]
+
+    def _watch_users_code(self) -> PythonState | None:
+        named = {key: it for key, it in self.blueprint.settings if isinstance(it, Reference) and key != "name"}
+        learning = {key: reference.load() for key, reference in named.items() if key != "optimizer"}
+        packages = self.blueprint.packages | set(map(package_of, learning.values()))
+        return PythonState(self.algorithm, packages, learning, device=self._numerics.device) if packages else None
+
+    def _python_arrays(self) -> Tree:
+        return packed(state) if self._python and (state := self._python.state(acting=True)) else {}
+
+    def _settle(self) -> None:
+        if self._python:
+            self._python.settle()
+
+    def _seeded(self, step: int) -> AbstractContextManager[None]:
+        """Our own code takes all of its random numbers as noise."""
+        if not self._has_own_code:
+            return nullcontext()
+        return generators_seeded(derive_seed(self._seed, step), self._numerics.device)
+
+    def _torch_settings(self) -> AbstractContextManager[Any]:
+        numerics = self._numerics
+        return torch_settings(
+            numerics.device, reproducible=numerics.reproducible is not False, tf32=numerics.precision == "tf32"
+        )
 
     def _admit(self, rollout: Rollout | None) -> Rollout | None:
         settings, self.incidents.spoilt = self.blueprint.settings, []
@@ -163,12 +244,19 @@ class Learner:
         return {name: module for name, module in self.algorithm.named_modules() if isinstance(module, Normalizer)}
 
     def _learn_from(self, batches: Iterable[Batch]) -> None:
-        rows, applied, skipped = [], 0, 0
+        rows: list[list[float]] = []
+        names, applied, halted, skipped = self._update.statistic_names, 0, 0, 0
         for batch in batches:
             outputs = self._run_update(batch)
+            if self._update.statistic_names is not names:  # a user's loss may gain a term
+                self.statistics.add(names, rows, {})
+                names, rows = self._update.statistic_names, []
             if outputs["finite"]:
                 rows.append(outputs["statistics"].tolist())
-                applied += not outputs["halted"]
+                if outputs["halted"]:
+                    halted += 1
+                else:
+                    applied += 1
                 self.incidents.note_batch(batch, rows[-1][GRADIENT_NORM])
             else:
                 skipped += 1
@@ -176,35 +264,70 @@ class Learner:
             self._feed.feedback(outputs)
         self.updates += applied
         self.skipped_updates += skipped
-        self.incidents.note_phase(applied, skipped, halted=len(rows) - applied)
-        self.statistics.add(self._update.statistic_names, rows, self._feed.statistics())
+        self.incidents.note_phase(applied, skipped, halted)
+        self.statistics.add(names, rows, self._feed.statistics())
 
     def _run_update(self, batch: Batch) -> Tree:
         if self.algorithm.learning_noise:
             batch |= under("noise", draw_noise(self.algorithm.learning_noise, self._generator))
-        for module in self._modal:
-            module.training = True
         if self._program is None:
-            outputs = self._example_outputs(batch)
-            self._program = self._make_program(self._update, batch, outputs, compiles=self._update.compiles)
-        results = self._program(batch)
-        for module in self._modal:
-            module.training = False
-        return results
+            return self._first_update(batch)
+        if not self._training:
+            return self._program(batch)
+        with self._training:
+            return self._program(batch)
 
-    def _example_outputs(self, batch: Batch) -> Tensors:
-        tensors = {path: torch.tensor(array, device=self._numerics.device) for path, array in fetch(batch).items()}
+    def _first_update(self, batch: Batch) -> Tree:
+        """Of this process. A device must compute it as the CPU does."""
+        if self._numerics.device == HOST:
+            return self._start_updating(batch)
+        twin = self._another(Numerics(compile=False, threads=self._threads, device=HOST), Storage())
+        twin.load_networks(self.networks_state(), "The model", resuming=True)
+        twin._update.restore(self._update.state())
+        twin.use(self._values)
+        if self._python and self._python.reachable.hidden:
+            self._unchecked = f"{self._numerics.device} was not compared with the CPU: {self._python.why_eager}"
+            return self._start_updating(batch)
+        before = self._parameter_arrays()
+        with twin.on_trial() as effects:
+            expected, after = twin._start_updating(fetch(batch)), twin._parameter_arrays()
+        if "torch" in effects.draws:
+            self._compare_without_dropout(twin, batch)
+            return self._start_updating(batch)
+        outputs = self._start_updating(batch)
+        compare_statistics(self._numerics, outputs, expected)
+        compare_steps(self._numerics, before, self._parameter_arrays(), after)
+        return outputs
+
+    def _compare_without_dropout(self, twin: "Learner", batch: Batch) -> None:
+        """The two draw different numbers, so only the loss in evaluation mode can be compared."""
+        losses = []
+        for learner in (self, twin):
+            tensors = {path: torch.tensor(it, device=learner._numerics.device) for path, it in fetch(batch).items()}
+            with learner.on_trial() as effects:
+                losses.append(to_arrays(learner._update.preview(nest(tensors))))
+        if "torch" in effects.draws:
+            self._unchecked = f"{self._numerics.device} was not compared with the CPU: the loss draws random numbers."
+        else:
+            compare_statistics(self._numerics, *losses)
+
+    def _parameter_arrays(self) -> Tree:
+        return to_arrays({name: it.detach() for name, it in self.algorithm.named_parameters() if it.requires_grad})
+
+    def _start_updating(self, batch: Batch) -> Tree:
+        self._program = self._make_program(self._update, batch, self._update.preview, compiles=self._update.compiles)
         try:
-            return self._update.example_outputs(nest(tensors))
+            with self._training:
+                return self._program(batch)
         except ValueError as error:
             # Only batch norm can tell: over an image, one row is enough for it.
-            if "more than 1 value per channel" not in str(error) or len(tensors["weight"]) > 1:
+            if "more than 1 value per channel" not in str(error) or len(fetch(batch)["weight"]) > 1:
                 raise
             key = "minibatch_size" if hasattr(self.blueprint.settings, "minibatch_size") else "batch_size"
             problem = "is 1, but the model has batch norm, which needs more than one row to learn from."
             raise SettingError(f"algorithm.{key}", f"{problem} Raise it, or use layer norm.") from None
 
-    def _make_pass(self, function: Callable[[dict[str, Any]], Tensors], example: Tree) -> Program:
+    def _make_pass(self, function: Function, example: Tree) -> Program:
         def without_gradients(inputs: dict[str, Any]) -> Tensors:
             with torch.no_grad(), self._autocast():
                 return function(inputs)
@@ -212,31 +335,18 @@ class Learner:
         self._passes.append(self._make_program(without_gradients, example, None, compiles=True))
         return self._passes[-1]
 
-    def _make_program(
-        self, function: Callable[[dict[str, Any]], Tensors], inputs: Batch, outputs: Tensors | None, *, compiles: bool
-    ) -> Program:
+    def _make_program(self, function: Function, inputs: Batch, preview: Function | None, *, compiles: bool) -> Program:
         compiled, device = compiles and bool(self._numerics.compile), self._numerics.device
-        return Program(function, inputs, outputs, compiled=compiled, threads=self._threads, device=device)
+        return Program(
+            function, inputs, preview, compiled=compiled, threads=self._threads, device=device, guard=self._guard
+        )
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        if self._numerics.precision == "fp32":
+        """Without the cache: up to torch 2.10, a cast that was made under `no_grad` hid the weight from gradients."""
+        if self._numerics.precision != "bf16":
             return nullcontext()
-        return torch.autocast(torch.device(self._numerics.device).type, torch.bfloat16)
+        return torch.autocast(torch.device(self._numerics.device).type, torch.bfloat16, cache_enabled=False)
 
 
-def check_fit(given: Mapping[str, Any], wanted: dict[str, Tensor], what: str) -> None:
-    for name in sorted(given.keys() | wanted.keys()):
-        shapes = [list(np.shape(tensors[name])) if name in tensors else "absent" for tensors in (given, wanted)]
-        if shapes[0] != shapes[1]:
-            raise InputError(
-                f"{what} does not fit the model: {name} is {shapes[0]} there and {shapes[1]} in the model. "
-                "Use the model and observation settings that it was trained with, or start a new run."
-            )
-
-
-def _is_modal(module: torch.nn.Module) -> bool:
-    """Whether a layer may act differently in training. Anything that the user wrote may."""
-    home = type(module).__module__
-    if home.startswith("torch.nn."):
-        return home.endswith(("dropout", "batchnorm", "instancenorm")) or is_users(module)
-    return not home.startswith("steadyrl.")
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

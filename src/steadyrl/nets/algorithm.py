@@ -87,8 +87,8 @@ class FeedContext:
 class Algorithm(nn.Module):
     """One policy's networks, with how they act and what they minimise.
 
-    `act`, `value` and `loss` are recorded once and replayed, so they must be pure functions of tensors: randomness
-    comes in `noise`, and changeable settings in `live`, where one that is null reads as infinity.
+    `act`, `value` and `loss` are compiled if they are pure functions of tensors. Randomness comes in `noise`, and
+    changeable settings in `live`, where one that is null reads as infinity.
     """
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
@@ -103,11 +103,13 @@ class Algorithm(nn.Module):
         self.normalizers = nn.ModuleDict({"observations": observations})
         self.targets, self.averages = nn.ModuleDict(), nn.ModuleDict()
         self.average_mix = 0.0  # how far each update moves the averages
+        self.value_reads_mask = True  # whether `value` needs the action mask
         self.acting_keys = model.keys_of("actor", observations)
         self.observe: Callable[[Tensors], Tensors] = observations.forward
         self.memory_sizes: dict[str, int] = {}  # float vectors carried from turn to turn; zeros at an episode's start
         self.acting_noise: NoiseSpec = {}  # for each row
         self.learning_noise: NoiseSpec = {}  # for each update
+        self._python_arrays: Tree = {}  # the Python state of the saved policy that it was loaded from
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:

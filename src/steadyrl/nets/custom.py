@@ -17,8 +17,10 @@ from steadyrl.core.spaces import MASK
 from steadyrl.core.tree import dotted
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
+from steadyrl.nets.vetting import existing_parts, vet_acting, vet_construction, with_own_parts
 
 TRIAL_ROWS = 7  # unlike any likely width, so that rows and columns cannot be taken for each other
+STAYS_IN_EVAL = "_steadyrl_stays_in_eval"  # on a module
 _USERS = "_built_by_steadyrl"
 _COPY = re.compile(r"^(targets|averages)\.")  # goes by the name of the network that it follows
 
@@ -26,7 +28,7 @@ _COPY = re.compile(r"^(targets|averages)\.")  # goes by the name of the network 
 def build_module(reference: Reference, config: Mapping[str, Any], observations: Preprocessor, keys: list[str]) -> Any:
     """The constructor gets `config`, and whichever facts about the task it asks for by name."""
     shapes, spaces = {key: observations.shapes[key] for key in keys}, observations.spaces
-    boxes: dict[str, Any] = {key: gym_spaces.Box(-np.inf, np.inf, shape) for key, shape in shapes.items()}
+    boxes: dict[str, Any] = {key: _feature_space(observations, key) for key in keys}
     offered = {
         "observation_space": boxes[keys[0]] if len(keys) == 1 else gym_spaces.Dict(boxes),
         "action_space": spaces.action.to_gymnasium(),
@@ -38,6 +40,7 @@ def build_module(reference: Reference, config: Mapping[str, Any], observations: 
     if isinstance(target, nn.Module):
         raise SettingError(reference.key, "is a module that is already built. Give its class, or a function for it.")
     build = partial(call_with, target, {name: it for name, it in offered.items() if name not in config}, **config)
+    existed = existing_parts(target, config)
     try:
         module = build()
     except Exception as error:
@@ -45,35 +48,32 @@ def build_module(reference: Reference, config: Mapping[str, Any], observations: 
         raise SettingError(reference.key, f"{problem}\n{user_traceback(error)}") from None
     if not isinstance(module, nn.Module):
         raise SettingError(reference.key, f"gives a {type(module).__name__}, but it must give a torch.nn.Module.")
-    if unsaved := _unsaved_values(module):
-        with torch.random.fork_rng(devices=[]):
-            again = _unsaved_values(build())
-        for name in (name for name, value in unsaved.items() if again.get(name) != value):
-            problem = f"has a random `{name}` outside its state_dict, so workers and saved policies would have another."
-            raise SettingError(reference.key, f"{problem} Keep it with self.register_buffer.")
+    module = with_own_parts(module, lambda part: existed(part) or is_users(part))
+    vet_construction(reference.key, module, build)
+    note_modes(module)
     for path, inner in module.named_modules():
-        setattr(inner, _USERS, path)
+        vars(inner)[_USERS] = path
     return module
 
 
-def _unsaved_values(module: nn.Module) -> dict[str, bytes]:
-    """Tensors and arrays that `state_dict` leaves out. One that a layer works out from its parameters is no loss."""
-    held = {
-        f"{path}.{name}".lstrip("."): value
-        for path, inner in module.named_modules()
-        for name, value in (vars(inner) | dict(inner.named_buffers(recurse=False))).items()
-        if isinstance(value, Tensor | np.ndarray) and not inner._forward_pre_hooks
-    }
-    saved = module.state_dict(keep_vars=True)
-    return {
-        name: (value.detach().to_dense().cpu().float().numpy() if isinstance(value, Tensor) else value).tobytes()
-        for name, value in held.items()
-        if name not in saved and not getattr(value, "requires_grad", False)
-    }
+def _feature_space(observations: Preprocessor, key: str) -> gym_spaces.Box:
+    """Categories keep their bounds, from which a module can size its embedding."""
+    spec, part, shape = observations.specs[key], observations.parts[key], observations.shapes[key]
+    if spec.kind not in ("categories", "binary"):
+        return gym_spaces.Box(-np.inf, np.inf, shape)
+    dtype: Any = np.dtype(str(spec.dtype)).type
+    return gym_spaces.Box(part.low.min().astype(dtype), part.high.max().astype(dtype), shape, dtype)
 
 
-def is_users(module: nn.Module) -> bool:
-    return hasattr(module, _USERS)
+def note_modes(root: nn.Module) -> None:
+    """A part that its constructor left in evaluation mode, such as a pretrained one, stays so."""
+    for module in root.modules():
+        if not module.training and not is_users(module):
+            vars(module)[STAYS_IN_EVAL] = True
+
+
+def is_users(module: Any) -> bool:
+    return _USERS in vars(module)
 
 
 def named_parameters(root: nn.Module) -> list[tuple[str, nn.Parameter]]:
@@ -119,17 +119,13 @@ class Caller:
         self._module.eval()
         try:
             with torch.no_grad():
-                outputs, generator = self(features, *extra), torch.get_rng_state()  # lazy layers have drawn by now
-                self(features, *extra)
+                return vet_acting(self._key, self._module, self, (features, *extra), TRIAL_ROWS)
+        except SettingError:
+            raise
         except Exception as error:
             shapes = ", ".join(f"{key} {list(features[key].shape)}" for key in self._keys)
             problem = f"fails on a batch of {TRIAL_ROWS} observations ({shapes}). Make it fit that input."
             raise SettingError(self._key, f"{problem}\n{user_traceback(error)}") from None
-        if not torch.get_rng_state().equal(generator):
-            problem = "draws random numbers in evaluation mode, so acting would not repeat."
-            remedy = "Draw only if self.training, as in F.dropout(x, p, training=self.training)."
-            raise SettingError(self._key, f"{problem} {remedy}")
-        return outputs
 
     def expect(self, what: str, tensor: Any, *shapes: Sequence[int]) -> None:
         if not isinstance(tensor, Tensor) or list(tensor.shape) not in map(list, shapes):

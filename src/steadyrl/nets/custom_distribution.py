@@ -12,7 +12,8 @@ from steadyrl.core.streams import NoiseSpec
 from steadyrl.nets.actions import CONTINUOUS, DISCRETE
 from steadyrl.nets.custom import TRIAL_ROWS
 from steadyrl.nets.distributions import masked
-from steadyrl.nets.program import Tensors, torch_seed
+from steadyrl.nets.generators import generators_seeded
+from steadyrl.nets.program import Tensors
 
 _KEY, _OUTPUT, _SEED = "model.distribution", "params", "seed"
 
@@ -94,5 +95,5 @@ class _Distribution:
 
     def _draw(self, row: int, coarse: float, fine: float) -> Tensor:
         rows = slice(row, row + 1)
-        with torch_seed(int(coarse * 2**16) << 16 | int(fine * 2**16)):
+        with generators_seeded(int(coarse * 2**16) << 16 | int(fine * 2**16)):
             return self._family.make(self._parameters[rows], None if self._mask is None else self._mask[rows]).sample()

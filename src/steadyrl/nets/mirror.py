@@ -15,6 +15,7 @@ class Mirror:
     """`arrays` and `tensors` have the shapes of the examples and start as zeros. On the host they are one memory."""
 
     def __init__(self, examples: dict[str, Tensor], device: str) -> None:
+        self._uploaded = torch.cuda.Event() if device.startswith("cuda") else None
         if device == HOST:  # apart, since the compiler takes views of one block to depend on each other
             on_host = self.tensors = {path: torch.zeros(it.shape, dtype=it.dtype) for path, it in examples.items()}
         else:
@@ -28,8 +29,14 @@ class Mirror:
         self.arrays: Tree = {path: tensor.numpy() for path, tensor in on_host.items()}
 
     def upload(self) -> None:
-        """Only queues the copy: `arrays` must not be written until the device has been waited for."""
+        """Only queues the copy: `arrays` must not be written before `await_upload`."""
         self._device_block.copy_(self._host_block, non_blocking=True)
+        if self._uploaded is not None:
+            self._uploaded.record(torch.cuda.current_stream(self._device_block.device))
+
+    def await_upload(self) -> None:
+        if self._uploaded is not None:
+            self._uploaded.synchronize()
 
     def download(self) -> None:
         """Waits for the copy, and so for all that was queued before it."""

@@ -1,7 +1,8 @@
 """A torch function over arrays of fixed shapes, run compiled where it can be and eagerly where not."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -10,33 +11,59 @@ from pydantic import Field
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from steadyrl.compiler import NotCompilable, compile_step
+from steadyrl.compiler import BuildFailed, NotCompilable, compile_step
+from steadyrl.core.errors import RunError
 from steadyrl.core.experience import Batch
 from steadyrl.core.settings import Settings
 from steadyrl.core.tree import Tree, nest
 from steadyrl.nets.columns import HOST, Rows, fetch
+from steadyrl.nets.generators import generators_seeded
 from steadyrl.nets.mirror import Mirror
 from steadyrl.workers import watchdog
 
 Tensors: TypeAlias = dict[str, Tensor]
+Step: TypeAlias = Callable[[], None]
 
 
 class Numerics(Settings):
     """How the arithmetic is done. Each of these changes the bits of the result."""
 
     compile: Literal["auto"] | bool = Field("auto", description="Compile the update and the actor, or run eagerly.")
-    precision: Literal["fp32", "bf16", "auto"] = Field(
-        "fp32", description="Of the hidden layers while learning. auto is bf16 where the hardware multiplies it."
+    precision: Literal["fp32", "tf32", "bf16", "auto"] = Field(
+        "fp32",
+        description="Of the hidden layers while learning. tf32 needs a GPU. auto is bf16 where the hardware has it.",
     )
     threads: Literal["auto"] | int = Field("auto", description="The learner's threads. Acting always uses one.")
     device: str = Field("auto", description="The learner's device: cpu, cuda or cuda:N. Actors follow the env.")
+    reproducible: bool | None = Field(
+        None, description="false allows nondeterministic CUDA kernels and workers on unlike machines; never exact."
+    )
+
+
+class Guard:
+    """Says whether a function may be compiled. This one is for our own code, which keeps no state in Python."""
+
+    @property
+    def why_eager(self) -> str | None:
+        return None
+
+    def on_trial(self) -> AbstractContextManager[Any]:
+        """Undoes what the function does within."""
+        return nullcontext()
+
+    def compile(self, step: Step, preview: Step, compile_step: Callable[[Step], Step]) -> Step:
+        preview()
+        return compile_step(step)
+
+    def after_eager_step(self) -> None: ...
 
 
 class Program:
     """Write into `inputs`, call `run`, read `outputs`. The arrays stay the same objects from run to run.
 
-    The function gets the inputs as tensors, nested one level, and returns a flat dict of tensors. `outputs` is an
-    example of that result; without one, the function is called once to see, so it must then have no side effects.
+    The function gets the inputs as tensors, nested one level, and returns a flat dict of tensors. It is called once at
+    the start to see that result, so it must have no side effects. One that has comes with a `preview` that has none;
+    its `outputs` then exist from the first run, and an eager run may change their shapes.
 
     On a device, a run is one upload and one download. Of `Rows` that already lie there, only the places cross.
     """
@@ -45,14 +72,16 @@ class Program:
         self,
         function: Callable[[dict[str, Any]], Tensors],
         inputs: Batch,
-        outputs: Tensors | None = None,
+        preview: Callable[[dict[str, Any]], Tensors] | None = None,
         *,
         compiled: bool,
         threads: int = 1,
         device: str = HOST,
+        guard: Guard | None = None,
     ) -> None:
         self._function, self._compiled, self._threads = function, compiled, threads
-        self._on_device = device != HOST
+        self._preview, self._guard = preview or function, guard or Guard()
+        self._device, self._on_device = device, device != HOST
         examples = {path: torch.tensor(array) for path, array in fetch(inputs).items()}
         resident = {path: it for path, it in inputs.items() if isinstance(it, Rows) and isinstance(it.column, Tensor)}
         self._columns: dict[str, Any] = {path: rows.column for path, rows in resident.items()}
@@ -63,10 +92,21 @@ class Program:
             tensor.copy_(sent[path])
             self._inbound.arrays[path][...] = sent[path].numpy()
         self._arguments = nest(self._inbound.tensors | self._gathered)
-        self._outbound = Mirror(function(self._arguments) if outputs is None else outputs, device)
-        self._step: Callable[[], None] | None = None
-        self.inputs, self.outputs = self._inbound.arrays, self._outbound.arrays
-        self.why_eager: str | None = None  # set if compiling was asked for and failed
+        self.inputs = self._inbound.arrays
+        with nullcontext() if preview else self._guard.on_trial():
+            self._make_outputs({} if preview else function(self._arguments))
+        self._replay: Step | None = None
+        self._refusal: str | None = None
+
+    @property
+    def why_eager(self) -> str | None:
+        """If compiling was asked for."""
+        return (self._guard.why_eager or self._refusal) if self._compiled else None
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether the next run calls none of the function's Python."""
+        return self._replay is not None and self._guard.why_eager is None
 
     def __call__(self, batch: Batch) -> Tree:
         inputs = self.inputs
@@ -81,13 +121,16 @@ class Program:
         return self.outputs
 
     def run(self) -> None:
-        if self._on_device:
+        step = self._replay if self._replay and self._guard.why_eager is None else self._run_uncompiled
+        if not self._on_device:
+            step()
+            return
+        try:
             self._send()
-        if self._step is None:
-            self._step = self._prepare()
-        self._step()
-        if self._on_device:
-            self._outbound.download()  # and so the upload is over too, and `inputs` may be written again
+            step()
+            self._outbound.download()
+        finally:
+            self._inbound.await_upload()  # only then may `inputs` be written again
 
     def _send(self) -> None:
         """Gathering is no part of the step, since a column may be another tensor in the next phase."""
@@ -96,18 +139,43 @@ class Program:
             places = self._inbound.tensors[path].view(-1)
             torch.index_select(column, 0, places, out=self._gathered[path].view(len(places), *column.shape[1:]))
 
-    def _prepare(self) -> Callable[[], None]:
-        watchdog.rest()  # compiling is no env's hang
+    def _run_uncompiled(self) -> None:
+        if self._compiled and self.why_eager is None:
+            self._compile()
+        if self._replay and self.why_eager is None:
+            self._replay()
+            return
+        self._eager_step()
         if self._compiled:
-            try:
-                return compile_step(self._eager_step, threads=self._threads)
-            except NotCompilable as reason:
-                self.why_eager = str(reason)
-        return self._eager_step
+            self._guard.after_eager_step()
+
+    def _compile(self) -> None:
+        watchdog.rest()  # compiling is no env's hang
+        try:
+            self._replay = self._guard.compile(
+                self._eager_step,
+                lambda: self._fit_outputs(self._preview(self._arguments)),
+                partial(compile_step, threads=self._threads),
+            )
+        except BuildFailed as reason:
+            problem = f"This run is compiled, and running a part eagerly would change its result, but {reason}"
+            raise RunError(f"{problem} Or set numerics.compile to false.") from None
+        except NotCompilable as reason:
+            self._refusal = str(reason)
 
     def _eager_step(self) -> None:
-        for path, result in self._function(self._arguments).items():
-            self._outbound.tensors[path].copy_(result)
+        results = self._function(self._arguments)
+        self._fit_outputs(results)
+        for path, result in results.items():
+            self._outbound.tensors[path].copy_(result.detach() if result.requires_grad else result)
+
+    def _fit_outputs(self, results: Tensors) -> None:
+        if self._preview is not self._function and self._shapes != [it.shape for it in results.values()]:
+            self._make_outputs(results)
+
+    def _make_outputs(self, results: Tensors) -> None:
+        self._outbound, self._shapes = Mirror(results, self._device), [it.shape for it in results.values()]
+        self.outputs = self._outbound.arrays
 
 
 def in_chunks(program: Program, inputs: Tree) -> Tree:
@@ -143,15 +211,4 @@ def torch_threads(count: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-@contextmanager
-def torch_seed(seed: int, device: str = HOST) -> Iterator[None]:
-    """For what draws from torch's global generator: initial weights and dropout."""
-    generator, place = torch.default_generator, torch.device(device)
-    if place.type == "cuda":
-        generator = torch.cuda.default_generators[torch.cuda.current_device() if place.index is None else place.index]
-    before = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(before)
+torch_seed = generators_seeded

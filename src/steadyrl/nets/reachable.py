@@ -1,0 +1,391 @@
+"""Finds every place where a user's code can keep state: attributes, globals, closures and default arguments."""
+
+import dis
+import enum
+import itertools
+import logging
+import random
+import re
+import sys
+import sysconfig
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import PurePath
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from steadyrl.core.settings import Settings
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+SEQUENCES = (list, tuple, deque, set, frozenset, bytearray)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+DATA = (*SCALARS, *SEQUENCES, *GENERATORS, dict, Tensor, np.ndarray, itertools.count)
+
+_CONSTANT = (
+    *(enum.Enum, range, slice, re.Pattern, PurePath, logging.Logger, gymnasium.Space, weakref.ref, np.dtype, np.ufunc),
+    *(type(threading.Lock()), type(threading.RLock()), type(Ellipsis), types.GenericAlias, types.UnionType, Settings),
+)
+_CODE = (types.FunctionType, types.MethodType, partial, nn.Module)
+_LIBRARIES = {"torch", "numpy", "steadyrl", *sys.stdlib_module_names}
+_INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
+_OUTSIDE_WORLD = {"time", "datetime", "os", "posix", "nt", "secrets", "uuid", "io", "_io"}  # modules
+_ALWAYS_CALLED = {"sample", "log_prob", "entropy", "mode", "mean", "step"}  # of a distribution or an optimiser
+_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
+_FILE_DIGEST = re.compile(r"_[0-9a-f]{12}$")  # ends the name of a module that was run from its file
+
+
+@dataclass(eq=False)
+class Namespace:
+    """Named places. The path is the same in every process that builds the same model."""
+
+    path: str
+    items: MutableMapping[str, Any]
+    is_shared: bool  # it outlives the model, as globals do
+    is_acting: bool  # acting may read it, and not only learning
+    is_users: bool  # only code that was read here knows its names
+
+
+class Reachable:
+    """Follows what objects hold, and the names that the user's functions mention. It runs none of their code.
+
+    The code of installed packages is not followed, but for `packages`.
+    """
+
+    def __init__(self, packages: Collection[str] = (), *, constructors: bool = False) -> None:
+        self.namespaces: dict[str, Namespace] = {}
+        self.objects: dict[str, Any] = {}  # by path: all that is not data
+        self.tensors: dict[str, Tensor] = {}
+        self.hidden: dict[str, Any] = {}  # what the code uses, but whose state cannot be seen
+        self.skipped: dict[int, Any] = {}  # by id
+        self.read: set[str] = set()  # names
+        self.read_by_acting: set[str] = set()
+        self._named: set[str] = set()
+        self._appended: set[str] = set()
+        self._packages, self._constructors, self._is_acting = packages, constructors, True
+        self._seen: dict[int, Any] = {}
+        self._globals: set[tuple[int, str]] = set()
+        self._waiting: deque[tuple[Any, str, str, bool]] = deque()
+        self._postponed: list[tuple[Callable[[], bool], Callable[[], Any]]] = []  # until the code mentions a name
+
+    def add(self, roots: Mapping[str, Any], *, is_acting: bool = True, skip: Iterable[Any] = ()) -> "Reachable":
+        self._is_acting = is_acting
+        self.skipped |= {id(it): it for it in skip}
+        self._seen |= self.skipped
+        self._waiting += [(root, path, "", False) for path, root in roots.items()]
+        while self._waiting:
+            while self._waiting:
+                self._visit(*self._waiting.popleft())
+            postponed, self._postponed = self._postponed, []
+            for is_due, action in postponed:
+                self._when(is_due, action)
+        self.read_by_acting |= self.read if is_acting else set()
+        return self
+
+    def is_log(self, name: str, value: Any) -> bool:
+        """A container that the code only adds to. It changes no result."""
+        return name in self._appended and name not in self.read and isinstance(value, list | dict | set | deque)
+
+    def _when(self, is_due: Callable[[], bool], action: Callable[[], Any]) -> None:
+        if is_due():
+            action()
+        else:
+            self._postponed.append((is_due, action))
+
+    def _visit(self, value: Any, path: str, name: str, is_shared: bool) -> None:
+        """`name` is that by which the code knows the value, or its container."""
+        if isinstance(value, SCALARS) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+
+        def follow(inner: Any, step: str) -> None:
+            if not isinstance(inner, SCALARS):
+                self._waiting.append((inner, path + step, name, is_shared))
+
+        if isinstance(value, Iterator | random.SystemRandom | torch.ScriptModule):
+            self._hide(value, path, name)
+        elif isinstance(value, dict):
+            for index, (key, inner) in enumerate(value.items()):
+                follow(inner, f".{key}" if isinstance(key, str) else f"[{index}]")
+        elif isinstance(value, SEQUENCES):
+            for index, inner in enumerate(() if isinstance(value, set | frozenset) else value):
+                follow(inner, f"[{index}]")
+        elif isinstance(value, Tensor):
+            self.tensors[_unused(path, self.tensors)] = value
+            follow(value._backward_hooks, ".hooks")
+            follow(value._post_accumulate_grad_hooks, ".hooks")
+        elif not isinstance(value, DATA):
+            self.objects[_unused(path, self.objects)] = value
+            self._visit_object(value, path, name, is_shared, follow)
+        if isinstance(value, DATA) and self._is_users(type(value)):
+            follow(type(value), ".class")
+
+    def _visit_object(self, value: Any, path: str, name: str, is_shared: bool, follow: Callable[..., None]) -> None:
+        home = _package(type(value))
+        if isinstance(value, types.FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, types.ModuleType):
+            self._visit_module(value, path, name)
+        elif isinstance(value, type):
+            self._visit_class(value, path, name)
+        elif isinstance(value, types.MethodType | types.BuiltinFunctionType | types.MethodWrapperType):
+            if isinstance(value.__self__, DATA):
+                self._add_namespace(path, {"self": value.__self__}, is_shared, False, name)
+            follow(value.__self__, ".self")
+            follow(getattr(value, "__func__", None), "")
+        elif isinstance(value, partial):
+            follow(value.func, "")
+            self._add_namespace(path, {"args": value.args, "keywords": value.keywords}, is_shared, False, name)
+        elif isinstance(value, property):
+            follow([value.fget, value.fset], "")
+        elif isinstance(value, staticmethod | classmethod) or home in ("functools", "numpy"):
+            follow([getattr(value, "__wrapped__", None), getattr(value, "func", None)], "")
+        elif isinstance(value, _CONSTANT) or home in ("typing", "operator", "abc") or _is_our_constant(value):
+            pass
+        elif self._is_users(type(value)) or isinstance(value, nn.Module) or home == "torch" or _is_plain(value):
+            follow(type(value), ".class")
+            is_users = self._is_users(type(value))
+            if isinstance(getattr(value, "__dict__", None), dict):
+                self._add_namespace(path, vars(value), is_shared, is_users, name)
+            if is_users and (slots := _slots(type(value))):
+                self._add_namespace(path, _Attributes(value, slots), is_shared, is_users, name)
+        else:
+            self._hide(value, path, name)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        """A library's function may be a decorator's, around the user's own."""
+        path, code = function.__qualname__, function.__code__
+        cells = _Cells(dict(zip(code.co_freevars, function.__closure__ or ())))
+        if not self._is_users_module(function.__globals__.get("__name__", ""), code.co_filename):
+            wrapped = [getattr(function, "__wrapped__", None), *cells.values()]
+            self._waiting += [
+                (it, path, "", True) for it in wrapped if isinstance(it, _CODE) or self._is_users(type(it))
+            ]
+            return
+        names = _names_in(code)
+        self.read |= names.read
+        self._appended |= names.appended
+        self._named |= names.read | names.stored | names.appended
+        scope = function.__globals__
+        new = [name for name in names.globals if (id(scope), name) not in self._globals]
+        self._globals |= {(id(scope), name) for name in new}
+        if new:
+            self._add_namespace(_FILE_DIGEST.sub("", scope.get("__name__", "")), _Some(scope, new), True, True)
+        if "open" in names.globals and "open" not in scope:
+            self.hidden["open"] = open
+        if cells.names:
+            self._add_namespace(path, cells, True, True)
+        if function.__defaults__ or function.__kwdefaults__:
+            self._add_namespace(path, _Attributes(function, ["__defaults__", "__kwdefaults__"]), True, False)
+        self._add_namespace(path, vars(function), True, True)
+
+    def _visit_module(self, module: types.ModuleType, path: str, name: str) -> None:
+        if module.__name__ in _OUTSIDE_WORLD:
+            self._hide(module, path, name)
+        elif self._is_users_module(module.__name__, vars(module).get("__file__") or ""):
+
+            def add(key: str) -> None:
+                if (id(vars(module)), key) not in self._globals:
+                    self._globals.add((id(vars(module)), key))
+                    self._add_namespace(module.__name__, _Some(vars(module), [key]), True, True)
+
+            for key in [key for key in vars(module) if not key.startswith("__")]:
+                self._when(partial(self._named.__contains__, key), partial(add, key))
+
+    def _visit_class(self, kind: type, path: str, name: str) -> None:
+        if kind.__module__ == "datetime":
+            self._hide(kind, path, name)
+        if not self._is_users(kind) or issubclass(kind, enum.Enum | BaseModel):
+            return
+        self._waiting += [(base, base.__qualname__, "", True) for base in kind.__bases__]
+        foreign = [base for base in kind.__mro__ if not self._is_users(base)]
+
+        def may_run(key: str) -> bool:
+            if key == "__init__":  # a module is built once, but a distribution for each batch
+                return self._constructors or not issubclass(kind, nn.Module)
+            is_hook = key.startswith("__") or key in _ALWAYS_CALLED or any(hasattr(base, key) for base in foreign)
+            return is_hook or key in self._named
+
+        for key, member in vars(kind).items():
+            if _is_method(member):
+                waiting = (member, f"{kind.__qualname__}.{key}", key, True)
+                self._when(partial(may_run, key), partial(self._waiting.append, waiting))
+        self._add_namespace(kind.__qualname__, _ClassAttributes(kind), True, True)
+
+    def _add_namespace(
+        self, path: str, items: MutableMapping[str, Any], is_shared: bool, is_users: bool, name: str = ""
+    ) -> None:
+        namespace = Namespace(_unused(path, self.namespaces), items, is_shared, self._is_acting, is_users)
+        self.namespaces[namespace.path] = namespace
+        for key, value in items.items():
+            if not isinstance(value, SCALARS):
+                step = "" if key in ("_modules", "_buffers", "_parameters") else f".{key}"
+                waiting = (value, path + step, key if is_users else name, is_shared)
+                self._when(partial(self._matters, key, value), partial(self._waiting.append, waiting))
+
+    def _matters(self, name: str, value: Any) -> bool:
+        return not self.is_log(name, value)
+
+    def _hide(self, value: Any, path: str, name: str) -> None:
+        self._when(lambda: not name or name in self._named, partial(self.hidden.setdefault, path, value))
+
+    def _is_users(self, kind: type) -> bool:
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        return self._is_users_module(kind.__module__, file or "")
+
+    def _is_users_module(self, name: str, file: str) -> bool:
+        package = name.partition(".")[0]
+        return package not in _LIBRARIES and (package in self._packages or not file.startswith(_INSTALLED))
+
+
+@dataclass(frozen=True)
+class _Names:
+    read: set[str]
+    stored: set[str]
+    appended: set[str]  # as in `name.append(x)` or `name[key] = x`
+    globals: list[str]
+
+
+@lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> _Names:
+    names = _Names(set(), set(), set(), [])
+    steps = [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
+    for step, after, later in itertools.zip_longest(steps, steps[1:], steps[2:], fillvalue=steps[-1]):
+        if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL") and step.argval not in names.globals:
+            names.globals.append(step.argval)
+        if step.opname in _LOADS:
+            adds = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in ("append", "extend", "add")
+            sets = after.opname in ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF") and later.opname == "STORE_SUBSCR"
+            (names.appended if adds or sets else names.read).add(step.argval)
+        elif step.opname.startswith("STORE_") and isinstance(step.argval, str) and "FAST" not in step.opname:
+            names.stored.add(step.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, str):  # for getattr
+            names.read.add(constant)
+        elif isinstance(constant, types.CodeType):
+            inner = _names_in(constant)
+            names.read.update(inner.read)
+            names.stored.update(inner.stored)
+            names.appended.update(inner.appended)
+            names.globals.extend(name for name in inner.globals if name not in names.globals)
+    return names
+
+
+class _Some(MutableMapping[str, Any]):
+    """Those of `names` that a holder has."""
+
+    def __init__(self, holder: Any, names: Iterable[str]) -> None:
+        self.holder, self.names = holder, list(names)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.holder[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.holder[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.holder[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name in self.names if name in self])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class _Attributes(_Some):
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return getattr(self.holder, name)
+        except AttributeError:
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self.holder, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self.holder, name)
+
+
+class _ClassAttributes(_Attributes):
+    def __init__(self, kind: type) -> None:
+        super().__init__(kind, ())
+        self._methods = {name for name, it in vars(kind).items() if _is_method(it) or hasattr(type(it), "__get__")}
+
+    def __iter__(self) -> Iterator[str]:
+        own = [name for name in vars(self.holder) if name not in self._methods]
+        return iter([name for name in own if not name.startswith(("__", "_abc_"))])
+
+
+class _Cells(_Some):
+    def __init__(self, cells: dict[str, types.CellType]) -> None:
+        super().__init__(cells, [name for name in cells if name != "__class__"])
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self.holder[name].cell_contents
+        except ValueError:
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.holder[name].cell_contents = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.holder[name].cell_contents
+
+
+def package_of(target: Any) -> str:
+    """Of a class or a function."""
+    return _package(target.func if isinstance(target, partial) else target)
+
+
+def _package(kind: Any) -> str:
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
+
+
+def _is_method(member: Any) -> bool:
+    return isinstance(member, types.FunctionType | staticmethod | classmethod | property) or (
+        _package(type(member)) == "functools"
+    )
+
+
+def _is_our_constant(value: Any) -> bool:
+    """Settings, spaces and the like. A normaliser saves itself, and the holders of a user's parts are followed."""
+    home = type(value).__module__
+    if isinstance(value, nn.Module):
+        return home in ("steadyrl.nets.normalizer", "steadyrl.nets.observations")
+    return home.startswith(("steadyrl.nets.", "steadyrl.core.", "steadyrl.algorithms.")) and not _holds_code(value)
+
+
+def _holds_code(value: Any) -> bool:
+    return type(value).__module__.startswith("steadyrl.nets.custom")
+
+
+def _is_plain(value: Any) -> bool:
+    """A library's object that holds only data, such as running statistics or parsed arguments."""
+    if isinstance(value, types.SimpleNamespace) or _holds_code(value):
+        return True
+    held = getattr(value, "__dict__", None)
+    if not isinstance(held, dict) or _package(type(value)) in ("steadyrl", *_OUTSIDE_WORLD):
+        return False
+    return bool(held) and all(
+        isinstance(it, (*DATA, *_CONSTANT, type, torch.dtype, torch.device)) for it in held.values()
+    )
+
+
+def _slots(kind: type) -> list[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _unused(path: str, taken: Collection[str]) -> str:
+    return next(it for n in itertools.count(1) if (it := path if n == 1 else f"{path}#{n}") not in taken)

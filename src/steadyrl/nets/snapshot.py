@@ -1,0 +1,242 @@
+"""The contents of a user's Python state at one moment: shows what has changed since, and puts it back."""
+
+import itertools
+import operator
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadyrl.nets.generators import comparable
+from steadyrl.nets.reachable import GENERATORS, SCALARS, Namespace, Reachable
+
+MISSING: Any = type("Missing", (), {})()
+_QUICKLY_COMPARED, _MOST_COPIED = 2**16, 2**28  # bytes
+_SAMPLES = 1024  # of an array that is not compared whole
+_GLOBAL_GENERATORS = (random.random.__self__, np.random.mtrand._rand)  # type: ignore[attr-defined]
+
+
+class Place(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace.partition('#')[0]}.{self.name}"
+
+
+class Snapshot:
+    """Data is followed into its containers. Any other object counts by identity, as it has a namespace of its own.
+
+    So does a tensor for which `is_kept_elsewhere`. With `logs`, containers that are only added to count as well.
+    """
+
+    def __init__(
+        self,
+        reachable: Reachable,
+        namespaces: Iterable[Namespace],
+        is_kept_elsewhere: Callable[[Tensor], bool],
+        *,
+        logs: bool = False,
+    ) -> None:
+        self._is_kept_elsewhere = is_kept_elsewhere
+        self._namespaces = [(it, dict(it.items)) for it in namespaces]
+        self._containers: list[tuple[Place, Any, Any]] = []  # with a shallow copy
+        self._values: list[tuple[Place, _Numbers | _Stream]] = []
+        self.held: dict[int, Any] = dict(reachable.skipped)
+        for namespace, saved in self._namespaces:
+            for name, value in saved.items():
+                if not reachable.is_log(name, value):
+                    self._add(Place(namespace.path, name), value)
+                elif logs:
+                    self._containers.append((Place(namespace.path, name), value, _shallow(value)))
+        self._all = [it.items for it, _ in self._namespaces] + [it for _, it, _ in self._containers]
+        self._views = [it.values() if isinstance(it, MutableMapping) else it for it in self._all]
+        self._sizes, self._elements = list(map(len, self._all)), list(itertools.chain.from_iterable(self._views))
+
+    def changes(self, *, thorough: bool = False) -> list[Place]:
+        """Unless `thorough`, a large array is judged by samples and by PyTorch's count of writes."""
+        places = [place for place, value in self._values if value.has_changed(thorough)]
+        if not self._holds_the_same_objects():
+            for namespace, saved in self._namespaces:
+                places += [Place(namespace.path, name) for name in self._changed_names(namespace.items, saved)]
+            places += [place for place, container, saved in self._containers if self._differs(container, saved)]
+        return list(dict.fromkeys(places))
+
+    def restore(self, *, thorough: bool = True) -> None:
+        for _, value in self._values:
+            if value.has_changed(thorough):
+                value.restore()
+        if not self._holds_the_same_objects():
+            for namespace, saved in self._namespaces:
+                for name in self._changed_names(namespace.items, saved):
+                    put(namespace.items, name, saved.get(name, MISSING))
+            for _, container, saved in self._containers:
+                if self._differs(container, saved):
+                    refill(container, saved)
+
+    def holders(self) -> Iterator[Any]:
+        """Every mapping and sequence."""
+        return iter(self._all)
+
+    def _add(self, place: Place, value: Any) -> None:
+        if isinstance(value, SCALARS) or id(value) in self.held:
+            return
+        self.held[id(value)] = value
+        if isinstance(value, list | deque | set | bytearray | dict):
+            self._containers.append((place, value, _shallow(value)))
+        if isinstance(value, list | deque | tuple | dict):
+            for inner in value.values() if isinstance(value, dict) else value:
+                self._add(place, inner)
+        elif isinstance(value, np.ndarray) or (is_dense(value) and not self._is_kept_elsewhere(value)):
+            self._values.append((place, _Numbers(value)))
+        elif isinstance(value, (*GENERATORS, itertools.count)) and has_own_stream(value):
+            self._values.append((place, _Stream(value)))
+
+    def _holds_the_same_objects(self) -> bool:
+        now = itertools.chain.from_iterable(self._views)
+        return list(map(len, self._all)) == self._sizes and all(map(operator.is_, now, self._elements))
+
+    def _changed_names(self, items: MutableMapping[Any, Any], saved: dict[Any, Any]) -> list[Any]:
+        now = dict(items)
+        return [name for name in saved | now if not self._is_same(now.get(name, MISSING), saved.get(name, MISSING))]
+
+    def _differs(self, container: Any, saved: Any) -> bool:
+        if isinstance(container, dict):
+            return bool(self._changed_names(container, saved))
+        return len(container) != len(saved) or not all(map(self._is_same, container, saved))
+
+    def _is_same(self, one: Any, other: Any) -> bool:
+        if one is other or type(one) is not type(other):
+            return one is other
+        if isinstance(one, tuple):
+            return len(one) == len(other) and all(map(self._is_same, one, other))
+        return isinstance(one, (*SCALARS, torch.device)) and bool(one == other)
+
+
+class _Numbers:
+    def __init__(self, value: Tensor | np.ndarray) -> None:
+        self._value, self._marks = value, self._marks_of(value)
+        self._alias = value.detach() if isinstance(value, Tensor) else value
+        self._copy: Any = None
+        if value.nbytes <= _MOST_COPIED:
+            self._copy = value.detach().clone() if isinstance(value, Tensor) else value.copy()
+        self._is_small = value.nbytes <= _QUICKLY_COMPARED
+        self._bytes = _bytes(value if self._is_small else _samples(value))
+
+    def has_changed(self, thorough: bool) -> bool:
+        value = self._value
+        if self._is_small:
+            return _bytes(value) != self._bytes or value.shape != self._copy.shape
+        if thorough and self._copy is not None:
+            return _bytes(value) != _bytes(self._copy)
+        return self._marks_of(value) != self._marks or _bytes(_samples(value)) != self._bytes
+
+    def restore(self) -> None:
+        if self._copy is not None and isinstance(self._value, Tensor):
+            with torch.inference_mode(self._value.is_inference()):
+                self._value.data = self._alias.copy_(self._copy)  # type: ignore[union-attr]
+        elif self._copy is not None:
+            self._value[...] = self._copy
+        self._marks = self._marks_of(self._value)
+
+    @staticmethod
+    def _marks_of(value: Any) -> Any:
+        return (value.data_ptr(), value._version) if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+class _Stream:
+    """A count cannot be put back, so whoever uses one must not call the code on trial."""
+
+    def __init__(self, value: Any) -> None:
+        self._value, self._state = value, stream_state(value)
+
+    def has_changed(self, thorough: bool) -> bool:
+        return comparable(stream_state(self._value)) != comparable(self._state)
+
+    def restore(self) -> None:
+        if not isinstance(self._value, itertools.count):
+            set_stream_state(self._value, self._state)
+
+
+def has_own_stream(value: Any) -> bool:
+    return not isinstance(value, random.SystemRandom) and all(value is not it for it in _GLOBAL_GENERATORS)
+
+
+def stream_state(value: Any) -> Any:
+    match value:
+        case np.random.Generator():
+            return value.bit_generator.state
+        case np.random.RandomState():
+            return value.get_state(legacy=False)
+        case random.Random():
+            return value.getstate()
+        case torch.Generator():
+            return value.get_state().numpy()
+    return repr(value)
+
+
+def set_stream_state(value: Any, state: Any) -> None:
+    match value:
+        case np.random.Generator():
+            value.bit_generator.state = state
+        case np.random.RandomState():
+            value.set_state(state)
+        case random.Random():
+            value.setstate((state[0], tuple(state[1]), state[2]))
+        case torch.Generator():
+            value.set_state(torch.from_numpy(state))
+
+
+def seed_stream(value: Any, seed: int) -> None:
+    match value:
+        case np.random.Generator():
+            value.bit_generator.state = type(value.bit_generator)(seed).state
+        case torch.Generator():
+            value.manual_seed(seed)
+        case _:
+            value.seed(seed)
+
+
+def is_dense(value: Any) -> bool:
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    return value.layout == torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
+
+
+def tensor_bytes(tensor: Tensor) -> np.ndarray:
+    """For any dtype, though NumPy has no bfloat16."""
+    flat = tensor.detach().resolve_conj().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
+def put(items: MutableMapping[str, Any], name: str, value: Any) -> None:
+    if value is MISSING:
+        items.pop(name, None)
+    else:
+        items[name] = value
+
+
+def refill(container: Any, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in contents.items():  # a Counter's `update` would add
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def _shallow(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _bytes(value: Tensor | np.ndarray) -> bytes:
+    return (tensor_bytes(value) if isinstance(value, Tensor) else value).tobytes()
+
+
+def _samples(value: Tensor | np.ndarray) -> Any:
+    step = max(1, int(np.prod(value.shape)) // _SAMPLES)
+    return value.detach().reshape(-1)[::step] if isinstance(value, Tensor) else value.flat[::step]
