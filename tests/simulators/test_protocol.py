@@ -141,7 +141,7 @@ def test_a_mistaken_env_setting_is_explained(tmp_path, env, told):
 
 def run(folder, name, env, **settings):
     (folder / "corridor.py").write_text(CORRIDOR)
-    train(small(env, env_config={"length": 6}, **settings), folder / name)
+    train(small(env, env_config={"length": 6}, spaces={"action_mask": "optional"}, **settings), folder / name)
     return folder / name
 
 

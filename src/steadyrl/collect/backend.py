@@ -19,6 +19,7 @@ from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Collection, Order
 from steadyrl.core.tree import State
 from steadyrl.workers import NoRoom, Pool
+from steadyrl.workers.base import CLOSE_SECONDS
 
 PRELOAD = ("steadyrl.collect.collector",)
 T = TypeVar("T")
@@ -34,6 +35,8 @@ class Backend:
         self._orders: deque[Order] = deque()
         self._in_step = True  # false after a call was abandoned half way
         self.why_eager: str | None = None
+        self.statistics: State = {}  # of the first env's normalising wrappers, after the latest collection
+        self._named: set[str] = set()  # what has been said to be left out of the reports
 
     def facts(self) -> EnvFacts:
         first, *others = self._call_all("facts")
@@ -63,6 +66,13 @@ class Backend:
         for shard, progress in zip(self._shards, answers):
             shard.ledger.record(progress)
 
+    def use_statistics(self, statistics: State) -> None:
+        """For an evaluation's normalising wrappers, from the next `restart` on."""
+        self.spec = replace(self.spec, statistics=statistics)
+        for shard in self._shards:
+            shard.spec = replace(shard.spec, statistics=statistics)
+        self._going_on(lambda: self._call_all("use_statistics", statistics))
+
     @property
     def pending(self) -> int:
         return len(self._orders)
@@ -83,10 +93,12 @@ class Backend:
         rollouts = merge_rollouts([share.rows for share in shares])
         episodes = sorted((episode for share in shares for episode in share.episodes), key=lambda e: e.step)
         seconds = max((share.seconds for share in shares), key=lambda spent: sum(spent.values()))
-        self.why_eager = shares[0].why_eager
+        self.why_eager, self.statistics = shares[0].why_eager, shares[0].statistics
         for shard, share in zip(self._shards, shares):
             shard.accept(share)
             self._log.events += share.events
+            if share.left_out and self.spec.episodes is None:
+                self._name(share.left_out)
         self._in_step = True
         steps = self._orders.popleft().steps
         return Collection(steps, rollouts, episodes, seconds, self.take_events(), shares[0].habits)
@@ -96,16 +108,25 @@ class Backend:
 
     def state(self) -> State:
         bookmarks = self._bookmarks()
-        return {"bookmarks": bookmarks and bookmarks.state(), "orders": [order.state() for order in self._orders]}
+        state = {"bookmarks": bookmarks and bookmarks.state(), "orders": [order.state() for order in self._orders]}
+        return state | {"statistics": self.statistics, "named": sorted(self._named)}
 
     def restore(self, state: State) -> None:
         """For a back end that has been cast and has had no order."""
+        self.statistics, self._named = state.get("statistics", {}), set(state.get("named", ()))
+        if self.statistics and self.spec.lockstep:  # a vector has no bookmarks that hold them
+            self._call_all("use_statistics", self.statistics)
         if state["bookmarks"]:
             bookmarks = Bookmarks(**state["bookmarks"])
             for shard in self._shards:
                 shard.ledger = Ledger(len(shard.envs), bookmarks.select(shard.envs))
         self._orders.extend(map(Order.from_state, state["orders"]))
         self._catch_up()
+
+    def _name(self, left_out: Mapping[str, str]) -> None:
+        for name in sorted(left_out.keys() - self._named):
+            self._named.add(name)
+            self._log.events.append({"kind": "left_out", "name": name, "message": left_out[name], "warning": True})
 
     def _going_on(self, work: Callable[[], T]) -> T:
         """With fewer workers, if a lost one cannot be replaced."""
@@ -123,6 +144,10 @@ class Backend:
                 count = max(1, min(count - 1, self._pool.capacity() or count))
                 message = f"Going on with {count} of {len(self._shards)} workers, which changes no result. {error}"
                 self._log.events.append({"kind": "fewer_workers", "message": message, "warning": True})
+            except KeyboardInterrupt:
+                for shard in self._shards:  # the user will not wait for this work, so closing does not either
+                    shard.worker.finish_seconds = CLOSE_SECONDS
+                raise
             except GaveUp as error:
                 # The abandoned collection is undone, and with it whatever it lost.
                 self._log.events = [event | {"exact": True} for event in self.take_events() + error.events]

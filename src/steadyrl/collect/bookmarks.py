@@ -1,8 +1,8 @@
 """Where each env stands, in a form from which any worker can bring it back."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from steadyrl.core.tree import State, Tree, concatenate
 
 MAX_REPLAY = 200_000  # steps of one episode. Past this, an env without get_state() is not brought back
-TAPED, STEPPED = "taped", "stepped"
+TAPED, STEPPED, ATTRIBUTES = "taped", "stepped", "attributes"
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Bookmarks:
     """Of consecutive envs."""
 
     arrays: Tree  # [env, ...]: episode numbers, turns, memory, open transitions
-    notes: list[dict[str, Any]]  # the env settings at the reset, and the env's own saved state if it has one
+    notes: list[dict[str, Any]]  # the env's settings and attributes at the reset, or its own saved state
     tape: Tree  # [step, ...]: actions and fingerprints since the reset or the saved state, env after env
 
     @property
@@ -37,7 +37,22 @@ class Bookmarks:
         return cls(concatenate([part.arrays for part in parts]), notes, concatenate([part.tape for part in parts]))
 
     def state(self) -> State:
-        return dict(vars(self))
+        notes = [note | {ATTRIBUTES: attributes_in(note)} if ATTRIBUTES in note else note for note in self.notes]
+        return vars(self) | {"notes": notes}
+
+    def with_new_env(self, env: int) -> "Bookmarks":
+        """For a simulator that fails from long use, and so must not get back what earlier episodes have left."""
+        notes = [
+            note | {ATTRIBUTES: saved | {"before": {}}} if index == env and (saved := attributes_in(note)) else note
+            for index, note in enumerate(self.notes)
+        ]
+        return replace(self, notes=notes)
+
+
+def attributes_in(note: Mapping[str, Any]) -> State | None:
+    """As plain data, which is costly to make and so is made only when it is needed."""
+    found = note.get(ATTRIBUTES)
+    return found if found is None or isinstance(found, dict) else found.state()
 
 
 @dataclass

@@ -14,7 +14,7 @@ from steadyrl.collect.stage import Stage, StageSpec
 from steadyrl.core.envs import Agent
 from steadyrl.core.experience import Episode, Order
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.tree import Tree
+from steadyrl.core.tree import State, Tree
 from steadyrl.envs.habits import Habits
 from steadyrl.nets.program import torch_threads
 
@@ -41,6 +41,8 @@ class Share:
     why_eager: str | None
     events: list[dict[str, Any]]
     habits: dict[str, str]
+    left_out: dict[str, str]  # by name: why it is in no report
+    statistics: State
 
 
 class Collector:
@@ -73,8 +75,15 @@ class Collector:
         self._stage.mender.log.forget_streaks()
         self._referee.restart()
         with torch_threads(1), self._stage.envs.in_use():
-            self._stage.reset(np.arange(len(self._stage.numbers)), env_settings)
+            if self._stage.spec.episodes is None:
+                self._stage.reset(np.arange(len(self._stage.numbers)), env_settings)
+            else:
+                self._stage.start_over()
         return self._progress()
+
+    def use_statistics(self, statistics: State) -> None:
+        with self._stage.envs.in_use():
+            self._stage.use_statistics(statistics)
 
     def restore(self, bookmarks: Bookmarks, replay: bool = True) -> dict[int, str]:
         """Returns the numbers of the envs that could not be brought back, with the reason."""
@@ -92,12 +101,12 @@ class Collector:
                 self._players[name].load(weights)
             acting = self._referee.play(order)
             self._stage.save_env_states()
-            habits = self._habits.look()
+            habits, statistics = self._habits.look(), self._stage.envs.statistics()
         rows, episodes = self._referee.results()
         progress, events = self._progress(), self._stage.mender.log.take()
         seconds = {"envs": time.perf_counter() - started - acting, "acting": acting}
         why_eager = next((player.why_eager for player in self._players.values() if player.why_eager), None)
-        return Share(rows, episodes, progress, seconds, why_eager, events, habits)
+        return Share(rows, episodes, progress, seconds, why_eager, events, habits, self._referee.left_out(), statistics)
 
     def close(self) -> None:
         self._stage.envs.close()

@@ -1,12 +1,14 @@
 """What is done about a simulator's faults: how often to try again, how long to wait, and when to give up."""
 
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from steadyrl.core.envs import EnvError
-from steadyrl.core.errors import RunError
-from steadyrl.workers import WorkerDied, watchdog
+from steadyrl.core.errors import RunError, SteadyError
+from steadyrl.core.references import user_traceback
+from steadyrl.workers import WorkerDied, WorkerError, WorkerTimeout, watchdog
 
 Fault = EnvError | WorkerDied
 FAULTS = (EnvError, WorkerDied)
@@ -15,6 +17,7 @@ TRIES = 3  # of one step or reset. After that its episode is dropped
 REPLAY_TRIES = 20  # a replay is many steps, each of which may fail
 _EARLY_STEPS = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0  # seconds
+_log = logging.getLogger("steadyrl")
 
 
 class GaveUp(RunError):
@@ -69,6 +72,15 @@ class FaultLog:
             message = f"Env {min(episodes)}{others} cannot be brought back: {reason}."
             self._lose("episode_cut", f"{message} Its episode is cut short as a truncation.", episodes)
 
+    def lose_attributes(self, env: int, names: Sequence[str]) -> None:
+        """The episode may go on, but later ones will not be those of an unbroken run."""
+        if names and not any(event["kind"] == "state_lost" for event in self.events):
+            problem = (
+                f"Env {env} keeps {', '.join(names[:5])} from one episode to the next, which could not be restored."
+            )
+            remedy = "Keep such state in plain attributes, or give the env get_state() and set_state(state)."
+            self.events.append({"kind": "state_lost", "env": env, "exact": False, "message": f"{problem} {remedy}"})
+
     def forget_streaks(self) -> None:
         self._streaks.clear()
 
@@ -85,6 +97,17 @@ class FaultLog:
         remedy = "Mend the env, or raise that limit, and resume."
         message = f"{what}, and resources.max_faults is {self._budget}. {remedy} The last fault:\n{self._latest}"
         return GaveUp(message, self.take())
+
+
+def report_unclosed(worker: str, error: BaseException) -> None:
+    """The run is over and saved by now, so there is only the log to tell."""
+    if isinstance(error, WorkerTimeout):
+        problem = "was ended before its envs had closed. If they need longer, raise resources.close_timeout."
+        _log.warning(f"{worker} {problem}")
+    elif isinstance(error, WorkerError):
+        _log.warning(f"An env failed in close:\n{error.traceback.rstrip()}")
+    elif not isinstance(error, SteadyError):  # those have been reported, as the cause of the end
+        _log.warning(f"An env failed in close:\n{user_traceback(error)}")
 
 
 def _described(fault: Fault) -> str:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from steadyrl.collect.bookmarks import MAX_REPLAY, TAPED, Bookmarks, Ledger, Progress
+from steadyrl.collect.bookmarks import MAX_REPLAY, TAPED, Bookmarks, Ledger, Progress, attributes_in
 from steadyrl.collect.faults import REPLAY_TRIES, TRIES, FaultLog
 from steadyrl.collect.tape import FINGERPRINT, Tape
 from steadyrl.core.envs import EnvError
-from steadyrl.core.tree import Tree, concatenate, take
+from steadyrl.core.tree import State, Tree, concatenate, take
 
 if TYPE_CHECKING:
     from steadyrl.collect.stage import Stage
@@ -35,6 +35,8 @@ class Mender:
         self._unsent: list[Tree] = []
         self._in_a_row: Counter[int] = Counter()
         self._quiet_until = 0.0
+        self._restored = False  # whether the latest rewind put attributes back
+        self._lost_attributes: list[str] = []  # and those that it could not
 
     def take_tape(self) -> Tree:
         """The steps since the last call."""
@@ -88,10 +90,10 @@ class Mender:
         tape = history.select(range(env, env + 1)).tape
         mark = Bookmarks(take(stage.arrays(), np.array([env])), [stage.notes[env]], tape)
         number, episode, length = self._first + env, stage.episode.item(env), stage.length.item(env)
-        for _ in range(TRIES):
+        for left in reversed(range(TRIES)):
             self._rebuild(env, error)
             self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
-            if reason := self._bring_back(env, mark):
+            if reason := self._bring_back(env, mark if left else mark.with_new_env(0)):
                 self.log.cut(reason, {number: episode})
                 break
             try:
@@ -108,46 +110,61 @@ class Mender:
 
     def _reset_again(self, env: int, error: EnvError, settings: Mapping[str, Any]) -> None:
         stage = self._stage
+        earlier = stage.envs.attributes(env) if error.doing == "reset" else None
         while True:
             for _ in range(TRIES):
                 self._rebuild(env, error)
                 try:
+                    if earlier is not None:
+                        stage.envs.set_attributes(env, earlier.state())
                     return stage.begin(np.array([env]), settings)
                 except EnvError as again:
                     error = again
             self.log.drop(error, self._first + env, stage.episode.item(env), 0)
             stage.episode[env] += 1  # and so another seed
+            earlier = None
 
     def _rebuild(self, env: int, error: EnvError, *, counts: bool = True) -> None:
         while True:
             self._in_a_row[env] += counts
             self.log.restart(error, self._in_a_row[env] * counts)
             try:
-                return self._stage.envs.rebuild(env)
+                return self._stage.rebuild(env)
             except EnvError as again:
                 error, counts = again, True
 
     def _bring_back(self, env: int, mark: Bookmarks) -> str | None:
         """Returns why it could not be done. `mark` is of this env alone."""
-        stage = self._stage
-        for _ in range(REPLAY_TRIES):
+        stage, (note,) = self._stage, mark.notes
+        reason = self._try_to_bring_back(env, mark)
+        if reason and self._restored and stage.envs.rebuildable:  # they may name things that went with the old env
             try:
-                reason = self._rewind(env, mark) or self._replay(env, mark)
-                break
+                stage.rebuild(env)
             except EnvError as error:
-                if not stage.envs.rebuildable:
-                    raise
-                self._rebuild(env, error, counts=False)
-        else:
-            reason = REPLAY_FAILS
+                self._rebuild(env, error)
+            reason = self._try_to_bring_back(env, mark.with_new_env(0))
+        if not reason:
+            stage.notes[env] = note
+            self.log.lose_attributes(self._first + env, self._lost_attributes)
         stage.length[env], stage.taped[env] = mark.arrays["length"][0], mark.arrays[TAPED][0]
         for turn in stage.turns.values():
             turn.end[env] = 0
         return reason
 
+    def _try_to_bring_back(self, env: int, mark: Bookmarks) -> str | None:
+        for _ in range(REPLAY_TRIES):
+            try:
+                return self._rewind(env, mark) or self._replay(env, mark)
+            except EnvError as error:
+                if not self._stage.envs.rebuildable:
+                    raise
+                self._rebuild(env, error, counts=False)
+        return REPLAY_FAILS
+
     def _rewind(self, env: int, mark: Bookmarks) -> str | None:
         """Brings an env to the start of its tape."""
         stage, (note,), taped = self._stage, mark.notes, mark.arrays[TAPED][0]
+        self._restored, self._lost_attributes = False, []
         if not stage.envs.can_replay(env) and "state" not in note:
             return "it is a vector env" if stage.envs.lockstep else "it forbids replay"
         if taped > MAX_REPLAY:
@@ -155,9 +172,13 @@ class Mender:
         stage.begin(np.array([env]), note.get("settings", {}))
         if "state" in note:
             stage.envs.set_state(env, note["state"])
+            if wrappers := note["state"].get("wrappers"):
+                self._lost_attributes = list(stage.envs.differences(env, wrappers))
             for turn, due in zip(stage.turns.values(), note["due"]):
                 turn.due[env] = due
             return None if stage.envs.can_replay(env) or not taped else "it forbids replay"
+        if saved_attributes := attributes_in(note):
+            self._restore_attributes(env, saved_attributes, note.get("settings", {}))
         if mark.arrays["length"][0]:
             return None  # the bookmark's observation is a later one, so the replay will tell
         for index, turn in enumerate(stage.turns.values()):
@@ -165,6 +186,16 @@ class Mender:
             if turn.due[env] and any(a[env].tobytes() != b.tobytes() for a, b in zip(turn.obs.values(), saved)):
                 return "with the same seed it began its episode differently"
         return None
+
+    def _restore_attributes(self, env: int, saved: State, settings: Mapping[str, Any]) -> None:
+        """The env has just been reset. If that shows something to be missing, it is put back and the reset repeated."""
+        envs = self._stage.envs
+        if (differences := envs.differences(env, saved)) and saved["before"]:
+            self._restored = True
+            envs.set_attributes(env, saved)
+            self._stage.begin(np.array([env]), settings)
+            differences = {name: True for name, matters in envs.differences(env, saved).items() if matters}
+        self._lost_attributes = list(differences)
 
     def _replay(self, env: int, mark: Bookmarks) -> str | None:
         stage, steps, row = self._stage, int(mark.arrays[TAPED][0]), slice(env, env + 1)

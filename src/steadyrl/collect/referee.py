@@ -91,6 +91,10 @@ class Referee:
             rows.setdefault(name, []).extend(seat.end_collection())
         return {name: concatenate(own) for name, own in rows.items() if own}, self._scores.episodes
 
+    def left_out(self) -> dict[str, str]:
+        self._scores.look_at_open_episode()
+        return dict(self._scores.left_out)
+
     def _begin(self, order: Order) -> None:
         self._scores.episodes, envs = [], self._stage.numbers
         for (_, name), seat in self._seats.items():

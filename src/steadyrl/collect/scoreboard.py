@@ -1,11 +1,17 @@
 """What each agent has earned in the episodes under way, and the record of those that have ended."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from steadyrl.collect.episode_callbacks import EpisodeCallbacks
 from steadyrl.collect.stage import Stage
-from steadyrl.core.envs import Agent, numbers_in
+from steadyrl.core.envs import METRICS, SUCCESS, Agent, as_number, described, numbers_in
 from steadyrl.core.experience import Episode
+
+_INFO = f"info[{METRICS!r}]"
 
 
 class Scoreboard:
@@ -14,6 +20,8 @@ class Scoreboard:
         self.returns = np.zeros((len(stage.numbers), len(stage.turns)))  # [env, agent]
         self.took_part = np.zeros(self.returns.shape, bool)
         self.episodes: list[Episode] = []
+        self.left_out: dict[str, str] = {}  # by name: why it is in no report
+        self._seen_on_the_way: set[str] = set()  # the metrics of env 0's open episode
 
     def open(self, envs: np.ndarray) -> None:
         """New episodes have begun in these envs."""
@@ -27,10 +35,47 @@ class Scoreboard:
         earned = zip(stage.turns, self.returns[env].tolist(), self.took_part[env])
         returns = {agent: total for agent, total, took_part in earned if took_part or total}
         infos = {agent: stage.turns[agent].info[env] for agent in returns}
-        metrics = {agent: numbers_in(found) for agent, info in infos.items() if (found := info.get("metrics"))}
+        metrics = {
+            agent: self._numbers(found, _INFO)
+            for agent, info in infos.items()
+            if (found := info.get(METRICS)) is not None
+        }
+        successes = {agent: self._success(it) for agent, info in infos.items() if (it := info.get(SUCCESS)) is not None}
         step, length = tick * stage.spec.num_envs + number, stage.length.item(env)
-        episode = Episode(step, number, stage.episode.item(env), length, returns, players, metrics, [])
+        episode = Episode(step, number, stage.episode.item(env), length, returns, players, metrics, [], successes)
         if self._callbacks and returns:
-            added = numbers_in(self._callbacks(stage.envs.unwrap(env), episode, next(iter(infos.values()))))
+            added = self._callbacks(stage.envs.unwrap(env), episode, next(iter(infos.values())))
+            added = self._numbers(added, "on_episode_end's result")
             metrics |= {agent: metrics.get(agent, {}) | added for agent in returns}
+        if env == 0 and self._seen_on_the_way:
+            self._miss(metrics)
         self.episodes.append(episode)
+
+    def look_at_open_episode(self) -> None:
+        """Only between collections, and in one env, so that steps pay nothing for it."""
+        if self._stage.length[0]:
+            for turn in self._stage.turns.values():
+                self._seen_on_the_way |= numbers_in(turn.info[0].get(METRICS)).keys()
+
+    def _miss(self, metrics: dict[Agent, dict[str, float]]) -> None:
+        for name in self._seen_on_the_way.difference(*metrics.values()):
+            problem = "is given on the way but not on an episode's last step, which alone is reported."
+            self.left_out[name] = f"{_INFO}[{name!r}] {problem} Give it there, summed up as you want it."
+        self._seen_on_the_way.clear()
+
+    def _numbers(self, metrics: Any, source: str) -> dict[str, float]:
+        others: dict[str, str] = {}
+        if not isinstance(metrics, Mapping):
+            self.left_out[source] = f"{source} is {described(metrics)}, so it is in no report. Give a dict of numbers."
+        found = numbers_in(metrics, others)
+        others |= {name: f"{value} at times" for name, value in found.items() if not math.isfinite(value)}
+        for name, what in others.items():
+            self.left_out[name] = f"{source}[{name!r}] is {what}, which no report can hold. Give one finite number."
+        return found
+
+    def _success(self, value: Any) -> float:
+        if (number := as_number(value)) is None or not 0 <= number <= 1:
+            what = described(value) if number is None else number
+            self.left_out[SUCCESS] = f"info[{SUCCESS!r}] is {what}, so it is not in success_rate. Give true or false."
+            return math.nan
+        return number

@@ -8,7 +8,7 @@ from typing import Any
 
 from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import Collector, Share
-from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp
+from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp, report_unclosed
 from steadyrl.collect.merge import splice_rows
 from steadyrl.collect.players import Role
 from steadyrl.collect.stage import StageSpec
@@ -91,6 +91,8 @@ class Shard:
                 except FAULTS as fault:
                     if (tries := tries + 1) % TRIES == 0:
                         draft = Ledger(len(self.envs), self._dropped(fault, steps, draft.bookmarks()))
+                    elif tries % TRIES == TRIES - 1 and (marks := draft.bookmarks()):
+                        draft = Ledger(len(self.envs), marks.with_new_env(self._env_of(steps)))
                     self._note(fault)
                 self._revive(draft.bookmarks())
             self._in_a_row = 0
@@ -106,9 +108,12 @@ class Shard:
             return [range(start, start + width) for start in steps[::width]]
         return [range(step, step + 1) for step in steps if step % width in self.envs] or [steps]
 
+    def _env_of(self, steps: range) -> int:
+        return steps.start % self.spec.num_envs - self.envs.start
+
     def _dropped(self, fault: Fault, steps: range, bookmarks: Bookmarks | None) -> Bookmarks:
         """If dropping the episode has not helped, the fault lies in the reset that follows it."""
-        env = steps.start % self.spec.num_envs - self.envs.start
+        env = self._env_of(steps)
         number = self.spec.first_number + self.envs[env]
         if bookmarks is None:
             self._log.drop(fault, number, 0, 0)
@@ -156,7 +161,10 @@ class Shard:
     def _start_worker(self) -> Worker:
         first, last = (self.spec.first_number + env for env in (self.envs[0], self.envs[-1]))
         name = f"The worker of env {first}" if first == last else f"The worker of envs {first} to {last}"
-        return self._pool.start(partial(Collector, self.spec, self.envs), name=name)
+        worker = self._pool.start(partial(Collector, self.spec, self.envs), name=name)
+        worker.finish_seconds = worker.close_seconds = self.spec.close_timeout
+        worker.on_unclosed = partial(report_unclosed, name)
+        return worker
 
     def _call(self, method: str, *arguments: Any) -> Any:
         self.worker.submit(method, *arguments)

@@ -1,22 +1,23 @@
 """A worker's envs and the episodes in them: starting them, stepping them, and saving their states."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from steadyrl.collect.bookmarks import TAPED
+from steadyrl.collect.bookmarks import ATTRIBUTES, TAPED
 from steadyrl.collect.mending import Mender
 from steadyrl.collect.tape import Tape
 from steadyrl.core.envs import EnvError
 from steadyrl.core.references import Reference
 from steadyrl.core.streams import derive_seed
-from steadyrl.core.tree import Tree, under
+from steadyrl.core.tree import State, Tree, under
 from steadyrl.core.values import from_stored
 from steadyrl.envs.opening import open_envs
 from steadyrl.envs.source import EnvSource
-from steadyrl.envs.timed import Timeouts
+from steadyrl.envs.timed import CLOSE_TIMEOUT, Timeouts
 
 _STEPS_BETWEEN_STATES = 256  # of an env that can save itself
 
@@ -37,12 +38,21 @@ class StageSpec:
     timeouts: Timeouts | None = None
     max_faults: int = 10
     lockstep: bool = False  # the envs are one vector, which is known only once it is made
+    close_timeout: float = CLOSE_TIMEOUT
+    statistics: State = field(default_factory=dict)  # training's, for the normalising wrappers of an evaluation
 
 
 class Stage:
     def __init__(self, spec: StageSpec, envs: range) -> None:
         indices = range(spec.first_number + envs.start, spec.first_number + envs.stop)
-        self.envs = open_envs(spec.source, indices, spec.seed, isolate_all=spec.isolate_all, timeouts=spec.timeouts)
+        self.envs = open_envs(
+            spec.source,
+            indices,
+            spec.seed,
+            isolate_all=spec.isolate_all,
+            timeouts=spec.timeouts,
+            close_timeout=spec.close_timeout,
+        )
         if self.envs.lockstep:
             spec, envs = replace(spec, num_envs=self.envs.count, lockstep=True), range(self.envs.count)
         self.spec, self.numbers, self._numbers = spec, envs, np.array(envs)
@@ -50,9 +60,21 @@ class Stage:
         self.notes: list[dict[str, Any]] = [{} for _ in envs]
         self.changed_notes: set[int] = set()
         self._without_state: set[int] = set()
-        with self.envs.in_use():
-            self.begin(np.arange(len(envs)), {})
+        self._unplayed: Tree = {}  # what the envs showed when they were opened, until the first step
+        self._as_opened: set[int] = set()
+        try:
+            with self.envs.in_use():
+                if spec.episodes is not None:
+                    self.envs.use_statistics(spec.statistics, frozen=True)
+                self.begin(np.arange(len(envs)), {})
+        except BaseException:
+            with suppress(Exception):
+                self.envs.close()
+            raise
         self.turns = self.envs.turns
+        if not spec.lockstep:
+            self._unplayed = {path: it.copy() for path, it in self.arrays().items() if path.startswith("turn/")}
+            self._as_opened = set(range(len(envs)))
         self.actions = {agent: turn.spaces.action.zeros(len(envs)) for agent, turn in self.turns.items()}
         self.tape = Tape(self.turns, self.actions)
         self.mender = Mender(self)
@@ -74,18 +96,35 @@ class Stage:
         except EnvError as error:
             self.mender.finish_reset(error, envs, settings)
         self.length[envs] = self.taped[envs] = 0
+        self._note_attributes(envs)
+
+    def start_over(self) -> None:
+        """Starts the first episodes again, with nothing left of those since."""
+        self.episode[:], envs = 0, np.arange(len(self.numbers))
+        played = [env for env in envs.tolist() if env not in self._as_opened and self.envs.can_replay(env)]
+        self.reset(envs, {})
+        for env in played:
+            self.envs.start_over(env, self._seeds(envs[env : env + 1])[0])
+        self._note_attributes(envs)
+
+    def use_statistics(self, statistics: State) -> None:
+        self.envs.use_statistics(statistics, frozen=self.spec.episodes is not None)
+        self._as_opened.clear()
 
     def begin(self, envs: np.ndarray, settings: Mapping[str, Any]) -> None:
         """One try at a reset."""
+        if self._as_opened:
+            envs = np.array([env for env in envs.tolist() if not self._keep_opening(env, settings)], np.int64)
         which = envs.tolist()
         for env in which:
             if settings or self.notes[env]:
                 self.envs.configure(env, from_stored(dict(settings)))
                 self._note(env, {"settings": settings} if settings else {})
-        seeds = [derive_seed(self.spec.seed, "reset", serial) for serial in self.serial_numbers(envs).tolist()]
-        self.envs.reset(which, seeds)
+        self.envs.reset(which, self._seeds(envs))
 
     def step(self, which: list[int], stepping: np.ndarray) -> None:
+        if self._as_opened:
+            self._as_opened.difference_update(which)
         if self.spec.lockstep:  # an env that spends this step on its reset takes none
             stepping = stepping & next(iter(self.turns.values())).due
         try:
@@ -106,8 +145,33 @@ class Stage:
                     self._without_state.add(env)
                 else:
                     due = [bool(turn.due[env]) for turn in self.turns.values()]
-                    self._note(env, self.notes[env] | {"state": state, "due": due})
+                    note = {key: value for key, value in self.notes[env].items() if key != ATTRIBUTES}
+                    self._note(env, note | {"state": state, "due": due})
                     self.taped[env] = 0
+
+    def rebuild(self, env: int) -> None:
+        self._as_opened.discard(env)
+        self.envs.rebuild(env)
+
+    def _seeds(self, envs: np.ndarray) -> list[int]:
+        return [derive_seed(self.spec.seed, "reset", serial) for serial in self.serial_numbers(envs).tolist()]
+
+    def _keep_opening(self, env: int, settings: Mapping[str, Any]) -> bool:
+        """The reset that showed the env's spaces stands in for its repetition, or for any if it cannot be undone."""
+        was_unplayed = env in self._as_opened
+        self._as_opened.discard(env)
+        if not was_unplayed or settings or (self.episode[env] and self.envs.can_replay(env)):
+            return False
+        arrays = self.arrays()
+        for path, opening in self._unplayed.items():
+            arrays[path][env] = opening[env]
+        self._note(env, {})
+        return True
+
+    def _note_attributes(self, envs: np.ndarray) -> None:
+        for env in envs.tolist():
+            if (attributes := self.envs.attributes(env)) is not None:
+                self._note(env, self.notes[env] | {ATTRIBUTES: attributes})
 
     def _note(self, env: int, note: dict[str, Any]) -> None:
         self.notes[env] = note

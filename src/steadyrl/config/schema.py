@@ -12,6 +12,7 @@ from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import SpaceSettings
 from steadyrl.core.timeline import Change
 from steadyrl.doctor.settings import DoctorSettings
+from steadyrl.envs.timed import CLOSE_TIMEOUT
 from steadyrl.envs.wrappers import as_list
 from steadyrl.hooks.evaluation import EvaluationSettings
 from steadyrl.hooks.loggers.settings import LoggerSettings
@@ -39,6 +40,7 @@ class ResourceSettings(Settings):
     backend: Literal["process", "ray"] = Field("process", description="What the workers run on.")
     step_timeout: float | None = Field(None, gt=0, le=1e6, description="Seconds until a step or reset counts as hung.")
     start_timeout: float = Field(600.0, gt=0, le=1e6, description="The same for making an env, given a step_timeout.")
+    close_timeout: float = Field(CLOSE_TIMEOUT, gt=0, le=1e6, description="Seconds for a worker's envs to close.")
     max_faults: int = Field(10, ge=0, description="Faults, or lost episodes, in a row after which the run stops.")
     time_limit_minutes: float | None = Field(None, gt=0, description="This invocation saves and exits within it.")
     address: str | None = Field(None, description="Of a Ray cluster to join. Default: the current one, or a new one.")

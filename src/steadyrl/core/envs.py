@@ -1,20 +1,23 @@
 """What the collector asks of a worker's envs. A single-agent env is a multi-agent one with one agent."""
 
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from steadyrl.core.errors import RunError
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.tree import Tree
+from steadyrl.core.tree import State, Tree
 
 Agent: TypeAlias = str
 
 ONGOING, TERMINATED, TRUNCATED = 0, 1, 2
+METRICS, SUCCESS = "metrics", "is_success"  # the keys of `info` that are reported
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Envs(Protocol):
     turns: dict[Agent, Turn]  # made by the first reset, which shows whether there are masks
     configurable: bool  # whether `configure` can work
     settable: list[str] | None  # the settings that it takes; None if they are not known
-    wrappers: tuple[str, ...]  # the names of their classes
+    wrappers: tuple[str, ...]  # the names of their classes, and of those that they derive from
     count: int
     device: str  # where the observations are made, and so where the policy acts
     rebuildable: bool  # envs are called in order, a failure leaves the others whole, and `rebuild` loses nothing
@@ -67,6 +70,23 @@ class Envs(Protocol):
 
     def set_state(self, env: int, state: Any) -> None: ...
 
+    def attributes(self, env: int) -> Any:
+        """What the env kept from earlier episodes when it was last reset, with a `state()`; or None."""
+
+    def set_attributes(self, env: int, saved: State) -> None:
+        """Puts them back, for that reset to be made again."""
+
+    def differences(self, env: int, saved: State) -> dict[str, bool]:
+        """Just after that reset: those that are not as they were, by name, and whether that surely matters."""
+
+    def start_over(self, env: int, seed: int) -> None:
+        """Just after the first reset has been repeated: forgets all that earlier episodes have left."""
+
+    def statistics(self) -> State:
+        """Those of the first env's normalising wrappers."""
+
+    def use_statistics(self, statistics: State, *, frozen: bool) -> None: ...
+
     def rebuild(self, env: int) -> None:
         """Closes an env that has failed, and makes it anew."""
 
@@ -82,15 +102,29 @@ class Envs(Protocol):
     def close(self) -> None: ...
 
 
-def numbers_in(metrics: Any, prefix: str = "") -> dict[str, float]:
-    """The numbers in `info["metrics"]`, by dotted path."""
+def numbers_in(metrics: Any, left_out: dict[str, str] | None = None, prefix: str = "") -> dict[str, float]:
+    """The numbers in `info["metrics"]`, by dotted path. `left_out` is told what each other value is."""
     found: dict[str, float] = {}
     for key, value in metrics.items() if isinstance(metrics, Mapping) else ():
         if isinstance(value, Mapping):
-            found |= numbers_in(value, f"{prefix}{key}.")
-        elif isinstance(value, numbers.Real | np.bool_) or getattr(value, "shape", None) in ((), (1,)):
-            found[f"{prefix}{key}"] = float(value.item() if hasattr(value, "item") else value)
+            found |= numbers_in(value, left_out, f"{prefix}{key}.")
+        elif (number := as_number(value)) is not None:
+            found[f"{prefix}{key}"] = number
+        elif value is not None and left_out is not None:
+            left_out[f"{prefix}{key}"] = described(value)
     return found
+
+
+def as_number(value: Any) -> float | None:
+    if not isinstance(value, numbers.Real) and (shape := getattr(value, "shape", None)) is not None:
+        value = value.item() if math.prod(shape) == 1 else None
+    return float(value) if isinstance(value, numbers.Real | Decimal) else None
+
+
+def described(value: Any) -> str:
+    if shape := getattr(value, "shape", None):
+        return f"an array of shape {tuple(shape)}"
+    return "text" if isinstance(value, str) else f"of type {type(value).__name__}"
 
 
 class EnvError(RunError):

@@ -10,6 +10,7 @@ from steadyrl.core.experience import Episode
 from steadyrl.core.tree import State
 
 _EVERYONE = ""
+_REPORTS_SUCCESS = "is_success"
 OUTCOMES = "win", "draw", "loss"
 
 
@@ -47,6 +48,7 @@ class Tally:
             "return_max": max(returns, default=None),
             "length_mean": means.get("length"),
             **{f"{it}_rate": means.get(it) for it in OUTCOMES if it in self._values.get(player, ())},
+            **({"success_rate": means.get("success")} if _REPORTS_SUCCESS in self._values.get(player, ()) else {}),
             "custom": {name[1:]: means[name] for name in sorted(means) if name.startswith(".")},
         }
 
@@ -65,6 +67,12 @@ class Tally:
             del found["return"]
         if outcome:
             found |= {it: [float(it == outcome)] for it in OUTCOMES}
+        # Some envs speak only of their successes, so an episode without a word has failed.
+        found["success"] = told = [episode.successes[agent] for agent in agents if agent in episode.successes] or [0.0]
+        if math.isnan(sum(told)):
+            del found["success"]
+        elif not episode.successes.keys().isdisjoint(agents):
+            found[_REPORTS_SUCCESS] = told
         for agent in agents:
             for name, value in episode.metrics.get(agent, {}).items():
                 if math.isfinite(value):

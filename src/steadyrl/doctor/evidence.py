@@ -40,6 +40,9 @@ class Evidence:
         self._pending_rows = 0
         # Over the whole run:
         self._usual = {key: np.zeros(it.low.size) for key, it in self._parts.items() if it.kind == "box"}
+        # The sizes of codes and flags mean nothing, and those of a key that normalises itself do no harm.
+        self._sized = {key for key in self._usual if observations.specs[key].kind == "vector"}
+        self._unscaled = {key for key in self._sized if not observations.specs[key].normalize}
         self._rewards: dict[str, Any] = {"reward_min": None, "reward_max": None, "terminations": 0}
         self._window = self._blank_window()
 
@@ -112,7 +115,7 @@ class Evidence:
             raw = _finite(rows[key])
             columns = _columns(raw)
             self._note_outside(key, columns, rows[key] is raw or _columns(np.isfinite(rows[key])))
-            if key in self._usual:
+            if key in self._sized:
                 treated = self._observations.treated(key, raw)
                 self._note_sizes(key, np.abs(columns if treated is raw else _columns(treated), dtype=np.float64))
 
@@ -147,7 +150,7 @@ class Evidence:
         extremes = [
             (float(usual[index]), f"{key}[{index}]")
             for key, usual in self._usual.items()
-            if usual[greatest := usual.argmax()] > 0
+            if key in self._unscaled and usual[greatest := usual.argmax()] > 0
             for index in (greatest, np.where(usual > 0, usual, np.inf).argmin())
         ]
         names = ("least", "least_at", "greatest", "greatest_at")

@@ -38,7 +38,7 @@ _SYMPTOMS = (
     "entropy_frozen",
     "performance_collapse",
 )
-CODES = tuple(dict.fromkeys((*_CAUSES, *_SYMPTOMS, "env_speed", "check_failed")))
+CODES = tuple(dict.fromkeys((*_CAUSES, *_SYMPTOMS, "env_speed", "left_out", "check_failed")))
 UPDATE = "update"  # the subject of a `non_finite` that is a symptom
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from steadyrl.collect.bookmarks import ATTRIBUTES
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
 from steadyrl.core.errors import RunError
@@ -68,6 +69,8 @@ def _play(plan: Plan, run: Run) -> list[State]:
 def _replay(run: Run, bookmarks: list[State]) -> Finding | None:
     deadline = time.monotonic() + _SECONDS
     for state in bookmarks:
+        for note in state["bookmarks"]["notes"]:  # the seed alone must do
+            note.pop(ATTRIBUTES, None)
         run.backend.restore(state)
         for event in run.backend.take_events():
             if "the same seed" in event["message"]:
@@ -101,6 +104,8 @@ class _Trial(Hook):
     def on_event(self, run: Run, event: Event) -> None:
         if event["kind"] == "restart":
             self.tell(Finding("env_error", event["message"].removeprefix("Starting again. ")))
+        elif event["kind"] == "left_out":
+            self.tell(Finding("left_out", event["message"], severity="note", subject=event["name"]))
 
     def conclude(self, run: Run) -> None:
         """All that was seen stands in one row at step 0, since nothing has been learned."""

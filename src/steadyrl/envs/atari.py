@@ -37,7 +37,7 @@ def make_atari(
     difficulty: int | None = None,
     render_mode: str | None = None,
 ) -> "Atari":
-    """What is left at None is as the id was registered. An id that skips no frames leaves that to this: 4."""
+    """None is as registered. But ale-py's own ids, and any that skips no frames, skip 4."""
     env_id = env if isinstance(env, str) else env.id
     ale_py = import_extra("ale_py", "atari", env_id)
     given = {"repeat_action_probability": repeat_action_probability, "full_action_space": full_action_space}
@@ -48,7 +48,8 @@ def make_atari(
     _check("frame_size", frame_size, 8, 160)
     if frame_skip is not None:
         _check("frame_skip", frame_skip, 1, 60)
-    skip = frame_skip or (4 if skip == 1 else skip)
+    is_stock = env_id.rpartition("-v")[0].lower() == registered["game"].replace("_", "")
+    skip = frame_skip or (4 if skip == 1 or is_stock else skip)
     skips = range(skip, skip + 1) if isinstance(skip, int) else range(*skip)
     _check("noop_max", noop_max, 0, 1000)
     _check("repeat_action_probability", sticky, 0.0, 1.0)
@@ -94,6 +95,7 @@ class Atari(gymnasium.Env):
         self._skip = skips[-1]
         self._screens = np.zeros((2, *ale.getScreenDims()), np.uint8)
         self._held = _NOOP
+        ale.act(self._buttons[_NOOP])  # an emulator that has yet to run restores some games differently
         self.observation_space = gymnasium.spaces.Box(0, 255, (size, size), np.uint8)
         self.action_space = gymnasium.spaces.Discrete(len(actions))
         self.render_mode = render_mode

@@ -10,6 +10,7 @@ from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent, Turn
 from steadyrl.core.errors import SettingError
 from steadyrl.core.parts import ValueChanged
 from steadyrl.core.spaces import MASK, ONE_HOT_KINDS, Spaces, SpaceSettings
+from steadyrl.core.tree import State
 from steadyrl.envs.masks import missing_mask, unexpected_mask
 from steadyrl.envs.single import AGENT
 
@@ -33,6 +34,20 @@ class BatchEnvs:
     def get_state(self, env: int) -> Any: ...
 
     def set_state(self, env: int, state: Any) -> None: ...
+
+    def attributes(self, env: int) -> Any: ...
+
+    def set_attributes(self, env: int, saved: State) -> None: ...
+
+    def differences(self, env: int, saved: State) -> dict[str, bool]:
+        return {}
+
+    def start_over(self, env: int, seed: int) -> None: ...
+
+    def statistics(self) -> State:
+        return {}
+
+    def use_statistics(self, statistics: State, *, frozen: bool) -> None: ...
 
     def rebuild(self, env: int) -> None: ...
 

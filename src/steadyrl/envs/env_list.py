@@ -1,5 +1,6 @@
 """Python envs, called one after another. A subclass speaks the API of one kind."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
@@ -10,12 +11,15 @@ from steadyrl.core.envs import Agent, EnvError, Turn
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Misfit, Spaces, SpaceSettings, given_mask
-from steadyrl.core.tree import Tree
+from steadyrl.core.tree import State, Tree
 from steadyrl.core.values import to_stored
+from steadyrl.envs.attributes import Tracker, is_incidental
 from steadyrl.envs.children import end_children
-from steadyrl.envs.layers import layers_of, offering
+from steadyrl.envs.frozen import NotData
+from steadyrl.envs.layers import layers_of, offering, wrapper_names
 from steadyrl.envs.masks import missing_mask, unexpected_mask
 from steadyrl.envs.randomness import GlobalGenerators
+from steadyrl.envs.statistics import SWITCH, load_statistics, read_statistics, running_statistics
 
 
 class EnvList:
@@ -35,19 +39,26 @@ class EnvList:
         self.count, self._make, self._first_config = len(envs), make, config
         self._envs, self._first, self._generators = envs, first, generators
         self._configs = [dict(config) for _ in envs]
-        self._with_state = [offering(env, "get_state", "set_state") for env in envs]
+        self._with_state = [_saving_itself(env) for env in envs]
+        self._trackers = [Tracker(env) for env in envs]
+        self._has_statistics = bool(read_statistics(envs[0]))
+        self._frozen_statistics: State | None = None
         self.turns: dict[Agent, Turn] = {}
         self.configurable = (layer := offering(envs[0], "reconfigure")) is not None
         taken = parameters_of(layer.reconfigure) if self.configurable else {}
         self.settable = None if any(it.kind is it.VAR_KEYWORD for it in taken.values()) else list(taken)
-        self.wrappers = tuple(type(it).__name__ for it in layers_of(envs[0])[:-1])
+        self.wrappers = wrapper_names(envs[0])
         self.rebuildable = all(it is None for it in self._with_state)  # one with a state may keep it across resets
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:
         for env, seed in zip(which, seeds):
             self._generators.seed(env, seed)
             self._clear(env)
+            if tracker := self._trackers[env]:
+                tracker.before_reset()
             self._call("reset", env, self._reset, seed)
+            if tracker:
+                tracker.after_reset()
 
     def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
         for env in which:
@@ -68,21 +79,68 @@ class EnvList:
     def get_state(self, env: int) -> Any:
         if self._with_state[env] is None:
             return None
-        own = self._call("get_state", env, lambda _: self._with_state[env].get_state())
+        try:
+            own = _copied(self._call("get_state", env, lambda _: _own_state(self._with_state[env])))
+        except NotData:  # it serves some purpose of the env's own, such as a tree search
+            self._with_state[env] = None
+            return None
         elapsed = [limit._elapsed_steps for limit in _time_limits(self._envs[env])]
-        return {"env": _copied(own), "elapsed": elapsed, "generators": self._generators.state(env)}
+        state = {"env": own, "elapsed": elapsed, "generators": self._generators.state(env)}
+        tracker = self._trackers[env]
+        return state | {"wrappers": tracker.outside(self._with_state[env])} if tracker else state
 
     def set_state(self, env: int, state: Any) -> None:
+        if "wrappers" in state:
+            self.set_attributes(env, state["wrappers"])
         self._call("set_state", env, lambda _: self._with_state[env].set_state(_copied(state["env"])))
         for limit, elapsed in zip(_time_limits(self._envs[env]), state["elapsed"]):
             limit._elapsed_steps = elapsed
         self._generators.restore(env, state["generators"])
+
+    def attributes(self, env: int) -> Any:
+        return self._trackers[env].latest
+
+    def set_attributes(self, env: int, saved: State) -> None:
+        self._call("reset", env, lambda _: self._trackers[env].restore(saved))
+
+    def differences(self, env: int, saved: State) -> dict[str, bool]:
+        tracker = self._trackers[env]
+        found = {path: not is_incidental(value) for path, value in tracker.differences(saved).items()}
+        return {tracker.named(path): it for path, it in (found | dict.fromkeys(saved["unsaved"], True)).items()}
+
+    def start_over(self, env: int, seed: int) -> None:
+        """A new env would do, but may take long to build."""
+        tracker = self._trackers[env]
+        if changed := tracker.since_first_reset():
+            tracker.restore_as_built(changed)
+            self.reset([env], [seed])
+            changed = {path: it for path, it in tracker.since_first_reset().items() if not is_incidental(it)}
+        if any(map(tracker.is_its_own, changed)) or (tracker.latest and tracker.latest.unsaved):
+            self.rebuild(env)
+            self.reset([env], [seed])
+
+    def statistics(self) -> State:
+        return read_statistics(self._envs[0]) if self._has_statistics else {}
+
+    def use_statistics(self, statistics: State, *, frozen: bool) -> None:
+        if not self._has_statistics:
+            return
+        was_frozen, self._frozen_statistics = self._frozen_statistics is not None, statistics if frozen else None
+        for env, own in enumerate(self._envs):
+            load_statistics(own, statistics, frozen=frozen)
+            if frozen and not was_frozen:
+                self._trackers[env] = Tracker(own, [SWITCH, *running_statistics(own)])
 
     def rebuild(self, env: int) -> None:
         with suppress(Exception):  # it has failed already
             self._close(env)
         self._envs[env] = None  # so that it is not closed twice if making fails
         self._envs[env], self._configs[env] = self._make(env), dict(self._first_config)
+        own, ignored = self._envs[env], []
+        if self._frozen_statistics is not None:
+            load_statistics(own, self._frozen_statistics, frozen=True)
+            ignored = [SWITCH, *running_statistics(own)]
+        self._with_state[env], self._trackers[env] = _saving_itself(own), Tracker(own, ignored)
 
     def can_replay(self, env: int) -> bool:
         return all(getattr(layer, "replayable", True) for layer in layers_of(self._envs[env]))
@@ -180,9 +238,35 @@ def _time_limits(env: Any) -> list[Any]:
     return [layer for layer in layers_of(env) if "_elapsed_steps" in vars(layer)]
 
 
+def _saving_itself(env: Any) -> Any:
+    """The layer with `get_state()` and `set_state(state)`. Methods of those names may take other arguments."""
+    layer = offering(env, "get_state", "set_state")
+    try:
+        if layer is not None:
+            inspect.signature(layer.get_state).bind()
+            inspect.signature(layer.set_state).bind(None)
+    except TypeError:
+        return None
+    except ValueError:
+        pass  # compiled code may not tell
+    return layer
+
+
+def _own_state(layer: Any) -> Any:
+    try:
+        return layer.get_state()
+    except NotImplementedError:
+        return NotImplemented
+
+
 def _copied(state: Any) -> Any:
-    if isinstance(state, dict):
+    """Of what a checkpoint can hold."""
+    if isinstance(state, Mapping) and all(isinstance(key, str) for key in state):
         return {key: _copied(value) for key, value in state.items()}
     if isinstance(state, list | tuple):
         return [_copied(value) for value in state]
-    return state.copy() if isinstance(state, np.ndarray) else state
+    if isinstance(state, np.ndarray | np.generic) and state.dtype.kind in "biufc":
+        return state.copy()
+    if state is None or isinstance(state, int | float | str | bytes):
+        return state
+    raise NotData

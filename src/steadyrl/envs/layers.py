@@ -13,6 +13,10 @@ def layers_of(env: Any) -> list[Any]:
     return layers
 
 
+def wrapper_names(env: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(kind.__name__ for layer in layers_of(env)[:-1] for kind in type(layer).__mro__))
+
+
 def offering(env: Any, *methods: str) -> Any:
     """The outermost layer that has these methods. The layer under a user's own env is the user's business."""
     for layer in layers_of(env):

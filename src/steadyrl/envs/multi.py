@@ -1,9 +1,10 @@
 """Several agents: PettingZoo's turn-based and parallel APIs, and RLlib's dicts with `__all__`."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
-from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED, Agent, Turn, numbers_in
+from steadyrl.core.envs import METRICS, ONGOING, SUCCESS, TERMINATED, TRUNCATED, Agent, Turn, as_number, numbers_in
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree
@@ -25,12 +26,14 @@ class MultiAgentEnvs(EnvList):
         """An agent that has left is never heard of again, so its metrics must be kept."""
         if (state := super().get_state(env)) is None:
             return None
-        return state | {"metrics": [numbers_in(turn.info[env].get("metrics")) for turn in self.turns.values()]}
+        infos = [turn.info[env] for turn in self.turns.values()]
+        successes = [as_number(info.get(SUCCESS)) for info in infos]
+        return state | {"metrics": [numbers_in(info.get(METRICS)) for info in infos], "successes": successes}
 
     def set_state(self, env: int, state: Any) -> None:
         super().set_state(env, state)
-        for turn, metrics in zip(self.turns.values(), state["metrics"]):
-            turn.info[env] = {"metrics": metrics}
+        for turn, metrics, success in zip(self.turns.values(), state["metrics"], state.get("successes", repeat(None))):
+            turn.info[env] = {METRICS: metrics, SUCCESS: success}
 
     def _begin(self, env: int, seen: Collection[Any], infos: Mapping[Any, Any]) -> None:
         if not self.turns:

@@ -17,16 +17,22 @@ from steadyrl.envs.old_gym import modernised
 from steadyrl.envs.randomness import GlobalGenerators
 from steadyrl.envs.single import SingleAgentEnvs
 from steadyrl.envs.source import EnvSource
-from steadyrl.envs.timed import TimedEnvs, Timeouts
+from steadyrl.envs.timed import CLOSE_TIMEOUT, TimedEnvs, Timeouts
 from steadyrl.envs.vector import VectorEnvs
 from steadyrl.workers import watchdog
 
 
 def open_envs(
-    source: EnvSource, numbers: range, seed: int, *, isolate_all: bool, timeouts: Timeouts | None = None
+    source: EnvSource,
+    numbers: range,
+    seed: int,
+    *,
+    isolate_all: bool,
+    timeouts: Timeouts | None = None,
+    close_timeout: float = CLOSE_TIMEOUT,
 ) -> Envs:
     try:
-        envs = _open(source, numbers, seed, isolate_all, timeouts)
+        envs = _open(source, numbers, seed, isolate_all, timeouts, close_timeout)
     finally:
         watchdog.rest()
     if isinstance(envs, MultiAgentEnvs):
@@ -37,7 +43,9 @@ def open_envs(
     return cast(Envs, TimedEnvs(envs, timeouts, one_by_one=isinstance(envs, EnvList))) if timeouts else envs
 
 
-def _open(source: EnvSource, numbers: range, seed: int, isolate_all: bool, timeouts: Timeouts | None) -> Envs:
+def _open(
+    source: EnvSource, numbers: range, seed: int, isolate_all: bool, timeouts: Timeouts | None, close_timeout: float
+) -> Envs:
     source.factory.load()  # so that what its module draws at import belongs to no env
     generators = GlobalGenerators(len(numbers), always=isolate_all)
     seeds = [derive_seed(seed, "make", number) for number in numbers]
@@ -64,7 +72,7 @@ def _open(source: EnvSource, numbers: range, seed: int, isolate_all: bool, timeo
                 return VectorEnvs(made, numbers.start, generators, source.spaces)
             if isinstance(made, Launch):
                 watchdog.rest()  # it has a start-up timeout of its own
-                return ServedEnvs(made, numbers, seeds, source.spaces)
+                return ServedEnvs(made, numbers, seeds, source.spaces, close_timeout)
             on_failure.callback(getattr(made, "close", lambda: None))
         if len(set(map(id, envs))) < len(envs):
             raise SettingError("env", "returns the same object each time. Make it build a new env on every call.")

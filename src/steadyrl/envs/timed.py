@@ -9,6 +9,8 @@ from steadyrl.core.envs import Agent, Envs
 from steadyrl.core.tree import Tree
 from steadyrl.workers import watchdog
 
+CLOSE_TIMEOUT = 120.0  # the default, in seconds
+
 
 @dataclass(frozen=True)
 class Timeouts:
@@ -25,8 +27,12 @@ class TimedEnvs:
 
     def __getattr__(self, name: str) -> Any:
         if callable(found := getattr(self._envs, name)):
-            watchdog.allow(self._timeouts.start if name == "rebuild" else self._timeouts.step)
+            watchdog.allow(self._timeouts.start if name in ("rebuild", "start_over") else self._timeouts.step)
         return found
+
+    def close(self) -> None:
+        watchdog.rest()  # the driver keeps that time
+        self._envs.close()
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:
         for part in self._parts("reset", len(which)):

@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from steadyrl.core.envs import Agent, EnvError
-from steadyrl.core.errors import InputError
+from steadyrl.core.envs import METRICS, SUCCESS, Agent, EnvError
+from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import user_traceback
-from steadyrl.core.spaces import MASK, SpaceSettings
-from steadyrl.core.tree import Tree
+from steadyrl.core.spaces import MASK, SpaceSettings, given_mask
+from steadyrl.core.tree import State, Tree
 from steadyrl.envs.batch import BatchEnvs
+from steadyrl.envs.layers import wrapper_names
+from steadyrl.envs.masks import mask_method
 from steadyrl.envs.randomness import GlobalGenerators
 from steadyrl.envs.single import AGENT
+from steadyrl.envs.statistics import load_statistics, read_statistics
+
+_MOST_IDLE_STEPS = 100
 
 
 class VectorEnvs(BatchEnvs):
@@ -32,10 +37,16 @@ class VectorEnvs(BatchEnvs):
         self._seeds_each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         # A wrapper with state of its own would take a partial reset for a whole one.
         self.resets_singly = self._mode is AutoresetMode.DISABLED or (self._seeds_each and env is env.unwrapped)
-        if self._mode is AutoresetMode.NEXT_STEP and getattr(env, "shared_memory", True) is False:
-            self.resets_singly = False  # its processes autoreset all the same after a reset that was asked for
+        # Without shared memory, an AsyncVectorEnv makes an autoreset that is due even after a reset.
+        self._insists = self._mode is AutoresetMode.NEXT_STEP and not getattr(env.unwrapped, "shared_memory", True)
+        self.resets_singly &= not self._insists
         self._ended = np.zeros(self.count, bool)  # in the latest step
         self._latest: tuple[Any, Any] = (None, None)  # its observations and masks
+        self._has_statistics = bool(read_statistics(env))
+        self.wrappers = wrapper_names(env) + wrapper_names(
+            env.unwrapped.envs[0] if isinstance(env.unwrapped, SyncVectorEnv) else env
+        )
+        self._mask_method: Callable[[], Any] | None = None
         self._has_mask: Any = None
         self._to_theirs: Callable[[np.ndarray], Any] = np.copy
 
@@ -50,6 +61,12 @@ class VectorEnvs(BatchEnvs):
     def can_replay(self, env: int) -> bool:
         return False
 
+    def statistics(self) -> State:
+        return read_statistics(self._env) if self._has_statistics else {}
+
+    def use_statistics(self, statistics: State, *, frozen: bool) -> None:
+        load_statistics(self._env, statistics, frozen=frozen)
+
     def unwrap(self, env: int) -> Any:
         return self._env.unwrapped
 
@@ -61,6 +78,8 @@ class VectorEnvs(BatchEnvs):
 
     def _reset(self, rows: np.ndarray, seeds: Sequence[int]) -> None:
         if len(rows) == self.count:
+            if self._insists:
+                self._finish_autoresets()
             self._generators.seed(0, seeds[0])
             self._generators.enter(0)
             seed: Any = list(seeds) if self._seeds_each else seeds[0]
@@ -68,7 +87,9 @@ class VectorEnvs(BatchEnvs):
             self._ended[:] = False
             if not self.turns:
                 spaces = self._env.single_observation_space, self._env.single_action_space
-                self._add_agent(*spaces, has_masks=MASK in info)
+                method = mask_method(self._env) if given_mask(observations, info) is None else None
+                self._add_agent(*spaces, has_masks=MASK in info or method is not None)
+                self._mask_method = method if self.turns[AGENT].spaces.masked else None
                 self._follow(next(iter(self.turns[AGENT].spaces.observation.parts.values())).pick(observations))
             self._keep(observations, info)
         elif self.resets_singly:
@@ -78,7 +99,16 @@ class VectorEnvs(BatchEnvs):
             self.turns[AGENT].due[rows] = ~self._ended[rows]
         self._show_latest(rows)
 
+    def _finish_autoresets(self) -> None:
+        for _ in range(_MOST_IDLE_STEPS):
+            if not self._ended.any():
+                return
+            action = self.turns[AGENT].spaces.action
+            self._ended = np.logical_or(*self._env.step(action.nest(action.zeros(self.count)))[2:4])
+        raise SettingError("env", "is an AsyncVectorEnv that cannot be reset whole. Give it shared_memory=True.")
+
     def _keep(self, observations: Any, info: Mapping[str, Any]) -> None:
+        info = {MASK: self._mask_method()} if self._mask_method else info
         self._latest, self._has_mask = (_to_numpy(observations), _to_numpy(info.get(MASK))), info.get(f"_{MASK}")
 
     def _show_latest(self, rows: np.ndarray) -> None:
@@ -119,9 +149,10 @@ class VectorEnvs(BatchEnvs):
                 raise ValueError("it resets in the same step, so info['final_obs'] must hold the last observations")
             self._show(ended, _select(_to_numpy(info["final_obs"]), ended), None)
             info = info.get("final_info", info)
-        if len(ended) and isinstance(metrics := _to_numpy(info.get("metrics")), Mapping):
+        if len(ended):
+            reported = {key: _to_numpy(it) for key, it in info.items() if str(key).lstrip("_") in (METRICS, SUCCESS)}
             for env in ended.tolist():
-                turn.info[env] = {"metrics": _metrics_of(metrics, env)}
+                turn.info[env] = _info_of(reported, env)
 
     def _call(self, doing: str, function: Callable[..., None], *arguments: Any) -> None:
         self._generators.enter(0)
@@ -160,10 +191,14 @@ def _stacked(values: Sequence[Any]) -> Any:
     return tuple(map(_stacked, zip(*values))) if isinstance(values[0], tuple) else np.array(values)
 
 
-def _metrics_of(metrics: Mapping[str, Any], env: int) -> dict[str, Any]:
+def _info_of(info: Mapping[str, Any], env: int) -> dict[str, Any]:
     """Beside each key, Gymnasium puts one with a leading underscore that says which envs gave it."""
     return {
-        key: _metrics_of(values, env) if isinstance(values, Mapping) else values[env]
-        for key, values in metrics.items()
-        if not key.startswith("_") and (f"_{key}" not in metrics or metrics[f"_{key}"][env])
+        key: _info_of(values, env) if isinstance(values, Mapping) else values[env] if _has_rows(values) else values
+        for key, values in info.items()
+        if not (str(key).startswith("_") and key[1:] in info) and (f"_{key}" not in info or info[f"_{key}"][env])
     }
+
+
+def _has_rows(values: Any) -> bool:
+    return isinstance(values, tuple) or getattr(values, "ndim", 0) > 0

@@ -11,7 +11,17 @@ from steadyrl.core.experience import Collection
 from steadyrl.core.tree import dotted
 from steadyrl.loop import Hook, Row, Run
 
-_PLAIN = ("steps", "minutes", "episodes", "return_mean", "return_std", "return_min", "return_max", "length_mean")
+_PLAIN = (
+    "steps",
+    "minutes",
+    "episodes",
+    "return_mean",
+    "return_std",
+    "return_min",
+    "return_max",
+    "length_mean",
+    "success_rate",
+)
 _SECTIONS = ("custom", "evaluation", "policies", "scripted", "self_play", "time")
 _BELOW = ".below"
 
@@ -56,7 +66,9 @@ class Limits(Hook):
     def __init__(self, limits: list[Limit]) -> None:
         self._limits = limits
         self._on_metrics = [limit for limit in limits if limit.metric not in ("steps", "minutes")]
-        self._unseen = {limit.metric for limit in self._on_metrics if "." in limit.metric}
+        self._unseen = {
+            limit.metric for limit in self._on_metrics if "." in limit.metric or limit.metric == "success_rate"
+        }
         self._added: dict[str, float] = {}  # what callbacks put into the latest report
 
     def on_start(self, run: Run) -> None:

@@ -137,7 +137,8 @@ class Terminal(Hook):
 
 def _custom(row: Row) -> list[str]:
     rating = [("rating", row["self_play"]["rating"])] if "self_play" in row else []
-    return [f"{name} {_number(value)}" for name, value in [*rating, *row["custom"].items()][:4]]
+    success = [("success", row["success_rate"])] if "success_rate" in row else []
+    return [f"{name} {_number(value)}" for name, value in [*rating, *success, *row["custom"].items()][:4]]
 
 
 def _number(value: float | None) -> str:

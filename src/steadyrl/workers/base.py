@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from steadyrl.core.errors import RunError
 
-CLOSE_SECONDS = 3.0  # how long an object's close() may take
+CLOSE_SECONDS = 3.0
 
 
 class WorkerError(RunError):
@@ -70,6 +70,9 @@ class Worker(ABC):
         self.name = name
         self.pending = 0  # calls whose results have not been taken
         self.ended = False  # by kill() or close()
+        self.finish_seconds = CLOSE_SECONDS  # how long closing waits for the earlier calls
+        self.close_seconds = CLOSE_SECONDS  # and then for the object's close()
+        self.on_unclosed: Callable[[BaseException], None] = lambda error: None  # told why that did not end well
 
     @property
     @abstractmethod
@@ -89,7 +92,7 @@ class Worker(ABC):
         """Ends the worker and every process that it started, now."""
 
     def close(self) -> None:
-        """Gives the object's own close() a moment, if it has one, then kills."""
+        """Gives the object's own close() its time, if it has one, then kills."""
         _close([self])
 
     def _expect_a_call(self) -> None:
@@ -136,19 +139,23 @@ class Pool(ABC):
 
 def _close(workers: Sequence[Worker]) -> None:
     workers = [worker for worker in workers if not worker.ended]
-    deadline = time.monotonic() + CLOSE_SECONDS
+    started = time.monotonic()
     try:
         for worker in workers:
             worker.submit("close")
         for worker in workers:
-            # The object may have no close(), and nobody is left to care about an earlier call's error.
+            deadline = started + worker.finish_seconds
             while worker.pending:
+                if is_last := worker.pending == 1:
+                    deadline = min(time.monotonic(), deadline) + worker.close_seconds
                 try:
                     worker.result(max(0.0, deadline - time.monotonic()))
-                except (WorkerTimeout, WorkerDied, NoRoom):
+                except (WorkerTimeout, WorkerDied, NoRoom) as error:
+                    worker.on_unclosed(error)
                     break
-                except Exception:
-                    continue
+                except Exception as error:  # nobody is left to care about an earlier call's
+                    if is_last:
+                        worker.on_unclosed(error)
     finally:
         with contextlib.ExitStack() as kills:
             for worker in workers:

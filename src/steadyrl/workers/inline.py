@@ -1,6 +1,5 @@
 """Workers in the driver's own process. A call runs when its result is asked for, and nothing is copied."""
 
-import contextlib
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -39,8 +38,10 @@ class InlineWorker(Worker):
         held, self._object, self.ended = self._object, None, True
         self._calls.clear()
         if hasattr(held, "close"):
-            with contextlib.suppress(Exception):
+            try:
                 held.close()
+            except Exception as error:
+                self.on_unclosed(error)
 
     def close(self) -> None:
         self.kill()

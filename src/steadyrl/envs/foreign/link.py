@@ -1,6 +1,7 @@
 """A simulator's process, and the connection to it."""
 
 import contextlib
+import logging
 import math
 import os
 import secrets
@@ -19,6 +20,7 @@ from steadyrl.workers.output import Output
 
 _LOOK_SECONDS = 0.2  # between looks at whether the process lives
 _CLOSE_SECONDS = 2.0
+_log = logging.getLogger("steadyrl")
 T = TypeVar("T")
 
 
@@ -70,13 +72,17 @@ class Link:
         except (EOFError, OSError):
             raise self._lost("closed its connection") from None
 
-    def close(self) -> None:
+    def close(self, seconds: float = _CLOSE_SECONDS) -> None:
         """The end of the connection tells it to close its envs and exit."""
         self._socket.close()
         if not self._is_closed:
             self._is_closed = True
-            self._exit_status(_CLOSE_SECONDS if self._is_connected else 0)
+            self._exit_status(seconds if self._is_connected else 0)
             if self._process.poll() is None:
+                if seconds > _CLOSE_SECONDS:
+                    _log.warning(
+                        f"{self._name} was ended after {seconds:g} s of closing. Raise resources.close_timeout."
+                    )
                 system.kill_tree(self._process.pid)
             system.kill_group(self._process.pid)
             self._process.wait()

@@ -227,6 +227,8 @@ class _Server:
         ]
         observations, rewards, terminated, truncated, infos = zip(*results)
         reply = {"rewards": np.array(rewards, float).ravel(), "metrics": [_numbers(it.get("metrics")) for it in infos]}
+        if any("is_success" in it for it in infos):
+            reply["successes"] = [_numbers(it.get("is_success")) for it in infos]
         reply.update(terminated=np.array(terminated, bool).ravel(), truncated=np.array(truncated, bool).ravel())
         return {**self._shown(observations, infos), **reply}
 
@@ -282,7 +284,10 @@ def _row(space: dict[str, Any], batch: Any, row: int) -> Any:
 def _numbers(metrics: Any) -> Any:
     if isinstance(metrics, dict):
         return {key: _numbers(value) for key, value in metrics.items()}
-    return float(metrics) if isinstance(metrics, (int, float, np.number, np.bool_)) else None
+    if isinstance(metrics, (int, float, np.number, np.bool_, np.ndarray)) and np.asarray(metrics).dtype.kind in "biuf":
+        # Of anything but a number, only enough is sent to say what was left out.
+        return float(np.ravel(metrics)[0]) if np.size(metrics) == 1 else []
+    return None if metrics is None else ""
 
 
 def main(target: str) -> None:

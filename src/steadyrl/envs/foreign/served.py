@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.envs import Agent, EnvError
+from steadyrl.core.envs import METRICS, SUCCESS, Agent, EnvError
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.spaces import SpaceSettings
 from steadyrl.core.tree import Tree
@@ -18,7 +18,9 @@ from steadyrl.envs.single import AGENT
 
 
 class ServedEnvs(BatchEnvs):
-    def __init__(self, launch: Launch, numbers: range, seeds: Sequence[int], spaces: SpaceSettings) -> None:
+    def __init__(
+        self, launch: Launch, numbers: range, seeds: Sequence[int], spaces: SpaceSettings, close_timeout: float
+    ) -> None:
         super().__init__(len(numbers), spaces)
         request = {
             "call": "make",
@@ -30,11 +32,12 @@ class ServedEnvs(BatchEnvs):
             frame(request)
         except ProtocolError as error:
             raise SettingError("env_config", f"cannot be sent to the simulator: {error}. Use plain data.") from None
+        self._close_timeout = close_timeout
         self._first, self._link = numbers.start, Link(launch)
         try:
             self._ask("its constructor", request, np.arange(len(numbers)), self._meet)
         except BaseException:
-            self.close()
+            self._link.close()
             raise
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:
@@ -50,7 +53,7 @@ class ServedEnvs(BatchEnvs):
         return self._replayable
 
     def close(self) -> None:
-        self._link.close()
+        self._link.close(self._close_timeout)
 
     def _ask(self, doing: str, request: dict[str, Any], rows: np.ndarray, read: Callable[..., None]) -> None:
         number = self._first + rows.item(0)
@@ -80,5 +83,7 @@ class ServedEnvs(BatchEnvs):
     def _stepped(self, rows: np.ndarray, reply: dict[str, Any]) -> None:
         ended = self._score(rows, reply["rewards"], reply["terminated"], reply["truncated"])
         self._show(rows, reply["observations"], reply.get("masks"))
-        for row in ended.tolist() if "metrics" in reply else ():
-            self.turns[AGENT].info[rows[row]] = {"metrics": reply["metrics"][row]}
+        for row in ended.tolist():
+            metrics, success = (reply[key][row] if key in reply else None for key in ("metrics", "successes"))
+            success = metrics.get(SUCCESS) if success is None and isinstance(metrics, Mapping) else success
+            self.turns[AGENT].info[rows[row]] = {METRICS: metrics, SUCCESS: success}
