@@ -15,14 +15,17 @@ from steadyrl.config.config import Config
 from steadyrl.config.plan import stage_of
 from steadyrl.config.resuming import seen_from
 from steadyrl.config.seating import Seating
+from steadyrl.config.stored_code import check_code, code_in, with_names
+from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
-from steadyrl.core.references import is_loadable
+from steadyrl.core.provenance import is_users
+from steadyrl.core.references import holds, is_loadable
 from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.validation import located
 from steadyrl.driver.assembly import pool_for
 from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read_policy
-from steadyrl.hooks.evaluation import Evaluator, curriculum_note
+from steadyrl.hooks.evaluation import Evaluator, curriculum_note, non_finite_note
 from steadyrl.hooks.video import Camera
 from steadyrl.nets.weights import Weights
 from steadyrl.runs.files import strict_json
@@ -41,6 +44,7 @@ _MAY_BE_OVERRIDDEN = (
     "scripted",
     "teams",
 )
+_PLAYED_WITH = ("env", "wrappers", "scripted", "policy_map", "callbacks")
 
 
 def evaluate(
@@ -81,7 +85,8 @@ def evaluate(
     # Callbacks may add metrics, but one that was a Python object is no reason to refuse.
     importable = [it for it in stored.data.get("callbacks", []) if is_loadable(it)]
     stored = replace(stored, data=stored.data | {"callbacks": importable})
-    config = Config(stored.overridden({"resources.workers": 0} | asked, "the overrides"))
+    document = stored.overridden({"resources.workers": 0} | asked, "the overrides")
+    config = Config(_with_edited_files(document, asked))
     state = read_policies_state(run, checkpoint, trust_code=trust_code)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
     settings, resources = config._evaluation_from(Path.cwd()), config.resources
@@ -113,4 +118,31 @@ def evaluate(
         if video is not None:
             Camera(stage_of(config), settings).film(Path(video).expanduser(), evaluator.match, weights, live)
         scores = evaluator.score(weights, live)
+    if note := non_finite_note(scores):
+        warnings.warn(note, RuntimeWarning, stacklevel=2)
     return json.loads(strict_json({"steps": state["steps"], **scores}))
+
+
+def _with_edited_files(document: Document, asked: Mapping[str, Any]) -> Document:
+    """Episodes are played with the user's files as they are now, as they would be with an edited package."""
+    check_code(document)
+    played_with = {key: document.data[key] for key in _PLAYED_WITH if key in document.data}
+    edited = {}
+    for code in code_in(played_with, document.folder):
+        file, colon, name = code.name.rpartition(":") if ".py:" in code.name else (code.name, "", "")
+        if not code.files or (original := code.original) is None or holds(original.parent, code.files):
+            continue
+        copy = f"{document.folder / file}{colon}{name}"
+        if is_users(original, outside=document.folder / "code") and original.name == Path(file).name:
+            edited[code.name] = f"{original}{colon}{name}"
+            note = f"The evaluation uses it as it is now. For the run's own copy, give {code.key}={copy}"
+        elif original.is_file():
+            note = f"The evaluation uses the run's own copy. For the new one, give {code.key}={original}{colon}{name}"
+        else:
+            continue
+        if code.key.partition(".")[0] in asked or code.key in asked:
+            edited.pop(code.name, None)
+        else:
+            warnings.warn(f"{original}, or a file that it imports, has changed. {note}", RuntimeWarning, stacklevel=3)
+    renamed = {key: with_names(value, lambda name: edited.get(name, name)) for key, value in played_with.items()}
+    return replace(document, data=document.data | renamed, trusted=True)

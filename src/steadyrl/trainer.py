@@ -44,6 +44,8 @@ class Trainer:
         checked = Config(document.overridden(resource_overrides(workers, backend), "the arguments"))
         if resume and out is None:
             raise InputError("To resume a run or else start it, its folder must be known. Give --out.")
+        if resume and out is not None:
+            Session.make_way(out)
         self._begin(Start.repeated(checked, out) if resume and out is not None else Start.new(checked, out), verbose)
 
     @classmethod
@@ -67,6 +69,7 @@ class Trainer:
         given = {key: it for key, it in {"env": env, "model.custom": model, **(code or {})}.items() if it is not None}
         trainer = cls.__new__(cls)
         asked = {**(overrides or {}), **given, **resource_overrides(workers, backend)}
+        Session.make_way(run)
         trainer._begin(Start.resumed(run, asked, trust_code), verbose)
         return trainer
 
@@ -96,7 +99,7 @@ class Trainer:
 
     def run(self) -> dict[str, Any]:
         """Trains until a limit is reached, and returns summary.json."""
-        with self._session.interrupts.handling():
+        with self._session.interrupts.handling(), self._session.pausing_if_interrupted():
             while not self.done:
                 self.train()
         return self._session.summary
@@ -133,6 +136,7 @@ class Trainer:
 
     def __enter__(self) -> Self:
         self._signals.enter_context(self._session.interrupts.handling())
+        self._session.is_entered = True
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:

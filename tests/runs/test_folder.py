@@ -53,8 +53,8 @@ def test_open_explains_what_is_no_run(tmp_path):
     for name, message in [("lnder", "Did you mean lander"), (".", "holds some"), ("lander/config.yaml", "a part of")]:
         with pytest.raises(InputError, match=message):
             RunFolder.open(tmp_path / name)
-    (run.path / "run.json").write_text('{"format_version": 2}')
-    with pytest.raises(InputError, match="version 2"):
+    (run.path / "run.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="version 99"):
         RunFolder.open(run.path)
 
 

@@ -183,3 +183,33 @@ def test_the_ape_x_example_sends_curves_and_a_video_of_pong_to_wandb(tmp_path):
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     keys = {it.key or it.nested_key[0] for record in wandb_records(log) for it in record.history.item}
     assert {"steps", "policies/default/td_error", "evaluation/return_mean", "video"} <= keys
+
+
+def test_wandb_has_each_row_once_after_its_process_was_killed(tmp_path):
+    config = small("CartPole-v1", loggers={"wandb": {"closing_seconds": 300}})
+    with rl.Trainer(config, out=tmp_path) as trainer:
+        trainer.train()
+        (logger,) = (hook for hook in trainer._session.run.hooks if type(hook).__name__ == "Logger")
+        worker = logger._submit("catch_up")
+        while worker.pending:
+            worker.result()
+        worker.kill()
+        logger._worker = None
+        trainer.run()
+    records = [it for path in tmp_path.glob("wandb/offline-run-*/*.wandb") for it in wandb_records(path)]
+    history = [{it.key or it.nested_key[0]: it.value_json for it in record.history.item} for record in records]
+    assert [int(row["steps"]) for row in history if "episodes" in row] == [64, 128, 192, 256]
+
+
+@pytest.mark.filterwarnings("ignore:There is nothing left to do")
+def test_mlflow_names_a_deleted_experiment_and_another_project_gets_the_whole_run(tmp_path):
+    import mlflow
+
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path / 'mlflow.db'}")
+    train(small("CartPole-v1", loggers={"mlflow": {"project": "old", "closing_seconds": 300}}), tmp_path / "run")
+    client.delete_experiment(client.get_experiment_by_name("old").experiment_id)
+    with pytest.warns(RuntimeWarning, match=r"old has been deleted.*loggers\.mlflow\.project"):
+        rl.Trainer.resume(tmp_path / "run")
+    rl.Trainer.resume(tmp_path / "run", {"loggers.mlflow.project": "new"})
+    (logged,) = client.search_runs([client.get_experiment_by_name("new").experiment_id])
+    assert len(client.get_metric_history(logged.info.run_id, "episodes")) == 4

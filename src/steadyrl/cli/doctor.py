@@ -1,6 +1,7 @@
 """`steadyrl doctor` and `steadyrl check-env`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,17 +22,24 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Say what went wrong in a run, the likeliest cause first, with remedies."""
+    from steadyrl.config.stored_code import check_code
+    from steadyrl.core.documents import Document
     from steadyrl.doctor.comparing import compare
     from steadyrl.doctor.examiner import diagnose
     from steadyrl.runs.folder import RunFolder
 
-    folder = RunFolder.open(run)
+    folders = [RunFolder.open(path) for path in (run, other) if path]
     if other and check:
         raise InputError("--check is for one run. Give it with each run alone.")
     checks = [str(Path(it).expanduser().absolute()) if ".py:" in it else it for it in check or ()]
+    for folder in folders:
+        stored = Document.read(folder.config_path).trusting(trust_code)
+        check_code(replace(stored, data={"doctor": stored.data.get("doctor")}))
     with output_to_stderr():
-        findings = compare(folder, RunFolder.open(other)) if other else diagnose(folder, checks)
-    _show(findings, as_json, f"Nothing was found in {len(folder.metrics.read()):,} reports.")
+        findings = compare(*folders) if other else diagnose(folders[0], checks)
+    for folder in folders:
+        findings = list(map(folder.secrets().hidden_in_event, findings))
+    _show(findings, as_json, f"Nothing was found in {len(folders[0].metrics.read()):,} reports.")
 
 
 def check_env(

@@ -25,7 +25,7 @@ def export(
     """Write a policy to a file that needs no steadyrl."""
     if onnx is None and state_dict is None:
         raise InputError("Say what to write: --onnx FILE.onnx, --state-dict FILE.safetensors, or both.")
-    loaded = steadyrl.load_policy(run, policy, checkpoint)
+    loaded = steadyrl.load_policy(run, policy, checkpoint, trust_code=trust_code)
     for path, write in ((state_dict, loaded.export_state_dict), (onnx, loaded.export_onnx)):
         if path is not None:
             write(path)

@@ -33,7 +33,8 @@ def resumed(stored: Document, overrides: Mapping[str, Any]) -> tuple[Config, dic
     overrides = {key: seen_from(Path.cwd(), key, value) for key, value in overrides.items()}
     code = {key: value for key, value in overrides.items() if holds_objects(value)}
     for key in overrides:
-        if within_policy(key) in FIXED_FOR_GOOD and key not in code:
+        is_named_again = within_policy(key) == "algorithm.name" and overrides[key] == dotted(stored.data).get(key)
+        if within_policy(key) in FIXED_FOR_GOOD and key not in code and not is_named_again:
             raise fixed_for_good(key)
     live_keys = _live_keys(stored.overridden(_for_each_policy(stored, code), _SOURCE), overrides)
     fixed = {key: value for key, value in overrides.items() if key not in live_keys}

@@ -10,7 +10,7 @@ from typing import Any
 
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import SettingError
-from steadyrl.core.references import Reference, original_of
+from steadyrl.core.references import ORIGINS, Reference, original_of
 from steadyrl.core.validation import located
 from steadyrl.core.values import from_stored, is_typed, names_in
 from steadyrl.envs.foreign.launch import find_launch
@@ -47,10 +47,15 @@ def code_in(data: Mapping[str, Any], folder: Path) -> Iterator[StoredCode]:
         if key == "env" and isinstance(value, Mapping):
             yield from _program(value, folder)
         elif key not in _DATA and not (key == "policy_map" and isinstance(value, Mapping)):
-            yield from (code for path, it in _leaves(value, key) if names_code(it) for code in _named(path, it, folder))
+            yield from (code for path, name in names_in_section(key, value) for code in _named(path, name, folder))
     for key in _HOLD_VALUES:
         for path, value in _leaves(data.get(key), key):
             yield from (code for name in names_in(value) for code in _named(path, name, folder))
+
+
+def names_in_section(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Each text that may name code, with its dotted path."""
+    return ((path, it) for path, it in _leaves(value, key) if names_code(it))
 
 
 def names_code(value: Any) -> bool:
@@ -73,7 +78,8 @@ def _named(key: str, name: str, folder: Path, *, is_julia: bool = False) -> Iter
         yield StoredCode(key, name)
     elif os.path.isfile(path := folder / os.path.expanduser(file)):  # noqa: PTH111, PTH113, these never raise
         found: Any = find_launch({"julia": name}, folder)[0].file if is_julia else Reference.find(key, name, folder)
-        yield StoredCode(key, name, found.files, original_of(path))
+        is_unclaimed_copy = original_of(path) == path and path.with_name(ORIGINS).exists()
+        yield StoredCode(key, name, found.files, None if is_unclaimed_copy else original_of(path))
 
 
 def _program(env: Mapping[str, Any], folder: Path) -> Iterator[StoredCode]:

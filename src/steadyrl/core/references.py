@@ -23,6 +23,8 @@ from steadyrl.core.errors import SettingError, SteadyError, suggestion
 ORIGINS = "origins.json"  # beside a run's copies of the user's files: where each came from
 SCRATCH = "_STEADYRL_SCRATCH"  # in a worker: a folder that its server removes, since a worker is ended by a kill
 
+pinned_sources: dict[Path, bytes] = {}  # in a tuner's trial: the user's files as its study found them
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -186,7 +188,7 @@ def _with_imports(path: Path) -> dict[str, bytes]:
         name = file.relative_to(path.parent).as_posix()
         if name in files:
             continue
-        files[name] = file.read_bytes()
+        files[name] = pinned_sources[file] if file in pinned_sources else file.read_bytes()
         for module in _imported_modules(files[name]):
             top = path.parent / module.partition(".")[0]
             waiting += top.rglob("*.py") if (top / "__init__.py").is_file() else []

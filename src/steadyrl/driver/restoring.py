@@ -1,7 +1,8 @@
 """Brings a run back from its checkpoint, and says what has changed since."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from steadyrl.config.changes import by_path
@@ -9,30 +10,36 @@ from steadyrl.config.numerics import machine
 from steadyrl.config.plan import Plan
 from steadyrl.config.resuming import within_policy
 from steadyrl.config.schema import NEVER_CHANGE_A_RESULT
-from steadyrl.config.storing import changed_original
-from steadyrl.core.errors import SettingError
-from steadyrl.core.references import Reference
+from steadyrl.core.errors import Damaged, InputError, SettingError
+from steadyrl.core.secrets import Secrets
 from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.tree import State
-from steadyrl.core.values import is_same
+from steadyrl.core.values import is_same, to_stored
+from steadyrl.driver.edited_code import code_digests, edits_since
+from steadyrl.hooks.evaluation import forget_best_score
 from steadyrl.loop import Run
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.state import read_tree
 
 # With any of these changed, the envs' bookmarks and the pending orders belong to another run.
 _ENV_KEYS = ("num_envs", "env_config", "wrappers", "policy_map", "scripted", "teams", "self_play")
+_EVALUATED_ON = ("env", "wrappers", "max_episode_steps", "policy_map", "scripted", "teams")
+_HOW_EVALUATED = ("episodes", "sample", "seed", "max_episode_steps", "opponent", "policy", "best_by", "best_mode")
 
 
 def setup_of(plan: Plan) -> State:
     """What a checkpoint keeps, for a resume to compare with its own."""
     spaces = {agent: own.state() for agent, own in plan.facts.agents.items()}
-    return {"config": json.dumps(plan.resolved.data), "machine": machine(plan.settings.numerics), "spaces": spaces}
+    setup = {"config": json.dumps(plan.resolved.data), "machine": machine(plan.settings.numerics), "spaces": spaces}
+    return setup | {"code": code_digests(plan)}
 
 
-def restore(run: Run, plan: Plan, folder: RunFolder, now: State, live_changes: Mapping[str, Any]) -> None:
-    """`now` is the plan's setup."""
-    if not folder.checkpoints.steps():  # killed before its first save: it starts again
-        folder.metrics.truncate(0)
-        folder.events.truncate(0)
+def restore(
+    run: Run, plan: Plan, folder: RunFolder, now: State, live_changes: Mapping[str, Any], asked: Collection[str]
+) -> None:
+    """`now` is the plan's setup, and `asked` has the keys of the overrides."""
+    if not folder.checkpoints.steps():
+        _start_again(folder, plan)
         return
     steps, saved, problems = folder.checkpoints.latest()
     before = saved["setup"]
@@ -40,16 +47,21 @@ def restore(run: Run, plan: Plan, folder: RunFolder, now: State, live_changes: M
     if set(saved["run"]["learners"]) != set(run.learners) or list(before["spaces"]) != list(now["spaces"]):
         raise SettingError("policies", "and the env's agents cannot change in a run. Start a new one.")
     _refuse_what_cannot_change(changed)
+    code_events = edits_since(before.get("code", {}), now["code"], plan, asked)
     for_envs = {key: value for key, value in live_changes.items() if key.startswith(ENV_CONFIG)}
-    changed |= {key: ("what it was set to", value) for key, value in for_envs.items()}
+    changed |= {key: ("what it was set to", to_stored(value)) for key, value in for_envs.items()}
     same_envs = not any(key.partition(".")[0] in _ENV_KEYS for key in changed)
     run.restore(saved["run"], same_envs=same_envs, overridden=[key.removeprefix(ENV_CONFIG) for key in for_envs])
     folder.checkpoints.discard_after(steps)
     for problem in problems:
         run.emit("damaged_checkpoint", f"{problem} The checkpoint at step {steps:,} is used instead.", warning=True)
+    _keep_later_policy(run, folder)
+    edited = {key.partition(".")[0] for event in code_events for key in event.get("keys", ())}
+    _review_best(folder, plan, json.loads(before["config"]), is_edited=not edited.isdisjoint(_EVALUATED_ON))
     run.emit("resume", "Resumed.")
     if changed:
-        told = ", ".join(f"{key} from {old} to {new}" for key, (old, new) in changed.items())
+        hidden = Secrets(json.loads(before["config"]), plan.resolved.data).hidden
+        told = ", ".join(f"{key} from {hidden(old, key)} to {hidden(new, key)}" for key, (old, new) in changed.items())
         cut = "" if same_envs else " Every env starts a new episode."
         run.emit(
             "config_changed", f"Changed {told}.{cut}", changes={k: it[1] for k, it in changed.items()}, exact=same_envs
@@ -58,7 +70,45 @@ def restore(run: Run, plan: Plan, folder: RunFolder, now: State, live_changes: M
         run.emit(
             "machine_changed", f"The {part} was {old} and is {new}, so the bits may differ from here.", exact=False
         )
-    _report_changed_files(run, plan.resolved.references)
+    for event in code_events:
+        run.emit(**event)
+
+
+def _start_again(folder: RunFolder, plan: Plan) -> None:
+    """Only a run that was killed, or failed, before its first save."""
+    if folder.policy_path.exists() or folder.read_summary().get("status") in ("finished", "stopped"):
+        raise InputError(
+            f"{folder.shown_path} has been trained, but its checkpoints/ are gone, so it cannot go on. Put them back, "
+            f"or start from its policy, with another --out and initial_weights={folder.shown_path}"
+        )
+    _review_best(folder, plan)
+    folder.metrics.truncate(0)
+    folder.events.truncate(0)
+
+
+def _keep_later_policy(run: Run, folder: RunFolder) -> None:
+    """One whose checkpoint is damaged or deleted would be replaced by a policy with less training."""
+    with suppress(Damaged):
+        if (steps := read_tree(folder.policy_path)["dict"]["steps"]) > run.steps:
+            kept = folder.set_aside(folder.policy_path, steps)
+            message = f"The policy of step {steps:,} is ahead of the checkpoint, and is kept as {kept.name}/."
+            run.emit("policy_kept", message)
+
+
+def _review_best(folder: RunFolder, plan: Plan, *earlier: Mapping[str, Any], is_edited: bool = False) -> None:
+    """The best score counts only as long as policies are evaluated in the same way."""
+    if folder.best_policy_path.exists():
+        configs = [*earlier, *([folder.read_config().data] if folder.config_path.exists() else [])]
+        now = _evaluation_of(plan.resolved.data)
+        if is_edited or not all(is_same(_evaluation_of(config), now) for config in configs):
+            forget_best_score(folder.best_policy_path)
+
+
+def _evaluation_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    own = config.get("evaluation", {})
+    env_config = config.get("env_config", {}) | own.get("env_config", {})
+    evaluation = {key: own.get(key) for key in _HOW_EVALUATED}
+    return {key: config.get(key) for key in _EVALUATED_ON} | {"env_config": env_config, "evaluation": evaluation}
 
 
 def _refuse_what_cannot_change(changed: Mapping[str, tuple[Any, Any]]) -> None:
@@ -69,18 +119,6 @@ def _refuse_what_cannot_change(changed: Mapping[str, tuple[Any, Any]]) -> None:
         is_another_optimizer = within_policy(key) == "algorithm.optimizer" and len(classes) > 1
         if is_another_optimizer or within_policy(key) in ("algorithm.reward_scale", "central_critic"):
             raise SettingError(key, "cannot change in a run. Start a new one, with initial_weights: RUN.")
-
-
-def _report_changed_files(run: Run, references: list[Reference]) -> None:
-    for reference in {(it.key, str(it.target)): it for it in references}.values():
-        if original := changed_original(reference):
-            name = str(reference.target).rpartition(":")[2]
-            message = f"{original}, or a file that it imports, has changed. The run goes on with its own copy."
-            run.emit(
-                "code_changed",
-                f"{message} For the new one, resume with {reference.key}={original}:{name}".removesuffix(":"),
-                warning=True,
-            )
 
 
 def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -1,7 +1,7 @@
 """The format of `policy/`: all that inference needs, and nothing that only training does."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 
 from steadyrl.config.policies import PolicyConfig
 from steadyrl.config.resolved import policy_sections
+from steadyrl.config.stored_code import names_in_section
 from steadyrl.config.storing import stored_name
 from steadyrl.core.errors import InputError, suggestion
 from steadyrl.core.references import Reference
@@ -23,6 +24,7 @@ from steadyrl.runs.files import refuse_newer
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.migrations import FORMAT_VERSION, upgraded_policies
 from steadyrl.runs.state import load_state
+from steadyrl.runs.trust import StoredCode, refuse_foreign
 
 _SOURCE = "source files"
 _UNTRUSTED = "untrusted"  # of a state that has been read: its folder and format, unless the user has opted in
@@ -95,6 +97,8 @@ def read_policy(state: State, name: str | None, given: Mapping[str, Callable[...
         section: {key: _code(f"{section}.{key}", value, given) for key, value in own.items()}
         for section, own in saved["config"].items()
     }
+    if source := state.get(_UNTRUSTED):
+        refuse_foreign(_stored_code(sections), *source)
     config = PolicyConfig.read(name or names[0], sections, {}, Path.cwd())
     return SavedPolicy(config.blueprint(Spaces.from_state(saved["spaces"]), {}), saved["tensors"], saved["live"])
 
@@ -116,6 +120,16 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint) -> State:
 
 def _with_source(reference: Reference) -> Any:
     return {"name": reference.target, _SOURCE: reference.files} if reference.files else stored_name(reference)
+
+
+def _stored_code(sections: Mapping[str, Mapping[str, Any]]) -> Iterator[StoredCode]:
+    for section, own in sections.items():
+        for key, value in own.items():
+            if isinstance(value, Reference) and value.files:
+                yield StoredCode.of(value)
+            else:
+                named = value.target if isinstance(value, Reference) else value
+                yield from (StoredCode(*it) for it in names_in_section(f"{section}.{key}", named))
 
 
 def _code(key: str, value: Any, given: Mapping[str, Callable[..., Any]]) -> Any:

@@ -1,22 +1,28 @@
 """One stretch of a run in one process: from opening its folder and starting its workers to saving and letting go."""
 
 import json
+import os
 import re
+import sys
+import threading
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from steadyrl.config.changes import read_changes
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
 from steadyrl.config.stored_code import code_in
 from steadyrl.config.storing import keep_copy
+from steadyrl.core.documents import to_yaml
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.timeline import Change
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
+from steadyrl.core.yaml_reader import MAX_SIZE, TOO_LARGE
 from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, start_envs
 from steadyrl.driver.initial_weights import keep_initial_weights, load_initial_weights
 from steadyrl.driver.interrupts import Interrupts
@@ -29,19 +35,23 @@ from steadyrl.hooks.time_limit import TimeLimit
 from steadyrl.loop import Row
 from steadyrl.runs.files import strict_json
 from steadyrl.runs.folder import RunFolder
-from steadyrl.runs.trust import remember
+from steadyrl.runs.trust import StoredCode, remember
+
+_OPEN: "WeakValueDictionary[Path, Session]" = WeakValueDictionary()
 
 
 class Session:
     def __init__(self, start: Start, *, verbose: bool) -> None:
         self.interrupts, self.closed = Interrupts(), False
         self.summary: dict[str, Any] = {}
-        self._finishing = False
+        self.is_entered = self._finishing = False  # the first: by a `with` block
+        self._owner = os.getpid(), threading.get_ident()
         self._reported_steps, self._started = 0, time.monotonic()
         with ExitStack() as cleanup, located(start.config._document):
             if isinstance(start.out, RunFolder):
                 cleanup.callback(start.out.close)
             evaluator = self._build(start.config, cleanup)
+            _check_early(self.plan, start)
             if changes := start.live_changes(self.plan):
                 read_changes(self.plan, changes, None, 0)
             # Only now is the input known to be good, so only now is anything written.
@@ -49,9 +59,10 @@ class Session:
             setup = setup_of(self.plan)
             self._add_hooks(evaluator, setup, verbose, cleanup)
             if isinstance(start.out, RunFolder):
-                restore(self.run, self.plan, self.folder, setup, changes)
+                restore(self.run, self.plan, self.folder, setup, changes, start.asked)
             self._begin(start, changes)
             self._cleanup = cleanup.pop_all()
+        _OPEN[self.folder.path.resolve()] = self
         self.had_work = self.run.stop_reason is None
         if not self.had_work:
             self._finish()
@@ -59,19 +70,39 @@ class Session:
     def train(self) -> Row:
         """Up to the next report. Whatever ends it early, the run is saved if it can be."""
         self.expect_open()
-        with self.interrupts.deferring():
+        with self.pausing_if_interrupted(), self.interrupts.deferring():
             try:
                 with self.run.clock.running():
                     return self._until_report()
-            except (KeyboardInterrupt, SystemExit):
-                if not self.closed:
-                    self._pause("interrupted")
-                raise
             except Exception as error:
                 with suppress(RunError):  # a full disk must not hide the first error
                     self._pause("failed", str(error))
                 self._release()
                 raise
+
+    @contextmanager
+    def pausing_if_interrupted(self) -> Iterator[None]:
+        """The run is saved and unlocked, so that this trainer or any other may go on with it."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            if not self.closed and self.folder.is_locked:
+                with self.interrupts.deferring():
+                    self._pause("interrupted")
+                self.folder.unlock()
+            raise
+
+    @staticmethod
+    def make_way(run: str | os.PathLike[str]) -> None:
+        """Closes this process's trainer of `run` if it was interrupted: in a notebook its variable lives on."""
+        session = _OPEN.get(Path(run).expanduser().resolve())
+        if session is None or session.closed or session._owner != (os.getpid(), threading.get_ident()):
+            return
+        # An interrupt between two calls of `train` never reaches the trainer.
+        latest = sys.exception() or getattr(sys, "last_value", None)
+        is_abandoned = isinstance(latest, KeyboardInterrupt) and not session.is_entered and session.run.whole
+        if is_abandoned or not session.folder.is_locked:
+            session.close("interrupted")
 
     def set(self, asked: Mapping[str, Any], policy: str | None) -> list[Change]:
         self.expect_open()
@@ -85,7 +116,8 @@ class Session:
         if not self.closed:
             try:
                 with self.interrupts.deferring():
-                    self._pause(status)
+                    if self.folder.relock():
+                        self._pause(status)
             finally:
                 self._release()
 
@@ -95,7 +127,7 @@ class Session:
         self.run = build_run(self.plan, backend)
         if config.initial_weights:
             load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), self.run.learners)
-        return build_evaluator(self.plan, self.run, cleanup)
+        return build_evaluator(self.plan, self.run, cleanup, config._document.trusted)
 
     def _open_folder(self, out: RunFolder | Path | None, cleanup: ExitStack) -> None:
         self.folder = out if isinstance(out, RunFolder) else RunFolder.create(out or self._fresh_path())
@@ -177,13 +209,18 @@ class Session:
     def expect_open(self) -> None:
         if reason := self.run.stop_reason:
             raise InputError(f"The run has ended, at {reason}. To go on, raise that limit in Trainer.resume.")
+        remedy = f"Go on with Trainer.resume({str(self.folder.shown_path)!r})."
         if self.closed:
-            raise InputError(f"The trainer is closed. Go on with Trainer.resume({str(self.folder.shown_path)!r}).")
+            raise InputError(f"The trainer is closed. {remedy}")
+        if not self.folder.relock():
+            self._release()
+            raise InputError(f"Another trainer has opened the run since this one was interrupted. {remedy}")
 
     def _record(self, plan: Plan) -> None:
         for reference in plan.resolved.references:
             keep_copy(reference, self.folder.code_path)
-        remember(code_in(plan.resolved.data, self.folder.path))
+        in_policies = [StoredCode.of(it) for it in plan.resolved.references if it.files]
+        remember([*code_in(plan.resolved.data, self.folder.path), *in_policies], self.folder.path)
         self.folder.write_config(plan.resolved.data)
         self.plan = plan
 
@@ -202,6 +239,13 @@ class Session:
         name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))
         return next(path for path in paths if not path.exists())
+
+
+def _check_early(plan: Plan, start: Start) -> None:
+    if not isinstance(start.out, RunFolder) or "evaluation.best_by" in start.asked:
+        plan.settings.evaluation.check_best_by()
+    if len(to_yaml(plan.resolved.data).encode()) > MAX_SIZE:
+        raise InputError(f"Written out, the config could not be read again: it {TOO_LARGE}")
 
 
 def _planned_changes(plan: Plan) -> list[Change]:

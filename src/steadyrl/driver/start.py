@@ -45,7 +45,7 @@ class Start:
         with _opened(out) as folder:
             if not folder.config_path.exists():  # it was killed as it began
                 return cls(given, folder, given_keys(given))
-            remember(_code_of(given))
+            remember(_code_of(given), folder.path)
             edits = Edits(given, read_stored(folder, given._document.trusted), folder.read_given_keys())
             config, live = resumed(edits.stored, asked := edits.overrides())
             return cls(config, folder, given_keys(given), live, edits, frozenset(asked))

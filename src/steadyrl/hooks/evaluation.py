@@ -1,6 +1,5 @@
 """Plays episodes with fixed seeds in envs of their own, so that training never feels it."""
 
-import json
 import math
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,18 +14,25 @@ from steadyrl.collect.lineups import Lineup
 from steadyrl.collect.players import Role
 from steadyrl.collect.stage import StageSpec
 from steadyrl.core.envs import Agent
-from steadyrl.core.errors import Damaged, RunError, SettingError, suggestion
+from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import Collection, Episode, Order
 from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tally import Tally
 from steadyrl.core.tree import State, Tree, dotted
-from steadyrl.loop import Hook, Row, Run
+from steadyrl.loop import Event, Hook, Row, Run
+from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import load_state, save_state
 from steadyrl.workers import Pool
 
 _TICKS_AN_ORDER = 512
+_NON_FINITE = "The env gave a NaN or an infinity as a reward: look in it for a division by zero or an overflow."
+_METRICS = (
+    *("steps", "episodes", "length_mean"),
+    *(f"return_{it}" for it in ("mean", "std", "min", "max")),
+    *(f"{it}_rate" for it in ("success", "win", "draw", "loss")),
+)
 OPPONENT, _SCORED = "(opponent)", "scored"  # the first starts the names of the opponent's players
 
 
@@ -47,6 +53,13 @@ class EvaluationSettings(Settings):
     video: bool = Field(False, description="Film each evaluation, into the run's videos/.")
     video_episodes: int = Field(1, ge=1, le=1000, description="How many of its episodes a video shows.")
     video_steps: int = Field(5000, ge=1, description="A filmed episode is cut after so many steps.")
+
+    def check_best_by(self) -> None:
+        """As far as can be known before an evaluation: the env and the callbacks choose what is under `custom`."""
+        section, _, rest = self.best_by.partition(".")
+        if self.best_by not in _METRICS and not (section in ("custom", "policies", "scripted") and rest):
+            hint = suggestion(self.best_by, _METRICS) or f" For a metric of your own, write custom.{self.best_by}."
+            raise SettingError("evaluation.best_by", f"is {self.best_by}, which no evaluation reports.{hint}")
 
     def located(self, players: Container[str], folder: Path) -> "EvaluationSettings":
         """An opponent that is no player is a run, whose path starts from `folder`."""
@@ -114,7 +127,11 @@ class Evaluator:
         if not played:
             raise RunError(f"No episode of the evaluation could be finished. {self.events[-1]['message']}")
         played.sort(key=lambda episode: (episode.number, episode.env))
-        return _scores(played, lineups, policies)
+        finite = [episode for episode in played if math.isfinite(sum(episode.returns.values()))]
+        if not finite:
+            raise RunError(f"No episode of the evaluation can be scored. {_NON_FINITE}")
+        left_out = {"non_finite_episodes": len(played) - len(finite)} if len(finite) < len(played) else {}
+        return _scores(finite, lineups, policies) | left_out
 
 
 class Evaluation(Hook):
@@ -125,7 +142,11 @@ class Evaluation(Hook):
     ) -> None:
         self._evaluator, self._settings, self._best_path, self._policies = evaluator, settings, best_path, policies
         self._latest: dict[str, Any] | None = None
-        self._best, self._warned = self._stored_best(), False
+        self._best, self._warned = -math.inf, False
+        self._evaluated: State | None = None  # the policies, until their evaluation has been judged
+
+    def on_start(self, run: Run) -> None:
+        self._best = (_stored_best(self._best_path) or {}).get("best", {}).get("score", -math.inf)
 
     def on_phase(self, run: Run, collection: Collection) -> None:
         if not run.reached(self._settings.every) or not self._is_promising(run):
@@ -138,17 +159,27 @@ class Evaluation(Hook):
         live = {name: policy["live"] for name, policy in policies["policies"].items()}
         try:
             self._latest = {"steps": run.steps, **self._evaluator.score(weights, live)}
-        except RunError as error:
+        except SteadyError as error:
             run.emit("evaluation_failed", f"The evaluation failed, and training goes on. {error}", warning=True)
             return
         finally:
             for event in self._evaluator.events + self._evaluator.backend.take_events():
+                if not event.get("exact", True):  # what an evaluation loses is not training's
+                    event |= {"exact": True, "warning": True}
                 run.emit(**event)
-        is_best = self._keep_if_best(run, dotted(self._latest), policies)
+        if note := non_finite_note(self._latest):
+            run.emit("evaluation_non_finite", f"{note} This policy cannot be the best.", warning=True)
         message = f"Evaluation: return {self._latest['return_mean']:.5g} over {self._latest['episodes']} episodes."
         if (won := self._latest.get("win_rate")) is not None:
             message += f" Won {won:.1%} and lost {self._latest['loss_rate']:.1%}."
-        run.emit("evaluation", message, evaluation=self._latest, best=is_best)
+        self._evaluated = None if note else policies
+        run.emit("evaluation", message, evaluation=self._latest, best=False)
+
+    def on_event(self, run: Run, event: Event) -> None:
+        """By now the callbacks have added their metrics."""
+        if event["kind"] == "evaluation" and (policies := self._evaluated):
+            self._evaluated = None
+            event["best"] = self._keep_if_best(run, dotted(event["evaluation"]), policies)
 
     def on_measure(self, run: Run, row: Row) -> None:
         row["evaluation"] = self._latest
@@ -173,23 +204,32 @@ class Evaluation(Hook):
         score = value if mode == "max" else -value
         if not score > self._best:
             return False
-        save_state(self._best_path, policies | {"best": {"test": self._test, "score": score}})
+        if self._best == -math.inf and (earlier := _stored_best(self._best_path)):
+            kept = RunFolder(self._best_path.parent).set_aside(self._best_path, earlier["steps"])
+            run.emit("policy_kept", f"The best policy of the earlier evaluation is kept as {kept.name}/.")
+        # The policy holds its own score, so that a resume from an earlier checkpoint cannot lose it.
+        save_state(self._best_path, policies | {"best": {"score": score}})
         self._best = score
         return True
 
-    def _stored_best(self) -> float:
-        """The kept policy holds its own score, so that a resume from an earlier checkpoint cannot lose it."""
-        try:
-            best = load_state(self._best_path)["best"] if self._best_path.exists() else None
-        except Damaged:
-            best = None
-        return best["score"] if best and best["test"] == self._test else -np.inf
 
-    @property
-    def _test(self) -> str:
-        """Scores can be compared only if this is the same."""
-        keys = {"best_by", "best_mode", "env_config", "sample", "opponent"}
-        return json.dumps(self._settings.model_dump(include=keys), sort_keys=True, default=lambda it: type(it).__name__)
+def forget_best_score(path: Path) -> None:
+    """For when later scores cannot be compared with it. The policy stays the best until the next evaluation."""
+    if best := _stored_best(path):
+        save_state(path, best | {"best": {}})
+
+
+def _stored_best(path: Path) -> State | None:
+    try:
+        return load_state(path)
+    except Damaged:
+        return None
+
+
+def non_finite_note(scores: Mapping[str, Any]) -> str | None:
+    if not (count := scores.get("non_finite_episodes")):
+        return None
+    return f"The evaluation leaves out {count} of {count + scores['episodes']} episodes. {_NON_FINITE}"
 
 
 def curriculum_note(changing: Iterable[str], settings: EvaluationSettings) -> str | None:

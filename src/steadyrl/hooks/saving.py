@@ -18,7 +18,8 @@ from steadyrl.runs.state import save_state
 class CheckpointSettings(Settings):
     """When the run is saved. There is always a checkpoint at the end."""
 
-    every: int | None = Field(100_000, gt=0, description="Steps between checkpoints; null is only at the end.")
+    every: int | None = Field(100_000, gt=0, description="Steps between checkpoints; null is none by steps.")
+    minutes: float | None = Field(10.0, gt=0, description="The most training time that a kill may lose; null is any.")
     keep: int = Field(3, ge=1, description="How many of the latest are kept.")
 
 
@@ -28,10 +29,12 @@ class Saving(Hook):
     ) -> None:
         """`setup` is what a resume must compare with its own; `policies` gives what inference needs."""
         self._folder, self._settings, self._setup, self._policies = folder, settings, setup, policies
-        self._saved_steps: int | None = None
-        self._rehearsed = False
+        self._saved: tuple[int, bool] | None = None
+        self._rehearsed = self._warned = False
+        self._saved_at = self._settled_at = self._longest = 0.0  # in seconds of training
 
     def on_start(self, run: Run) -> None:
+        self._saved_at = self._settled_at = run.clock.seconds
         self.write_summary(run, "running")
 
     def on_settled(self, run: Run) -> None:
@@ -39,18 +42,33 @@ class Saving(Hook):
             self._rehearsed = True
             states = {"envs": run.backend.state(), **{type(hook).__name__: hook.state() for hook in run.hooks}}
             encode(states, store=lambda segment: segment.name)
-        if run.reached(self._settings.every):
-            self.save(run)
+        by_steps, by_time = run.reached(self._settings.every), self._is_time(run)
+        if by_steps or by_time:
+            self.save(run, timed=not by_steps)
             self.write_summary(run, "running")
 
-    def save(self, run: Run, *, again: bool = False) -> None:
-        if again or run.steps != self._saved_steps:
+    def save(self, run: Run, *, again: bool = False, timed: bool = False) -> None:
+        if again or (run.steps, timed) != self._saved:
             policies = self._policies(run)
             state = {"run": run.state(), "setup": self._setup, "policy": policies}
-            self._folder.checkpoints.save(run.steps, state, self._settings.keep)
+            self._folder.checkpoints.save(run.steps, state, self._settings.keep, timed=timed)
             save_state(self._folder.policy_path, policies)
-            self._saved_steps = run.steps
+            self._saved = run.steps, timed
+            self._saved_at = self._settled_at = run.clock.seconds
             run.notify("on_checkpoint")
+
+    def _is_time(self, run: Run) -> bool:
+        """Early enough for the next iteration to take half the limit, or as long as the longest so far."""
+        if self._settings.minutes is None:
+            return False
+        now, limit = run.clock.seconds, 60 * self._settings.minutes
+        self._longest, self._settled_at = max(self._longest, now - self._settled_at), now
+        if self._longest > limit and not self._warned:
+            self._warned = True
+            problem = f"An iteration took {self._longest / 60:.3g} minutes, and a run is saved only between iterations."
+            remedy = f"For a kill to lose {self._settings.minutes:g} at most, lower collect_steps or add workers."
+            run.emit("slow_iteration", f"{problem} {remedy}", warning=True)
+        return now - self._saved_at + max(self._longest, limit / 2) > limit
 
     def write_summary(self, run: Run, status: str, reason: str | None = None) -> dict[str, Any]:
         policies = {
@@ -59,7 +77,7 @@ class Saving(Hook):
         }
         summary: dict[str, Any] = {
             "status": status,
-            "reason": reason,
+            "reason": reason and self._folder.secrets().scrubbed(reason),
             "steps": run.steps,
             "episodes": run.tally.episodes,
         }

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from steadyrl.core.documents import Document
+from steadyrl.core.secrets import Secrets
 from steadyrl.core.tree import dotted
+from steadyrl.core.values import is_typed
 from steadyrl.report.columns import Columns, read_columns
 from steadyrl.report.curves import extremes, pooled, short
 from steadyrl.runs.folder import RunFolder
@@ -30,6 +32,8 @@ class _Run:
     name: str
     folder: RunFolder
     config: dict[str, Any]
+    shown: dict[str, Any]  # the config without its secrets
+    secrets: Secrets
     columns: Columns
 
     def curve(self, key: str) -> dict[str, np.ndarray] | None:
@@ -60,7 +64,7 @@ def describe_runs(paths: Sequence[Path]) -> dict[str, Any]:
         "groups": [{"name": name, "runs": members} for name, members in groups],
         "charts": charts,
         "settings": [
-            {"key": key, "differs": key in differing, "values": [_text(run.config, key) for run in runs]}
+            {"key": key, "differs": key in differing, "values": [_text(run.shown, key) for run in runs]}
             for key in dict.fromkeys(key for run in runs for key in run.config)
         ],
         **_videos(runs),
@@ -69,8 +73,10 @@ def describe_runs(paths: Sequence[Path]) -> dict[str, Any]:
 
 def _read(name: str, path: Path) -> _Run:
     folder = RunFolder.open(path)
-    config = dotted(Document.read(folder.config_path).data) if folder.config_path.exists() else {}
-    return _Run(name, folder, config, read_columns(folder.metrics.path))
+    data = Document.read(folder.config_path).data if folder.config_path.exists() else {}
+    secrets = Secrets(data)
+    config, shown = (dotted(it, whole=lambda _, section: is_typed(section)) for it in (data, secrets.hidden(data)))
+    return _Run(name, folder, config, shown, secrets, read_columns(folder.metrics.path))
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -82,6 +88,8 @@ def _names(paths: Sequence[Path]) -> list[str]:
 
 def _text(config: dict[str, Any], key: str) -> str:
     value = config.get(key, "")
+    if is_typed(value) and (parts := value.get("$numpy") or value.get("$tuple") or value.get("$path")):
+        value = parts[-1] if "$numpy" in value else parts
     return (value if isinstance(value, str) else json.dumps(value, default=str))[:_LONGEST_MESSAGE]
 
 
@@ -99,7 +107,8 @@ def _groups(runs: list[_Run], keys: list[str]) -> list[tuple[str, list[int]]]:
         repeats[setup, run.config.get("seed")] += 1
         members.setdefault((setup, repeats[setup, run.config.get("seed")]), []).append(index)
     groups = []
-    for (setup, _), own in members.items():
+    for own in members.values():
+        setup = tuple(_text(runs[own[0]].shown, key) for key in keys)
         label = ", ".join(
             f"{key.rpartition('.')[2]} {value}" for key, value in zip(keys, setup) if value and key != "changes"
         )
@@ -151,7 +160,7 @@ def _overview(run: _Run) -> dict[str, Any]:
     summary |= {name: run.columns[key][-1] for name, key in latest.items() if key in run.columns}
     events = [event for event in run.folder.events.read() if event["kind"] not in _ROUTINE_EVENTS]
     shown = sorted(events, key=lambda event: event["kind"] not in ("finding", "set"))[:_MOST_EVENTS]
-    shown.sort(key=lambda event: event["steps"])
+    shown = sorted(map(run.secrets.hidden_in_event, shown), key=lambda event: event["steps"])
     return {
         "name": run.name,
         **{key: summary.get(key) for key in ("status", "steps", "seconds", "return_mean", "exact")},

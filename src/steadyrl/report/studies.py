@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from steadyrl import tune
+from steadyrl.core.secrets import Secrets
 from steadyrl.report.curves import extremes, short
 from steadyrl.runs.folder import RunFolder
 from steadyrl.tune.values import as_json, flattened, is_number
@@ -24,6 +25,8 @@ def describe_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
     sampled = [flattened(as_json(trial.sampled)) for trial in trials]
     keys = dict.fromkeys(key for config in sampled for key in config)
     varied = [key for key in keys if len({json.dumps(config.get(key)) for config in sampled}) > 1]
+    secrets = Secrets(*(as_json(config) for trial in trials for config in (trial.sampled, trial.config)))
+    shown = [flattened(secrets.hidden(as_json(trial.sampled))) for trial in trials]
     by_steps = all(is_number(report.get("steps")) for trial in trials[:_CURVES] for report in trial.reports)
     curves = []
     for trial in trials[:_CURVES]:
@@ -38,8 +41,9 @@ def describe_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
         "parameters": varied,
         "trials": [
             {"id": trial.id, "rank": ranks.get(trial), "status": trial.status, "score": study.score(trial)}
-            | {"error": (trial.error or "").strip()[-300:], "values": [_cell(config.get(key)) for key in varied]}
-            for trial, config in zip(trials, sampled)
+            | {"error": secrets.scrubbed(trial.error or "").strip()[-300:]}
+            | {"values": [_cell(config.get(key)) for key in varied]}
+            for trial, config in zip(trials, shown)
         ],
         "curves": curves,
         "curves_by": "steps" if by_steps else "reports",

@@ -16,6 +16,8 @@ from steadyrl.runs.files import explaining_disk_errors
 from steadyrl.runs.migrations import upgraded_checkpoint
 from steadyrl.runs.state import load_state, read_tree, save_state
 
+_TIMED = "timed"
+
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
@@ -30,14 +32,21 @@ class Checkpoints:
         matches = (re.fullmatch(r"step-(\d{12,})", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def save(self, steps: int, state: Any, keep: int) -> None:
-        """Saves, and then deletes all but the newest `keep`, but never the one just saved."""
+    def save(self, steps: int, state: Any, keep: int, *, timed: bool = False) -> None:
+        """Saves, and then deletes all but the newest `keep`, but never the one just saved.
+
+        A `timed` one does not count, so that the clock decides nothing about the others. It stays while it is one of
+        the newest two.
+        """
         with explaining_disk_errors(self._path(steps)):
             try:
                 save_state(self._path(steps), state, self._store)
-                for old in self.steps()[:-keep]:
-                    if old != steps:
-                        self._delete(self._path(old))
+                mark = self._path(steps) / _TIMED
+                mark.touch() if timed else mark.unlink(missing_ok=True)
+                every = self.steps()
+                counted = [it for it in every if not (self._path(it) / _TIMED).exists()]
+                for old in set(every) - {steps, *counted[-keep:], *every[-min(keep, 2) :]}:
+                    self._delete(self._path(old))
             finally:
                 self._sweep()
 

@@ -1,7 +1,9 @@
 """The run folder: what lies where, and who may write to it. It stores no path, so it can be moved."""
 
+import itertools
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 
 from steadyrl.core.documents import Document, to_yaml
 from steadyrl.core.errors import Damaged, InputError, suggestion
+from steadyrl.core.secrets import Secrets
 from steadyrl.runs import lock
 from steadyrl.runs.checkpoints import Checkpoints
 from steadyrl.runs.files import explaining_disk_errors, refuse_newer, strict_json, write_atomically
@@ -36,10 +39,22 @@ class RunFolder:
         self.events = Log(self.path / "events.jsonl")
         self.format_version = FORMAT_VERSION
         self._lock: lock.WriterLock | None = None
+        self._secrets: tuple[bytes, Secrets] | None = None
 
     @staticmethod
     def holds_run(path: str | os.PathLike[str]) -> bool:
         return (Path(path).expanduser() / _MARKER).is_file()
+
+    @classmethod
+    def owns(cls, file: Path) -> bool:
+        """Whether a file is, or would be, one of a run's own or part of a saved policy."""
+        file = file.resolve()
+        for run in (cls(parent) for parent in file.parents if cls.holds_run(parent)):
+            places = (*run._contents(), run.path / _MARKER)
+            if file in places or (file.exists() and any(map(file.is_relative_to, places))):
+                return True
+        is_saved = any(file.parent.glob("arrays-*.safetensors")) and file.with_name("state.json").is_file()
+        return is_saved and (file.name in ("state.json", _MARKER) or file.match("arrays-*.safetensors"))
 
     @classmethod
     def check_free(cls, path: str | os.PathLike[str]) -> None:
@@ -48,8 +63,10 @@ class RunFolder:
         if run.path.exists() and not run.path.is_dir():
             raise InputError(f"{path} is a file, but a run needs a folder. Use another --out.")
         if cls.holds_run(path):
-            lock.WriterLock(run.path).release()  # names the process that is writing it, if one is
+            lock.refuse_if_held(run.path)  # names the process that is writing it, if one is
             raise InputError(f"{path} already holds a run. Continue it with --resume, or use another --out.")
+        if cls.owns(run.path / _MARKER):
+            raise InputError(f"{path} holds a saved policy, or is a part of a run. Use another --out.")
         if taken := [own.name for own in run._contents() if own.exists()]:
             raise InputError(f"{path} has {', '.join(taken)}, which a run would overwrite. Use another --out.")
 
@@ -91,8 +108,10 @@ class RunFolder:
         return run
 
     def write_config(self, data: Mapping[str, Any]) -> None:
+        text = to_yaml(data)
         with explaining_disk_errors(self.config_path):
-            write_atomically(self.config_path, to_yaml(data))
+            write_atomically(self.config_path, text)
+        self._secrets = text.encode(), Secrets(data)
         if self.format_version < FORMAT_VERSION:
             self.write_given_keys(self.read_given_keys())
 
@@ -123,10 +142,34 @@ class RunFolder:
     def is_being_written(self) -> bool:
         return lock.is_held(self.path)
 
-    def close(self) -> None:
+    def set_aside(self, policy: Path, steps: int) -> Path:
+        """Copies a saved policy that is about to be replaced by no better one."""
+        names = (policy.with_name(f"{policy.name}-step-{steps}{f'-{n}' * (n > 1)}") for n in itertools.count(1))
+        with explaining_disk_errors(policy):
+            return shutil.copytree(policy, next(name for name in names if not name.exists()))
+
+    def secrets(self) -> Secrets:
+        """Those in the config, as it is on disk now."""
+        text = self.config_path.read_bytes() if self.config_path.exists() else b""
+        if self._secrets is None or self._secrets[0] != text:
+            self._secrets = text, Secrets(Document.read(self.config_path).data if text else {})
+        return self._secrets[1]
+
+    @property
+    def is_locked(self) -> bool:
+        return self._lock is not None and self._lock.is_held
+
+    def unlock(self) -> None:
         if self._lock:
             self._lock.release()
-            self._lock = None
+
+    def relock(self) -> bool:
+        """False if another writer has had the run since `unlock`."""
+        return self._lock is not None and self._lock.reclaim()
+
+    def close(self) -> None:
+        self.unlock()
+        self._lock = None
 
     def _saved_policies(self) -> dict[str, Any] | None:
         with suppress(Damaged):
@@ -136,7 +179,7 @@ class RunFolder:
         return None
 
     def _contents(self) -> list[Path]:
-        files = [self.config_path, self.summary_path, self.metrics.path, self.events.path]
+        files = [self.config_path, self.summary_path, self.metrics.path, self.events.path, self.path / INITIAL_WEIGHTS]
         return [*files, self.policy_path, self.best_policy_path, self.code_path, self.checkpoints.folder]
 
 

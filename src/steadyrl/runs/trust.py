@@ -10,7 +10,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +19,7 @@ import platformdirs
 
 from steadyrl.core.errors import SettingError
 from steadyrl.core.provenance import is_library, is_users, module_file
-from steadyrl.core.references import holds
+from steadyrl.core.references import Reference, holds
 
 # Their classes are envs, wrappers, layers and optimisers, which run nothing that they are given.
 _HARMLESS = ("steadyrl.tasks", "torch.optim", "torch.nn", "gymnasium.envs", "gymnasium.wrappers", "pettingzoo.utils")
@@ -36,15 +36,20 @@ class StoredCode:
     original: Path | None = None  # the file that these are said to be a copy of, or the folder of a command
     is_command: bool = False
 
+    @classmethod
+    def of(cls, reference: Reference) -> "StoredCode":
+        """Of a file."""
+        return cls(reference.key, str(reference.target), reference.files, reference.path)
+
     @property
-    def digest(self) -> str:
-        what = (Path(self.name).name, sorted(self.files.items())) if self.files else (self.name, str(self.original))
-        return hashlib.sha256(repr(what).encode()).hexdigest()[:32]
+    def module(self) -> str | None:
+        where = self.name.rpartition(":")[0]
+        return None if self.files or self.is_command or where.endswith(".py") else where
 
 
-def remember(code: Iterable[StoredCode]) -> None:
-    """Records that this user trains with it."""
-    for digest in {it.digest for it in code}:
+def remember(code: Iterable[StoredCode], folder: Path) -> None:
+    """Records that this user trains with it, in the run `folder`."""
+    for digest in {_digest(it, folder) for it in code}:
         _trained_with.add(digest)
         with suppress(OSError):
             _record().mkdir(parents=True, exist_ok=True)
@@ -65,14 +70,11 @@ def refuse_foreign(code: Iterable[StoredCode], folder: Path, format_version: int
 
 
 def _is_own(code: StoredCode, folder: Path) -> bool:
-    if code.files or code.is_command:
-        return _is_recorded(code) or _is_users_file(code, folder)
-    module, _, name = code.name.rpartition(":")
-    if module.endswith(".py"):
-        return False
-    if any(path.is_relative_to(folder.resolve()) and not is_library(path) for path in _files_of(module)):
-        return False  # the run has brought a module of that name
-    return _is_recorded(code) or _is_harmless(module, name)
+    if (digest := _digest(code, folder)) in _trained_with or os.path.exists(_record() / digest):  # noqa: PTH110
+        return True
+    if code.module is None:
+        return _is_users_file(code, folder)
+    return not _brought(code, folder) and _is_harmless(code.module, code.name.rpartition(":")[2])
 
 
 def _looks_own(code: StoredCode, folder: Path) -> bool:
@@ -82,15 +84,15 @@ def _looks_own(code: StoredCode, folder: Path) -> bool:
         writer = folder / ".writer"
         is_owned = not hasattr(os, "getuid") or writer.stat().st_uid == os.getuid()
         written_here = is_owned and writer.read_text().endswith(f" on {socket.gethostname()}")
-    if code.files or code.is_command:
+    if code.module is None:
         place = code.original if code.is_command else code.original and code.original.parent
-        return written_here and place is not None and is_users(place, outside=folder)
-    module, _, name = code.name.rpartition(":")
-    if not (paths := list(_files_of(module))) or module.partition(".")[0] in sys.stdlib_module_names:
+        return written_here and place is not None and is_users(place, outside=folder / "code")
+    name, paths = code.name.rpartition(":")[2], _files_of(code.module)
+    if not paths or code.module.partition(".")[0] in sys.stdlib_module_names:
         return False
     if all(map(is_library, paths)):
-        return written_here or bool("." not in module and re.search(r"-v\d+$", name))
-    return "." not in name and all(is_users(path, outside=folder) for path in paths)
+        return written_here or bool("." not in code.module and re.search(r"-v\d+$", name))
+    return (written_here or "." not in name) and all(is_users(path, outside=folder) for path in paths)
 
 
 def _is_users_file(code: StoredCode, folder: Path) -> bool:
@@ -124,14 +126,22 @@ def _exists(top: str) -> bool:
     return bool(top) and (top in sys.modules or any(finder.find_spec(top, None) for finder in finders))
 
 
-def _files_of(module: str) -> Iterator[Path]:
+def _files_of(module: str) -> list[Path]:
     """Those that importing it would run."""
     parts = [] if module == "__main__" else module.split(".")
-    return filter(None, (module_file(".".join(parts[: depth + 1])) for depth in range(len(parts))))
+    return [path for depth in range(len(parts)) if (path := module_file(".".join(parts[: depth + 1])))]
 
 
-def _is_recorded(code: StoredCode) -> bool:
-    return code.digest in _trained_with or os.path.exists(_record() / code.digest)  # noqa: PTH110, it never raises
+def _brought(code: StoredCode, folder: Path) -> list[Path]:
+    """A run may come with a module that has the name of one of the user's."""
+    return [it for it in _files_of(code.module or "") if it.is_relative_to(folder.resolve()) and not is_library(it)]
+
+
+def _digest(code: StoredCode, folder: Path) -> str:
+    """A file runs among the others in its original's folder, so that place is a part of what is trusted."""
+    what = (Path(code.name).name, sorted(code.files.items())) if code.files else code.name
+    places = [str(it) for it in (code.original, *_brought(code, folder))]
+    return hashlib.sha256(repr((what, places)).encode()).hexdigest()[:32]
 
 
 def _record() -> Path:

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.core.documents import to_yaml
+from steadyrl.core.errors import InputError
 from steadyrl.core.tree import dotted
 from steadyrl.hooks.loggers.follower import Destination, Record
-from steadyrl.runs.files import write_atomically
+from steadyrl.runs.files import strict_json, write_atomically
 from steadyrl.runs.videos import as_gif
 
 _EVENT_COLUMNS = ("steps", "kind", "code", "severity", "message")
+_UNFINISHED = "unfinished"
 _MLFLOW_METRICS, _MLFLOW_PARAMS, _MLFLOW_KEY, _MLFLOW_VALUE = 1000, 100, 250, 6000  # its limits
 
 
@@ -47,35 +49,39 @@ class Csv(Destination):
 
 
 class TensorBoard(Destination):
+    """It writes without `SummaryWriter`, whose `flush` leaves behind what is still in its queue."""
+
     def open(self, sent: int, resumed_at: int) -> int:
-        from tensorboardX import SummaryWriter
+        from tensorboardX import event_file_writer, summary
+        from tensorboardX.proto import event_pb2
 
         kept, folder = min(sent, resumed_at), self.folder.path / Path(self.settings.folder).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
         # Files are named by the second and read in the order of their names.
-        suffix = f".{time.time_ns()}"
-        self._writer = SummaryWriter(str(folder), purge_step=kept + 1, filename_suffix=suffix, flush_secs=2)
-        self._steps = max(kept, 0)
+        self._writer = event_file_writer.EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        self._summary, self._event, self._steps = summary, event_pb2.Event, max(kept, 0)
+        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._write(kept + 1, session_log=start)  # readers drop what earlier files have from this step on
         return kept
 
     def write_rows(self, rows: list[Record]) -> None:
         for row in rows:
             self._steps = row["steps"]
             for key, value in _charts(row).items():
-                self._writer.add_scalar(key, value, self._steps)
+                self._write(self._steps, summary=self._summary.scalar(key, value))
 
     def write_config(self, config: Record) -> None:
-        self._writer.add_text("config", f"<pre>{html.escape(to_yaml(config))}</pre>", self._steps)
+        self._write_text("config", to_yaml(config), self._steps)
 
     def write_event(self, event: Record) -> None:
-        tag = "findings" if event["kind"] == "finding" else "events"
-        self._writer.add_text(tag, f"<pre>{html.escape(_line(event))}</pre>", event["steps"])
+        self._write_text("findings" if event["kind"] == "finding" else "events", _line(event), event["steps"])
 
     def write_video(self, path: Path, steps: int) -> None:
         """TensorBoard plays no video, but it does animate a GIF."""
         from tensorboardX.proto.summary_pb2 import Summary
 
         image = Summary.Image(encoded_image_string=as_gif(path), colorspace=3)
-        self._writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag="video", image=image)]), steps)
+        self._write(steps, summary=Summary(value=[Summary.Value(tag="video", image=image)]))
 
     def flush(self) -> None:
         self._writer.flush()
@@ -83,15 +89,26 @@ class TensorBoard(Destination):
     def finish(self, status: str) -> None:
         self._writer.close()
 
+    def _write_text(self, tag: str, text: str, steps: int) -> None:
+        self._write(steps, summary=self._summary.text(tag, f"<pre>{html.escape(text)}</pre>"))
+
+    def _write(self, steps: int, **content: Any) -> None:
+        self._writer.write_event(self._event(wall_time=time.time(), step=steps, **content))
+
 
 class Wandb(Destination):
     """W&B's own step may never go back, so `steps` is a metric, and the x axis of the others."""
+
+    keeps_what_is_flushed = False
 
     def open(self, sent: int, resumed_at: int) -> int:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         self._wandb, settings = wandb, self.settings
+        # A log that a kill cut off lacks rows. All of its rows are sent again, so `wandb sync` must pass it over.
+        for mark in self.folder.path.glob(f"wandb/offline-run-*/{_UNFINISHED}"):
+            mark.parent.rename(mark.parent.with_name(f"killed-{mark.parent.name}"))
         self.run_id = self.run_id or uuid.uuid4().hex[:12]
         self._run = wandb.init(
             id=self.run_id,
@@ -103,7 +120,10 @@ class Wandb(Destination):
         )
         self._run.define_metric("steps")
         self._run.define_metric("*", step_metric="steps")
-        return sent
+        self._unfinished = Path(self._run.dir).with_name(_UNFINISHED)
+        self._unfinished.touch()
+        on_server = self._run.summary.get("steps") if self._run.resumed and not self._run.offline else None
+        return sent if on_server is None else max(sent, on_server - 1)
 
     def write_rows(self, rows: list[Record]) -> None:
         for row in rows:
@@ -115,7 +135,7 @@ class Wandb(Destination):
     def write_event(self, event: Record) -> None:
         """The table is sent whole, since the latest one is the one that is shown."""
         is_finding = event["kind"] == "finding"
-        events = [it for it in self.folder.events.read() if (it["kind"] == "finding") == is_finding]
+        events = [it for it in self.shared_events() if (it["kind"] == "finding") == is_finding]
         cells = [[it.get(key) for key in _EVENT_COLUMNS] for it in events if it["kind"] not in ("evaluation", "video")]
         page = "".join(f"<tr>{''.join(f'<td>{_cell(it)}</td>' for it in row)}</tr>" for row in cells)
         table = self._wandb.Html(f"<table>{page}</table>", data_is_not_path=True)
@@ -126,6 +146,7 @@ class Wandb(Destination):
 
     def finish(self, status: str) -> None:
         self._run.finish(exit_code=int(status == "failed"))
+        self._unfinished.unlink(missing_ok=True)
 
 
 class Mlflow(Destination):
@@ -141,20 +162,32 @@ class Mlflow(Destination):
         self._entities, settings, beside = mlflow.entities, self.settings, self.folder.path.parent
         uri = settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         self._client = client = mlflow.MlflowClient(uri or f"sqlite:///{beside / 'mlflow.db'}")
-        if self.run_id is not None:
-            try:
-                client.update_run(self.run_id, status="RUNNING")
-                return sent
-            except mlflow.MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # or else it is another store, which gets it all
-                    raise
         known = client.get_experiment_by_name(settings.project)
+        if known and known.lifecycle_stage == "deleted":
+            raise InputError(
+                f"The experiment {settings.project} has been deleted. Name another as loggers.mlflow.project, or "
+                f"restore it: mlflow experiments restore --experiment-id {known.experiment_id}"
+            )
+        if self.run_id is not None and self._has_run(self.run_id):
+            client.update_run(self.run_id, status="RUNNING")
+            return sent
         artifacts = None if uri else (beside / "mlflow-artifacts").as_uri()
         experiment = known.experiment_id if known else client.create_experiment(settings.project, artifacts)
         tags = settings.tags if isinstance(settings.tags, dict) else dict.fromkeys(settings.tags, "")
         run = client.create_run(experiment, tags=tags, run_name=settings.name or self.folder.path.name)
         self.run_id = run.info.run_id
         return -1
+
+    def _has_run(self, run_id: str) -> bool:
+        """If it has been deleted, or this is another store, a new run gets the whole history."""
+        from mlflow import MlflowException
+
+        try:
+            return self._client.get_run(run_id).info.lifecycle_stage != "deleted"
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
 
     def write_rows(self, rows: list[Record]) -> None:
         now = int(time.time() * 1000)
@@ -173,12 +206,13 @@ class Mlflow(Destination):
         new = [self._entities.Param(key, value) for key, value in values.items() if key not in logged]
         for start in range(0, len(new), _MLFLOW_PARAMS):
             self._client.log_batch(self.run_id, params=new[start : start + _MLFLOW_PARAMS])
-        self._client.log_artifact(self.run_id, str(self.folder.config_path))
+        self._client.log_text(self.run_id, to_yaml(config), self.folder.config_path.name)
 
     def write_event(self, event: Record) -> None:
         if event["kind"] == "finding":
             self._client.set_tag(self.run_id, _mlflow_key(f"finding.{event['code']}"), _line(event)[:_MLFLOW_VALUE])
-        self._client.log_artifact(self.run_id, str(self.folder.events.path))
+        lines = "".join(f"{strict_json(it)}\n" for it in self.shared_events())
+        self._client.log_text(self.run_id, lines, self.folder.events.path.name)
 
     def write_video(self, path: Path, steps: int) -> None:
         self._client.log_artifact(self.run_id, str(path), "videos")

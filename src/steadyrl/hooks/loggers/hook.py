@@ -52,14 +52,15 @@ class Logger(Hook):
 
     def close(self) -> None:
         with self._pool:
-            if self._run is None:
-                return
             try:
+                if self._run is None or not self._folder.is_locked:  # or else the run is another trainer's by now
+                    return
                 worker = self._submit("finish", self._folder.read_summary().get("status", "failed"))
                 deadline = time.monotonic() + self._settings.closing_seconds
                 while worker.pending:
                     worker.result(max(0.0, deadline - time.monotonic()))
             except (SteadyError, OSError) as error:
+                assert self._run is not None
                 with contextlib.suppress(SteadyError):  # a full disk must not hide why the run ended
                     self._warn(self._run, error, f"To send the rest later: steadyrl resume {self._folder.shown_path}")
             finally:
