@@ -62,7 +62,7 @@ class Checkpoints:
 
         state = load_state(self._path(steps), fetch)
         self._places = places
-        return upgraded_checkpoint(state)
+        return upgraded_checkpoint(state) if isinstance(state, dict) else state
 
     def latest(self) -> tuple[int, Any, list[str]]:
         """The newest whole checkpoint's step and state, and what is wrong with each newer one."""
