@@ -76,20 +76,21 @@ class Policy:
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """The best action as one ONNX file, for any number of rows, with normalisers, mask and memory."""
-        write_output(path, to_onnx(self._actor, {key: float(it[0]) for key, it in self._live.items()}))
+        with self._actor.in_use():
+            write_output(path, to_onnx(self._actor, {key: float(it[0]) for key, it in self._live.items()}))
 
     def value(self, obs: Any, mask: Any = None, global_state: Any = None) -> float:
         """The expected discounted return, in the reward's units. With memory, ask before `act` takes `obs` in.
 
         Only a policy that was trained with `central_critic` needs `global_state`.
         """
-        needed = getattr(self._actor.algorithm, "value_reads_mask", True)
+        needed = self._actor.algorithm.value_reads_mask
         row = self._read(obs, self._spaces.own_observation.parts) | self._read_mask(obs, mask, 1, needed=needed)
         if GLOBAL_STATE in self._spaces.observation.parts.keys() - row.keys():
             if global_state is None:
                 raise InputError("The critic was trained on the global state. Give it: value(obs, global_state=...).")
             row |= self._read({GLOBAL_STATE: global_state}, [GLOBAL_STATE])
-        with torch.no_grad(), torch_threads(1):
+        with torch.no_grad(), torch_threads(1), self._actor.in_use():
             return float(self._actor.value(_tensors(row), _tensors(self._memory)))
 
     def _decide(self, rows: Tree, memory: Tree, sample: bool) -> tuple[Tree, Tree]:
@@ -99,7 +100,7 @@ class Policy:
         inputs = under("obs", rows) | under("memory", memory) | under("live", live)
         if sample:
             inputs |= under("noise", draw_noise(self._actor.algorithm.acting_noise, self._generator, (count,)))
-        with torch.no_grad():
+        with torch.no_grad(), self._actor.in_use():
             outputs = {path: it.numpy() for path, it in self._actor(nest(_tensors(inputs))).items()}
         return section("env_action", outputs), memory | section("next_memory", outputs)
 

@@ -73,9 +73,11 @@ class Plan:
         return Timeline(live, self.env_schedules, self.settings.changes)
 
     def roles(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, Role]:
-        compiled = bool(self.settings.numerics.compile)
+        compiled, reproducible = bool(self.settings.numerics.compile), self.settings.numerics.reproducible is not False
         return self.seating.script_roles() | {
-            name: NetworkRole(self.seating.agents_of(name), blueprint, live_names[name], compiled, learns, greedy)
+            name: NetworkRole(
+                self.seating.agents_of(name), blueprint, live_names[name], compiled, learns, greedy, reproducible
+            )
             for name, blueprint in self.blueprints.items()
         }
 

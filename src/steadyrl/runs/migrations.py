@@ -47,7 +47,7 @@ def config_overrides(config: dict[str, Any], policies: State) -> dict[str, Any]:
     masked = {policy["spaces"]["masked"] for policy in saved.values()}
     mask = "auto" if len(masked) > 1 else "optional" if True in masked else "ignored"
     reading = {"max_length": 64, "max_edges": 256, "action_mask": mask}
-    return {"spaces": reading | {"action_order": "sorted"}} | {
+    return {"spaces": reading | {"action_order": "sorted"}, "numerics.reproducible": True} | {
         f"{f'policies.{name}.' * ('policies' in config)}observations.specs": policy["config"]["observations"]["specs"]
         for name, policy in saved.items()
     }
