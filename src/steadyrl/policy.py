@@ -140,6 +140,8 @@ class Policy:
             raise InputError(f"The policy was trained with an action mask, and was given none. {remedy}")
         if mask is None:
             return {}
+        if isinstance(mask, np.ndarray) and mask.ndim > 1 and 1 < rows != len(mask):
+            raise InputError(f"The batch's arrays have {rows} or {len(mask)} rows. Give each the same number.")
         try:
             return {MASK: self._checked_mask(self._spaces.flat_mask(mask, rows))}
         except InputError:

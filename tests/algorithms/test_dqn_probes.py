@@ -82,7 +82,7 @@ def test_rewards_line_up_with_observations_and_actions(tmp_path, name, env, valu
 @every_algorithm
 def test_masks_hold_in_exploring_acting_and_targets(tmp_path, name):
     policy = learnt(tmp_path, name, SometimesLegal, algorithm=unbiased(name) | {"epsilon": 0.9})()
-    assert policy.value(one_hot(0, 2)) == pytest.approx(5.4, abs=0.5)
+    assert policy.value(one_hot(0, 2), mask=[1, 1, 1]) == pytest.approx(5.4, abs=0.5)
     assert [policy.act(one_hot(1, 2), mask=[1, 1, legal]) for legal in (0, 1)] == [1, 2]
 
 

@@ -112,7 +112,7 @@ def test_the_penalty_keeps_the_logits_off_the_flat_of_the_squash(learn, tmp_path
 def test_masks_hold_in_acting_exploring_and_targets(learn):
     policy = learn(SometimesLegal, epsilon=0.3, batch_size=256)
     assert [policy.act([0, 1], mask=[1, 1, legal]) for legal in (0, 1)] == [1, 2]
-    assert policy.value([1, 0]) == pytest.approx(5.4, abs=0.4)  # a third of the mean of 270 coin tosses
+    assert policy.value([1, 0], [1, 1, 1]) == pytest.approx(5.4, abs=0.4)  # a third of the mean of 270 coin tosses
 
 
 class PaysForTheFirstAction(Chain):
