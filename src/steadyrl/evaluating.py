@@ -23,6 +23,7 @@ from steadyrl.core.references import holds, is_loadable
 from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.validation import located
 from steadyrl.driver.assembly import pool_for
+from steadyrl.driver.edited_code import edited_modules
 from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read_policy
 from steadyrl.hooks.evaluation import Evaluator, curriculum_note, non_finite_note
@@ -87,6 +88,9 @@ def evaluate(
     stored = replace(stored, data=stored.data | {"callbacks": importable})
     document = stored.overridden({"resources.workers": 0} | asked, "the overrides")
     config = Config(_with_edited_files(document, asked))
+    if edited := edited_modules(folder):
+        message = f"The code of {', '.join(edited)} has changed since training. The evaluation uses it as it is now."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     state = read_policies_state(run, checkpoint, trust_code=trust_code)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
     settings, resources = config._evaluation_from(Path.cwd()), config.resources
@@ -115,9 +119,12 @@ def evaluate(
         evaluator.seat(matchmaker.match(seating.script_roles() | roles))
         weights = {name: Weights(own.actor().algorithm).snapshot() for name, own in saved.items()}
         live = {name: own.live for name, own in saved.items()}
+        statistics = next(iter(saved.values())).statistics
         if video is not None:
-            Camera(stage_of(config), settings).film(Path(video).expanduser(), evaluator.match, weights, live)
-        scores = evaluator.score(weights, live)
+            Camera(stage_of(config), settings).film(
+                Path(video).expanduser(), evaluator.match, weights, live, statistics
+            )
+        scores = evaluator.score(weights, live, statistics)
     if note := non_finite_note(scores):
         warnings.warn(note, RuntimeWarning, stacklevel=2)
     return json.loads(strict_json({"steps": state["steps"], **scores}))

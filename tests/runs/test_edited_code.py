@@ -52,6 +52,8 @@ def test_an_edited_module_is_refused_until_it_is_named(env, edit, tmp_path, monk
     assert rl.Trainer.resume("run", {"stop.steps": 128}).run()["exact"]
 
     edit("pay.py", "PAY = 30")
+    with pytest.warns(RuntimeWarning, match=r"orchard\.pay has changed"):
+        assert rl.evaluate("run", episodes=1)["return_mean"] == 60
     refused = call("resume", "run", "stop.steps=256")
     assert (refused.returncode, "orchard.pay" in refused.stderr) == (2, True)
     with pytest.raises(rl.InputError, match=r"orchard\.pay"):

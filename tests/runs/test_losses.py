@@ -233,3 +233,17 @@ def test_a_reward_that_is_not_finite_spoils_only_its_evaluation(broken, scored, 
     evaluation = rows(tmp_path)[-1]["evaluation"]
     assert (evaluation and evaluation["episodes"]) == scored
     assert not (tmp_path / "policy-best").exists()
+
+
+def test_a_callback_whose_state_is_not_saved_makes_a_resume_inexact(tmp_path):
+    class Patient:
+        def __init__(self):
+            self.reports = 0
+
+        def on_report(self, run, row):
+            self.reports += 1
+
+    train(small(Walk, stop={"steps": 64}, callbacks=[first := Patient()]), tmp_path)
+    assert rl.Trainer.resume(tmp_path, {"stop.steps": 128, "callbacks": [first]}).run()["exact"]
+    with pytest.warns(RuntimeWarning, match="Patient had state.*state_dict"):
+        assert not rl.Trainer.resume(tmp_path, {"stop.steps": 192, "callbacks": [Patient]}).run()["exact"]

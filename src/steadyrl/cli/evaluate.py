@@ -61,6 +61,8 @@ def _print_scores(scores: dict[str, Any]) -> None:
     )
     print(f"  return  {mean} ± {std}, from {low} to {high}")
     print(f"  length  {length}")
+    if scores.get("success_rate") is not None:
+        print(f"  success {scores['success_rate']:.1%}")
     if scores.get("win_rate") is not None:
         print(f"  won {scores['win_rate']:.1%}, drew {scores['draw_rate']:.1%}, lost {scores['loss_rate']:.1%}")
     for name, value in scores["custom"].items():

@@ -19,6 +19,7 @@ from steadyrl.core.provenance import digests_of, imports_of, is_library, module_
 from steadyrl.core.references import Reference, name_of
 from steadyrl.core.tree import State, dotted
 from steadyrl.loop import Event
+from steadyrl.runs.folder import RunFolder
 
 _OWN, _LIBRARY = "own", "library"
 _KNOWN_BY_VERSION = ("steadyrl", "torch", "gymnasium")
@@ -50,6 +51,14 @@ def edits_since(before: State, now: State, plan: Plan, asked: Collection[str]) -
         message = f"The code of {', '.join(names)} has changed, so the run no longer repeats from its config."
         events.append({"kind": "code_changed", "message": message, "exact": False, "keys": _keys(edited | upgraded)})
     return events
+
+
+def edited_modules(folder: RunFolder) -> list[str]:
+    """Those of the user's that have changed since the run was last saved."""
+    code = folder.checkpoints.peek("setup", "code") or {}
+    saved = {name: digests for own in code.values() for name, digests in own[_OWN].items()}
+    files = {name: path for name in saved if (path := module_file(name))}
+    return sorted(name for name, path in files.items() if not set(saved[name]) & set(digests_of(path.read_bytes())))
 
 
 def _keys(changed: dict[str, list[str]]) -> list[str]:

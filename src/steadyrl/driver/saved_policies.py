@@ -16,6 +16,7 @@ from steadyrl.core.errors import InputError, suggestion
 from steadyrl.core.references import Reference
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
+from steadyrl.envs.statistics import of_observations
 from steadyrl.learning.learner import check_fit
 from steadyrl.loop import Run
 from steadyrl.nets.actor import Actor, Blueprint
@@ -38,6 +39,7 @@ class SavedPolicy:
     blueprint: Blueprint
     tensors: Tree
     live: dict[str, float]  # the acting settings of the least exploring env
+    statistics: State  # of the env's wrappers that normalised its observations
 
     def actor(self) -> Actor:
         actor = self.blueprint.build()
@@ -58,7 +60,8 @@ def policies_state(run: Run) -> State:
             "tensors": learner.policy_arrays(),
             "live": {key: float(by_env[-1]) for key, by_env in live.items()},
         }
-    return {"format_version": FORMAT_VERSION, "steps": run.steps, "policies": policies, "lineup": run.lineup}
+    state = {"format_version": FORMAT_VERSION, "steps": run.steps, "policies": policies, "lineup": run.lineup}
+    return state | {"statistics": of_observations(run.backend.statistics)}
 
 
 def read_policies_state(path: str | os.PathLike[str], checkpoint: Checkpoint, *, trust_code: bool = False) -> State:
@@ -100,7 +103,8 @@ def read_policy(state: State, name: str | None, given: Mapping[str, Callable[...
     if source := state.get(_UNTRUSTED):
         refuse_foreign(_stored_code(sections), *source)
     config = PolicyConfig.read(name or names[0], sections, {}, Path.cwd())
-    return SavedPolicy(config.blueprint(Spaces.from_state(saved["spaces"]), {}), saved["tensors"], saved["live"])
+    blueprint = config.blueprint(Spaces.from_state(saved["spaces"]), {})
+    return SavedPolicy(blueprint, saved["tensors"], saved["live"], state.get("statistics", {}))
 
 
 def _from_run(run: RunFolder, checkpoint: Checkpoint) -> State:

@@ -1,5 +1,6 @@
 """The user's callbacks. Those on an episode's end run beside the env: see `collect/episode_callbacks.py`."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ from steadyrl.core.errors import InputError, SettingError, SteadyError, suggesti
 from steadyrl.core.experience import Collection
 from steadyrl.core.references import Reference, parameters_of, user_traceback
 from steadyrl.core.timeline import FROZEN
+from steadyrl.core.values import to_stored
 from steadyrl.loop import Event, Hook, Row, Run
 
 MOMENTS = ("on_episode_end", "on_report", "on_evaluation", "on_checkpoint")
+_UNSAVED = "$unsaved"  # stands for the state of a callback that has changed, but has no state_dict
 
 Setter = Callable[[Mapping[str, Any], str | None], Any]
 
@@ -44,6 +47,13 @@ class Callbacks(Hook):
 
     def __init__(self, callbacks: Sequence[Any], control: RunControl) -> None:
         self._callbacks, self._control = callbacks, control
+        self._as_given = [_digest(callback) for callback in callbacks]
+        self._lost: list[str] = []
+
+    def on_start(self, run: Run) -> None:
+        for name in self._lost:
+            remedy = "Give it state_dict() and load_state_dict(state)."
+            run.emit("state_lost", f"The callback {name} had state that no checkpoint holds. {remedy}", exact=False)
 
     def on_phase(self, run: Run, collection: Collection) -> None:
         for episode in collection.episodes:
@@ -64,11 +74,16 @@ class Callbacks(Hook):
         self._call(run, "on_checkpoint")
 
     def state(self) -> list[Any]:
-        return [callback.state_dict() if hasattr(callback, "state_dict") else None for callback in self._callbacks]
+        return [
+            it.state_dict() if hasattr(it, "state_dict") else None if (now := _digest(it)) == first else {_UNSAVED: now}
+            for it, first in zip(self._callbacks, self._as_given)
+        ]
 
     def restore(self, state: list[Any]) -> None:
-        for callback, own in zip(self._callbacks, state):
-            if own is not None and hasattr(callback, "load_state_dict"):
+        for callback, own, now in zip(self._callbacks, state, self._as_given):
+            if isinstance(own, dict) and _UNSAVED in own:
+                self._lost += [type(callback).__name__] if own[_UNSAVED] != now else []
+            elif own is not None and hasattr(callback, "load_state_dict"):
                 callback.load_state_dict(own)
 
     def _metrics(self, run: Run, moment: str, figures: Row) -> dict[str, float]:
@@ -87,6 +102,15 @@ class Callbacks(Hook):
             told = f" {error}" if isinstance(error, SteadyError) else f"\n{user_traceback(error)}"
             run.fail(f"A callback failed in {moment}:{told}")
             return []
+
+
+def _digest(callback: Any) -> str:
+    """Of its attributes, as far as they are plain data."""
+    try:
+        attributes = to_stored(dict(getattr(callback, "__dict__", {})))
+    except RecursionError:
+        attributes = None
+    return hashlib.sha256(repr(attributes).encode()).hexdigest()[:16]
 
 
 def check_callback(reference: Reference) -> None:

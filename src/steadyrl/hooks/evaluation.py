@@ -107,13 +107,17 @@ class Evaluator:
         self.match = match
         self.backend.cast(match.roles)
 
-    def score(self, weights: dict[str, Tree], live: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
-        """Takes the weights and acting settings of the run's own policies."""
+    def score(
+        self, weights: dict[str, Tree], live: Mapping[str, Mapping[str, float]], statistics: State
+    ) -> dict[str, Any]:
+        """Takes the weights and acting settings of the run's own policies, and its normalising wrappers' statistics."""
         match, lineups, policies = self.match, self.match.lineups, list(weights)
         weights = weights | match.weights | {copy: weights[name] for copy, name in match.copies.items()}
         live = {**live, **match.live, **{copy: live[name] for copy, name in match.copies.items()}}
         self.events = []
-        if self._used:
+        if statistics:
+            self.backend.use_statistics(statistics)
+        if self._used or statistics:
             self.backend.restart(0)
         self._used, width, episodes = True, self.backend.spec.num_envs, self._spec.episodes or 0
         rows = {name: {key: np.full(width, it, np.float32) for key, it in own.items()} for name, own in live.items()}
@@ -158,7 +162,7 @@ class Evaluation(Hook):
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
         live = {name: policy["live"] for name, policy in policies["policies"].items()}
         try:
-            self._latest = {"steps": run.steps, **self._evaluator.score(weights, live)}
+            self._latest = {"steps": run.steps, **self._evaluator.score(weights, live, run.backend.statistics)}
         except SteadyError as error:
             run.emit("evaluation_failed", f"The evaluation failed, and training goes on. {error}", warning=True)
             return
@@ -170,6 +174,8 @@ class Evaluation(Hook):
         if note := non_finite_note(self._latest):
             run.emit("evaluation_non_finite", f"{note} This policy cannot be the best.", warning=True)
         message = f"Evaluation: return {self._latest['return_mean']:.5g} over {self._latest['episodes']} episodes."
+        if (succeeded := self._latest.get("success_rate")) is not None:
+            message += f" Succeeded in {succeeded:.1%}."
         if (won := self._latest.get("win_rate")) is not None:
             message += f" Won {won:.1%} and lost {self._latest['loss_rate']:.1%}."
         self._evaluated = None if note else policies

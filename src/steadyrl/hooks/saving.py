@@ -81,8 +81,8 @@ class Saving(Hook):
             "steps": run.steps,
             "episodes": run.tally.episodes,
         }
-        summary |= {"return_mean": run.tally.measure()["return_mean"], "exact": run.exact}
-        summary |= {"seconds": round(run.clock.seconds, 3), "policies": policies}
+        summary |= {key: it for key, it in run.tally.measure().items() if key in ("return_mean", "success_rate")}
+        summary |= {"exact": run.exact, "seconds": round(run.clock.seconds, 3), "policies": policies}
         if status != "running":
             summary["findings"] = recorded(self._folder.events.read())
         self._folder.write_summary(summary)

@@ -28,20 +28,27 @@ class Camera:
         """Refuses an env that cannot be filmed."""
         ffmpeg()
         with open_pool("process", preload=PRELOAD) as pool:
-            self._evaluator(pool, None)
+            self._evaluator(pool, None, {})
 
-    def film(self, path: Path, match: Match, weights: dict[str, Tree], live: Mapping[str, Mapping[str, float]]) -> None:
+    def film(
+        self,
+        path: Path,
+        match: Match,
+        weights: dict[str, Tree],
+        live: Mapping[str, Mapping[str, float]],
+        statistics: State,
+    ) -> None:
         ffmpeg()
         earlier = path.stat().st_mtime_ns if path.exists() else None
         with open_pool("process", preload=PRELOAD) as pool:
-            evaluator = self._evaluator(pool, path.absolute())
+            evaluator = self._evaluator(pool, path.absolute(), statistics)
             evaluator.seat(match)
-            evaluator.score(weights, live)
+            evaluator.score(weights, live, {})  # its envs were made with them
         if not path.is_file() or path.stat().st_mtime_ns == earlier:
             raise RunError(f"{path} could not be written. Check that its folder is writable and has room.")
 
-    def _evaluator(self, pool: Pool, path: Path | None) -> Evaluator:
-        training, most = self._training, self._settings.video_steps
+    def _evaluator(self, pool: Pool, path: Path | None, statistics: State) -> Evaluator:
+        training, most = replace(self._training, statistics=statistics), self._settings.video_steps
         common = {field.name: getattr(training.source, field.name) for field in fields(EnvSource)}
         source = FilmedSource(**common, original=training.source, number=self._number, path=path)
         limit = min(training.max_episode_steps or most, most)
@@ -72,7 +79,7 @@ class Videos(Hook):
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
         live = {name: policy["live"] for name, policy in self._policies(run)["policies"].items()}
         try:
-            self._camera.film(self._folder.path / file, self._match, weights, live)
+            self._camera.film(self._folder.path / file, self._match, weights, live, run.backend.statistics)
         except (SteadyError, OSError) as error:
             run.emit("video_failed", f"No video was made, and training goes on. {error}", warning=True)
         else:

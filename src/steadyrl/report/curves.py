@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _GRID_POINTS, _RESAMPLES = 120, 500
+_FEWEST_FOR_AN_INTERVAL = 6
 
 
 def extremes(values: np.ndarray, most: int) -> np.ndarray:
@@ -25,7 +26,10 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
 
 
 def pooled(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> dict[str, list[float]] | None:
-    """The interquartile mean and its 95% bootstrap interval, wherever every one of the curves has values."""
+    """The interquartile mean and its 95% bootstrap interval, wherever every one of the curves has values.
+
+    With few curves that interval would be too narrow, so their range stands in for it.
+    """
     first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
     if first > last:
         return None
@@ -33,6 +37,8 @@ def pooled(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> dict[str, list[fl
     values = np.stack([np.interp(grid, x, y) for x, y in curves], 1)
     draws = np.random.default_rng(0).integers(len(curves), size=(_RESAMPLES, len(curves)))
     low, high = np.quantile(interquartile_mean(values[:, draws]), [0.025, 0.975], axis=1)
+    if len(curves) < _FEWEST_FOR_AN_INTERVAL:
+        low, high = values.min(1), values.max(1)
     return {"x": short(grid, 9), "y": short(interquartile_mean(values)), "low": short(low), "high": short(high)}
 
 

@@ -241,7 +241,7 @@ function videosSection() {
 function runSections() {
   const rows = data.runs.map((run, at) => [runCell(at), run.status, run.steps, run.return_mean, run.seconds, run.exact === false ? "no" : "yes"]);
   const health = [...new Set(data.charts.map((chart) => chart.section))].filter((name) => name.startsWith("Health"));
-  const pooling = "Thick lines are the interquartile mean over seeds, with its 95% bootstrap interval. Thin ones are the runs.";
+  const pooling = "Thick lines are the interquartile mean over seeds, with its 95% bootstrap interval or, for up to five seeds, their range. Thin ones are the runs.";
   return [
     section("Results",
       data.charts.length ? chartsOf("Results", "grid wide") : element("p", {}, "Nothing has been reported yet."),

@@ -11,7 +11,7 @@ import numpy as np
 
 from steadyrl.core.errors import Damaged, InputError
 from steadyrl.core.segment import Segment
-from steadyrl.runs.codec import stored_segments
+from steadyrl.runs.codec import decode, stored_segments
 from steadyrl.runs.files import explaining_disk_errors
 from steadyrl.runs.migrations import upgraded_checkpoint
 from steadyrl.runs.state import load_state, read_tree, save_state
@@ -63,6 +63,15 @@ class Checkpoints:
         state = load_state(self._path(steps), fetch)
         self._places = places
         return upgraded_checkpoint(state) if isinstance(state, dict) else state
+
+    def peek(self, *path: str) -> Any:
+        """A part of the newest state that holds no arrays, or None."""
+        with suppress(Damaged, LookupError):
+            tree = read_tree(self._path(self.steps()[-1]))
+            for key in path:
+                tree = tree["dict"][key]
+            return decode(tree, {}, None)
+        return None
 
     def latest(self) -> tuple[int, Any, list[str]]:
         """The newest whole checkpoint's step and state, and what is wrong with each newer one."""
