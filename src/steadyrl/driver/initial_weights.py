@@ -14,8 +14,9 @@ import torch
 from steadyrl.core.errors import Damaged, InputError, SettingError
 from steadyrl.core.tree import State, Tree
 from steadyrl.driver.saved_policies import read_policies_state, split_checkpoint
-from steadyrl.learning.learner import Learner, check_fit
-from steadyrl.nets.weights import NOT_NETWORKS, acting_tensors, network_tensors
+from steadyrl.learning.learner import Learner
+from steadyrl.nets.state_codec import unpacked, without_python_state
+from steadyrl.nets.weights import NOT_NETWORKS, acting_tensors, check_fit, network_tensors
 from steadyrl.runs.files import refuse_newer
 from steadyrl.runs.folder import INITIAL_WEIGHTS, RunFolder
 from steadyrl.runs.state import load_state, save_state
@@ -99,6 +100,7 @@ def _namesake(saved: Mapping[str, State], name: str, path: Path) -> State:
 
 def _load_policy(learner: Learner, arrays: Tree, count: int, what: str) -> None:
     """Targets start as their networks, and normalisers go on as if they had seen `count` values."""
+    python, arrays = unpacked(arrays), without_python_state(arrays)
     check_fit(arrays, acting_tensors(learner.algorithm), what)
     for name in (name for name, array in arrays.items() if np.isnan(array).any()):
         raise InputError(f"{what} has a NaN in {name}. Give finite weights.")
@@ -109,7 +111,7 @@ def _load_policy(learner: Learner, arrays: Tree, count: int, what: str) -> None:
             mean, deviation = (np.array(arrays[f"{name}.{part}"], np.float64) for part in ("mean", "deviation"))
             seen = count if mean.any() or (deviation != 1).any() else 0
             statistics |= {"count": seen, "mean": mean, "squares": np.full(mean.shape, deviation**2 * seen)}
-    learner.load_networks(state | {"tensors": tensors}, what)
+    learner.load_networks(state | {"tensors": tensors} | ({"python": python} if python else {}), what)
 
 
 def _read_state_dict(path: Path) -> Mapping[str, torch.Tensor]:

@@ -1,7 +1,7 @@
 """Sets up an evaluation against `evaluation.opponent`: a script, another policy, a checkpoint or another run."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,8 @@ class Matchmaker:
             return Match({OPPONENT: self.seating.script_role(scripts[opponent], agents)}, [lineup])
         if isinstance(own := roles.get(opponent), NetworkRole):
             return Match({OPPONENT: self._role(own, agents)}, [lineup], copies={OPPONENT: opponent})
-        return self._saved_opponent(self._read(opponent), agents)
+        reproducible = all(it.reproducible for it in roles.values() if isinstance(it, NetworkRole))
+        return self._saved_opponent(self._read(opponent), agents, reproducible)
 
     def _read(self, opponent: str) -> State:
         run, checkpoint = split_checkpoint(opponent)
@@ -74,7 +75,7 @@ class Matchmaker:
         except InputError as error:
             raise SettingError(_KEY, f"cannot be loaded. {error}") from None
 
-    def _saved_opponent(self, state: State, agents: list[Agent]) -> Match:
+    def _saved_opponent(self, state: State, agents: list[Agent], reproducible: bool) -> Match:
         """Each agent goes to the policy that played it in that run, or else to its only one."""
         names = list(state["policies"])
         chosen = {agent: names[0] if len(names) == 1 else state["lineup"].get(agent) for agent in agents}
@@ -84,7 +85,8 @@ class Matchmaker:
             if name not in names:
                 raise SettingError(_KEY, f"has no policy for {own[0]}. Choose a run that trained one.")
             saved, player = read_policy(state, name, self.code), f"{OPPONENT} {name}"
-            match.roles[player] = self._role(NetworkRole(own, saved.blueprint, list(saved.live), self.compiled), own)
+            role = NetworkRole(own, saved.blueprint, list(saved.live), self.compiled, reproducible=reproducible)
+            match.roles[player] = self._role(role, own)
             match.weights[player], match.live[player] = Weights(saved.actor().algorithm).snapshot(), saved.live
         return match
 
@@ -92,5 +94,4 @@ class Matchmaker:
         for agent in agents:
             if not fits(self.seating.spaces[agent], role.blueprint.spaces):
                 raise SettingError(_KEY, f"cannot play {agent}: it was trained on other spaces. Choose another.")
-        greedy = not self.settings.sample
-        return NetworkRole(agents, role.blueprint, role.live_names, self.compiled, learns=False, greedy=greedy)
+        return replace(role, agents=agents, compiled=self.compiled, learns=False, greedy=not self.settings.sample)

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from steadyrl.config.policies import PolicyConfig
 from steadyrl.config.resolved import policy_sections
 from steadyrl.config.stored_code import names_in_section
@@ -17,10 +15,8 @@ from steadyrl.core.references import Reference
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.statistics import of_observations
-from steadyrl.learning.learner import check_fit
 from steadyrl.loop import Run
 from steadyrl.nets.actor import Actor, Blueprint
-from steadyrl.nets.weights import acting_tensors
 from steadyrl.runs.files import refuse_newer
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.migrations import FORMAT_VERSION, upgraded_policies
@@ -43,8 +39,7 @@ class SavedPolicy:
 
     def actor(self) -> Actor:
         actor = self.blueprint.build()
-        check_fit(self.tensors, acting_tensors(actor.algorithm), "The saved policy")
-        actor.algorithm.load_state_dict({name: torch.from_numpy(it) for name, it in self.tensors.items()}, strict=False)
+        actor.load(self.tensors)
         return actor
 
 

@@ -14,6 +14,8 @@ class Notices(Hook):
         for name, learner in run.learners.items():
             if learner.why_eager:
                 self._say(run, "eager", f"The update of {name} runs eagerly, which is slower: {learner.why_eager}")
+            for kind, message in learner.warnings.items():
+                self._say(run, kind, f"{name}: {message}", warning=True)
             for note in learner.storage.notes:
                 self._say(run, "storage", note)
         if run.backend.why_eager:
@@ -25,10 +27,10 @@ class Notices(Hook):
     def restore(self, state: list[str]) -> None:
         self._said = set(state)
 
-    def _say(self, run: Run, kind: str, message: str) -> None:
+    def _say(self, run: Run, kind: str, message: str, **details: bool) -> None:
         if message not in self._said:
             self._said.add(message)
-            run.emit(kind, message)
+            run.emit(kind, message, **details)
 
 
 class Warnings(Hook):
