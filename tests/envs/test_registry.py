@@ -11,7 +11,7 @@ import steadyrl as rl
 from steadyrl import tune
 
 SCRIPT = """
-import gymnasium as gym, pettingzoo, steadyrl as rl
+import gymnasium as gym, pettingzoo, steadyrl as rl, torch
 from gymnasium.envs.registration import WrapperSpec
 from support import outcome, rows, small, train
 from support.envs import Walk
@@ -22,9 +22,11 @@ class Pay(gym.RewardWrapper):
         super().__init__(env)
         self.amount = amount
     def reward(self, reward):
-        return self.amount
+        return self.amount * torch.ones(()).element_size() / 8
 
 class Mine(Walk): ...
+
+torch.set_default_dtype(torch.float64)
 
 paid = WrapperSpec("Pay", "__main__:Pay", {"amount": 2.0})
 gym.register("own/Inner-v0", "__main__:Mine", max_episode_steps=5, kwargs={"length": 50})

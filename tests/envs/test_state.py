@@ -2,7 +2,9 @@
 
 import collections
 import copy
+import datetime
 import itertools
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -52,7 +54,7 @@ class Loaded(Quiz):
         self.loader = Loader()
 
     def take(self):
-        own = self.loader
+        own, self.began = self.loader, (datetime.datetime.now(), time.time_ns())[self.loader.place % 2]
         own.place = (own.place + 1) % 3
         if not own.place:
             own.random.shuffle(own.order)

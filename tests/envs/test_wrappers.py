@@ -141,3 +141,10 @@ def test_a_bad_wrapper_is_refused_before_anything_is_written(tmp_path, listed, t
     with pytest.raises(rl.InputError, match=f"wrappers .*{told}"):
         rl.Trainer(small("CartPole-v1", wrappers=listed), out=tmp_path / "run")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_limit_in_the_envs_own_code_that_comes_first_is_named(tmp_path):
+    pytest.importorskip("mpe2")
+    config = small("simple_spread_v4", env_config={"max_cycles": 3}, max_episode_steps=9, stop={"steps": 64})
+    with pytest.warns(RuntimeWarning, match="max_episode_steps is 9, but the env itself truncated an episode after 3"):
+        train(config, tmp_path)

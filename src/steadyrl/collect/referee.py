@@ -26,6 +26,7 @@ class Referee:
         }
         self._seats: dict[tuple[Agent, str], Seat] = {}
         self._scores = Scoreboard(stage)
+        self._was_asked_for_a_limit = self._spec.source.max_episode_steps not in (None, self._spec.source.time_limit)
         self._seated = np.zeros(count, bool)
         self._busy = np.zeros(count, bool)  # false once an env has played its last episode
         self._lost = np.zeros(count, np.int8)  # episodes to pass over, from this one, when the next order begins
@@ -136,6 +137,8 @@ class Referee:
             self._scores.took_part |= np.array([turn.due for turn in turns]).T
             for turn in turns:  # an env may drop an agent without a word
                 turn.end[over] = np.maximum(turn.end[over], TERMINATED)
+        if self._was_asked_for_a_limit:
+            self._scores.look_for_early_truncation(over)
         self._end_turns()
         for env in over.tolist():
             players = {agent: name for (agent, name), seat in self._seats.items() if seat.playing[env]}

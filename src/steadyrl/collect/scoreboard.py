@@ -8,7 +8,7 @@ import numpy as np
 
 from steadyrl.collect.episode_callbacks import EpisodeCallbacks
 from steadyrl.collect.stage import Stage
-from steadyrl.core.envs import METRICS, SUCCESS, Agent, as_number, described, numbers_in
+from steadyrl.core.envs import METRICS, SUCCESS, TRUNCATED, Agent, as_number, described, numbers_in
 from steadyrl.core.experience import Episode
 
 _INFO = f"info[{METRICS!r}]"
@@ -56,6 +56,15 @@ class Scoreboard:
         if self._stage.length[0]:
             for turn in self._stage.turns.values():
                 self._seen_on_the_way |= numbers_in(turn.info[0].get(METRICS)).keys()
+
+    def look_for_early_truncation(self, ended: np.ndarray) -> None:
+        """A limit in the env's own code cannot be seen until it is reached."""
+        limit = self._stage.spec.max_episode_steps or 0
+        for env in ended.tolist():
+            is_truncated = any(turn.end[env] == TRUNCATED for turn in self._stage.turns.values())
+            if is_truncated and (length := self._stage.length.item(env)) < limit:
+                problem = f"max_episode_steps is {limit}, but the env itself truncated an episode after {length} steps."
+                self.left_out.setdefault("max_episode_steps", f"{problem} For longer ones, raise its own limit too.")
 
     def _miss(self, metrics: dict[Agent, dict[str, float]]) -> None:
         for name in self._seen_on_the_way.difference(*metrics.values()):

@@ -58,7 +58,8 @@ class Doctor(Hook):
                 learner.incidents.forgive()
             if self._enabled and not run.steps:
                 seen = probe.made_up_observations(learner.blueprint.spaces)
-                health = {"dead": probe.dead_parts(learner.algorithm, seen, real=False)}
+                with learner.on_trial():
+                    health = {"dead": probe.dead_parts(learner.algorithm, seen, real=False)}
                 chart = self._examiner.chart(name, {"steps": 0, "policies": {name: {"health": health}}})
                 for finding in dead_parameters(chart):
                     self._tell(run, finding, name)
@@ -75,7 +76,8 @@ class Doctor(Hook):
         if self._enabled and run.steps >= self._next_probe:
             self._next_probe = run.steps * _PROBE_GROWTH
             for name, rollout in collection.rollouts.items():
-                self._dead[name] = probe.dead_parts(run.learners[name].algorithm, probe.sample_of(rollout), real=True)
+                with (learner := run.learners[name]).on_trial():
+                    self._dead[name] = probe.dead_parts(learner.algorithm, probe.sample_of(rollout), real=True)
         for code, what in collection.habits.items() if self._enabled else ():
             self._tell(run, incidents.habit(code, what), None)
 

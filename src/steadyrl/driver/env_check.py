@@ -111,7 +111,8 @@ class _Trial(Hook):
         """All that was seen stands in one row at step 0, since nothing has been learned."""
         policies = {}
         for name, evidence in self._evidence.items():
-            dead = probe.dead_parts(run.learners[name].algorithm, self._samples[name], real=True)
+            with run.learners[name].on_trial():
+                dead = probe.dead_parts(run.learners[name].algorithm, self._samples[name], real=True)
             policies[name] = {"health": (evidence.report(least_rows=1) or {}) | {"dead": dead}}
         self._examiner.add_row({"steps": 0, "policies": policies})
         self.found += self._examiner.examine()

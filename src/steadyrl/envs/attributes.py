@@ -4,6 +4,7 @@ A seed and the actions repeat an episode only from the same attributes. So those
 before each reset, to be put back, and after it, to show whether that was needed and whether it was enough.
 """
 
+import datetime
 import io
 import itertools
 import re
@@ -11,11 +12,13 @@ import types
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 import gymnasium
 
 from steadyrl.core.tree import State
+from steadyrl.core.values import from_stored
 from steadyrl.envs.frozen import (
     CONTAINERS,
     SCALARS,
@@ -33,6 +36,7 @@ from steadyrl.envs.shared_state import SharedCounters
 
 MOST_BYTES = 4 << 20  # of one attribute that changes
 _SMALL_BYTES, _SMALL_ITEMS = 16 << 10, 256  # a larger one is copied only once it is seen to change
+_LEAST_TIMESTAMP = 10**9
 _DEEPEST, _MOST_HOLDERS, _SAMPLES = 5, 200, 16
 
 # These keep nothing across a seeded reset, and need not pay for the looking.
@@ -300,7 +304,9 @@ class Tracker:
 
 def is_incidental(value: Any) -> bool:
     """Whether a saved value may differ between equal episodes, as times and made-up names do."""
-    return isinstance(value, float | str)
+    if type(value) is list and value[0] == "data" and value[1][0] == "stored":
+        return isinstance(from_stored(value[1][1]), datetime.datetime | datetime.timedelta | PurePath)
+    return isinstance(value, float | str) or (type(value) is int and value > _LEAST_TIMESTAMP)
 
 
 def _is_stateless(layer: Any) -> bool:

@@ -73,7 +73,7 @@ def freeze(value: Any, most_bytes: int) -> Any:
     kind = type(value)
     if kind in SCALARS:
         return value
-    if (kind is np.ndarray or is_tensor(value)) and value.nbytes > most_bytes:
+    if kind is np.ndarray and value.nbytes > most_bytes:
         raise TooLarge
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
         return Frozen("array" if kind is np.ndarray else "number", (value.dtype.str, value.shape, value.tobytes()))
@@ -83,6 +83,8 @@ def freeze(value: Any, most_bytes: int) -> Any:
         return Frozen("enum", value.name)
     if is_tensor(value):
         try:
+            if value.nbytes > most_bytes:
+                raise TooLarge
             return Frozen("tensor", freeze(value.detach().cpu().numpy(), most_bytes).content)
         except (TypeError, RuntimeError):
             raise NotData from None

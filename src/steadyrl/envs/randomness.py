@@ -10,6 +10,7 @@ import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from steadyrl.core.envs import SharedRandomness
+from steadyrl.core.generators import GENERATORS_LOCK
 from steadyrl.core.tree import State
 
 _PROBATION_CALLS = 64  # for each env
@@ -72,7 +73,11 @@ class GlobalGenerators:
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Gives the process its own generators back afterwards."""
+        """Gives the process its own generators back afterwards. Trainers on other threads wait meanwhile."""
+        with GENERATORS_LOCK:
+            yield from self._set_aside()
+
+    def _set_aside(self) -> Iterator[None]:
         if self._probation <= 0:
             self._watched += [library for library in self._swapped if library.name not in self._used]
             self._swapped = [library for library in self._swapped if library.name in self._used]

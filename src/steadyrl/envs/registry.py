@@ -20,10 +20,11 @@ from steadyrl.core.references import Reference
 from steadyrl.envs.arguments import check_arguments
 from steadyrl.envs.atari import has_standard_preprocessing, make_atari
 from steadyrl.envs.wrappers import Wrapper
-from steadyrl.workers.calls import copied, pack, unpack
+from steadyrl.workers.calls import Parts, copied, pack, unpack
 
 _EXTRAS = {"gymnasium.envs.mujoco": ("mujoco", "mujoco"), "gymnasium.envs.box2d": ("Box2D", "box2d")}
 _MPE_NAMES = ("simple_", "mpe2")
+_FAMILIES = ("atari", "butterfly", "classic", "sisl")
 _REGISTRIES = (("gymnasium", "registry"), ("pettingzoo", "parallel_registry"), ("pettingzoo", "aec_registry"))
 
 
@@ -45,8 +46,10 @@ class Registry:
         packed = []
         for library, name in _REGISTRIES:
             for spec in list(getattr(sys.modules.get(library), name, {}).values()):
+                if library == "pettingzoo" and spec.namespace in _FAMILIES:
+                    continue  # importing it registers them
                 with suppress(Exception):  # most are of no concern to the run, and must not stand in its way
-                    packed.append((library, name, copied(pack(_travelling(spec)))))
+                    packed.append((library, name, copied(pack(_importing_nothing(_travelling(spec))))))
         return Registry, (self._packed or packed,)
 
     @contextmanager
@@ -131,6 +134,17 @@ def _travelling(spec: Any) -> Any:
     if not isinstance(spec.entry_point, str) or spec.entry_point.partition(":")[0] not in sys.modules:
         return spec
     return replace(spec, entry_point=Reference.find("env", spec.entry_point, Path.cwd()).target)
+
+
+def _importing_nothing(spec: Any) -> Any:
+    """Its entry point is unpacked only if it is called."""
+    if not callable(spec.entry_point):
+        return spec
+    return replace(spec, entry_point=partial(_call_packed, copied(pack(spec.entry_point))))
+
+
+def _call_packed(parts: Parts, /, **arguments: Any) -> Any:
+    return unpack(parts)(**arguments)
 
 
 def _of_pettingzoo(name: str) -> Callable[..., Any] | None:

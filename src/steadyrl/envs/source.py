@@ -1,5 +1,6 @@
 """What `env` in a config means: a registered id, a factory in a module or a file, or a callable."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,11 +16,24 @@ from steadyrl.envs.time_limits import with_time_limit
 from steadyrl.envs.wrappers import Wrapper, wrap
 
 
+class _TorchDefaults:
+    """Takes the script's default dtype along to a worker, for an env that computes with torch."""
+
+    def __init__(self, dtype: Any = None) -> None:
+        if dtype is not None:
+            sys.modules["torch"].set_default_dtype(dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        torch = sys.modules.get("torch")
+        return _TorchDefaults, (torch.get_default_dtype() if torch else None,)
+
+
 @dataclass(frozen=True)
 class EnvSource:
     """Builds one env. It is found once, in the driver, and sent to the workers."""
 
-    # As the config has it. It comes first, so that it is unpickled first.
+    # These come first, so that they are unpickled first. `named` is as the config has it.
+    torch_defaults: _TorchDefaults = field(default_factory=_TorchDefaults, kw_only=True, compare=False, repr=False)
     named: str | Reference | Mapping[str, Any] = field(default="", kw_only=True)
     factory: Reference
     config: Mapping[str, Any]
