@@ -142,6 +142,73 @@ def test_a_crashed_run_resumes_from_its_checkpoint_under_the_hooks_new_env_confi
     assert [row["custom"]["start"] for row in trial.reports] == [1, 1, 1, 2, 2, 2]
 
 
+def test_a_perturbed_setting_stays_valid(tmp_path):
+    config = SMALL | {"env": "CartPole-v1", "stop": {"steps": 256}, "algorithm": {"gamma": 0.9, "lr": 0.25}}
+    domains = {"algorithm.gamma": tune.uniform(0.5, 0.95), "algorithm.lr": tune.uniform(0, 0.25)}
+    settings = {"resample_probability": 0, "perturbation_factors": (2, 2), "perturbation_interval": 128}
+    pbt = tune.PopulationBasedTraining(hyperparam_mutations=domains, **settings)
+    study = tune.run(config, num_samples=2, scheduler=pbt, out=tmp_path)
+    [copied] = [trial for trial in study.trials if trial.lineage]
+    assert (copied.status, copied.config["algorithm"]) == ("done", {"gamma": 0.95, "lr": 0.5})
+
+
+COUNTING_ENV = """
+import os, sys
+import gymnasium
+
+def make(exits):
+    env = gymnasium.make("CartPole-v1")
+    reward = 1 + int(os.environ.get("SPOILT", 0)) + hasattr(gymnasium, "spoilt")
+
+    def spoil(_):
+        os.environ["SPOILT"] = gymnasium.spoilt = "1"
+        return sys.exit(0) if exits else reward * 1
+
+    return gymnasium.wrappers.TransformReward(env, spoil)
+"""
+
+
+def test_each_run_starts_afresh_from_the_code_that_the_study_began_with(tmp_path):
+    def edit(trial):
+        (tmp_path / "env.py").write_text(COUNTING_ENV.replace("reward * 1", "reward * 5"))
+
+    (tmp_path / "env.py").write_text(COUNTING_ENV)
+    config = SMALL | {"env": f"{tmp_path}/env.py:make", "stop": {"steps": 128}}
+    config["env_config"] = {"exits": tune.grid_search([False, False, True])}
+    first, second, cut_short = tune.run(config, out=tmp_path / "study", after_trial=edit).trials
+    assert weights_hash(first.folder) == weights_hash(second.folder)
+    assert first.result["return_mean"] == second.result["return_mean"]
+    assert cut_short.status == "error"
+    with pytest.raises(rl.InputError, match="the code that env names has changed"):
+        tune.run(config, out=tmp_path / "study")
+
+
+TYPED_ENV = """
+import gymnasium
+
+def make(size, names):
+    assert (size, names) == ((2, 3), {1: "a"})
+    return gymnasium.make("CartPole-v1")
+
+def checked(env, sides):
+    assert sides == {4}
+    return env
+"""
+
+
+def test_the_best_config_keeps_its_types_also_when_written_from_the_records(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "typed.py").write_text(TYPED_ENV)
+    config = SMALL | {"env": "typed.py:make", "stop": {"steps": 128}}
+    config["wrappers"] = [{"typed.py:checked": {"sides": {4}}}]
+    config["env_config"] = {"size": tune.choice([(2, 3)]), "names": {1: "a"}}
+    first = (tune.run(config, out="study").path / "best.yaml").read_text()
+    study = tune.run(config, out="study")
+    assert (study.path / "best.yaml").read_text() == first
+    rl.Trainer(study.path / "best.yaml", out="again").run()
+    assert weights_hash(tmp_path / "again") == weights_hash(study.best.folder)
+
+
 def test_asha_stops_a_run_and_leaves_it_saved(tmp_path):
     config = SMALL | {"env": "CartPole-v1", "stop": {"steps": 512}, "algorithm": {"lr": {"grid_search": [1e-3, 1e-4]}}}
     config["tune"] = {"metric": "policies.default.lr", "scheduler": {"name": "ASHA", "grace_period": 256}}

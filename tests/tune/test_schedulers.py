@@ -88,6 +88,34 @@ def test_a_copied_trial_has_its_donors_state_and_its_own_new_values_at_any_paral
 
 
 @pytest.mark.parametrize(
+    ("domain", "first", "factor", "expected"),
+    [
+        (tune.uniform(0, 1), 0.75, 2, [1.5, 3]),
+        (tune.loguniform(1, 10), 1, 0.5, [0.5, 0.25]),
+        (tune.randint(1, 4), 3, 2, [6, 12]),
+        (tune.qrandint(8, 16, 8), 16, 1.4, [24, 32]),
+        (tune.randint(1, 4), 1, 0.25, [1, 1]),
+    ],
+)
+def test_a_perturbed_value_is_scaled_whatever_the_bounds_for_fresh_draws(domain, first, factor, expected):
+    def function(config):
+        for step in range((tune.get_checkpoint() or 0) + 1, 4):
+            tune.report(score=config["is_copy"], used=config["x"], checkpoint=step)
+
+    settings = {"resample_probability": 0, "perturbation_factors": (factor, factor), "perturbation_interval": 1}
+    study = tune.run(
+        function,
+        {"x": first},
+        metric="score",
+        num_samples=2,
+        scheduler=tune.PopulationBasedTraining(hyperparam_mutations={"x": domain}, **settings),
+        before_trial=lambda trial: trial.config.update(is_copy=len(trial.lineage)),
+    )
+    twice_copied = next(trial for trial in study.trials if len(trial.lineage) == 2)
+    assert [report["used"] for report in twice_copied.reports] == [first, *expected]
+
+
+@pytest.mark.parametrize(
     ("scheduler", "message"),
     [
         ({"name": "pbt", "perturbation_interval": 1}, "no checkpoint"),

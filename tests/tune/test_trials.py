@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter, OrderedDict, defaultdict
 
 import numpy as np
 import pytest
@@ -74,6 +75,12 @@ def test_every_ending_is_recorded_retried_released_and_never_the_best():
     for trial, cause in zip(study.trials, ['raise KeyError("thrust")', "SIGSEGV", "NaN", "no generator", "no release"]):
         assert cause in trial.error and trial.starts == 2
     assert study.best.id == 5 and not held and len(log) == 11 and max(log) <= 2
+
+
+def test_a_dict_keeps_its_type_on_the_way_to_a_trial():
+    space = {"counts": Counter(a=tune.grid_search([2])), "lists": defaultdict(list), "order": OrderedDict(b=1, a=2)}
+    [trial] = tune.run(lambda config: {"seen": repr(config)}, space).trials
+    assert trial.result["seen"] == repr(space | {"counts": Counter(a=2)})
 
 
 def test_a_hung_trial_is_killed_before_it_is_released():
@@ -178,8 +185,22 @@ def test_exports_keep_text_as_text(tmp_path):
     assert list(study.dataframe()["sampled.name"]) == names
 
 
+def test_a_secret_reaches_the_trial_but_neither_the_table_nor_the_csv(tmp_path, capsys):
+    def function(config):
+        if config["server"]["password"] == "second-sesame":
+            raise PermissionError(f"{config['server']['password']} is wrong")
+        return {"score": len(config["server"]["password"]), "said": f"used {config['server']['password']}"}
+
+    space = {"server": {"password": tune.grid_search(["first-sesame", "second-sesame"])}}
+    study = tune.run(function, space, metric="score", verbose=True)
+    study.to_csv(tmp_path / "trials.csv")
+    assert study.best.result["score"] == 12
+    for text in (capsys.readouterr().out, (tmp_path / "trials.csv").read_text()):
+        assert "<hidden>" in text and "-sesame" not in text
+
+
 @pytest.mark.parametrize("terminal", ["", "1"])
-def test_a_function_is_tuned_in_reused_processes_without_torch_and_shown(terminal):
+def test_a_function_is_tuned_in_new_processes_without_torch_and_shown(terminal):
     code = """if True:
         import os, sys
         from steadyrl import tune
@@ -187,7 +208,8 @@ def test_a_function_is_tuned_in_reused_processes_without_torch_and_shown(termina
             return {"score": len(config["name"]), "pid": os.getpid(), "torch": "torch" in sys.modules}
         study = tune.run(function, {"name": tune.grid_search(["a", "[/red]"])}, metric="score", verbose=True)
         first, second = (trial.result for trial in study.trials)
-        assert first["pid"] == second["pid"] != os.getpid() and not first["torch"] and "torch" not in sys.modules
+        assert len({first["pid"], second["pid"], os.getpid()}) == 3
+        assert not first["torch"] and "torch" not in sys.modules
     """
     environment = os.environ | {"TTY_COMPATIBLE": terminal or "0", "TERM": "xterm"}
     output = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120, env=environment)

@@ -1,6 +1,11 @@
-"""Tunes any Python function, and steadyrl configs natively. The names are Ray Tune's. See docs/tuning.md."""
+"""Tunes any Python function, and steadyrl configs natively. The names are Ray Tune's. See docs/tuning.md.
 
-from steadyrl.tune.asha import ASHAScheduler
+What a trial does not need loads on first use: the smaller a process, the faster it forks.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from steadyrl.tune.domains import (
     choice,
     grid_search,
@@ -14,11 +19,14 @@ from steadyrl.tune.domains import (
     sample_from,
     uniform,
 )
-from steadyrl.tune.launch import run
-from steadyrl.tune.pbt import PopulationBasedTraining
 from steadyrl.tune.session import get_checkpoint, report
-from steadyrl.tune.study import Study, load
-from steadyrl.tune.trial import Trial
+
+if TYPE_CHECKING:
+    from steadyrl.tune.asha import ASHAScheduler
+    from steadyrl.tune.launch import run
+    from steadyrl.tune.pbt import PopulationBasedTraining
+    from steadyrl.tune.study import Study, load
+    from steadyrl.tune.trial import Trial
 
 __all__ = [
     "ASHAScheduler",
@@ -41,3 +49,22 @@ __all__ = [
     "sample_from",
     "uniform",
 ]
+
+_HOMES = {
+    "ASHAScheduler": "asha",
+    "PopulationBasedTraining": "pbt",
+    "Study": "study",
+    "Trial": "trial",
+    "load": "study",
+    "run": "launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'steadyrl.tune' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"steadyrl.tune.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -21,7 +21,7 @@ def to_tree(state: Any) -> Any:
         return {_KIND: "tuple", "value": to_tree(list(state))}
     if isinstance(state, Mapping) and not all(isinstance(key, str) for key in state):
         return {_KIND: "dict", "value": to_tree([list(pair) for pair in state.items()])}
-    return rebuilt(state, lambda _, child: to_tree(child))
+    return rebuilt(dict(state) if isinstance(state, dict) else state, lambda _, child: to_tree(child))
 
 
 def from_tree(tree: Any) -> Any:

@@ -41,10 +41,15 @@ class Range:
     def value(self, raw: float) -> float:
         if self.q:
             first, last = self.multiples()
-            value = min(max(round(raw / self.q), first), last) * self.q
-            return round(value) if self.whole else float(f"{value:.15g}")  # 0.3, not 0.30000000000000004
+            return self.rounded(min(max(round(raw / self.q), first), last) * self.q)
         raw = min(max(raw, self.low), self.high)
         return min(math.floor(raw), int(self.high) - 1) if self.whole else float(raw)
+
+    def rounded(self, number: float) -> float:
+        """The nearest number of this kind, within the bounds or not."""
+        if self.q:
+            number = float(f"{round(number / self.q) * self.q:.15g}")  # 0.3, not 0.30000000000000004
+        return round(number) if self.whole else float(number)
 
     def multiples(self) -> tuple[int, int]:
         """The first and the last multiple of `q` within the bounds."""

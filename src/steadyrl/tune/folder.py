@@ -12,7 +12,7 @@ from steadyrl.runs.files import explaining_disk_errors, refuse_newer, strict_jso
 from steadyrl.runs.lock import WriterLock
 from steadyrl.runs.logs import Log
 from steadyrl.runs.state import load_state, save_state
-from steadyrl.tune.trial import Trial
+from steadyrl.tune.trial import SUCCESSES, Trial
 from steadyrl.tune.values import as_json, flattened, locked
 
 FORMAT_VERSION = 1
@@ -50,21 +50,15 @@ class StudyFolder:
         except OSError as error:
             raise InputError(f"{self.path} cannot be written: {error.strerror}. Use another out.") from None
 
-    def begin(self, identity: Mapping[str, Any], details: Mapping[str, Any]) -> None:
-        """Starts the study, or goes on with the one that is here, if it has the same `identity`."""
+    def begin(
+        self, identity: Mapping[str, Any], details: Mapping[str, Any], fingerprints: Mapping[str, str], may_differ: bool
+    ) -> None:
+        """Starts the study, or goes on with the one that is here, if it has the same `identity` and `fingerprints`."""
         earlier = self.read() if self.header_path.exists() else {}
         if self.trials:
-            was, now = flattened(earlier["identity"]), flattened(as_json(identity))
-            if not any(trial.status in ("done", "stopped") for trial in self.trials):
-                was.pop("metric", None), now.pop("metric", None)  # it may have been misspelt
-            for key in sorted(was.keys() | now.keys()):
-                if key not in was or key not in now or was[key] != now[key]:
-                    old, new = (json.dumps(side[key])[:200] if key in side else "absent" for side in (was, now))
-                    raise InputError(
-                        f"{self.path} holds a different study: {key} was {old} and is now {new}. "
-                        "Change it back to go on, or use another out."
-                    )
-        header = {"format_version": FORMAT_VERSION, **details, "identity": identity}
+            self._require_same(earlier["identity"], identity)
+            self._take_up_changed_code(earlier.get("fingerprints", fingerprints), fingerprints, may_differ)
+        header = {"format_version": FORMAT_VERSION, **details, "identity": identity, "fingerprints": fingerprints}
         with explaining_disk_errors(self.header_path):
             write_atomically(self.header_path, strict_json(as_json(header), indent=2) + "\n")
 
@@ -98,6 +92,31 @@ class StudyFolder:
             shutil.rmtree(trial.folder, ignore_errors=True)
             shutil.copytree(donor.folder, trial.folder)
 
+    def _require_same(self, earlier: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+        was, now = flattened(earlier), flattened(as_json(identity))
+        if not any(trial.status in SUCCESSES for trial in self.trials):
+            was.pop("metric", None), now.pop("metric", None)  # it may have been misspelt
+        for key in sorted(was.keys() | now.keys()):
+            if key not in was or key not in now or was[key] != now[key]:
+                old, new = (json.dumps(side[key])[:200] if key in side else "absent" for side in (was, now))
+                raise InputError(
+                    f"{self.path} holds a different study: {key} was {old} and is now {new}. "
+                    "Change it back to go on, or use another out."
+                )
+
+    def _take_up_changed_code(self, was: Mapping[str, str], now: Mapping[str, str], is_allowed: bool) -> None:
+        changed = [part for part in {**now, **was} if was.get(part) != now.get(part)]
+        if not changed:
+            return
+        if not is_allowed and any(map(_has_work_to_keep, self.trials)):
+            raise InputError(
+                f"{self.path} holds a different study: {changed[0]} has changed since its trials ran. Use another out. "
+                "If their scores still hold, as after a small fix, set allow_changed_code to go on."
+            )
+        for trial in self.trials:
+            if trial._failures:  # they were the old code's
+                self.record(trial.id, failures=0)
+
     def _checkpoint_path(self, trial: Trial, reports: int) -> Path:
         return trial.folder / f"checkpoint-{reports}"
 
@@ -120,3 +139,7 @@ class StudyFolder:
             elif name != "trial":
                 setattr(trial, name if hasattr(trial, name) else f"_{name}", value)
         return trial
+
+
+def _has_work_to_keep(trial: Trial) -> bool:
+    return trial.status in SUCCESSES or bool(trial.reports and trial.folder.exists())  # a score, or a checkpoint

@@ -34,7 +34,8 @@ def run(
     dict) with domains in it, and `config` holds overrides by dotted key.
 
     `settings` are those of a config's `tune:` section: metric, mode, num_samples, parallel, seed, seeds, search,
-    scheduler, retries, timeout, before_trial, after_trial, backend, address and resources_per_trial.
+    scheduler, retries, timeout, allow_changed_code, before_trial, after_trial, backend, address and
+    resources_per_trial.
     """
     if config is not None and not isinstance(config, Mapping):
         raise InputError(f"config must be a dict, such as {{'lr': tune.loguniform(1e-5, 1e-2)}}, not {config!r}.")
@@ -53,7 +54,7 @@ def carry_out(plan: Plan, out: str | os.PathLike[str] | None, verbose: bool) -> 
         weakref.finalize(study, shutil.rmtree, folder.path, ignore_errors=True)
     with contextlib.ExitStack() as stack:
         stack.callback(folder.claim().release)
-        folder.begin(plan.identity(), plan.details())
+        folder.begin(plan.identity(), plan.details(), plan.fingerprints, plan.settings.allow_changed_code)
         stack.callback(folder.sync)
         trials = Lifecycle(plan, folder)
         show = stack.enter_context(view.showing(plan, study, trials)) if verbose else lambda: None

@@ -15,6 +15,7 @@ from steadyrl.tune.session import Assignment, Message, describe
 from steadyrl.tune.space import Draws
 from steadyrl.tune.trial import FAILURES, SUCCESSES, Status, Trial
 from steadyrl.tune.values import copy_of
+from steadyrl.workers.calls import copied, unpack
 
 _log = logging.getLogger("steadyrl")
 
@@ -62,7 +63,8 @@ class Lifecycle:
             self.end(trial, "error", f"sample_from raised an exception:\n{describe(error)}")
             return None
         self._folder.record(trial.id, sampled=sampled, draws=draws)
-        problem = self._call_before_trial(trial)
+        trial._is_whole = True
+        problem = self._call_before_trial(trial) if self._plan.before_trial or self._plan.after_trial else None
         try:
             checkpoint = self._folder.checkpoint(trial)
         except Damaged as error:
@@ -72,7 +74,8 @@ class Lifecycle:
             self.end(trial, "error", problem)
             return None
         seed = derive_seed(self._plan.settings.seed, "trial", trial.id, keep)
-        return Assignment(copy_of(trial.config), seed, trial.folder, checkpoint, trial.result, list(trial._mutations))
+        config, mutated = copy_of(trial.config), list(trial._mutations)
+        return Assignment(config, seed, str(trial.folder), checkpoint, trial.result, mutated)
 
     def note(self, trial: Trial, message: Message) -> None:
         if message.report is None:
@@ -84,7 +87,7 @@ class Lifecycle:
         elif message.checkpoint is None or message.is_nan:
             self._folder.record(trial.id, report=message.report)
         else:
-            self._folder.record_with_checkpoint(trial, message.report, message.checkpoint)
+            self._folder.record_with_checkpoint(trial, message.report, unpack(copied(message.checkpoint)))
 
     def judge(self, trial: Trial) -> Verdict:
         return self._scheduler.judge(trial, self.is_over)

@@ -11,9 +11,11 @@ from typing import Any
 
 from steadyrl.config.config import Config, ConfigSource, document_of
 from steadyrl.core.documents import Document, to_yaml
-from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.errors import InputError, RunError, SettingError
 from steadyrl.core.streams import stream
 from steadyrl.core.validation import located, validate
+from steadyrl.core.values import to_stored
+from steadyrl.envs.wrappers import with_paths_from
 from steadyrl.hooks.limits import read_limits
 from steadyrl.runs.files import explaining_disk_errors, write_atomically
 from steadyrl.runs.folder import RunFolder
@@ -24,7 +26,7 @@ from steadyrl.tune.launch import carry_out
 from steadyrl.tune.plan import Plan, Task, find_function
 from steadyrl.tune.settings import TuneSettings
 from steadyrl.tune.study import Study
-from steadyrl.tune.values import as_json, lookup, rebuilt
+from steadyrl.tune.values import as_json, copy_of, lookup, rebuilt
 
 _EXAMPLES_CHECKED = 20
 
@@ -44,14 +46,14 @@ def run(
         section = {"metric": "return_mean"} | section if isinstance(section, dict) else section
         settings = validate(TuneSettings, section, "tune")
         trainable = functools.partial(train, replace(document, data={}), max(1, int(settings.resources.cpus)))
-        task = Task(trainable, preload=[__name__], time_attr="steps", saves_itself=True)
+        task = Task(trainable, [__name__], "steps", saves_itself=True, accepts=functools.partial(_accepts, document))
         plan = Plan(task, space, settings, document.folder)
         _check_early(plan, document)
     study = carry_out(plan, out or default_out(source), verbose)
     if study.ranking:
-        best = _seen_from(study.path, document.folder, as_json(study.best.sampled))
+        text = to_yaml(_as_data(plan.sampled_again(study.best), study.path, document.folder))
         with explaining_disk_errors(study.path / "best.yaml"):
-            write_atomically(study.path / "best.yaml", to_yaml(best))
+            write_atomically(study.path / "best.yaml", text)
     return study
 
 
@@ -63,19 +65,27 @@ def default_out(source: ConfigSource) -> Path:
 
 def train(origin: Document, threads: int, config: dict[str, Any]) -> dict[str, Any]:
     """A trial's function. `origin` has the folder and the line numbers of the user's file."""
+    try:
+        return _train(origin, threads, config)
+    except SystemExit as error:  # even with status 0, the run has not come to its end
+        raise RunError(f"The run was cut short by sys.exit:\n{session.describe(error)}") from None
+
+
+def _train(origin: Document, threads: int, config: dict[str, Any]) -> dict[str, Any]:
     assignment = session.assignment()
-    if not (assignment.folder.parents[1] / "study.json").exists():
-        raise InputError(f"This node cannot see {assignment.folder.parents[1]}. Put the study on a shared disk.")
+    folder = Path(assignment.folder)
+    if not (folder.parents[1] / "study.json").exists():
+        raise InputError(f"This node cannot see {folder.parents[1]}. Put the study on a shared disk.")
     document = replace(origin, data=config)
     if not isinstance(lookup(config, "numerics.threads"), int):  # left to itself, each trial would take every CPU
         document = document.overridden({"numerics.threads": threads})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is nothing left to do")  # it had ended, but that was not recorded
-        trainer = Trainer(document, out=assignment.folder, resume=True)
+        trainer = Trainer(document, out=folder, resume=True)
     with trainer:
         if live := {key: lookup(config, key) for key in assignment.mutated if not key.startswith("env_config.")}:
             trainer.set(live)
-        rows = RunFolder.open(assignment.folder).metrics.read()
+        rows = RunFolder.open(folder).metrics.read()
         row = rows.pop() if trainer.done else None
         for missed in rows:
             if missed["steps"] > assignment.last_report.get("steps", -1):
@@ -87,6 +97,15 @@ def train(origin: Document, threads: int, config: dict[str, Any]) -> dict[str, A
             else:
                 session.report(latest)
     return row
+
+
+def _accepts(document: Document, config: dict[str, Any]) -> bool:
+    """Its env's arguments may wait for before_trial, so only a trial can check those."""
+    try:
+        Config(replace(document, data=copy_of(config) | {"env": lambda **arguments: None}))
+    except InputError:
+        return False
+    return True
 
 
 def _check_early(plan: Plan, document: Document) -> None:
@@ -119,6 +138,22 @@ def _check_tune_section(plan: Plan, config: Config) -> None:
         if not (key.endswith(live) or key.startswith("env_config.")):
             problem = f"would change {key}, which cannot change mid-run. List only such settings as algorithm.lr there."
             raise SettingError("tune.scheduler.hyperparam_mutations", problem)
+
+
+def _as_data(config: dict[str, Any], place: Path, folder: Path) -> dict[str, Any]:
+    """For a file in `place`. The arguments of the env and its wrappers keep their types, as in a run's own config."""
+
+    def typed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        is_schedule = {key: isinstance(it, dict) and list(it) == ["schedule"] for key, it in arguments.items()}
+        return {key: as_json(it) if is_schedule[key] else to_stored(it) for key, it in arguments.items()}
+
+    data = _seen_from(place, folder, as_json(config))
+    if config.get("env_config"):
+        data["env_config"] = typed(config["env_config"])
+    if config.get("wrappers"):
+        entries = with_paths_from(folder, config["wrappers"])
+        data["wrappers"] = [[as_json(it[0]), typed(it[1])] if type(it) is list else as_json(it) for it in entries]
+    return data
 
 
 def _seen_from(place: Path, folder: Path, node: Any) -> Any:

@@ -15,7 +15,7 @@ from steadyrl.tune.folder import StudyFolder
 from steadyrl.tune.scheduling import Scheduler, Verdict, time_of
 from steadyrl.tune.space import Space
 from steadyrl.tune.trial import Goal, Trial
-from steadyrl.tune.values import MISSING, as_json, flattened, is_number, lookup
+from steadyrl.tune.values import MISSING, as_json, flattened, is_number, lookup, replaced
 
 
 class PopulationBasedTraining(Settings):
@@ -49,10 +49,16 @@ def mutable_domains(settings: PopulationBasedTraining, space: Space) -> dict[str
 
 class Population(Scheduler):
     def __init__(
-        self, settings: PopulationBasedTraining, time_attr: str, goal: Goal, space: Space, saves_itself: bool
+        self,
+        settings: PopulationBasedTraining,
+        time_attr: str,
+        goal: Goal,
+        space: Space,
+        saves_itself: bool,
+        accepts: Callable[[dict[str, Any]], bool],
     ) -> None:
         self._settings, self._time_attr, self._goal, self._space = settings, time_attr, goal, space
-        self._saves_itself = saves_itself
+        self._saves_itself, self._accepts = saves_itself, accepts
         self._domains = mutable_domains(settings, space)
 
     def judge(self, trial: Trial, is_over: Callable[[Trial], bool]) -> Verdict:
@@ -85,17 +91,17 @@ class Population(Scheduler):
         return paused
 
     def fixed_values(self, trial: Trial) -> dict[str, Any]:
-        return {key: self._domains[key].value(raw) for key, raw in trial._mutations.items()}
+        """A number is the one that the lineage shows. An option may be an object, which only its index can give."""
+        shown = trial.lineage[-1]["values"] if trial.lineage else {}
+        options = {key: index for key, index in trial._mutations.items() if isinstance(self._domains[key], Choice)}
+        return shown | {key: self._value(key, index) for key, index in options.items()}
 
     def _generation_reached(self, trial: Trial) -> int:
         return int(time_of(trial.result, len(trial.reports), self._time_attr) / self._settings.perturbation_interval)
 
     def _inheritance(self, donor: Trial, generator: np.random.Generator) -> dict[str, Any]:
-        mutations = {
-            key: self._mutate(domain, lookup(donor.sampled, key), generator)
-            for key, domain in sorted(self._domains.items())
-        }
-        values = {key: as_json(self._domains[key].value(raw)) for key, raw in mutations.items()}
+        mutations = {key: self._mutate(key, donor.sampled, generator) for key in sorted(self._domains)}
+        values = {key: as_json(self._value(key, raw)) for key, raw in mutations.items()}
         return {
             "reports_of": donor.id,
             "checkpointed": donor._checkpointed,
@@ -105,13 +111,20 @@ class Population(Scheduler):
             "lineage": [*donor.lineage, {"donor": donor.id, "reports": len(donor.reports), "values": values}],
         }
 
-    def _mutate(self, domain: Choice | Range, value: Any, generator: np.random.Generator) -> float:
-        """The raw number or index of the new value."""
+    def _value(self, key: str, mutation: float) -> Any:
+        domain = self._domains[key]
+        return domain.value(mutation) if isinstance(domain, Choice) else mutation
+
+    def _mutate(self, key: str, config: Any, generator: np.random.Generator) -> float:
+        """The new number, or the new option's index."""
+        domain, value = self._domains[key], lookup(config, key)
         if generator.random() >= self._settings.resample_probability:
             side = int(generator.integers(2))
             if isinstance(domain, Range) and is_number(value):
-                raw = value * self._settings.perturbation_factors[side]
-                return round(raw) if domain.whole else raw
+                # The bounds are only for fresh draws. A whole number that fell to 0 could never grow again.
+                scaled = domain.rounded(value * self._settings.perturbation_factors[side]) or domain.rounded(value)
+                return scaled if self._accepts(replaced(config, {key: scaled})) else domain.value(scaled)
             if isinstance(domain, Choice) and as_json(value) in (options := as_json(domain.options)):
                 return min(max(options.index(as_json(value)) + (-1, 1)[side], 0), len(options) - 1)
-        return domain.draw(generator)
+        raw = domain.draw(generator)
+        return domain.value(raw) if isinstance(domain, Range) else raw

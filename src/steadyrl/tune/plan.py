@@ -9,13 +9,15 @@ from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.references import Reference
 from steadyrl.tune.asha import ASHAScheduler, Halving
 from steadyrl.tune.domains import Range
+from steadyrl.tune.fingerprints import Fingerprints
 from steadyrl.tune.pbt import Population, PopulationBasedTraining, mutable_domains
 from steadyrl.tune.scheduling import ITERATION, Scheduler
 from steadyrl.tune.search import RandomSearch, Search, TreeParzenSearch
 from steadyrl.tune.settings import TuneSettings
+from steadyrl.tune.sources import Sources
 from steadyrl.tune.space import Space
 from steadyrl.tune.trial import Goal, Trial
-from steadyrl.tune.values import MISSING, flattened, lookup
+from steadyrl.tune.values import MISSING, copy_of, flattened, lookup
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,12 @@ class Task:
     """What is tuned."""
 
     function: Callable[[dict[str, Any]], Any]
-    preload: Sequence[str] = ("steadyrl.tune",)
+    preload: Sequence[str] = ("steadyrl.tune.supervisor", "numpy.random")
     time_attr: str = ITERATION
     saves_itself: bool = False
     """It keeps its state in the trial's folder, saves it when stopped, and reports what follows `last_report`."""
+    accepts: Callable[[dict[str, Any]], bool] = lambda config: True
+    """Whether it could run a config, where that is known beforehand."""
 
 
 class Plan:
@@ -49,6 +53,13 @@ class Plan:
         self.search: Search = RandomSearch(self.space)
         if settings.search == "tpe":
             self.search = TreeParzenSearch(self.space, self.goal, len(self.seeds), settings.parallel)
+        self.sources = Sources()
+        digest = Fingerprints(self.sources)
+        self.fingerprints = self._fingerprints(digest, code_folder)
+        self.sources.keep_imported()
+        self.late_imports = {} if task.saves_itself else {"torch": "torch._dynamo"}  # which its optimisers import
+        if "Trainer" in digest.names:
+            self.late_imports["steadyrl"] = "steadyrl.trainer"
 
     def scheduler(self, trials: Sequence[Trial]) -> Scheduler:
         chosen = self.settings.scheduler
@@ -57,7 +68,7 @@ class Plan:
         time_attr = chosen.time_attr or self.task.time_attr
         if isinstance(chosen, ASHAScheduler):
             return Halving(chosen, time_attr, self.goal, trials)
-        return Population(chosen, time_attr, self.goal, self.space, self.task.saves_itself)
+        return Population(chosen, time_attr, self.goal, self.space, self.task.saves_itself, self.task.accepts)
 
     def identity(self) -> dict[str, Any]:
         """What may not change when a study goes on."""
@@ -69,6 +80,17 @@ class Plan:
             identity |= {"search": settings.search, "metric": settings.metric, "mode": settings.mode}
         return identity
 
+    def _fingerprints(self, digest: Fingerprints, code_folder: Path) -> dict[str, str]:
+        """Of the code and objects that `identity` knows only by name, each under the words for it in a message."""
+        is_config = self.task.saves_itself
+        found = {} if is_config else digest.of_function(self.task.function)
+        for key, value in self.space.leaves():
+            if not isinstance(value, str | int | float | None):
+                found[f"config.{key}"] = digest.of(value)
+            elif is_config and isinstance(value, str) and (code := self.sources.of_setting(value, code_folder)):
+                found[f"the code that {key} names"] = digest.of(code)
+        return found
+
     def details(self) -> dict[str, Any]:
         return {"metric": self.goal.metric, "mode": self.goal.mode, "seeds_per_config": len(self.seeds)}
 
@@ -77,6 +99,12 @@ class Plan:
         point = trial.lineage[0]["donor"] if trial.lineage else trial._point  # a copy has its ancestor's random values
         seed = {"seed": self.seeds[trial.id % len(self.seeds)]} if self.settings.seeds else {}
         return self.space.resolve(point, trial._draws, fixed, seed)
+
+    def sampled_again(self, trial: Trial) -> dict[str, Any]:
+        """With its objects, which the record of an earlier invocation has only by name."""
+        if trial._is_whole:
+            return copy_of(trial.sampled)
+        return self.sample(trial, self.scheduler([]).fixed_values(trial))[0]
 
     def require_metric(self, reports: Sequence[Mapping[str, Any]]) -> None:
         metric = self.goal.metric

@@ -1,22 +1,28 @@
-"""The tuner's loop: it hands trials to reused workers, and answers their reports."""
+"""The tuner's loop: it hands trials to workers, and answers their reports."""
 
 import contextlib
 import functools
 import logging
 import math
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.signals import handled_by
+from steadyrl.core.streams import derive_seed
 from steadyrl.tune.lifecycle import Lifecycle
 from steadyrl.tune.plan import Plan
-from steadyrl.tune.session import Message, Session
+from steadyrl.tune.supervisor import Supervisor
+from steadyrl.tune.template import Trainable
 from steadyrl.tune.trial import FAILURES, Status, Trial
 from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool
+from steadyrl.workers.calls import Parts, copied, pack
+from steadyrl.workers.child import Surroundings
 from steadyrl.workers.system import JOB_SIGNALS
 
 _TICK_SECONDS = 0.1  # between looks at signals and timeouts
@@ -26,7 +32,7 @@ _log = logging.getLogger("steadyrl")
 
 @dataclass(eq=False)
 class _Slot:
-    """A worker that is starting (a call, no trial), idle, running a trial, or waiting for a verdict (no call)."""
+    """A worker that is getting ready (a call, no trial), idle, running a trial, or waiting for a verdict (no call)."""
 
     worker: Worker
     trial: Trial | None = None
@@ -34,8 +40,8 @@ class _Slot:
     seconds_left: float = math.inf
     called_at: float = 0.0
 
-    def call(self, method: str, argument: Any) -> None:
-        self.worker.submit(method, argument)
+    def tell(self, word: Parts | bool) -> None:
+        self.worker.submit("tell", word)
         self.called_at = time.monotonic()
 
 
@@ -51,6 +57,10 @@ class Runner:
             return
         settings, task = self._plan.settings, self._plan.task
         pool = open_pool(settings.backend, preload=task.preload, resources=settings.resources, address=settings.address)
+        # Taken now, or a worker that replaces another would start from what the hooks have changed since.
+        function, seed = copied(pack(task.function)), derive_seed(settings.seed, "load")
+        self._trainable = Trainable(function, self._plan.sources.files, settings.metric, seed, self._plan.late_imports)
+        self._surroundings = Surroundings.here({})
         with self._noting_signals(), pool:
             try:
                 while self._goes_on():
@@ -78,8 +88,9 @@ class Runner:
 
     def _hire(self, pool: Pool) -> None:
         while len(self._slots) < min(self._room, self._trials.total - self._trials.over):
-            session = functools.partial(Session, self._plan.task.function, self._plan.goal.metric)
-            self._slots.append(_Slot(pool.start(session, name="The trial's process")))
+            supervisor = functools.partial(Supervisor, self._trainable)
+            with _back_in(self._surroundings):
+                self._slots.append(_Slot(pool.start(supervisor, name="The trial's process")))
             self._slots[-1].worker.submit("ready")
 
     def _start_trials(self) -> None:
@@ -93,7 +104,7 @@ class Runner:
                     slot.trial = None
                     continue
                 try:
-                    slot.call("begin", assignment)
+                    slot.tell(copied(pack(tuple(assignment))))
                 except InputError as error:
                     self._end(slot, "error", str(error))
 
@@ -105,12 +116,12 @@ class Runner:
                 verdict = "interrupted"
             if verdict != "wait":
                 slot.ending = None if verdict == "go on" else verdict
-                slot.call("answer", verdict == "go on")
+                slot.tell(verdict == "go on")
         if waiting and len(waiting) == len(self._slots) and not any(slot.worker.pending for slot in self._slots):
             # All wait for a trial whose worker was lost for good, so the latest of them makes room for it.
             slot, _ = max(waiting, key=lambda pair: pair[1].id)
             slot.ending = "interrupted"
-            slot.call("answer", False)
+            slot.tell(False)
 
     def _listen(self, pool: Pool) -> None:
         busy = {slot.worker: slot for slot in self._slots if slot.worker.pending}
@@ -124,7 +135,7 @@ class Runner:
 
     def _hear(self, slot: _Slot) -> None:
         try:
-            message: Message = slot.worker.result()
+            answer = slot.worker.result()
         except NoRoom as shortage:
             self._slots.remove(slot)
             self._room -= 1
@@ -139,6 +150,7 @@ class Runner:
             return
         if not slot.trial:
             return
+        message, must_load_again = answer
         slot.seconds_left -= time.monotonic() - slot.called_at
         self._trials.note(slot.trial, message)
         if message.is_nan:
@@ -148,6 +160,8 @@ class Runner:
         elif message.kind == "return":
             problem = f"It reported a value of {self._plan.goal.metric!r} that is NaN or infinite."
             self._end(slot, slot.ending or "done", problem if slot.ending == "nan" else None)
+        if must_load_again:
+            slot.worker.submit("ready")
 
     def _end(self, slot: _Slot, status: Status, error: str | None = None) -> None:
         if self._interrupted_at is not None and status in FAILURES:
@@ -174,3 +188,14 @@ class Runner:
 
         with handled_by(note, JOB_SIGNALS):
             yield
+
+
+@contextlib.contextmanager
+def _back_in(earlier: Surroundings) -> Iterator[None]:
+    now = Surroundings.here({})
+    with contextlib.ExitStack() as stack:
+        if now.environment != earlier.environment:
+            stack.enter_context(mock.patch.dict(os.environ, earlier.environment, clear=True))
+        if now.folder != earlier.folder:
+            stack.enter_context(contextlib.chdir(earlier.folder))
+        yield

@@ -1,41 +1,45 @@
-"""A trial as its worker sees it. The function runs on a thread, and each of its reports answers one call."""
+"""A trial as its own process sees it: the function, and the reports that it sends to the driver.
 
+A fork pays for each page of memory that it touches, so messages are plain tuples, and pickled only where they must be.
+"""
+
+import marshal
 import math
-import queue
-import random
-import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from steadyrl.core.errors import InputError, SteadyError
 from steadyrl.core.references import user_traceback
 from steadyrl.runs import codec
 from steadyrl.tune.checkpoints import from_tree, to_tree
+from steadyrl.tune.generators import seed_globals
 from steadyrl.tune.values import MISSING, as_json, is_number, lookup
+from steadyrl.workers.calls import Parts, copied, pack, unpack
+from steadyrl.workers.forking import exit_as_a_script_does
 
 
-@dataclass
-class Assignment:
+class Assignment(NamedTuple):
     config: dict[str, Any]
     seed: int  # of the global generators
-    folder: Path
+    folder: str
     checkpoint: Any
     last_report: dict[str, Any]
     mutated: list[str]  # the keys that population-based training has changed
 
 
-@dataclass
-class Message:
-    kind: Literal["report", "return", "error"]
+class Message(NamedTuple):
+    """A trial's last is `return` or `error`. Its process is announced by `loaded`, and its end by `gone`."""
+
+    kind: Literal["loaded", "report", "return", "error", "gone"]
     report: dict[str, Any] | None = None
-    checkpoint: Any = None
     is_nan: bool = False
+    checkpoint: Parts | None = None
     error: str | None = None
+
+    def send(self, pipe: Any) -> None:
+        fields: Any = tuple(self)
+        pipe.send_bytes(marshal.dumps(fields))
 
 
 class _Stopped(BaseException):
@@ -43,61 +47,57 @@ class _Stopped(BaseException):
 
 
 class Session:
-    """A worker's object. It runs one trial after another."""
+    """The one trial of this process."""
 
-    def __init__(self, function: Callable[[dict[str, Any]], Any], metric: str | None) -> None:
-        self._function, self._metric = function, metric
-        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._permissions: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    def __init__(self, pipe: Any, metric: str | None) -> None:
+        self._pipe, self._metric = pipe, metric
+        self._lock = threading.Lock()  # any of the trial's threads may report
         self._is_stopped = False
 
-    def ready(self) -> None:
-        """Answers once the function has been loaded, which no trial's timeout should count."""
-
-    def begin(self, assignment: Assignment) -> Message:
-        global _current
-        _current, self.assignment, self._is_stopped = self, assignment, False
-        threading.Thread(target=self._run, name="trial", daemon=True).start()
-        return self._messages.get()
-
-    def answer(self, may_go_on: bool) -> Message:
-        self._permissions.put(may_go_on)
-        return self._messages.get()
+    def run(self, function: Callable[[dict[str, Any]], Any]) -> None:
+        packed = marshal.loads(self._pipe.recv_bytes())
+        try:
+            self.assignment = Assignment(*unpack(copied(packed)))
+            seed_globals(self.assignment.seed)
+            returned = function(self.assignment.config)
+            last = Message("return") if returned is None or self._is_stopped else self._message("return", returned)
+        except BaseException as error:
+            is_success = isinstance(error, _Stopped) or (isinstance(error, SystemExit) and error.code in (None, 0))
+            last = Message("return") if is_success else Message("error", error=describe(error))
+        with self._lock:
+            self._is_stopped = True
+            last.send(self._pipe)
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Any) -> None:
-        if not self._is_stopped:
-            message = self._message("report", metrics)
-            message.checkpoint = to_tree(checkpoint)
-            codec.encode(message.checkpoint, None)  # so that what cannot be saved fails on the user's own line
-            self._messages.put(message)
-            self._is_stopped = not self._permissions.get()
+        with self._lock:
+            if not self._is_stopped:
+                message = self._message("report", metrics)
+                if checkpoint is not None:
+                    tree = to_tree(checkpoint)
+                    codec.encode(tree, None)  # so that what cannot be saved fails on the user's own line
+                    message = message._replace(checkpoint=pack(tree))
+                message.send(self._pipe)
+                self._is_stopped = not marshal.loads(self._pipe.recv_bytes())
         if self._is_stopped:
             raise _Stopped
 
-    def _run(self) -> None:
-        seed = self.assignment.seed  # or a result would depend on the trials that this process ran before
-        random.seed(seed)
-        np.random.seed(seed)
-        if "torch" in sys.modules:
-            sys.modules["torch"].manual_seed(seed)
-        try:
-            returned = self._function(self.assignment.config)
-            message = Message("return") if returned is None or self._is_stopped else self._message("return", returned)
-        except _Stopped:
-            message = Message("return")
-        except BaseException as error:
-            message = Message("error", error=describe(error))
-        self._messages.put(message)
-
     def _message(self, kind: Literal["report", "return"], metrics: Any) -> Message:
-        if not isinstance(metrics, Mapping):
+        if not isinstance(metrics, (dict, Mapping)):
             if not is_number(_scalar(metrics)):
                 raise InputError(f"A trial must {kind} a number or a dict of metrics, not {type(metrics).__name__}.")
             metrics = {self._metric or "score": metrics}
         score = _scalar(lookup(metrics, self._metric)) if self._metric else MISSING
-        if not (score is MISSING or score is None or isinstance(score, int | float)):
+        if not (score is MISSING or score is None or isinstance(score, (int, float))):
             raise InputError(f"The metric {self._metric!r} must be a number, but it is {as_json(score)!r}.")
-        return Message(kind, as_json(metrics), is_nan=isinstance(score, float) and not math.isfinite(score))
+        return Message(kind, as_json(metrics), isinstance(score, float) and not math.isfinite(score))
+
+
+def serve(pipe: Any, function: Callable[[dict[str, Any]], Any], metric: str | None) -> NoReturn:
+    """Waits for a trial, runs it, and ends this process."""
+    global _current
+    _current = Session(pipe, metric)
+    _current.run(function)
+    exit_as_a_script_does()
 
 
 def _scalar(value: Any) -> Any:

@@ -26,6 +26,7 @@ class TuneSettings(Settings):
     scheduler: Any = None
     retries: int = Field(0, ge=0, description="How many times a failed trial starts again.")
     timeout: float | None = Field(None, gt=0, description="Seconds that one start of a trial may run.")
+    allow_changed_code: bool = Field(False, description="Go on with a study although what it tunes has changed.")
     before_trial: str | Callable[..., Any] | None = None
     after_trial: str | Callable[..., Any] | None = None
     backend: Literal["process", "ray"] = "process"

@@ -3,9 +3,7 @@
 import dataclasses
 import hashlib
 import math
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from types import CodeType
 from typing import Any, TypeAlias
 
@@ -14,6 +12,7 @@ import numpy as np
 from steadyrl.core.errors import InputError, suggestion
 from steadyrl.core.streams import derive_seed, stream
 from steadyrl.tune.domains import Choice, Range, SampleFrom, grid_search
+from steadyrl.tune.generators import seeded_globals
 from steadyrl.tune.values import as_json, children, copy_of, is_list, joined, locked, rebuilt, refuse_change, replaced
 
 MAX_GRID = 1_000_000
@@ -76,6 +75,10 @@ class Space:
         """For another trial, which calls sample_from itself."""
         return {key: raw for key, raw in draws.items() if isinstance(self.domains.get(key), Choice | Range)}
 
+    def leaves(self) -> Iterator[tuple[str, Any]]:
+        """Each fixed value, option and sample_from function, by key."""
+        return _leaves(self.template, "")
+
     def description(self) -> dict[str, Any]:
         """What tells this space from another."""
         return _describe(self.template)
@@ -98,6 +101,19 @@ def _domains(node: Any, key: str, within_options: bool = True) -> Iterator[tuple
             yield from _domains(option, f"{key}={index}")
     for name, child in children(node):
         yield from _domains(child, joined(key, name), within_options)
+
+
+def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, Choice):
+        for index, option in children(node.options):
+            yield from _leaves(option, f"{key}={index}")
+    elif isinstance(node, dict) or is_list(node):
+        for name, child in children(node):
+            if ":" in str(name):  # a wrapper's name is a key
+                yield joined(key, name), name
+            yield from _leaves(child, joined(key, name))
+    elif not isinstance(node, Range):
+        yield key, node.function if isinstance(node, SampleFrom) else node
 
 
 @dataclasses.dataclass
@@ -173,23 +189,11 @@ class _Resolver:
             return domain.draw(stream(self._seed, "draw", self._point, key))
 
         self._underway.append(pending.key)
-        with _seeded_globals(derive_seed(self._seed, "sample_from", self._point, pending.key)):
+        with seeded_globals(derive_seed(self._seed, "sample_from", self._point, pending.key)):
             value = self.whole(pending.domain.call(_Spec(self.root, self)))
         value = self.whole(_filled(value, f"{pending.key}=", pick))
         self._underway.pop()
         return value.item() if isinstance(value, np.generic) else value
-
-
-@contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
 
 
 class _View:

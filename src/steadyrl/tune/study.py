@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import RunError, import_extra
+from steadyrl.core.secrets import Secrets
 from steadyrl.runs.files import explaining_disk_errors, write_atomically
 from steadyrl.tune.checkpoints import from_tree
 from steadyrl.tune.folder import StudyFolder
@@ -74,7 +75,9 @@ class Study:
         return import_extra("pandas", "tune", "A study's dataframe").DataFrame(self._rows())
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        rows, text = self._rows(), io.StringIO()
+        """A file is made to be shared, so it holds none of the configs' secrets."""
+        secrets = Secrets(*(as_json(config) for trial in self.trials for config in (trial.config, trial.sampled)))
+        rows, text = self._rows(secrets), io.StringIO()
         columns = list(dict.fromkeys(column for row in rows for column in row))
         writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, columns))
@@ -83,12 +86,15 @@ class Study:
             # Without the mark at its start, Excel reads UTF-8 as another encoding.
             write_atomically(Path(path).expanduser(), text.getvalue().encode("utf-8-sig", "backslashreplace"))
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def _rows(self, secrets: Secrets | None = None) -> list[dict[str, Any]]:
+        def shown(value: Any) -> Any:
+            return secrets.hidden(as_json(value)) if secrets else as_json(value)
+
         return [
-            {"id": trial.id, "status": trial.status, "error": trial.error, "starts": trial.starts}
-            | flattened(as_json(trial.result), "result.")
-            | flattened(as_json(trial.config), "config.")
-            | flattened(as_json(trial.sampled), "sampled.")
+            {"id": trial.id, "status": trial.status, "error": shown(trial.error), "starts": trial.starts}
+            | {key: shown(it) if isinstance(it, str) else it for key, it in flattened(trial.result, "result.").items()}
+            | flattened(shown(trial.config), "config.")
+            | flattened(shown(trial.sampled), "sampled.")
             for trial in self.trials
         ]
 

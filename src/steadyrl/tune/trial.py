@@ -39,6 +39,7 @@ class Trial:
     _checkpointed: int = 0  # the number of reports at its checkpoint
     _is_held: bool = False  # before_trial has returned, and after_trial has not
 
+    _is_whole: bool = False  # `sampled` was made in this process, and not read from JSON
     _config: Mapping[str, Any] = field(default_factory=dict)
     _lock: Lock = field(default_factory=Lock)
 

@@ -1,5 +1,7 @@
 """Nested configs and reports: walking them, recording them as JSON, and locking them."""
 
+import copy
+import json
 import math
 import numbers
 import re
@@ -27,9 +29,16 @@ def joined(key: str, name: Any) -> str:
 
 
 def rebuilt(node: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """A plain dict, list or tuple of `change(name, child)`. Anything else comes back as it is."""
+    """A dict, list or tuple of `change(name, child)`, of the user's own type. Anything else comes back as it is."""
     if isinstance(node, dict):  # not any Mapping, which a Gymnasium space can be
-        return {name: change(name, child) for name, child in node.items()}
+        changed = {name: change(name, child) for name, child in node.items()}
+        if type(node) in (dict, _Dict):
+            return changed
+        twin = copy.copy(node)
+        dict.update(twin, changed)  # whatever its own `update` does, as a Counter's adds
+        attributes = getattr(twin, "__dict__", {})  # some keep each entry as an attribute too
+        attributes.update({name: changed[name] for name in changed if name in attributes})
+        return twin
     if is_list(node):
         return (tuple if type(node) is tuple else list)(change(name, child) for name, child in enumerate(node))
     return node
@@ -46,7 +55,7 @@ def flattened(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 def lookup(node: Any, key: str) -> Any:
     """The value at a dotted path, or MISSING. A name may itself hold dots."""
-    if isinstance(node, Mapping) and key in node:
+    if isinstance(node, (dict, Mapping)) and key in node:
         return node[key]
     for name, child in children(node):
         if key == str(name):
@@ -68,18 +77,20 @@ def is_number(value: Any) -> bool:
 
 def as_json(value: Any) -> Any:
     """How a value is recorded. An object is recorded by its name, and a NaN or an infinity as null."""
-    if isinstance(value, Mapping):
-        return {str(name): as_json(child) for name, child in value.items()}
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if type(value) is float:
+        return value if math.isfinite(value) else None
+    if isinstance(value, (dict, Mapping)):
+        return {as_json(str(name)): as_json(child) for name, child in value.items()}
     if isinstance(value, list | tuple | range):
         return [as_json(child) for child in value]
     if isinstance(value, type):
         return name_of(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and scalars
         return as_json(value.tolist())
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, int | str):
-        return value
+    if isinstance(value, str | int | float):  # of a subclass, such as an enum
+        return as_json(json.loads(json.dumps(value)))
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, set | frozenset):
@@ -127,9 +138,9 @@ _CLOSED = Lock()
 
 def locked(node: Any, lock: Lock = _CLOSED) -> Any:
     """A copy whose dicts and lists raise on any change while `lock` is closed."""
-    copy = rebuilt(node, lambda _, child: locked(child, lock))
-    if type(copy) not in (dict, list):
-        return copy
-    guarded: Any = _Dict(copy) if type(copy) is dict else _List(copy)
+    twin = rebuilt(node, lambda _, child: locked(child, lock))
+    if type(twin) not in (dict, list):
+        return twin
+    guarded: Any = _Dict(twin) if type(twin) is dict else _List(twin)
     guarded._lock = lock
     return guarded

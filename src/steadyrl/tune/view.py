@@ -1,5 +1,6 @@
 """A study in the terminal: a live table, or a line for each trial that ends when the output is a file."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from steadyrl.core.secrets import Secrets
 from steadyrl.tune.lifecycle import Lifecycle
 from steadyrl.tune.plan import Plan
 from steadyrl.tune.study import Study
@@ -74,7 +76,14 @@ def _line(plan: Plan, study: Study, trial: Trial, progress: Lifecycle) -> str:
 
 
 def _values(plan: Plan, trial: Trial) -> dict[Any, str]:
-    return {key: _show(lookup(trial.sampled, key)) for key in plan.varied}
+    values = {key: lookup(trial.sampled, key) for key in plan.varied}
+    shown = _secrets().hidden({key: as_json(value) for key, value in values.items() if value is not MISSING})
+    return {key: _show(shown.get(key)) for key in plan.varied}
+
+
+@functools.cache
+def _secrets() -> Secrets:
+    return Secrets()
 
 
 def _time_name(plan: Plan) -> str:

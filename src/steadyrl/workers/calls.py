@@ -3,6 +3,7 @@
 import io
 import marshal
 import pickle
+import pkgutil
 import sys
 import traceback
 import types
@@ -17,6 +18,20 @@ from steadyrl.workers.base import WorkerError
 
 Parts: TypeAlias = Sequence[bytes | bytearray | memoryview]  # a pickle, then the memory of each array in it
 
+# `from random import gauss` names a method of such a generator. A copy would be deaf to the worker's seeding.
+_GLOBAL_GENERATORS = {
+    "Random": ("random", "_inst"),
+    "RandomState": ("numpy.random.mtrand", "_rand"),
+    "Generator": ("torch", "default_generator"),
+}
+
+
+def global_generator_name(value: Any) -> str | None:
+    """As `module:name`, if `value` is the global random generator of Python, NumPy or torch."""
+    if home := _GLOBAL_GENERATORS.get(type(value).__name__):
+        return ":".join(home) if getattr(sys.modules.get(home[0]), home[1], None) is value else None
+    return None
+
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
@@ -24,6 +39,8 @@ class _Pickler(cloudpickle.Pickler):
         if numpy and type(value) is numpy.ndarray:
             # Pickle would carry the read-only flag across, and put a strided array in the stream.
             return (value if value.flags.writeable and value.flags.forc else value.copy()).__reduce_ex__(5)
+        if name := global_generator_name(value):
+            return pkgutil.resolve_name, (name,)
         if type(value) is types.CodeType:
             # Cloudpickle drops the file's name, and tracebacks from a script would show none of its lines.
             return marshal.loads, (marshal.dumps(value),)
