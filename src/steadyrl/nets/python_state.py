@@ -84,7 +84,9 @@ class PythonState:
         return Snapshot(self.reachable, namespaces, self.registered.__contains__, logs=logs)
 
     def settle(self) -> bool:
-        return self.registered.settle(lambda: self.snapshot().holders() if self._first.changes() else ())
+        """It may run within a recording, so it reads no tensor."""
+        namespaces = self.reachable.namespaces.values()
+        return self.registered.settle(lambda: Snapshot(self.reachable, namespaces, lambda tensor: True).holders())
 
     def look(self, *, thorough: bool = False) -> None:
         """Notes what has changed by now."""
