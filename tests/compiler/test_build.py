@@ -4,10 +4,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
-from steadyrl.compiler import NotCompilable, compile_step, toolchain
+from steadyrl.compiler import NotCompilable, compile_step, toolchain, why_no_builds
+from steadyrl.core.errors import RunError
+from steadyrl.nets.program import Program
 
 SCRIPT = """
 import sys, torch
@@ -64,6 +67,21 @@ def test_a_failing_compiler_is_quoted(tmp_path, monkeypatch):
     use_compiler_without("-shared", tmp_path, monkeypatch)
     with pytest.raises(NotCompilable, match=r"failed.*no -shared"):
         doubled()
+
+
+def test_a_compiler_that_a_signal_kills_is_started_again(tmp_path, monkeypatch):
+    script = tmp_path / "unlucky-cc"
+    script.write_text('#!/bin/sh\n[ -e "$0.$#" ] || { : > "$0.$#"; kill -TERM $$; }\nexec cc "$@"\n')
+    script.chmod(0o700)
+    monkeypatch.setenv("CC", str(script))
+    assert doubled()
+
+
+def test_a_program_does_not_fall_back_because_of_its_machine(tmp_path, monkeypatch):
+    use_compiler_without("-shared", tmp_path, monkeypatch)
+    assert "no -shared" in why_no_builds()
+    with pytest.raises(RunError, match=r"(?s)would change its result.*numerics\.compile"):
+        Program(lambda inputs: {"y": inputs["x"] * 2}, {"x": np.ones(3, np.float32)}, compiled=True).run()
 
 
 def test_threads_do_not_need_openmp(tmp_path, monkeypatch):

@@ -60,7 +60,13 @@ class Everything(Base):
             self.unsaved += 0.02
             self.growing = torch.cat([self.growing, x.detach()[0, :1]])
             self.late = next(self.count)
-            draws = self.own[0].random(), self.own[1].random(), self.unseeded.random(), np.random.rand(), random.random()
+            draws = (
+                self.own[0].random(),
+                self.own[1].random(),
+                self.unseeded.random(),
+                np.random.rand(),
+                random.random(),
+            )
             x = x + sum(draws) * torch.rand(6, generator=self.own[2])
         counts = TICKS + self.passes + (self.calls > 5) + self.tally(int(self.training)) + getattr(self, "late", 0)
         shift = sum(self.nested["recent"][0]) + self.plain + torch.tensor(self.array) + self.unsaved

@@ -1,6 +1,7 @@
 """A user's code does what it does in plain PyTorch: compiled or not, on any workers, and across a resume."""
 
 import copy
+import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from support.envs import Walk
 from torch import nn
 
 import steadyrl as rl
+from steadyrl.algorithms.ppo import PPO, Advantages
 
 COMPILED = {"compile": True}
 BRIEF = {"stop": {"steps": 128}}
@@ -109,7 +111,9 @@ def test_state_that_cannot_be_saved_is_named_and_the_resume_is_not_exact(tmp_pat
     train(small(Walk, algorithm={"extra_loss": imitate}, numerics=COMPILED, stop={"steps": 64}), tmp_path)
     assert rows(tmp_path)[0]["policies"]["default"]["extra_loss"] == np.mean([0, 1, 2, 3])  # no trial took one
     with pytest.warns(RuntimeWarning, match="demonstrations holds a generator"):
-        assert not rl.Trainer.resume(tmp_path, {"stop.steps": 128}, code={"algorithm.extra_loss": imitate}).run()["exact"]
+        assert not rl.Trainer.resume(tmp_path, {"stop.steps": 128}, code={"algorithm.extra_loss": imitate}).run()[
+            "exact"
+        ]
 
 
 def test_features_left_for_the_loss_compile_and_stay_current(tmp_path):
@@ -198,6 +202,38 @@ def test_an_optimisers_own_groups_keep_their_shares_of_the_rate(tmp_path):
     assert all(after.equal(before[name]) == (after.dim() == 1) for name, after in trainer.weights().items())
 
 
+def test_what_an_algorithms_feed_counts_survives_a_resume(tmp_path):
+    class Annealing(Advantages):
+        rollouts = None
+
+        def prepare(self, rollout, live):
+            self.rollouts = (self.rollouts or 0) + 1
+            return super().prepare(rollout, live | {"gae_lambda": 1 / self.rollouts})
+
+    class Annealed(PPO):
+        def feed(self, context):
+            return Annealing(self, context)
+
+    config = small(Walk, algorithm={"name": Annealed})
+    train(config | BRIEF, tmp_path / "parts")
+    resumed = rl.Trainer.resume(tmp_path / "parts", {"stop.steps": 256}, code={"algorithm.name": Annealed}).run()
+    assert resumed["policies"] == train(config, tmp_path / "whole")["policies"]
+
+
+def test_a_worker_that_would_compute_other_bits_is_refused(tmp_path, monkeypatch):
+    def without_a_compiler():
+        os.environ["CC"] = "false"
+        return Walk()
+
+    with pytest.raises(rl.InputError, match=r"numerics\.compile .* a worker has no C compiler"):
+        rl.Trainer(small(without_a_compiler, numerics=COMPILED), workers=1, out=tmp_path / "compiled")
+    monkeypatch.setattr(np, "__version__", "2.0.other")
+    with pytest.raises(rl.InputError, match=r"numerics\.reproducible .* NumPy"):
+        rl.Trainer(small(Walk), workers=1, out=tmp_path / "strict")
+    with pytest.warns(RuntimeWarning, match="may give other bits"):
+        assert not train(small(Walk, numerics={"reproducible": False}, **BRIEF), tmp_path / "free", workers=1)["exact"]
+
+
 def mistaken(forward, setup=lambda self: None):
     class Mistaken(parts.Base):
         def __init__(self, input_size):
@@ -225,7 +261,9 @@ MISTAKES = {
     "draws random numbers in evaluation": mistaken(lambda self, obs: obs * (np.random.rand() < 2)),
     "mixes the rows": mistaken(lambda self, obs: obs - obs.mean(0)),
     "linear.weight.*at its first call": mistaken(scale_once, lambda self: setattr(self, "ready", False)),
-    "nn.ModuleList": mistaken(lambda self, obs: self.more[0](obs), lambda self: setattr(self, "more", [nn.Linear(2, 2)])),
+    "nn.ModuleList": mistaken(
+        lambda self, obs: self.more[0](obs), lambda self: setattr(self, "more", [nn.Linear(2, 2)])
+    ),
     "random `order`": mistaken(
         lambda self, obs: obs * self.order[0], lambda self: setattr(self, "order", torch.randperm(50).tolist())
     ),

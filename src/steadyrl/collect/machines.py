@@ -18,13 +18,14 @@ class Machine(NamedTuple):
     compiler: str | None
 
     @classmethod
-    def here(cls) -> "Machine":
+    def here(cls, *, compiled: bool) -> "Machine":
         cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-        return cls(cpu, torch.__version__.partition("+")[0], np.__version__, toolchain())
+        return cls(cpu, torch.__version__.partition("+")[0], np.__version__, toolchain() if compiled else None)
 
-    def admit(self, worker: "Machine", device: str, compiled: bool, reproducible: bool) -> bool:
-        """Returns whether the worker is to compile. If only the learner's CUDA graphs are, none compiles C."""
+    def admit_worker(self, device: str, *, compiled: bool, reproducible: bool) -> bool:
+        """Checks the machine that this runs on, and returns whether it is to compile. CUDA graphs need no compiler."""
         builds = compiled and device == HOST and self.compiler is not None
+        worker = Machine.here(compiled=builds)
         if reproducible:
             if builds and worker.compiler is None:
                 problem = "is true, but a worker has no C compiler, and would compute other bits than the rest."

@@ -16,6 +16,7 @@ from steadyrl.core.tree import Tree, nest, under
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.program import Program, Tensors, without_gradients
 from steadyrl.nets.state_codec import unpacked
+from steadyrl.nets.torch_settings import torch_settings
 from steadyrl.nets.weights import Weights
 
 _TILE_WORK = 2_000_000  # rows × parameters. A costly model gets small tiles, so that workers repeat little padding
@@ -58,7 +59,10 @@ class NetworkRole:
     learns: bool = True
     greedy: bool = False
     reproducible: bool = True
-    trainers_machine: Machine = field(default_factory=Machine.here)
+    trainers_machine: Machine = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "trainers_machine", Machine.here(compiled=self.compiled))
 
     def players(self, num_envs: int, device: str) -> dict[Agent, Player]:
         return dict.fromkeys(self.agents, NetworkPlayer(self, num_envs, device))
@@ -66,11 +70,12 @@ class NetworkRole:
 
 class NetworkPlayer:
     def __init__(self, role: NetworkRole, num_envs: int, device: str) -> None:
-        compiled = role.trainers_machine.admit(Machine.here(), device, role.compiled, role.reproducible)
-        self._actor = role.blueprint.build().to(device)
+        compiled = role.trainers_machine.admit_worker(device, compiled=role.compiled, reproducible=role.reproducible)
+        with torch_settings(device, reproducible=role.reproducible):
+            self._actor = role.blueprint.build().to(device)
+            self._weights = Weights(self._actor.algorithm)
+            self._actor.guard_code(device, follows_script=False)
         self._in_use = partial(self._actor.in_use, device, reproducible=role.reproducible)
-        self._weights = Weights(self._actor.algorithm)
-        self._actor.guard_code(device, follows_script=False)
         parameters = sum(group.vector.numel() for group in self._weights.groups.values())
         fitting = (
             _IMAGE_TILE if role.blueprint.spaces.has_images else max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters))

@@ -42,14 +42,14 @@ def resolve_numerics(
     elif not has_device(device):
         problem = f"is {device}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs."
         raise SettingError("numerics.device", f"{problem} Use cpu, or install a CUDA build of torch.")
-    if device != "cpu" and asked.reproducible is not False:
+    if device != "cpu" and asked.reproducible:
         prepare_cublas()
     compiled = asked.compile is not False
     if compiled and (why := _why_no_c()):
         compiled = device != "cpu" and toolchain() is None  # CUDA graphs need no compiler
         message = f"{'Acting' if compiled else 'Running'} eagerly, which is several times slower: {why}"
         notes.append({"kind": "eager", "message": message, "warning": asked.compile is True})
-    if asked.reproducible is False:
+    if not asked.reproducible:
         message = "numerics.reproducible is false, so another run of this config may give other bits."
         notes.append({"kind": "not_reproducible", "message": message, "exact": False})
     precision = asked.precision

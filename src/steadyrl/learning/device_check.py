@@ -8,13 +8,18 @@ from steadyrl.nets.program import Numerics
 
 # Shares of the CPU's value. They are wide: Adam's first step is as long for a gradient that is all rounding error.
 _OF_A_STATISTIC = {"fp32": 0.01, "tf32": 0.1, "bf16": 0.2}
+_LEAST_SCALE = {"fp32": 0.05, "tf32": 1.0, "bf16": 1.0}  # of a statistic, which may be a small difference
 _OF_THE_STEP = {"fp32": 0.2, "tf32": 0.7, "bf16": 0.9}
 
 
+class Incomparable(Exception):
+    """Its message says why the CPU cannot make the same update."""
+
+
 def compare_statistics(numerics: Numerics, on_device: Tree, on_cpu: Tree) -> None:
-    tolerance = _OF_A_STATISTIC[numerics.precision]
+    tolerance, least = _OF_A_STATISTIC[numerics.precision], _LEAST_SCALE[numerics.precision]
     for name, got, wanted in zip(("loss", "gradient's norm"), on_device["statistics"], on_cpu["statistics"]):
-        if np.isfinite(wanted) and not abs(got - wanted) <= tolerance * max(abs(wanted), 1):
+        if np.isfinite(wanted) and not abs(got - wanted) <= tolerance * max(abs(wanted), least):
             raise _mismatch(numerics, f"the {name} is {got:.6g} there and {wanted:.6g} on the CPU")
 
 

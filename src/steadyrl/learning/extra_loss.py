@@ -11,6 +11,7 @@ from steadyrl.core.references import Reference, call_with, parameters_of, user_t
 from steadyrl.core.spaces import MASK
 from steadyrl.nets.algorithm import Algorithm, Loss
 from steadyrl.nets.custom import is_users
+from steadyrl.nets.weights import NOT_NETWORKS
 
 _KEY, _OFFERED = "algorithm.extra_loss", ("model", "obs", "batch")
 
@@ -23,7 +24,7 @@ class ExtraLoss:
         for name, parameter in parameters_of(self._function).items():
             if name not in _OFFERED and parameter.default is parameter.empty:
                 raise SettingError(_KEY, f"asks for `{name}`, but it can only be given {', '.join(_OFFERED)}.")
-        networks = (module for name, module in algorithm.named_modules() if not name.startswith("targets."))
+        networks = (module for name, module in algorithm.named_modules() if not name.startswith(NOT_NETWORKS))
         self._model = next(filter(is_users, networks), algorithm)
 
     def added_to(self, loss: Loss, batch: dict[str, Any], weight: Tensor) -> Loss:

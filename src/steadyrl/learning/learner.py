@@ -13,14 +13,20 @@ from torch import Tensor
 
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
-from steadyrl.core.references import Reference
 from steadyrl.core.streams import derive_seed, draw_noise, stream
 from steadyrl.core.timeline import FROZEN
 from steadyrl.core.tree import State, Tree, nest, under
-from steadyrl.learning.device_check import compare_statistics, compare_steps
+from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
 from steadyrl.learning.guards import Incidents, screened
 from steadyrl.learning.statistics import Statistics
 from steadyrl.learning.update import GRADIENT_NORM, Update
+from steadyrl.learning.users_code import (
+    arrays_for_acting,
+    arrays_for_actors,
+    state_of_feed,
+    state_of_networks,
+    warnings_about,
+)
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import HOST, Storage, as_array_on_host, copy_to_host, fetch, overwrite
@@ -30,9 +36,7 @@ from steadyrl.nets.modes import TrainingMode
 from steadyrl.nets.normalizer import Normalizer
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Numerics, Program, Tensors, torch_threads
-from steadyrl.nets.python_state import Effects, PythonState
-from steadyrl.nets.reachable import package_of
-from steadyrl.nets.state_codec import packed
+from steadyrl.nets.python_state import Effects
 from steadyrl.nets.torch_settings import torch_settings
 from steadyrl.nets.weights import Weights, check_fit, network_tensors, stored_tensors, to_arrays
 
@@ -55,27 +59,28 @@ class Learner:
         self.blueprint, self._numerics, self._threads = blueprint, numerics, int(numerics.threads)
         self.storage, self._seed = storage, derive_seed(seed, "policy", name)
         self._another = partial(Learner, name, blueprint, seed=seed, slots=slots, collect_steps=collect_steps)
-        self.algorithm = blueprint.build(self._seed).algorithm.to(numerics.device)
-        self.weights = Weights(self.algorithm)
-        self._tensors = {name: it.detach() for name, it in stored_tensors(self.algorithm).items()}
         self._generator = stream(seed, "learning", name)
         self._live_names = [name for name, _ in blueprint.settings.live_settings()]
-        live = torch.zeros(len(self._live_names), dtype=torch.float32, device=numerics.device)
-        self._live = as_array_on_host(live)
         self._values: LiveValues = {}
         self._program: Program | None = None
         self._passes: list[Program] = []
-        self._training = TrainingMode(self.algorithm)
         self._unchecked: str | None = None  # why the device could not be compared with the CPU
         with self._torch_settings():
+            self.algorithm = blueprint.build(self._seed).algorithm.to(numerics.device)
+            self.weights, self._training = Weights(self.algorithm), TrainingMode(self.algorithm)
+            self._tensors = {name: it.detach() for name, it in stored_tensors(self.algorithm).items()}
+            self._python = python = state_of_networks(blueprint, self.algorithm, numerics.device)
+            self._guard = LearningGuard(python) if python else None
+            live = torch.zeros(len(self._live_names), device=numerics.device)
+            self._live = as_array_on_host(live)
+            self._update = Update(
+                self.algorithm, self.weights, dict(zip(self._live_names, live)), self._autocast, python
+            )
             context = FeedContext(self._generator, slots, collect_steps, self._make_pass, storage)
-            self._python = self._watch_users_code()
-            self._guard = LearningGuard(self._python) if self._python else None
             self._feed = self.algorithm.feed(context)
-            settings = dict(zip(self._live_names, live))
-            self._update = Update(self.algorithm, self.weights, settings, self._autocast, self._python)
-        self._has_own_code = bool(self._python) or not self._update.compiles
-        self.weights.python_arrays = self._python_arrays
+            self._feeds_python = state_of_feed(self._feed, self.algorithm, context)
+        if python:
+            self.weights.python_arrays = partial(arrays_for_actors, python)
         self.statistics, self.incidents = Statistics(), Incidents()
         self.updates = self.skipped_updates = 0
 
@@ -117,24 +122,12 @@ class Learner:
     @property
     def warnings(self) -> dict[str, str]:
         """What the user must know, by the kind of event."""
-        warnings = {"device_unchecked": self._unchecked} if self._unchecked else {}
-        if names := self._update.without_gradient:
-            warnings["no_gradient"] = (
-                f"No gradient has reached {_listed(names)} so far, so they do not learn. If that is meant, freeze "
-                "them with requires_grad_(False); if not, look for a detach, a no_grad or an unused layer."
-            )
-        if self._python and self._update.strangers:
-            paths = {id(tensor): path for path, tensor in self._python.reachable.tensors.items()}
-            names = sorted({paths.get(id(it), "a parameter made during training") for it in self._update.strangers})
-            warnings["not_optimized"] = (
-                f"The loss depends on {_listed(names)}, which are no parameters of the model, so they do not learn. "
-                "Build them in the model's constructor, or freeze them with requires_grad_(False)."
-            )
-        return warnings
+        unchecked = {"device_unchecked": self._unchecked} if self._unchecked else {}
+        return unchecked | dict(warnings_about(self._update, self._python))
 
     def policy_arrays(self) -> Tree:
         """What inference needs: the networks, the normalisers, and the Python state of the user's code."""
-        python = self._python_arrays()
+        python = arrays_for_acting(self._python)
         return to_arrays({name: it for name, it in self._tensors.items() if not name.startswith("targets.")}) | python
 
     @contextmanager
@@ -181,7 +174,7 @@ class Learner:
             **self.networks_state(),
             "optimizers": self._update.state(),
             "generator": self._generator.bit_generator.state,
-            "feed": self._feed.state(),
+            "feed": self._feed.state() | ({_PYTHON: self._feeds_python.state()} if self._feeds_python else {}),
             "statistics": self.statistics.state(),
             "updates": self.updates,
             "skipped_updates": self.skipped_updates,
@@ -193,6 +186,7 @@ class Learner:
         with self._torch_settings():
             lost = self.load_networks(state, "The checkpoint", resuming=True)
             lost += self._update.restore(state["optimizers"])
+            lost += self._feeds_python.restore(state["feed"].get(_PYTHON, {})) if self._feeds_python else []
         self._generator.bit_generator.state = state["generator"]
         self.statistics.restore(state["statistics"])
         self.incidents.restore(state["incidents"])
@@ -207,30 +201,19 @@ class Learner:
     def observations(self) -> Preprocessor:
         return self.algorithm.normalizers["observations"]  # type: ignore[return-value]
 
-    def _watch_users_code(self) -> PythonState | None:
-        named = {key: it for key, it in self.blueprint.settings if isinstance(it, Reference) and key != "name"}
-        learning = {key: reference.load() for key, reference in named.items() if key != "optimizer"}
-        packages = self.blueprint.packages | set(map(package_of, learning.values()))
-        return PythonState(self.algorithm, packages, learning, device=self._numerics.device) if packages else None
-
-    def _python_arrays(self) -> Tree:
-        return packed(state) if self._python and (state := self._python.state(acting=True)) else {}
-
     def _settle(self) -> None:
         if self._python:
             self._python.settle()
 
     def _seeded(self, step: int) -> AbstractContextManager[None]:
         """Our own code takes all of its random numbers as noise."""
-        if not self._has_own_code:
+        if not self._python and self._update.compiles:
             return nullcontext()
         return generators_seeded(derive_seed(self._seed, step), self._numerics.device)
 
     def _torch_settings(self) -> AbstractContextManager[Any]:
         numerics = self._numerics
-        return torch_settings(
-            numerics.device, reproducible=numerics.reproducible is not False, tf32=numerics.precision == "tf32"
-        )
+        return torch_settings(numerics.device, reproducible=numerics.reproducible, tf32=numerics.precision == "tf32")
 
     def _admit(self, rollout: Rollout | None) -> Rollout | None:
         settings, self.incidents.spoilt = self.blueprint.settings, []
@@ -281,35 +264,42 @@ class Learner:
         """Of this process. A device must compute it as the CPU does."""
         if self._numerics.device == HOST:
             return self._start_updating(batch)
-        twin = self._another(Numerics(compile=False, threads=self._threads, device=HOST), Storage())
-        twin.load_networks(self.networks_state(), "The model", resuming=True)
-        twin._update.restore(self._update.state())
-        twin.use(self._values)
-        if self._python and self._python.reachable.hidden:
-            self._unchecked = f"{self._numerics.device} was not compared with the CPU: {self._python.why_eager}"
-            return self._start_updating(batch)
         before = self._parameter_arrays()
-        with twin.on_trial() as effects:
-            expected, after = twin._start_updating(fetch(batch)), twin._parameter_arrays()
-        if "torch" in effects.draws:
-            self._compare_without_dropout(twin, batch)
-            return self._start_updating(batch)
+        try:
+            expected = self._on_the_cpu(batch)
+        except Incomparable as reason:
+            expected, self._unchecked = None, f"{self._numerics.device} was not compared with the CPU: {reason}"
         outputs = self._start_updating(batch)
-        compare_statistics(self._numerics, outputs, expected)
-        compare_steps(self._numerics, before, self._parameter_arrays(), after)
+        if expected:
+            compare_statistics(self._numerics, outputs, expected[0])
+            compare_steps(self._numerics, before, self._parameter_arrays(), expected[1])
         return outputs
 
-    def _compare_without_dropout(self, twin: "Learner", batch: Batch) -> None:
-        """The two draw different numbers, so only the loss in evaluation mode can be compared."""
-        losses = []
-        for learner in (self, twin):
-            tensors = {path: torch.tensor(it, device=learner._numerics.device) for path, it in fetch(batch).items()}
-            with learner.on_trial() as effects:
-                losses.append(to_arrays(learner._update.preview(nest(tensors))))
+    def _on_the_cpu(self, batch: Batch) -> tuple[Tree, Tree] | None:
+        """The update's outputs and parameters. Dropout draws other numbers there, so it is compared here, without."""
+        if self._python and self._python.reachable.hidden:
+            raise Incomparable(self._python.why_eager)
+        twin = self._another(Numerics(compile=False, threads=self._threads, device=HOST), Storage())
+        twin.load_networks(self.networks_state(), "The model")
+        twin._update.restore(self._update.state())
+        twin.use(self._values)
+        try:
+            with twin.on_trial() as effects:
+                expected = twin._start_updating(fetch(batch)), twin._parameter_arrays()
+        except RuntimeError as error:  # as when the user's code holds tensors of its own on the GPU
+            raise Incomparable(f"the update fails there. {error}") from None
+        if "torch" not in effects.draws:
+            return expected
+        compare_statistics(self._numerics, self._measure(batch), twin._measure(batch))
+        return None
+
+    def _measure(self, batch: Batch) -> Tree:
+        tensors = {path: torch.tensor(array, device=self._numerics.device) for path, array in fetch(batch).items()}
+        with self.on_trial() as effects:
+            outputs = to_arrays(self._update.measure(nest(tensors)))
         if "torch" in effects.draws:
-            self._unchecked = f"{self._numerics.device} was not compared with the CPU: the loss draws random numbers."
-        else:
-            compare_statistics(self._numerics, *losses)
+            raise Incomparable("the loss draws random numbers from torch, which differ between devices.")
+        return outputs
 
     def _parameter_arrays(self) -> Tree:
         return to_arrays({name: it.detach() for name, it in self.algorithm.named_parameters() if it.requires_grad})
@@ -346,7 +336,3 @@ class Learner:
         if self._numerics.precision != "bf16":
             return nullcontext()
         return torch.autocast(torch.device(self._numerics.device).type, torch.bfloat16, cache_enabled=False)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

@@ -99,6 +99,15 @@ class Update:
         loss = self._loss(batch)
         return self._outputs(loss, loss.total, loss.total > 0, loss.total > 0)
 
+    def measure(self, batch: dict[str, Any]) -> Tensors:
+        """The same with the gradient's norm, unless there is an RNN: cuDNN's have none in evaluation mode."""
+        if any(isinstance(module, nn.RNNBase) for module in self._algorithm.modules()):
+            return self.preview(batch)
+        loss = self._loss(batch)
+        gradients = [it for it in self._gradients_of(loss.total, self._parameters) if it is not None]
+        norm = _joined([torch.linalg.vector_norm(it.to_dense()) for it in gradients or [loss.total]])
+        return self._outputs(loss, norm, loss.total > 0, loss.total > 0)
+
     def state(self) -> State:
         return {key: part.optimizer.state() for key, part in self._parts.items()}
 

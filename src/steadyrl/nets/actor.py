@@ -19,7 +19,7 @@ from steadyrl.nets.columns import HOST
 from steadyrl.nets.constants import read_constants, write_constants
 from steadyrl.nets.custom import fill_parameters, note_modes
 from steadyrl.nets.encoders import ModelSettings
-from steadyrl.nets.generators import generators_seeded
+from steadyrl.nets.generators import generators_for_building
 from steadyrl.nets.guards import ActingGuard
 from steadyrl.nets.observations import ObservationSettings, Preprocessor
 from steadyrl.nets.program import Tensors, torch_threads
@@ -137,7 +137,7 @@ class Blueprint:
         write_constants(self.code, constants)
 
     def build(self, seed: int = 0) -> Actor:
-        with generators_seeded(seed, numpy_bits=np.random.MT19937(seed)), torch_threads(1), torch_settings(HOST):
+        with generators_for_building(seed), torch_threads(1), torch_settings(HOST):
             observations = Preprocessor(self.spaces, self.observations)
             model = self.model
             if not self.settings.guards and hasattr(model, "log_std_bounds"):

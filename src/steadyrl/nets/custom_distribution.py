@@ -12,7 +12,7 @@ from steadyrl.core.streams import NoiseSpec
 from steadyrl.nets.actions import CONTINUOUS, DISCRETE
 from steadyrl.nets.custom import TRIAL_ROWS
 from steadyrl.nets.distributions import masked
-from steadyrl.nets.generators import generators_seeded
+from steadyrl.nets.generators import generators_kept, seed_generators
 from steadyrl.nets.program import Tensors
 
 _KEY, _OUTPUT, _SEED = "model.distribution", "params", "seed"
@@ -79,7 +79,8 @@ class _Distribution:
             best = self._own.mode if hasattr(self._own, "mode") else self._own.mean
             action = best() if callable(best) else best
         elif _SEED in noise:
-            action = torch.cat([self._draw(row, *seed) for row, seed in enumerate(noise[_SEED].tolist())])
+            with generators_kept(str(self._parameters.device)):
+                action = torch.cat([self._draw(row, *seed) for row, seed in enumerate(noise[_SEED].tolist())])
         else:
             action = self._own.sample(**noise)
         action = action.reshape(self._rows, -1)
@@ -95,5 +96,5 @@ class _Distribution:
 
     def _draw(self, row: int, coarse: float, fine: float) -> Tensor:
         rows = slice(row, row + 1)
-        with generators_seeded(int(coarse * 2**16) << 16 | int(fine * 2**16)):
-            return self._family.make(self._parameters[rows], None if self._mask is None else self._mask[rows]).sample()
+        seed_generators(int(coarse * 2**16) << 16 | int(fine * 2**16), str(self._parameters.device))
+        return self._family.make(self._parameters[rows], None if self._mask is None else self._mask[rows]).sample()

@@ -40,15 +40,29 @@ def generators_kept(device: str = HOST) -> Iterator[Callable[[], list[str]]]:
 
 
 @contextmanager
-def generators_seeded(seed: int, device: str = HOST, *, numpy_bits: Any = None) -> Iterator[None]:
+def generators_seeded(seed: int, device: str = HOST) -> Iterator[None]:
     """Gives the process its own streams back afterwards."""
     with generators_kept(device):
-        set_bit_generator(numpy_bits or _spare_bits())
-        if numpy_bits is None:
-            np.random.seed(seed)
-        random.seed(f"model {seed}" if numpy_bits is None else seed)  # NumPy's would give the same numbers
-        for generator in torch_generators(device):
-            generator.manual_seed(seed)
+        seed_generators(seed, device)
+        yield
+
+
+def seed_generators(seed: int, device: str = HOST) -> None:
+    """Only within `generators_kept`."""
+    set_bit_generator(_spare_bits())
+    np.random.seed(seed)
+    random.seed(seed)
+    for generator in torch_generators(device):
+        generator.manual_seed(seed)
+
+
+@contextmanager
+def generators_for_building(seed: int) -> Iterator[None]:
+    """A user's module may draw its first weights from any of them."""
+    with generators_kept():
+        set_bit_generator(np.random.MT19937(seed))
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
         yield
 
 

@@ -34,11 +34,11 @@ class TrainingMode:
 
     def _set(self, training: bool) -> None:
         for module in self._flagged:
-            vars(module)["training"] = training
+            module.training = training
         for module in self._overriding:
             module.train(training)
         for module in self._left:
-            vars(module)["training"] = False
+            module.training = False
 
 
 def _is_ours(module: nn.Module) -> bool:

@@ -35,8 +35,8 @@ class Numerics(Settings):
     )
     threads: Literal["auto"] | int = Field("auto", description="The learner's threads. Acting always uses one.")
     device: str = Field("auto", description="The learner's device: cpu, cuda or cuda:N. Actors follow the env.")
-    reproducible: bool | None = Field(
-        None, description="false allows nondeterministic CUDA kernels and workers on unlike machines; never exact."
+    reproducible: bool = Field(
+        True, description="false allows nondeterministic CUDA kernels and workers on unlike machines; never exact."
     )
 
 

@@ -4,10 +4,14 @@ A compiled step would freeze it, and workers and checkpoints would miss it. So i
 changed, the code runs eagerly, and the changed places travel with the weights.
 """
 
+import hashlib
+import io
 import itertools
+import pickle
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from steadyrl.core.tree import State
 from steadyrl.nets.columns import HOST
 from steadyrl.nets.generators import generators_kept
-from steadyrl.nets.reachable import GENERATORS, Namespace, Reachable
+from steadyrl.nets.reachable import GENERATORS, Namespace, Reachable, package_of
 from steadyrl.nets.registered import Registered, RequiresGrad
 from steadyrl.nets.snapshot import MISSING, Place, Snapshot, put
 from steadyrl.nets.state_codec import StateCodec, Unsaveable
@@ -58,17 +62,18 @@ class PythonState:
         packages: Collection[str],
         learning: Mapping[str, Any] | None = None,
         *,
-        name: str = "model",
         skip: Collection[Any] = (),
         device: str = HOST,
     ) -> None:
         self._device, self.registered = device, Registered(model)
-        self.reachable = Reachable(packages).add({name: model}, skip=skip).add(learning or {}, is_acting=False)
+        self.reachable = Reachable(packages).add({"policy": model}, skip=skip).add(learning or {}, is_acting=False)
         flags = Namespace(_REQUIRES_GRAD, RequiresGrad(self.registered.tensors), False, False, False)
         self.namespaces = self.reachable.namespaces | {flags.path: flags}
         self._first = self.snapshot()
         self.changed: dict[Place, None] = {}  # ever, in the order in which it was seen
         self._scratch: dict[Place, None] = {}
+        self._hidden = {path: _fingerprint(it) for path, it in self.reachable.hidden.items()}
+        self.unsent: dict[Place, str] = {}  # what acting may read but cannot be given, and what it is
         known = self.reachable.objects | {f"tensor {path}": it for path, it in self.registered.tensors.items()}
         self.codec = StateCodec(known, self._first.held, device)
 
@@ -153,9 +158,12 @@ class PythonState:
                 values.append([*place, self.codec.encode(self[place])])
             except Unsaveable as what:
                 values.append([*place])
-                lost += [] if place not in self.changed else [f"{place} holds {what}"]
+                if place in self.changed and package_of(type(self[place])) != "steadyrl":
+                    lost.append(f"{place} holds {what}")
+                    self.unsent |= {place: str(what)} if acting else {}
         for path, value in () if acting else self.reachable.hidden.items():
-            if isinstance(value, Iterator) and not isinstance(value, itertools.count):
+            is_used_up = isinstance(value, Iterator) and not isinstance(value, itertools.count | io.IOBase)
+            if is_used_up or _fingerprint(value) != self._hidden[path]:
                 lost.append(f"{path} holds a {type(value).__name__}")
         scratch = [] if acting else [[*place] for place in self._scratch if place not in self.changed]
         return {"values": values, "scratch": scratch, "lost": lost} if values or lost else {}
@@ -184,3 +192,15 @@ class PythonState:
 
     def _is_state(self, place: Place) -> bool:
         return place.name != "training" and not self.reachable.is_log(place.name, self[place])
+
+
+def _fingerprint(value: Any) -> bytes | None:
+    """Shows whether an object has changed whose state cannot be seen. Its pickle is only hashed."""
+    if isinstance(value, Iterator | ModuleType) or package_of(type(value)) == "steadyrl":
+        return None
+    digest = hashlib.sha256()
+    try:
+        pickle.dump(value, SimpleNamespace(write=digest.update))
+    except Exception:
+        return None
+    return digest.digest()

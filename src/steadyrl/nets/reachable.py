@@ -154,8 +154,9 @@ class Reachable:
         elif self._is_users(type(value)) or isinstance(value, nn.Module) or home == "torch" or _is_plain(value):
             follow(type(value), ".class")
             is_users = self._is_users(type(value))
-            if isinstance(getattr(value, "__dict__", None), dict):
-                self._add_namespace(path, vars(value), is_shared, is_users, name)
+            if isinstance(attributes := getattr(value, "__dict__", None), dict):
+                ours = _set_by_our_code(type(value)) if is_users and not isinstance(value, nn.Module) else ()
+                self._add_namespace(path, _Others(attributes, ours) if ours else attributes, is_shared, is_users, name)
             if is_users and (slots := _slots(type(value))):
                 self._add_namespace(path, _Attributes(value, slots), is_shared, is_users, name)
         else:
@@ -302,6 +303,13 @@ class _Some(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
+class _Others(_Some):
+    """All but `names`."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name in self.holder if name not in self.names])
+
+
 class _Attributes(_Some):
     def __getitem__(self, name: str) -> Any:
         try:
@@ -380,6 +388,12 @@ def _is_plain(value: Any) -> bool:
     return bool(held) and all(
         isinstance(it, (*DATA, *_CONSTANT, type, torch.dtype, torch.device)) for it in held.values()
     )
+
+
+def _set_by_our_code(kind: type) -> set[str]:
+    """The attributes of a base class of ours, which saves them itself."""
+    members = (it for base in kind.__mro__ if _package(base) == "steadyrl" for it in vars(base).values())
+    return {name for it in members if isinstance(it, types.FunctionType) for name in _names_in(it.__code__).stored}
 
 
 def _slots(kind: type) -> list[str]:

@@ -18,6 +18,10 @@ class _Entry(NamedTuple):
     tensor: Tensor
     memory: Tensor  # the same, but safe from `tensor.data = ...`
 
+    @property
+    def held(self) -> Any:
+        return self.holder[self.name] if self.name in self.holder else None  # noqa: SIM401  TorchScript's has no `get`
+
 
 class Registered:
     def __init__(self, root: nn.Module) -> None:
@@ -44,7 +48,7 @@ class Registered:
         moved = [
             (entry, now)
             for entry, address in zip(self._entries, self._addresses)
-            if (now := entry.holder.get(entry.name)) is not entry.tensor or entry.tensor.data_ptr() != address
+            if (now := entry.held) is not entry.tensor or entry.tensor.data_ptr() != address
             if _fits(entry, now)
         ]
         if not moved:

@@ -1,10 +1,11 @@
-"""A user's Python values as arrays and JSON, and back. No code is stored: an object is named by its path."""
+"""A user's Python values as arrays and JSON, and back. No code is stored, only names for what is loaded already."""
 
 import ast
 import enum
 import itertools
 import json
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Container, Mapping
 from typing import Any
@@ -25,6 +26,8 @@ _SEQUENCES["Size"] = torch.Size
 _MAPPINGS: dict[str, Any] = {it.__name__: it for it in (dict, OrderedDict, Counter, defaultdict)}
 _FACTORIES: dict[str, Any] = {it.__name__: it for it in (int, float, list, dict, set)}
 _BIT_GENERATORS = {it.__name__: it for it in (np.random.MT19937, np.random.PCG64, np.random.Philox, np.random.SFC64)}
+_OF_FUNCTIONS = (torch._C._VariableFunctions, nn.functional)
+_TORCH_CLASSES = (nn.Module, torch.distributions.Distribution)
 
 
 class Unsaveable(Exception):
@@ -77,8 +80,10 @@ class StateCodec:
                 return node["array"].copy()
             case "tensor":
                 return self._tensor(node, now)
+            case "function":
+                return _torch_function(node["name"], _OF_FUNCTIONS[node["home"]])
             case "object":
-                made = object.__new__(self._known(node["class"]))
+                made = object.__new__(self._known(node["class"]) if node["class"] else _torch_class(*node["of_torch"]))
                 vars(made).update(self.decode(node["attributes"]))
                 return made
             case kind if kind in _MAPPINGS:
@@ -111,8 +116,13 @@ class StateCodec:
             return {"kind": kind.__name__, "items": list(map(self.encode, value)), "limit": limit, "class": own_class}
         if own_class and isinstance(value, enum.Enum):
             return {"kind": "enum", "class": own_class, "name": value.name}
-        if own_class and kind.__new__ is object.__new__ and hasattr(value, "__dict__"):
-            return {"kind": "object", "class": own_class, "attributes": self.encode(vars(value))}
+        is_torchs = isinstance(value, _TORCH_CLASSES) and kind.__module__.startswith("torch.")
+        if is_torchs or (own_class and kind.__new__ is object.__new__ and hasattr(value, "__dict__")):
+            of_torch = [kind.__module__, kind.__qualname__] if is_torchs else None
+            return {"kind": "object", "class": own_class, "of_torch": of_torch, "attributes": self.encode(vars(value))}
+        for index, home in enumerate(_OF_FUNCTIONS):
+            if getattr(home, name := str(getattr(value, "__name__", "")), MISSING) is value:
+                return {"kind": "function", "home": index, "name": name}
         raise Unsaveable(f"a {kind.__name__}")
 
     def _known(self, path: str) -> Any:
@@ -174,6 +184,19 @@ def _dtype(name: str) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
         raise Unsaveable(f"of the unknown type {name}")
     return dtype
+
+
+def _torch_class(module: str, name: str) -> type:
+    kind = getattr(sys.modules.get(module), name, None) if module.startswith("torch.") else None
+    if not (isinstance(kind, type) and issubclass(kind, _TORCH_CLASSES)):
+        raise Unsaveable(f"a {name}, which this torch does not have")
+    return kind
+
+
+def _torch_function(name: str, home: Any) -> Any:
+    if name.startswith("_") or not callable(function := getattr(home, name, None)):
+        raise Unsaveable(f"the function {name}, which this torch does not have")
+    return function
 
 
 def _new_generator(node: dict[str, Any]) -> Any:

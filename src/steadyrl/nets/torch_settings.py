@@ -28,6 +28,7 @@ def torch_settings(device: str, *, reproducible: bool = True, tf32: bool = False
             stack.enter_context(torch.device("cpu"))
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())  # which leaving inference mode would end
         if torch.is_autocast_enabled("cpu"):
             stack.enter_context(torch.autocast("cpu", enabled=False))
         if device.startswith("cuda"):

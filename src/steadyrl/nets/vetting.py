@@ -144,7 +144,7 @@ def _refuse_shared_memory(key: str, module: nn.Module, state: PythonState) -> No
     """The learner moves all parameters into one vector, which would part them from their views."""
     tensors = dict(state.registered.tensors)
     for path, inner in module.named_modules():
-        own = vars(inner) | inner._buffers
+        own = vars(inner) | dict(inner._buffers.items())
         tensors |= {f"{path}.{name}".lstrip("."): it for name, it in own.items() if name in state.reachable.read}
     hooked = {id(vars(it).get("weight")) for it in module.modules() if it._forward_pre_hooks}
     spans = sorted((_span(it), name) for name, it in tensors.items() if is_dense(it) and id(it) not in hooked)
