@@ -140,15 +140,16 @@ def test_what_cannot_be_restored_is_named_and_the_run_is_not_exact(tmp_path, env
     assert name in events(tmp_path / "parts", "state_lost")[0]["message"]
 
 
-@pytest.mark.parametrize("env", [Cursor, Loaded, Streamed, Saving])
+@pytest.mark.parametrize("env", [Cursor, Loaded, Streamed, Saving, None])
 def test_every_evaluation_plays_the_same_episodes(tmp_path, env):
     class Paid(gym.ActionWrapper):
         def action(self, action):
             return 1
 
-    train(
-        small(lambda: Paid(env()), num_envs=1, evaluation={"every": 64, "episodes": 4}, stop={"steps": 192}), tmp_path
-    )
+    def make():
+        return Paid(env()) if env else gym.vector.SyncVectorEnv([lambda: Paid(Cursor())])
+
+    train(small(make, num_envs=1, evaluation={"every": 64, "episodes": 4}, stop={"steps": 192}), tmp_path)
     assert len({row["evaluation"]["return_mean"] for row in rows(tmp_path)}) == 1
 
 

@@ -103,6 +103,9 @@ class Stage:
         self.episode[:], envs = 0, np.arange(len(self.numbers))
         played = [env for env in envs.tolist() if env not in self._as_opened and self.envs.can_replay(env)]
         self.reset(envs, {})
+        if self.spec.lockstep:
+            self.envs.start_over(0, 0)
+            self.reset(envs, {})
         for env in played:
             self.envs.start_over(env, self._seeds(envs[env : env + 1])[0])
         self._note_attributes(envs)

@@ -147,8 +147,7 @@ class Tracker:
         for path, value in saved["before"].items():
             if (found := self._locate(path)) is not None:
                 items, key = found
-                current = items.get(key) if isinstance(items, dict) else items[key]
-                items[key] = thawed(value, current, in_place=path not in saved["rebound"])
+                items[key] = thawed(value, _item(items, key), in_place=path not in saved["rebound"])
 
     def since_first_reset(self) -> dict[str, Any]:
         """Just after the first reset has been repeated: what is not as it was then."""
@@ -160,7 +159,7 @@ class Tracker:
         built = {path: it for path in paths if (it := self._as_built.get(path)) is not None}
         self.restore(Attributes(built, rebound=list(self._rebound)).state())
         for path in set(paths) - self._as_built.keys():
-            if self._has_default(path) and (found := self._locate(path)):
+            if self._has_default(path) and (found := self._locate(path)) and isinstance(found[0], dict):
                 found[0].pop(found[1], None)
 
     def outside(self, layer: Any) -> State:
@@ -183,9 +182,12 @@ class Tracker:
         return f"{type(self._layers[int(layer)]).__name__}.{rest.replace('/', '.')}" if is_layer else path
 
     def _has_default(self, path: str) -> bool:
-        """Whether a layer's class has a value for it."""
-        layer, _, name = path.partition("/")
-        return layer.isdigit() and hasattr(type(self._layers[int(layer)]), name)
+        """Whether the class of its owner has a value for it."""
+        owner, _, name = path.rpartition("/")
+        if owner.isdigit():
+            return hasattr(type(self._layers[int(owner)]), name)
+        found = self._locate(owner)
+        return found is not None and hasattr(type(_item(*found)), name)
 
     def _start_looking(self) -> None:
         self._large: set[str] = set()
@@ -307,6 +309,10 @@ def is_incidental(value: Any) -> bool:
     if type(value) is list and value[0] == "data" and value[1][0] == "stored":
         return isinstance(from_stored(value[1][1]), datetime.datetime | datetime.timedelta | PurePath)
     return isinstance(value, float | str) or (type(value) is int and value > _LEAST_TIMESTAMP)
+
+
+def _item(items: Any, key: Any) -> Any:
+    return items.get(key) if isinstance(items, dict) else items[key]
 
 
 def _is_stateless(layer: Any) -> bool:

@@ -13,12 +13,13 @@ from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import user_traceback
 from steadyrl.core.spaces import MASK, SpaceSettings, given_mask
 from steadyrl.core.tree import State, Tree
+from steadyrl.envs.attributes import Tracker
 from steadyrl.envs.batch import BatchEnvs
 from steadyrl.envs.layers import wrapper_names
 from steadyrl.envs.masks import mask_method
 from steadyrl.envs.randomness import GlobalGenerators
 from steadyrl.envs.single import AGENT
-from steadyrl.envs.statistics import load_statistics, read_statistics
+from steadyrl.envs.statistics import SWITCH, load_statistics, read_statistics, running_statistics
 
 _MOST_IDLE_STEPS = 100
 
@@ -47,6 +48,7 @@ class VectorEnvs(BatchEnvs):
             env.unwrapped.envs[0] if isinstance(env.unwrapped, SyncVectorEnv) else env
         )
         self._mask_method: Callable[[], Any] | None = None
+        self._tracker: Tracker | None = None  # only an evaluation's vector has a use for one
         self._has_mask: Any = None
         self._to_theirs: Callable[[np.ndarray], Any] = np.copy
 
@@ -66,6 +68,13 @@ class VectorEnvs(BatchEnvs):
 
     def use_statistics(self, statistics: State, *, frozen: bool) -> None:
         load_statistics(self._env, statistics, frozen=frozen)
+        if frozen and self._tracker is None:
+            self._tracker = Tracker(self._env, [SWITCH, *running_statistics(self._env)])
+
+    def start_over(self, env: int, seed: int) -> None:
+        """For all the envs at once. They must be reset again afterwards."""
+        if self._tracker:
+            self._tracker.restore_as_built(self._tracker.since_first_reset())
 
     def unwrap(self, env: int) -> Any:
         return self._env.unwrapped
@@ -83,7 +92,11 @@ class VectorEnvs(BatchEnvs):
             self._generators.seed(0, seeds[0])
             self._generators.enter(0)
             seed: Any = list(seeds) if self._seeds_each else seeds[0]
+            if self._tracker:
+                self._tracker.before_reset()
             observations, info = self._env.reset(seed=seed)
+            if self._tracker:
+                self._tracker.after_reset()
             self._ended[:] = False
             if not self.turns:
                 spaces = self._env.single_observation_space, self._env.single_action_space
