@@ -5,7 +5,7 @@ import sys
 
 from processes import HERE, peers_python, run, scratch
 
-TARGET = 20
+TARGET = 10
 
 
 def overhead() -> None:
