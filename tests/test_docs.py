@@ -10,7 +10,7 @@ import steadyrl as rl
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 # The others are run beside their features.
-RUN_HERE = ["README", "training", "repeating", "live-control", "customizing", "ppo", "doctor", "observations"]
+RUN_HERE = ["README", "training", "repeating", "live-control", "customizing", "ppo", "doctor", "observations", "envs"]
 
 
 def blocks(page, language):

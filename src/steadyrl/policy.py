@@ -1,5 +1,6 @@
 """A trained policy, for use without a trainer or an env."""
 
+import copy
 import io
 import os
 from collections.abc import Callable, Container, Mapping
@@ -16,6 +17,7 @@ from steadyrl.core.spaces import GLOBAL_STATE, MASK, ONE_HOT_KINDS, Misfit, give
 from steadyrl.core.streams import draw_noise
 from steadyrl.core.tree import Tree, concatenate, nest, section, under
 from steadyrl.driver.saved_policies import Checkpoint, SavedPolicy, read_policies_state, read_policy
+from steadyrl.envs.statistics import load_statistics
 from steadyrl.nets.onnx_export import to_onnx
 from steadyrl.nets.program import torch_threads
 from steadyrl.nets.weights import acting_tensors
@@ -31,7 +33,18 @@ class Policy:
         self._generator = np.random.default_rng(seed)
         self.observation_space = self._spaces.own_observation.to_gymnasium()
         self.action_space = self._spaces.action.to_gymnasium()
+        self._statistics, self._lacks_statistics = saved.statistics, bool(saved.statistics)
         self.reset()
+
+    def restore_statistics(self, env: Any = None) -> dict[str, Any]:
+        """Gives the env's `NormalizeObservation` the statistics of training, and freezes them.
+
+        Returns them, as `mean`, `var` and `count` by wrapper, for normalising without an env.
+        """
+        if env is not None and self._statistics.keys() - load_statistics(env, self._statistics, frozen=True):
+            raise InputError("The env lacks the normalising wrapper that the policy was trained behind. Wrap it alike.")
+        self._lacks_statistics = False
+        return copy.deepcopy(self._statistics)
 
     def reset(self) -> None:
         """Forgets the episode, for a model with memory or a frame stack."""
@@ -95,6 +108,11 @@ class Policy:
 
     def _decide(self, rows: Tree, memory: Tree, sample: bool) -> tuple[Tree, Tree]:
         """The env's actions, and the next memory."""
+        if self._lacks_statistics:
+            raise InputError(
+                "The policy was trained behind a wrapper that normalises observations, and a new one would give it "
+                "other values. Call policy.restore_statistics(env) first."
+            )
         count = len(next(iter(rows.values())))
         live = {key: value.repeat(count) for key, value in self._live.items()}
         inputs = under("obs", rows) | under("memory", memory) | under("live", live)

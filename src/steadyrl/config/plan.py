@@ -91,6 +91,7 @@ def stage_of(config: Config) -> StageSpec:
     stage = StageSpec(source, settings.seed, num_envs, limit, policy_map=config._players.function, callbacks=callbacks)
     resources = settings.resources
     timeouts = Timeouts(resources.step_timeout, resources.start_timeout) if resources.step_timeout else None
+    stage = replace(stage, close_timeout=resources.close_timeout)
     return replace(stage, timeouts=timeouts if resources.workers else None, max_faults=resources.max_faults)
 
 
@@ -207,13 +208,14 @@ def _stop(
 
 
 def _wrapper_notes(facts: EnvFacts) -> list[dict[str, Any]]:
-    problem = "keeps statistics that no checkpoint, evaluation or saved policy has, so a resume will not be exact"
     messages = {
-        "NormalizeObservation": " and a loaded policy will see other values. Use observations.normalize instead.",
-        "NormalizeReward": ". Reported returns are in its units. Leave it out: see algorithm.reward_scale.",
+        "NormalizeObservation": "keeps statistics outside the policy. Evaluations use them, but an export lacks them, "
+        "and a loaded policy needs policy.restore_statistics(env). With observations.normalize it needs nothing.",
+        "NormalizeReward": "scales rewards by its statistics, so training's returns are in its units, unlike an "
+        "evaluation's. See algorithm.reward_scale.",
     }
     return [
-        {"kind": "stateful_wrapper", "message": f"The env's wrapper {name} {problem}{rest}", "warning": True}
+        {"kind": "stateful_wrapper", "message": f"The env's wrapper {name} {rest}", "warning": True}
         for name, rest in messages.items()
         if name in facts.wrappers
     ]
