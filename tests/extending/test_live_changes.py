@@ -289,19 +289,11 @@ class Answering:
         return True
 
 
-class Unsavable(Levels):
-    def get_state(self):
-        return {"generator": self.np_random}
-
-    def set_state(self, state): ...
-
-
 @pytest.mark.parametrize(
     ("config", "error", "message"),
     [
         (small(Walk, callbacks=[Demanding]), rl.InputError, "callbacks .*without arguments"),
         (small(Walk, callbacks=[Answering]), rl.RunError, "on_report .*a dict of metrics"),
-        (small(Unsavable), rl.RunError, "generator cannot be saved"),
         (small(Levels, env_config={"level": {"schedule": [[0, 0.5], [9, "hard"]]}}), rl.InputError, "only numbers"),
     ],
 )

@@ -234,6 +234,17 @@ def test_a_worker_that_would_compute_other_bits_is_refused(tmp_path, monkeypatch
         assert not train(small(Walk, numerics={"reproducible": False}, **BRIEF), tmp_path / "free", workers=1)["exact"]
 
 
+def test_an_optimisers_option_can_be_overridden_on_resume(tmp_path):
+    algorithm = {"optimizer": "torch.optim:SGD", "optimizer_config": {"momentum": 0.9}}
+    train(small(Walk, algorithm=algorithm, stop={"steps": 64}), tmp_path / "kept")
+    shutil.copytree(tmp_path / "kept", tmp_path / "changed")
+    kept, changed = (
+        rl.Trainer.resume(tmp_path / run, {"stop.steps": 128, "algorithm.optimizer_config.momentum": momentum}).run()
+        for run, momentum in (("kept", 0.9), ("changed", 0.1))
+    )
+    assert kept["policies"] != changed["policies"]
+
+
 def mistaken(forward, setup=lambda self: None):
     class Mistaken(parts.Base):
         def __init__(self, input_size):

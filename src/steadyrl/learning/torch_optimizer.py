@@ -45,8 +45,9 @@ class TorchOptimizer:
         # Some keep a step size in `param_groups`, a counter in an attribute, or another optimiser.
         own = {"optimizer": self._optimizer}
         parameters, packages = nn.ParameterList(group.parameters), [package_of(target)]
-        device, skip = str(group.vector.device), [self._optimizer.state]
-        self._python = PythonState(parameters, packages, own, skip=skip, device=device)
+        device, skip = str(group.vector.device), [self._optimizer.state, groups]
+        tables = {f"param_groups[{index}]": options for index, options in enumerate(groups)}
+        self._python = PythonState(parameters, packages, own, skip=skip, tables=tables, device=device)
 
     def step(self, gradient: Tensor, rate: Tensor, decay: Tensor, allowed: Tensor, missing: Sequence[int]) -> None:
         if not allowed or rate == 0:

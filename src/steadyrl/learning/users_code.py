@@ -12,6 +12,7 @@ from steadyrl.core.tree import Tree
 from steadyrl.learning.update import Update
 from steadyrl.nets.actor import Blueprint
 from steadyrl.nets.algorithm import Algorithm, FeedContext
+from steadyrl.nets.custom import is_users
 from steadyrl.nets.python_state import PythonState
 from steadyrl.nets.reachable import package_of
 from steadyrl.nets.state_codec import packed
@@ -24,7 +25,9 @@ def state_of_networks(blueprint: Blueprint, algorithm: Algorithm, device: str) -
     named = {key: it for key, it in blueprint.settings if isinstance(it, Reference)}
     losses = {key: reference.load() for key, reference in named.items() if key not in ("name", "optimizer")}
     packages = blueprint.packages | set(map(package_of, losses.values()))
-    return PythonState(algorithm, packages, losses, device=device) if packages else None
+    sees_all = losses or package_of(type(algorithm)) != "steadyrl"
+    untouched = [] if sees_all else [module for module in algorithm.modules() if not is_users(module)]
+    return PythonState(algorithm, packages, losses, untouched=untouched, device=device) if packages else None
 
 
 def state_of_feed(feed: Feed, algorithm: Algorithm, context: FeedContext) -> PythonState | None:

@@ -1,6 +1,7 @@
 """Training mode, for dropout, batch norm and whatever the user's own modules do with it."""
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from steadyrl.nets.custom import STAYS_IN_EVAL, is_users
 from steadyrl.nets.weights import NOT_NETWORKS
@@ -18,13 +19,15 @@ class TrainingMode:
         left = [it for path, it in modules.items() if path.startswith(NOT_NETWORKS) or hasattr(it, STAYS_IN_EVAL)]
         switched = [it for it in modules.values() if not any(it is other for other in left)]
         self._flagged = [it for it in switched if not _is_ours(it) and (all_are_users or _may_care(it))]
+        self._scripted = [it for it in self._flagged if isinstance(it, ScriptModule)]
+        self._flagged = [it for it in self._flagged if not isinstance(it, ScriptModule)]
         overriding = [it for it in switched if type(it).train is not nn.Module.train]
         within = {id(inner) for it in overriding for child in it.children() for inner in child.modules()}
         self._overriding = [it for it in overriding if id(it) not in within]
         self._left = left if overriding else []
 
     def __bool__(self) -> bool:
-        return bool(self._flagged)
+        return bool(self._flagged or self._scripted)
 
     def __enter__(self) -> None:
         self._set(True)
@@ -34,6 +37,8 @@ class TrainingMode:
 
     def _set(self, training: bool) -> None:
         for module in self._flagged:
+            object.__setattr__(module, "training", training)  # a tenth of the cost of the module's own
+        for module in self._scripted:
             module.training = training
         for module in self._overriding:
             module.train(training)

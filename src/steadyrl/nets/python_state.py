@@ -8,7 +8,7 @@ import hashlib
 import io
 import itertools
 import pickle
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType, SimpleNamespace
@@ -54,7 +54,10 @@ class Effects:
 
 
 class PythonState:
-    """Of `model`, and of `learning`: further objects by name, which acting does not use."""
+    """Of `model`, and of `learning`: further objects by name, which acting does not use.
+
+    Each key of `tables` is watched by itself. The attributes of `untouched` modules are not, which saves time.
+    """
 
     def __init__(
         self,
@@ -63,12 +66,18 @@ class PythonState:
         learning: Mapping[str, Any] | None = None,
         *,
         skip: Collection[Any] = (),
+        tables: Mapping[str, dict[str, Any]] | None = None,
+        untouched: Iterable[nn.Module] = (),
         device: str = HOST,
     ) -> None:
         self._device, self.registered = device, Registered(model)
         self.reachable = Reachable(packages).add({"policy": model}, skip=skip).add(learning or {}, is_acting=False)
+        for path, table in (tables or {}).items():
+            self.reachable.add_table(path, table)
         flags = Namespace(_REQUIRES_GRAD, RequiresGrad(self.registered.tensors), False, False, False)
-        self.namespaces = self.reachable.namespaces | {flags.path: flags}
+        ignored = {id(vars(module)) for module in untouched}
+        watched = {path: it for path, it in self.reachable.namespaces.items() if id(it.items) not in ignored}
+        self.namespaces = watched | {flags.path: flags}
         self._first = self.snapshot()
         self.changed: dict[Place, None] = {}  # ever, in the order in which it was seen
         self._scratch: dict[Place, None] = {}
@@ -90,7 +99,7 @@ class PythonState:
 
     def settle(self) -> bool:
         """It may run within a recording, so it reads no tensor."""
-        namespaces = self.reachable.namespaces.values()
+        namespaces = (it for path, it in self.namespaces.items() if path != _REQUIRES_GRAD)
         return self.registered.settle(lambda: Snapshot(self.reachable, namespaces, lambda tensor: True).holders())
 
     def look(self, *, thorough: bool = False) -> None:

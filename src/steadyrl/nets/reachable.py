@@ -7,7 +7,6 @@ import logging
 import random
 import re
 import sys
-import sysconfig
 import threading
 import types
 import weakref
@@ -37,7 +36,7 @@ _CONSTANT = (
 )
 _CODE = (types.FunctionType, types.MethodType, partial, nn.Module)
 _LIBRARIES = {"torch", "numpy", "steadyrl", *sys.stdlib_module_names}
-_INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _OUTSIDE_WORLD = {"time", "datetime", "os", "posix", "nt", "secrets", "uuid", "io", "_io"}  # modules
 _ALWAYS_CALLED = {"sample", "log_prob", "entropy", "mode", "mean", "step"}  # of a distribution or an optimiser
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
@@ -90,6 +89,10 @@ class Reachable:
                 self._when(is_due, action)
         self.read_by_acting |= self.read if is_acting else set()
         return self
+
+    def add_table(self, path: str, table: dict[str, Any]) -> None:
+        """A dict whose keys are places of their own. It must have been skipped."""
+        self._add_namespace(path, table, False, False)
 
     def is_log(self, name: str, value: Any) -> bool:
         """A container that the code only adds to. It changes no result."""
@@ -149,7 +152,7 @@ class Reachable:
             follow([value.fget, value.fset], "")
         elif isinstance(value, staticmethod | classmethod) or home in ("functools", "numpy"):
             follow([getattr(value, "__wrapped__", None), getattr(value, "func", None)], "")
-        elif isinstance(value, _CONSTANT) or home in ("typing", "operator", "abc") or _is_our_constant(value):
+        elif isinstance(value, _CONSTANT) or home in ("typing", "operator", "abc") or _needs_no_watching(value):
             pass
         elif self._is_users(type(value)) or isinstance(value, nn.Module) or home == "torch" or _is_plain(value):
             follow(type(value), ".class")
@@ -245,7 +248,7 @@ class Reachable:
 
     def _is_users_module(self, name: str, file: str) -> bool:
         package = name.partition(".")[0]
-        return package not in _LIBRARIES and (package in self._packages or not file.startswith(_INSTALLED))
+        return package not in _LIBRARIES and (package in self._packages or not _INSTALLED.search(file))
 
 
 @dataclass(frozen=True)
@@ -366,12 +369,14 @@ def _is_method(member: Any) -> bool:
     )
 
 
-def _is_our_constant(value: Any) -> bool:
-    """Settings, spaces and the like. A normaliser saves itself, and the holders of a user's parts are followed."""
+def _needs_no_watching(value: Any) -> bool:
+    """Settings, spaces and PyTorch's internals. A normaliser saves itself. Holders of a user's parts are followed."""
     home = type(value).__module__
     if isinstance(value, nn.Module):
         return home in ("steadyrl.nets.normalizer", "steadyrl.nets.observations")
-    return home.startswith(("steadyrl.nets.", "steadyrl.core.", "steadyrl.algorithms.")) and not _holds_code(value)
+    return home.startswith(("torch._", "steadyrl.nets.", "steadyrl.core.", "steadyrl.algorithms.")) and not _holds_code(
+        value
+    )
 
 
 def _holds_code(value: Any) -> bool:
