@@ -12,8 +12,9 @@ from steadyrl.core.streams import stream
 from steadyrl.core.tree import Tree, take
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.custom import is_users, named_parameters
+from steadyrl.nets.generators import generators_seeded
 from steadyrl.nets.observations import Preprocessor
-from steadyrl.nets.program import Tensors, torch_seed, torch_threads
+from steadyrl.nets.program import Tensors, torch_threads
 
 Named = list[tuple[str, torch.nn.Parameter]]
 
@@ -52,7 +53,7 @@ def dead_parts(algorithm: Algorithm, observations: Tree, *, real: bool) -> dict[
     kept = [(it, it.clone()) for it in (*algorithm.buffers(), *(it.detach() for it in blank))]
     device = str(parameters[0][1].device) if parameters else "cpu"
     try:
-        with torch_threads(1), torch_seed(0, device), torch.enable_grad():
+        with torch_threads(1), generators_seeded(0, device), torch.enable_grad():
             for weights in blank:  # a layer that starts at zero hides those before it, but only for one update
                 weights.detach().normal_(0, _NUDGE)
             return _examine(_outputs(algorithm, observations, device), parameters, expected, real=real)
