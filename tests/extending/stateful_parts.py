@@ -67,7 +67,7 @@ class Everything(Base):
                 np.random.rand(),
                 random.random(),
             )
-            x = x + sum(draws) * torch.rand(6, generator=self.own[2])
+            x = x + (sum(draws) + np.random.default_rng().random()) * torch.rand(6, generator=self.own[2])
         counts = TICKS + self.passes + (self.calls > 5) + self.tally(int(self.training)) + getattr(self, "late", 0)
         shift = sum(self.nested["recent"][0]) + self.plain + torch.tensor(self.array) + self.unsaved
         return (x * self.schedule.gain + shift + self.growing.mean() + counts / 50).tanh()

@@ -1,6 +1,7 @@
 """The global random generators, from which initial weights, dropout and a user's own code draw."""
 
 import random
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -42,7 +43,7 @@ def generators_kept(device: str = HOST) -> Iterator[Callable[[], list[str]]]:
 @contextmanager
 def generators_seeded(seed: int, device: str = HOST) -> Iterator[None]:
     """Gives the process its own streams back afterwards."""
-    with generators_kept(device):
+    with generators_kept(device), _entropy_seeded():
         seed_generators(seed, device)
         yield
 
@@ -79,6 +80,18 @@ def comparable(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: comparable(value) for key, value in state.items()}
     return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+@contextmanager
+def _entropy_seeded() -> Iterator[None]:
+    """On this thread, a NumPy generator that is made without a seed takes one from `random`, not from the system."""
+    module, thread = vars(np.random.bit_generator), threading.get_ident()
+    of_the_system = module["randbits"]
+    module["randbits"] = lambda bits: (random.getrandbits if threading.get_ident() == thread else of_the_system)(bits)
+    try:
+        yield
+    finally:
+        module["randbits"] = of_the_system
 
 
 @cache

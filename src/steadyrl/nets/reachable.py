@@ -38,6 +38,7 @@ _CODE = (types.FunctionType, types.MethodType, partial, nn.Module)
 _LIBRARIES = {"torch", "numpy", "steadyrl", *sys.stdlib_module_names}
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _OUTSIDE_WORLD = {"time", "datetime", "os", "posix", "nt", "secrets", "uuid", "io", "_io"}  # modules
+_MAKE_GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
 _ALWAYS_CALLED = {"sample", "log_prob", "entropy", "mode", "mean", "step"}  # of a distribution or an optimiser
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
 _FILE_DIGEST = re.compile(r"_[0-9a-f]{12}$")  # ends the name of a module that was run from its file
@@ -186,6 +187,8 @@ class Reachable:
             self._add_namespace(_FILE_DIGEST.sub("", scope.get("__name__", "")), _Some(scope, new), True, True)
         if "open" in names.globals and "open" not in scope:
             self.hidden["open"] = open
+        for maker in (it for it in _MAKE_GENERATORS if it in names.read and code.co_name != "__init__"):
+            self.hidden[f"{path}.{maker}"] = getattr(np.random, maker, None) or getattr(random, maker)
         if cells.names:
             self._add_namespace(path, cells, True, True)
         if function.__defaults__ or function.__kwdefaults__:
