@@ -10,6 +10,7 @@ import textwrap
 import threading
 import time
 
+import numpy as np
 import psutil
 import pytest
 from processes import loopback_ray_environment
@@ -230,3 +231,11 @@ def test_torch_is_seeded_wherever_it_is_imported():
     early = tune.run(lambda config: torch.rand(()).item(), space, num_samples=2).trials
     assert (late.result, late.config) == (early[0].result, early[0].config)
     assert early[0].result != early[1].result
+
+
+def test_numpy_is_seeded_although_only_the_trial_imports_it():
+    def late(config):
+        return {"had_it": "numpy" in sys.modules, "draw": importlib.import_module("numpy").random.rand()}
+
+    [early] = results(lambda config: {"draw": np.random.rand()}, trials=1)
+    assert results(late, trials=1) == [{"had_it": False, **early}]

@@ -6,23 +6,23 @@ What a trial does not need loads on first use: the smaller a process, the faster
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from steadyrl.tune.domains import (
-    choice,
-    grid_search,
-    lograndint,
-    loguniform,
-    qlograndint,
-    qloguniform,
-    qrandint,
-    quniform,
-    randint,
-    sample_from,
-    uniform,
-)
 from steadyrl.tune.session import get_checkpoint, report
 
 if TYPE_CHECKING:
     from steadyrl.tune.asha import ASHAScheduler
+    from steadyrl.tune.domains import (
+        choice,
+        grid_search,
+        lograndint,
+        loguniform,
+        qlograndint,
+        qloguniform,
+        qrandint,
+        quniform,
+        randint,
+        sample_from,
+        uniform,
+    )
     from steadyrl.tune.launch import run
     from steadyrl.tune.pbt import PopulationBasedTraining
     from steadyrl.tune.study import Study, load
@@ -61,9 +61,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'steadyrl.tune' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"steadyrl.tune.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"steadyrl.tune.{_HOMES.get(name, 'domains')}"), name)
 
 
 def __dir__() -> list[str]:

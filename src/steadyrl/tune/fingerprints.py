@@ -86,7 +86,7 @@ class Fingerprints:
         return self.of([list(part) if isinstance(part, Iterator) else part for part in reduced])
 
     def _definition(self, function: FunctionType) -> list[Any]:
-        self.names.update(step.argval for step in _instructions(function.__code__) if step.opcode in dis.hasname)
+        self.names.update(_names_in(function.__code__))
         imported = [self._sources.of_module(name) for name in _imported_in_its_body(function)]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, imported]
 
@@ -118,6 +118,14 @@ def _imported_in_its_body(function: FunctionType) -> Iterator[str]:
             with contextlib.suppress(ImportError):
                 module = importlib.util.resolve_name("." * level.argval + step.argval, package)
                 yield from [f"{module}.{member}" for member in members.argval or ()] or [module]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Of variables, attributes, modules and keyword arguments, and the word `import` if it has that statement."""
+    for step in _instructions(code):
+        if step.opcode in dis.hasname:
+            yield from (step.argval, "import") if step.opname == "IMPORT_NAME" else (step.argval,)
+    yield from (name for names in code.co_consts if type(names) is tuple for name in names if type(name) is str)
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class StudyFolder:
         self.header_path = self.path / "study.json"
         self.trials: list[Trial] = []
         self._journal = Log(self.path / "trials.jsonl")
+        self._unwritten: list[dict[str, Any]] = []
 
     def read(self) -> dict[str, Any]:
         """Loads the trials, and returns the header."""
@@ -64,13 +65,19 @@ class StudyFolder:
 
     def record(self, trial: int, **fields: Any) -> Trial:
         """Sets fields of a trial, on disk first. `report` adds one report, and `keep` drops all but so many."""
-        change = {"trial": trial, **fields}
-        self._journal.append(as_json(change))
+        self.record_together([{"trial": trial, **fields}])
+        return self.trials[trial]
+
+    def record_with_next(self, trial: int, **fields: Any) -> Trial:
+        """Saves a write, for a change that the study would make again if a kill lost it."""
+        self._unwritten.append(change := {"trial": trial, **fields})
         return self._apply(change)
 
     def record_together(self, changes: list[dict[str, Any]]) -> None:
         """All or none of them survive a kill. `reports_of` replaces a trial's reports with another's."""
-        self._journal.append({"together": as_json(changes)})
+        rows = as_json(self._unwritten + changes)
+        self._journal.append(rows[0] if len(rows) == 1 else {"together": rows})
+        self._unwritten = []
         for change in changes:
             self._apply(change)
 

@@ -50,7 +50,7 @@ class Lifecycle:
         # A task that saves itself reports its last row again, since it may not have had its verdict.
         saves_itself = self._plan.task.saves_itself
         keep = max(0, len(trial.reports) - (trial.status != "pending")) if saves_itself else trial._checkpointed
-        self._folder.record(trial.id, status="running", error=None, keep=keep, starts=trial.starts + 1)
+        self._folder.record_with_next(trial.id, status="running", error=None, keep=keep, starts=trial.starts + 1)
         if keep and not saves_itself and (verdict := self.judge(trial)) in ("done", "stopped", "paused"):
             self.end(trial, verdict)
             return None
@@ -109,7 +109,7 @@ class Lifecycle:
             draws = self._plan.space.without_computed(self._trials[-1]._draws)
         elif (draws := self._plan.search.propose(point, self._trials, self.is_over)) is None:
             return
-        self._queue.append(self._folder.record(number, point=point, draws=draws).id)
+        self._queue.append(self._folder.record_with_next(number, point=point, draws=draws).id)
 
     def _call_before_trial(self, trial: Trial) -> str | None:
         """What went wrong, if anything did."""

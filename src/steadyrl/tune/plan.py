@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from steadyrl.core.errors import InputError, SettingError, suggestion
@@ -25,7 +26,7 @@ class Task:
     """What is tuned."""
 
     function: Callable[[dict[str, Any]], Any]
-    preload: Sequence[str] = ("steadyrl.tune.supervisor", "numpy.random")
+    preload: Sequence[str] = ("steadyrl.tune.supervisor",)
     time_attr: str = ITERATION
     saves_itself: bool = False
     """It keeps its state in the trial's folder, saves it when stopped, and reports what follows `last_report`."""
@@ -57,9 +58,7 @@ class Plan:
         digest = Fingerprints(self.sources)
         self.fingerprints = self._fingerprints(digest, code_folder)
         self.sources.keep_imported()
-        self.late_imports = {} if task.saves_itself else {"torch": "torch._dynamo"}  # which its optimisers import
-        if "Trainer" in digest.names:
-            self.late_imports["steadyrl"] = "steadyrl.trainer"
+        self.late_imports = self._late_imports(digest)
 
     def scheduler(self, trials: Sequence[Trial]) -> Scheduler:
         chosen = self.settings.scheduler
@@ -115,6 +114,16 @@ class Plan:
                 f"The metric {metric!r} was never reported."
                 + (remedy if known else f" Call tune.report({{{metric!r}: ...}}) in the function, or return the value.")
             )
+
+    def _late_imports(self, digest: Fingerprints) -> list[tuple[str, str]]:
+        """Only what the trials are likely to need, since all that is loaded makes each fork slower."""
+        late = [] if self.task.saves_itself else [("torch", "torch._dynamo")]  # which its optimisers import
+        if "Trainer" in digest.names:
+            late.append(("steadyrl", "steadyrl.trainer"))
+        has_objects = any(type(value) not in (str, int, float, bool, NoneType) for _, value in self.space.leaves())
+        if has_objects or not digest.names.isdisjoint({"import", "checkpoint", "get_checkpoint"}):
+            late.append(("steadyrl", "numpy"))
+        return [*late, ("numpy", "numpy.random"), ("numpy", "steadyrl.runs.codec")]
 
     def _seeds(self) -> list[int | None]:
         seeds, first = self.settings.seeds, self.space.template.get("seed", 0)

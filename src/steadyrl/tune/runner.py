@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import marshal
 import math
 import os
 import signal
@@ -17,6 +18,7 @@ from steadyrl.core.signals import handled_by
 from steadyrl.core.streams import derive_seed
 from steadyrl.tune.lifecycle import Lifecycle
 from steadyrl.tune.plan import Plan
+from steadyrl.tune.session import Message
 from steadyrl.tune.supervisor import Supervisor
 from steadyrl.tune.template import Trainable
 from steadyrl.tune.trial import FAILURES, Status, Trial
@@ -150,7 +152,7 @@ class Runner:
             return
         if not slot.trial:
             return
-        message, must_load_again = answer
+        message, must_load_again = Message(*marshal.loads(answer[0])), answer[1]
         slot.seconds_left -= time.monotonic() - slot.called_at
         self._trials.note(slot.trial, message)
         if message.is_nan:

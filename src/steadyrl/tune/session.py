@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from steadyrl.core.errors import InputError, SteadyError
 from steadyrl.core.references import user_traceback
-from steadyrl.runs import codec
 from steadyrl.tune.checkpoints import from_tree, to_tree
 from steadyrl.tune.generators import seed_globals
 from steadyrl.tune.values import MISSING, as_json, is_number, lookup
@@ -37,9 +36,12 @@ class Message(NamedTuple):
     checkpoint: Parts | None = None
     error: str | None = None
 
-    def send(self, pipe: Any) -> None:
+    def encoded(self) -> bytes:
         fields: Any = tuple(self)
-        pipe.send_bytes(marshal.dumps(fields))
+        return marshal.dumps(fields)
+
+    def send(self, pipe: Any) -> None:
+        pipe.send_bytes(self.encoded())
 
 
 class _Stopped(BaseException):
@@ -73,6 +75,8 @@ class Session:
             if not self._is_stopped:
                 message = self._message("report", metrics)
                 if checkpoint is not None:
+                    from steadyrl.runs import codec  # with NumPy
+
                     tree = to_tree(checkpoint)
                     codec.encode(tree, None)  # so that what cannot be saved fails on the user's own line
                     message = message._replace(checkpoint=pack(tree))

@@ -1,8 +1,11 @@
 """A search space: a nested config with domains in it. It turns a point's draws into that point's config."""
 
+import contextlib
 import dataclasses
 import hashlib
 import math
+import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
@@ -10,9 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from steadyrl.core.errors import InputError, suggestion
+from steadyrl.core.generators import GENERATORS_LOCK
 from steadyrl.core.streams import derive_seed, stream
 from steadyrl.tune.domains import Choice, Range, SampleFrom, grid_search
-from steadyrl.tune.generators import seeded_globals
+from steadyrl.tune.generators import SeedOnImport
 from steadyrl.tune.values import as_json, children, copy_of, is_list, joined, locked, rebuilt, refuse_change, replaced
 
 MAX_GRID = 1_000_000
@@ -189,11 +193,28 @@ class _Resolver:
             return domain.draw(stream(self._seed, "draw", self._point, key))
 
         self._underway.append(pending.key)
-        with seeded_globals(derive_seed(self._seed, "sample_from", self._point, pending.key)):
+        with _seeded_globals(derive_seed(self._seed, "sample_from", self._point, pending.key)):
             value = self.whole(pending.domain.call(_Spec(self.root, self)))
         value = self.whole(_filled(value, f"{pending.key}=", pick))
         self._underway.pop()
         return value.item() if isinstance(value, np.generic) else value
+
+
+@contextlib.contextmanager
+def _seeded_globals(seed: int) -> Iterator[None]:
+    """The driver's own generators go on afterwards as they were."""
+    with GENERATORS_LOCK, contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)  # the CPU's alone, which leaves the driver's GPU as it is
+        else:
+            sys.meta_path.insert(0, hook := SeedOnImport(seed))
+            stack.callback(sys.meta_path.remove, hook)
+        yield
 
 
 class _View:

@@ -38,7 +38,7 @@ class Supervisor:
             if error := self._expect("loaded", "error").error:
                 raise RunError(f"The function could not be loaded:\n{error}")
 
-    def tell(self, word: Any) -> tuple[Message, bool]:
+    def tell(self, word: Any) -> tuple[bytes, bool]:
         """Gives a trial its packed assignment, or says whether it may go on.
 
         Returns the trial's next message, and whether `ready` must be called before another trial.
@@ -48,7 +48,7 @@ class Supervisor:
         message = self._expect("report", "return", "error")
         if message.kind != "report":
             self._await_exit()
-        return message, not self._template
+        return message.encoded(), not self._template
 
     def _fork(self, pipe: Any) -> forking.Fork:
         forking.prepare_to_fork()
@@ -79,7 +79,7 @@ class Supervisor:
         """None after `seconds` or a death, which the pipe may not show: a trial's own forks can keep it open."""
         deadline = time.monotonic() + seconds
         with contextlib.suppress(EOFError, OSError):
-            while not self._pipe.poll(_POLL_SECONDS):
+            while not forking.is_readable(self._pipe, _POLL_SECONDS):
                 if time.monotonic() > deadline or (self._template.poll() is not None and not self._pipe.poll()):
                     return None
             return Message(*marshal.loads(self._pipe.recv_bytes()))

@@ -27,8 +27,8 @@ class Trainable:
     metric: str | None
     seed: int
     """Of the global generators while it loads, since a module may build a model as it is imported."""
-    late_imports: dict[str, str]
-    """For a package that loading imports, what it would import only on first use: in every trial, taking seconds."""
+    late_imports: list[tuple[str, str]]
+    """If the first of a pair has been imported, so is the second, which every trial would otherwise import anew."""
 
 
 def main(handle: int) -> None:
@@ -51,12 +51,13 @@ def serve(pipe: Any, trainable: Trainable) -> NoReturn:
     function = _load(pipe, trainable)
     if forking.uncopied_resources() - before:
         session.serve(pipe, function, trainable.metric)
+    gone = Message("gone").encoded()
     forking.prepare_to_fork()
     while pid := forking.fork():
         if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
             forking.die_of(status)
         forking.kill_adopted()
-        Message("gone").send(pipe)
+        pipe.send_bytes(gone)
     session.serve(pipe, function, trainable.metric)
 
 
@@ -65,8 +66,8 @@ def _load(pipe: Any, trainable: Trainable) -> Callable[[dict[str, Any]], Any]:
         sources.pin(trainable.sources)
         seed_globals(trainable.seed)
         function = unpack(trainable.function)
-        if system.start_method() == "fork":
-            for module in [late for package, late in trainable.late_imports.items() if package in sys.modules]:
+        for package, module in trainable.late_imports if system.start_method() == "fork" else ():
+            if package in sys.modules:
                 importlib.import_module(module)
     except BaseException as error:
         Message("error", error=session.describe(error)).send(pipe)

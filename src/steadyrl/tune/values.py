@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import name_of
-from steadyrl.core.tree import dotted
 
 MISSING: Any = object()
 
@@ -50,6 +49,8 @@ def copy_of(node: Any) -> Any:
 
 def flattened(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """An empty section is a value too."""
+    from steadyrl.core.tree import dotted  # with NumPy, which a trial may have no use for
+
     return dotted(node, prefix, whole=lambda _, section: not section)
 
 
