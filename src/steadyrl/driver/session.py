@@ -19,6 +19,7 @@ from steadyrl.config.stored_code import code_in
 from steadyrl.config.storing import keep_copy
 from steadyrl.core.documents import to_yaml
 from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.secrets import Secrets
 from steadyrl.core.timeline import Change
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
@@ -235,7 +236,8 @@ class Session:
             self.run.emit("fewer_workers", f"{message} Raise num_envs to use more.", warning=True)
 
     def _fresh_path(self) -> Path:
-        env = re.sub(r"[^\w.-]+", "", re.split("[:/]", self.plan.stage.source.title)[-1])
+        title = Secrets(self.plan.resolved.data).scrubbed(self.plan.stage.source.title)  # loggers show the name
+        env = re.sub(r"[^\w.-]+", "", re.split("[:/]", title)[-1])
         name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))
         return next(path for path in paths if not path.exists())

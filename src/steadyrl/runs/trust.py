@@ -116,7 +116,7 @@ def _is_harmless(module: str, name: str) -> bool:
         return False
     try:
         found = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError):
+    except Exception:  # loading it will say what is wrong
         return True
     return isinstance(found, type) and found.__module__.startswith(home)
 
