@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from steadyrl.collect.bookmarks import Bookmarks, Ledger
-from steadyrl.collect.collector import EnvFacts
+from steadyrl.collect.collector import EnvFacts, Share
 from steadyrl.collect.faults import FaultLog, GaveUp
-from steadyrl.collect.merge import merge_rollouts
+from steadyrl.collect.merge import as_rollouts
+from steadyrl.collect.pieces import Collected, PieceSizer
 from steadyrl.collect.players import Role
 from steadyrl.collect.shard import Shard
 from steadyrl.collect.stage import StageSpec
@@ -33,6 +34,10 @@ class Backend:
         self._shards = self._share_out(max(1, min(workers, spec.num_envs)), None)
         self._roles: Mapping[str, Role] = {}
         self._orders: deque[Order] = deque()
+        self._sent: deque[Order] = deque()  # one for each of the oldest orders: all of it, or its next piece
+        self._collected, self._sizer = Collected(), PieceSizer()
+        self._earlier_events: list[dict[str, Any]] = []  # of finished pieces, which nothing undoes
+        self.on_progress: Callable[[], None] = lambda: None  # called between pieces, when `state` is whole
         self._in_step = True  # false after a call was abandoned half way
         self.why_eager: str | None = None
         self.statistics: State = {}  # of the first env's normalising wrappers, after the latest collection
@@ -59,6 +64,8 @@ class Backend:
     def restart(self, episode: int, env_settings: dict[str, Any] | None = None) -> None:
         """Starts this episode in every env. Pending orders are forgotten."""
         self._orders.clear()
+        self._sent.clear()
+        self._collected = Collected()
         self._log.forget_streaks()
         for shard in self._shards:
             shard.ledger = Ledger(len(shard.envs))
@@ -84,31 +91,30 @@ class Backend:
 
     def submit(self, order: Order) -> None:
         self._orders.append(order)
-        self._send(order)
+        self._send_ahead()
 
     def take(self) -> Collection:
-        """The answer to the oldest order. If this raises, the order is still pending and no bookmark has moved."""
-        shares = self._going_on(lambda: [shard.share(self._orders) for shard in self._shards])
-        self._in_step = False
-        rollouts = merge_rollouts([share.rows for share in shares])
-        episodes = sorted((episode for share in shares for episode in share.episodes), key=lambda e: e.step)
-        seconds = max((share.seconds for share in shares), key=lambda spent: sum(spent.values()))
-        self.why_eager, self.statistics = shares[0].why_eager, shares[0].statistics
-        for shard, share in zip(self._shards, shares):
-            shard.accept(share)
-            self._log.events += share.events
-            if share.left_out and self.spec.episodes is None:
-                self._name(share.left_out)
-        self._in_step = True
-        steps = self._orders.popleft().steps
-        return Collection(steps, rollouts, episodes, seconds, self.take_events(), shares[0].habits)
+        """The answer to the oldest order. If this raises, the order is still pending, with its finished pieces."""
+        steps = self._orders[0].steps
+        self._take_piece()
+        while self._collected.steps < len(steps):
+            self.on_progress()
+            self._take_piece()
+        done, self._collected = self._collected, Collected()
+        self._orders.popleft()
+        self._send_ahead()
+        rollouts = as_rollouts(done.all_rows())
+        return Collection(steps, rollouts, done.episodes, done.seconds, self.take_events(), done.habits)
 
     def take_events(self) -> list[dict[str, Any]]:
-        return self._log.take()
+        earlier, self._earlier_events = self._earlier_events, []
+        return earlier + self._log.take()
 
     def state(self) -> State:
         bookmarks = self._bookmarks()
         state = {"bookmarks": bookmarks and bookmarks.state(), "orders": [order.state() for order in self._orders]}
+        if self._collected.steps:
+            state |= {"collected": self._collected.state(), "events": self._earlier_events}
         return state | {"statistics": self.statistics, "named": sorted(self._named)}
 
     def restore(self, state: State) -> None:
@@ -120,8 +126,28 @@ class Backend:
             bookmarks = Bookmarks(**state["bookmarks"])
             for shard in self._shards:
                 shard.ledger = Ledger(len(shard.envs), bookmarks.select(shard.envs))
+        if "collected" in state:
+            self._collected, self._earlier_events = Collected.from_state(state["collected"]), list(state["events"])
         self._orders.extend(map(Order.from_state, state["orders"]))
         self._catch_up()
+
+    def _take_piece(self) -> None:
+        shares = self._going_on(self._await_shares)
+        self._in_step = False
+        steps = self._sent.popleft().steps
+        self._sizer.measure(len(steps), self._collected.add(steps, shares)["envs"])
+        self.why_eager, self.statistics = shares[0].why_eager, shares[0].statistics
+        for shard, share in zip(self._shards, shares):
+            shard.accept(share)
+            self._log.events += share.events
+            if share.left_out and self.spec.episodes is None:
+                self._name(share.left_out)
+        self._earlier_events += self._log.take()
+        self._in_step = True
+
+    def _await_shares(self) -> list[Share]:
+        self._send_ahead()
+        return [shard.share(self._sent) for shard in self._shards]
 
     def _name(self, left_out: Mapping[str, str]) -> None:
         for name in sorted(left_out.keys() - self._named):
@@ -150,7 +176,7 @@ class Backend:
                 raise
             except GaveUp as error:
                 # The abandoned collection is undone, and with it whatever it lost.
-                self._log.events = [event | {"exact": True} for event in self.take_events() + error.events]
+                self._log.events = [event | {"exact": True} for event in self._log.take() + error.events]
                 raise
 
     def _start_afresh(self, workers: int) -> None:
@@ -167,8 +193,21 @@ class Backend:
             shard.worker.submit("restore", bookmarks)
         for shard, bookmarks in marked:
             shard.await_restoring(bookmarks)
-        for order in self._orders:
-            self._send(order)
+        self._sent.clear()
+        self._send_ahead(workers_are_new=True)
+
+    def _send_ahead(self, *, workers_are_new: bool = False) -> None:
+        """Whole orders queue up in the workers. A piece goes alone, since its time decides the next one's size."""
+        while (index := len(self._sent)) < len(self._orders):
+            order, done = self._orders[index], 0 if index else self._collected.steps
+            steps = order.steps[done:]
+            if self.spec.episodes is None:
+                whole_ticks = self.spec.lockstep or len(self._shards) > 1
+                steps = self._sizer.first_of(steps, self.spec.num_envs, whole_ticks=whole_ticks)
+            if index and (steps != order.steps or self._sent[-1].steps.stop != self._orders[index - 1].steps.stop):
+                return
+            self._sent.append(piece := order if steps == order.steps else replace(order, steps=steps))
+            self._send(replace(piece, weights={}) if done and not workers_are_new else piece)
 
     def _send(self, order: Order) -> None:
         shared = self._pool.share(order)

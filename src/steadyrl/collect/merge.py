@@ -9,9 +9,13 @@ from steadyrl.core.experience import Rollout
 from steadyrl.core.tree import Tree, concatenate, nest, take
 
 
-def merge_rollouts(shares: Sequence[Mapping[str, Tree]]) -> dict[str, Rollout]:
+def join_rows(shares: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:
     players = sorted({name for share in shares for name in share})
-    return {name: _rollout(concatenate([share[name] for share in shares if name in share])) for name in players}
+    return {name: concatenate([share[name] for share in shares if name in share]) for name in players}
+
+
+def as_rollouts(rows: Mapping[str, Tree]) -> dict[str, Rollout]:
+    return {name: _rollout(own) for name, own in rows.items()}
 
 
 def splice_rows(pieces: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:

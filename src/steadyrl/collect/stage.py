@@ -143,7 +143,8 @@ class Stage:
         if len(self._without_state) == len(self.notes):
             return
         for env in range(len(self.notes)):
-            if "state" not in self.notes[env] or self.taped[env] >= _STEPS_BETWEEN_STATES:
+            most = _STEPS_BETWEEN_STATES if self.envs.can_replay(env) else 1
+            if "state" not in self.notes[env] or self.taped[env] >= most:
                 if (state := self.envs.get_state(env)) is None:
                     self._without_state.add(env)
                 else:
