@@ -116,6 +116,29 @@ def test_what_a_fork_cannot_copy_is_made_again_for_each_trial(project, setup, us
     assert results(function) == [function({})] * 3
 
 
+def test_what_the_script_set_in_its_modules_reaches_every_trial(project):
+    project("knobs", "EPOCHS = 1\nOPTIONS: dict = {'a': 1, 'b': 2}\nDATA = None")
+    code = """
+        import knobs, threading
+        from knobs import OPTIONS
+        is_ready, lock = False, None
+        def function(config):
+            global is_ready, lock
+            if not is_ready:
+                is_ready, lock = True, threading.Lock()
+            with lock:
+                seen = {"epochs": knobs.EPOCHS, "options": dict(OPTIONS), "sum": int(knobs.DATA.sum())}
+            knobs.EPOCHS += config.get("more", 1)
+            return seen
+    """
+    project("learner", code)
+    knobs, learner = map(importlib.import_module, ("knobs", "learner"))
+    knobs.EPOCHS, knobs.DATA = 5, np.arange(4)
+    del knobs.OPTIONS["b"]
+    alone = learner.function({"more": 0})
+    assert results(learner.function) == [alone] * 3 == [{"epochs": 5, "options": {"a": 1}, "sum": 6}] * 3
+
+
 def test_a_module_is_otherwise_imported_once(project, tmp_path):
     project("counted", "with open('imports', 'a') as log:\n    log.write('x')\ndef function(config): pass")
     results(importlib.import_module("counted").function)

@@ -8,6 +8,7 @@ from typing import Any
 
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.references import Reference
+from steadyrl.tune import module_values
 from steadyrl.tune.asha import ASHAScheduler, Halving
 from steadyrl.tune.domains import Range
 from steadyrl.tune.fingerprints import Fingerprints
@@ -58,6 +59,9 @@ class Plan:
         digest = Fingerprints(self.sources)
         self.fingerprints = self._fingerprints(digest, code_folder)
         self.sources.keep_imported()
+        self.module_values = module_values.changed(self.sources, digest.names)
+        for module, values in self.module_values.items():
+            self.fingerprints |= {f"`{module}.{name}`": digest.of(value) for name, value in values.items()}
         self.late_imports = self._late_imports(digest)
 
     def scheduler(self, trials: Sequence[Trial]) -> Scheduler:

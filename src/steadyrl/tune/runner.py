@@ -60,7 +60,7 @@ class Runner:
         settings, task = self._plan.settings, self._plan.task
         pool = open_pool(settings.backend, preload=task.preload, resources=settings.resources, address=settings.address)
         # Taken now, or a worker that replaces another would start from what the hooks have changed since.
-        function, seed = copied(pack(task.function)), derive_seed(settings.seed, "load")
+        function, seed = copied(pack((task.function, self._plan.module_values))), derive_seed(settings.seed, "load")
         self._trainable = Trainable(function, self._plan.sources.files, settings.metric, seed, self._plan.late_imports)
         self._surroundings = Surroundings.here({})
         with self._noting_signals(), pool:

@@ -40,11 +40,13 @@ class Sources:
         return self.of_module(where)
 
     def keep_imported(self) -> None:
-        for module in list(sys.modules.values()):
-            file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module must not be woken
-            if isinstance(file, str) and file.endswith(".py") and is_own(file):
-                with contextlib.suppress(OSError):
-                    self._read(Path(file).resolve())
+        for _, file in own_modules():
+            self._read(file)
+
+    def tree(self, file: Path) -> ast.Module:
+        if file not in self._trees:
+            self._trees[file] = _parsed(self._read(file))
+        return self._trees[file]
 
     def _read(self, file: Path) -> bytes:
         if file not in self.files:
@@ -55,10 +57,8 @@ class Sources:
         texts: dict[Path, str] = {}
         while waiting:
             if (file := waiting.pop().resolve()) not in texts:
-                if file not in self._trees:
-                    self._trees[file] = _parsed(self._read(file))
-                texts[file] = ast.unparse(self._trees[file])
-                waiting += _imported_by(self._trees[file], file, folders)
+                texts[file] = ast.unparse(self.tree(file))
+                waiting += _imported_by(self.tree(file), file, folders)
         return sorted(texts.values())
 
 
@@ -66,6 +66,14 @@ class Sources:
 def is_own(file: str) -> bool:
     """Whether code is the user's, and not an installed library's."""
     return not file.startswith(("<frozen", *_LIBRARIES)) and not str(Path(file).resolve()).startswith(_LIBRARIES)
+
+
+def own_modules() -> Iterator[tuple[str, Path]]:
+    """The user's modules that have been imported here, each with its file."""
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module must not be woken
+        if isinstance(file, str) and file.endswith(".py") and is_own(file) and os.access(file, os.R_OK):
+            yield name, Path(file).resolve()
 
 
 def pin(files: Mapping[Path, bytes]) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from steadyrl.tune import session, sources
+from steadyrl.tune import module_values, session, sources
 from steadyrl.tune.generators import seed_globals
 from steadyrl.tune.session import Message
 from steadyrl.workers import forking, system
@@ -22,7 +22,7 @@ from steadyrl.workers.calls import Parts, unpack
 @dataclass(frozen=True)
 class Trainable:
     function: Parts
-    """Packed as it was when the study began."""
+    """Packed as it was when the study began, with what the script had set in its modules."""
     sources: dict[Path, bytes]
     metric: str | None
     seed: int
@@ -65,7 +65,9 @@ def _load(pipe: Any, trainable: Trainable) -> Callable[[dict[str, Any]], Any]:
     try:
         sources.pin(trainable.sources)
         seed_globals(trainable.seed)
-        function = unpack(trainable.function)
+        function, set_by_script = unpack(trainable.function)
+        for name, values in set_by_script.items():
+            module_values.restore(importlib.import_module(name), values)
         for package, module in trainable.late_imports if system.start_method() == "fork" else ():
             if package in sys.modules:
                 importlib.import_module(module)
