@@ -17,7 +17,6 @@ from steadyrl.core.experience import Batch
 from steadyrl.core.settings import Settings
 from steadyrl.core.tree import Tree, nest
 from steadyrl.nets.columns import HOST, Rows, fetch
-from steadyrl.nets.generators import generators_seeded
 from steadyrl.nets.mirror import Mirror
 from steadyrl.workers import watchdog
 
@@ -209,6 +208,3 @@ def torch_threads(count: int) -> Iterator[None]:
     finally:
         if count != before:
             torch.set_num_threads(before)
-
-
-torch_seed = generators_seeded
