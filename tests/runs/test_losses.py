@@ -9,7 +9,7 @@ import time
 
 import gymnasium as gym
 import pytest
-from support import command, events, off_policy, outcome, rows, same_bits, small, train
+from support import command, events, off_policy, outcome, rows, same_bits, script, small, train
 from support.envs import Walk
 
 import steadyrl as rl
@@ -32,7 +32,7 @@ def slow(monkeypatch):
         class Slow(Walk):
             def step(self, action):
                 ahead[0] += seconds
-                newest = max(RunFolder(out).checkpoints.steps(), default=0)
+                newest = max((it.stat().st_mtime_ns for it in out.glob("checkpoints/*/state.json")), default=0)
                 ages.append((ahead[0] - saved.setdefault(newest, ahead[0] - seconds)) / 60)
                 return super().step(action)
 
@@ -41,19 +41,83 @@ def slow(monkeypatch):
     return config
 
 
-@pytest.mark.parametrize("seconds", [2, 8, 17])
-def test_no_checkpoint_gets_older_than_ten_minutes(seconds, slow, tmp_path):
-    train(slow(seconds, tmp_path, ages := [], stop={"steps": 512}), tmp_path)
+@pytest.mark.parametrize(("seconds", "steps"), [(2, 512), (17, 128), (60, 64), (400, 32)])
+def test_no_checkpoint_gets_older_than_ten_minutes(seconds, steps, slow, tmp_path):
+    train(slow(seconds, tmp_path, ages := [], stop={"steps": steps}), tmp_path)
     assert 4 < max(ages) <= 10
     assert not events(tmp_path, "slow_iteration")
 
 
-def test_a_longer_iteration_is_saved_each_time_and_pushes_out_no_checkpoint_by_steps(slow, tmp_path):
-    with pytest.warns(RuntimeWarning, match="took 32 minutes.*lower collect_steps"):
-        ending = train(slow(60, tmp_path / "slow", ages := [], checkpoint={"every": 96}), tmp_path / "slow")
-    assert max(ages) == 32
+def test_saves_by_time_change_no_result_and_push_out_no_checkpoint_by_steps(slow, tmp_path):
+    train(slow(20, tmp_path / "slow", [], checkpoint={"every": 96}), tmp_path / "slow")
     assert RunFolder(tmp_path / "slow").checkpoints.steps() == [96, 192, 224, 256]
-    assert ending["policies"] == train(small(Walk, num_envs=1, collect_steps=32), tmp_path / "quick")["policies"]
+    train(small(Walk, num_envs=1, collect_steps=32), tmp_path / "quick")
+    assert outcome(tmp_path / "slow") == outcome(tmp_path / "quick")
+
+
+def test_a_step_that_is_longer_than_the_limit_is_pointed_out(slow, tmp_path):
+    with pytest.warns(RuntimeWarning, match=r"took 12 minutes.*checkpoint\.minutes"):
+        train(slow(720, tmp_path, [], stop={"steps": 32}), tmp_path)
+
+
+SLOW_JOB = """
+import os, signal, time
+ahead, real = [0], time.perf_counter
+time.perf_counter = lambda: real() + 60 * ahead[0]
+
+from support import small, train
+from support.envs import Walk
+
+class Slow(Walk):
+    def step(self, action):
+        ahead[0] += 1
+        if ahead[0] == 50:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+train(small(Slow, num_envs=1, env_config={"length": 5}), "run")
+"""
+
+
+def counted(steps):
+    class Counted(Walk):
+        def step(self, action):
+            steps.append(action)
+            return super().step(action)
+
+    return Counted
+
+
+def test_a_kill_in_the_middle_of_a_slow_collection_loses_ten_steps_of_a_minute_at_most(tmp_path):
+    assert script(SLOW_JOB, tmp_path).returncode == -signal.SIGKILL
+    with rl.Trainer.resume(tmp_path / "run", env=counted(steps := [])) as trainer:
+        steps.clear()  # of the episode that was under way
+        trainer.run()
+    assert 256 - 50 < len(steps) <= 256 - 40
+    train(small(Walk, num_envs=1, env_config={"length": 5}), tmp_path / "whole")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("by", ["Ctrl-C", "the time limit"])
+def test_a_slow_collection_is_stopped_part_way_and_loses_nothing(by, slow, tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "monotonic", time.perf_counter)
+
+    class Pressing(list):
+        def append(self, age):
+            super().append(age)
+            if by == "Ctrl-C" and len(self) == 40:
+                signal.raise_signal(signal.SIGINT)
+
+    limit = {"time_limit_minutes": 40.9} if by == "the time limit" else {}
+    with pytest.raises(SystemExit if limit else KeyboardInterrupt):
+        train(slow(60, tmp_path / "run", taken := Pressing(), resources=limit), tmp_path / "run")
+    assert 38 <= len(taken) <= 40
+    with rl.Trainer.resume(tmp_path / "run", {"resources.time_limit_minutes": None}, env=counted(steps := [])) as rest:
+        steps.clear()
+        rest.run()
+    assert len(taken) + len(steps) == 256
+    train(small(Walk, num_envs=1, collect_steps=32), tmp_path / "whole")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
 def test_a_trained_run_without_checkpoints_is_left_as_it_is(tmp_path):

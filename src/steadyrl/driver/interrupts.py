@@ -1,4 +1,4 @@
-"""Ctrl-C and a batch system's signals wait for the end of the phase, so that the run can be saved."""
+"""Ctrl-C and a batch system's signals wait until the run can be saved."""
 
 import signal
 from collections.abc import Iterator

@@ -38,6 +38,7 @@ from steadyrl.runs.files import strict_json
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.trust import StoredCode, remember
 
+_SLOW_COLLECTION_SECONDS = 10
 _OPEN: "WeakValueDictionary[Path, Session]" = WeakValueDictionary()
 
 
@@ -47,7 +48,7 @@ class Session:
         self.summary: dict[str, Any] = {}
         self.is_entered = self._finishing = False  # the first: by a `with` block
         self._owner = os.getpid(), threading.get_ident()
-        self._reported_steps, self._started = 0, time.monotonic()
+        self._reported_steps, self._started, self._phase_started = 0, time.monotonic(), 0.0
         with ExitStack() as cleanup, located(start.config._document):
             if isinstance(start.out, RunFolder):
                 cleanup.callback(start.out.close)
@@ -139,11 +140,21 @@ class Session:
     def _add_hooks(self, evaluator: Evaluator | None, setup: State, verbose: bool, cleanup: ExitStack) -> None:
         self._saving = Saving(self.folder, self.plan.settings.checkpoint, setup, policies_state)
         hooks = [*build_hooks(self.plan, self.run, self.folder, evaluator, self._change, verbose=verbose), self._saving]
-        if minutes := self.plan.settings.resources.time_limit_minutes:
-            hooks.append(TimeLimit(minutes, self._started, self.interrupts.request))
+        minutes = self.plan.settings.resources.time_limit_minutes
+        self._time_limit = TimeLimit(minutes, self._started, self.interrupts.request) if minutes else None
+        hooks += [self._time_limit] if self._time_limit else []
         for hook in hooks:
             cleanup.callback(hook.close)
         self.run.hooks = hooks
+        self.run.backend.on_progress = self._on_progress
+
+    def _on_progress(self) -> None:
+        """Between the pieces of a collection, the run can be saved and stopped. A quick one is finished first."""
+        self._saving.on_progress(self.run)
+        if self.run.clock.seconds - self._phase_started > _SLOW_COLLECTION_SECONDS:
+            if self._time_limit:
+                self._time_limit.on_settled(self.run)
+            self.interrupts.raise_if_received()
 
     def _begin(self, start: Start, changes: Mapping[str, Any]) -> None:
         self._record(self.plan)
@@ -169,6 +180,7 @@ class Session:
         row = None
         while row is None and self.run.stop_reason is None:
             self.interrupts.raise_if_received()
+            self._phase_started = self.run.clock.seconds
             row = self.run.phase()
             if self.run.failure:
                 raise RunError(self.run.failure)

@@ -47,28 +47,40 @@ class Saving(Hook):
             self.save(run, timed=not by_steps)
             self.write_summary(run, "running")
 
+    def on_progress(self, run: Run) -> None:
+        """Part of a slow collection is done. No hook hears of this save, since they act only between iterations."""
+        self._saved = None
+        if self._is_time(run):
+            self._write(run, timed=True)
+            self.write_summary(run, "running")
+
     def save(self, run: Run, *, again: bool = False, timed: bool = False) -> None:
         if again or (run.steps, timed) != self._saved:
-            policies = self._policies(run)
-            state = {"run": run.state(), "setup": self._setup, "policy": policies}
-            self._folder.checkpoints.save(run.steps, state, self._settings.keep, timed=timed)
-            save_state(self._folder.policy_path, policies)
+            self._write(run, timed=timed)
             self._saved = run.steps, timed
-            self._saved_at = self._settled_at = run.clock.seconds
             run.notify("on_checkpoint")
 
+    def _write(self, run: Run, *, timed: bool) -> None:
+        policies = self._policies(run)
+        state = {"run": run.state(), "setup": self._setup, "policy": policies}
+        self._folder.checkpoints.save(run.steps, state, self._settings.keep, timed=timed)
+        save_state(self._folder.policy_path, policies)
+        self._saved_at = self._settled_at = run.clock.seconds
+
     def _is_time(self, run: Run) -> bool:
-        """Early enough for the next iteration to take half the limit, or as long as the longest so far."""
+        """Early enough for the next chance to be half the limit away, or as far as the farthest so far."""
         if self._settings.minutes is None:
             return False
         now, limit = run.clock.seconds, 60 * self._settings.minutes
         self._longest, self._settled_at = max(self._longest, now - self._settled_at), now
         if self._longest > limit and not self._warned:
             self._warned = True
-            problem = f"An iteration took {self._longest / 60:.3g} minutes, and a run is saved only between iterations."
-            remedy = f"For a kill to lose {self._settings.minutes:g} at most, lower collect_steps or add workers."
+            problem = f"An env step, a learning phase or an evaluation took {self._longest / 60:.3g} minutes."
+            remedy = "A run cannot be saved within one. Shorten it, or raise checkpoint.minutes."
             run.emit("slow_iteration", f"{problem} {remedy}", warning=True)
-        return now - self._saved_at + max(self._longest, limit / 2) > limit
+        unsaved = now - self._saved_at
+        # One long wait must not make every quick iteration after it save.
+        return unsaved > limit / 20 and unsaved + max(self._longest, limit / 2) > limit
 
     def write_summary(self, run: Run, status: str, reason: str | None = None) -> dict[str, Any]:
         policies = {

@@ -40,8 +40,9 @@ class Checkpoints:
         """
         with explaining_disk_errors(self._path(steps)):
             try:
-                save_state(self._path(steps), state, self._store)
                 mark = self._path(steps) / _TIMED
+                timed &= mark.exists() or not self._path(steps).exists()
+                save_state(self._path(steps), state, self._store)
                 mark.touch() if timed else mark.unlink(missing_ok=True)
                 every = self.steps()
                 counted = [it for it in every if not (self._path(it) / _TIMED).exists()]
