@@ -112,7 +112,7 @@ def evaluate(
                 compiled=bool(config.numerics.compile),
                 learns=False,
                 greedy=not settings.sample,
-                reproducible=config.numerics.reproducible is not False,
+                reproducible=config.numerics.reproducible,
             )
             for name, own in saved.items()
         }

@@ -73,7 +73,7 @@ class Plan:
         return Timeline(live, self.env_schedules, self.settings.changes)
 
     def roles(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, Role]:
-        compiled, reproducible = bool(self.settings.numerics.compile), self.settings.numerics.reproducible is not False
+        compiled, reproducible = bool(self.settings.numerics.compile), self.settings.numerics.reproducible
         return self.seating.script_roles() | {
             name: NetworkRole(
                 self.seating.agents_of(name), blueprint, live_names[name], compiled, learns, greedy, reproducible
