@@ -212,6 +212,7 @@ def test_a_function_is_tuned_in_new_processes_without_torch_and_shown(terminal):
         assert not first["torch"] and "torch" not in sys.modules
     """
     environment = os.environ | {"TTY_COMPATIBLE": terminal or "0", "TERM": "xterm"}
+    environment |= {"FORCE_COLOR": "1"} if terminal else {}  # for rich before 14
     output = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120, env=environment)
     assert ("2 of 2 trials have ended" if terminal else "[2/2] trial 1 done: name=[/red]") in output
     assert output.endswith("Best: trial 1, with score 6\n  name: [/red]\n")
