@@ -62,7 +62,7 @@ def _feature_space(observations: Preprocessor, key: str) -> gym_spaces.Box:
     if spec.kind not in ("categories", "binary"):
         return gym_spaces.Box(-np.inf, np.inf, shape)
     dtype: Any = np.dtype(str(spec.dtype)).type
-    return gym_spaces.Box(part.low.min().astype(dtype), part.high.max().astype(dtype), shape, dtype)
+    return gym_spaces.Box(np.full(shape, part.low.min(), dtype), np.full(shape, part.high.max(), dtype), shape, dtype)
 
 
 def note_modes(root: nn.Module) -> None:
