@@ -6,12 +6,24 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from steadyrl.extend import Decision, Encoder, Head, Live, Loss, OffPolicy, OffPolicySettings, Scheduled
+from steadyrl.extend import (
+    Decision,
+    Encoder,
+    Head,
+    LearningRate,
+    Live,
+    Loss,
+    OffPolicy,
+    OffPolicySettings,
+    Scheduled,
+    UpdateStage,
+)
 
 
 class TD3Settings(OffPolicySettings):
-    exploration: Annotated[Scheduled, Live(least=0)] = Field(0.1, description="The deviation of the acting noise.")
-    smoothing: Annotated[Scheduled, Live(least=0)] = Field(0.2, description="The deviation of the target's noise.")
+    actor_lr: LearningRate = Field(None, description="The actor's learning rate; null follows lr.")
+    exploration: Annotated[Scheduled, Live(least=0)] = Field(0.1, description="The standard deviation of action noise.")
+    smoothing: Annotated[Scheduled, Live(least=0)] = Field(0.2, description="The standard deviation of target noise.")
     smoothing_limit: float = Field(0.5, gt=0, description="The target's noise is clipped to ± this.")
     policy_delay: int = Field(2, ge=1, description="The actor learns in one of so many updates.")
 
@@ -37,7 +49,6 @@ class TD3(OffPolicy):
         self.critics = nn.ModuleList(Network(observations, model, 1, extra=size) for _ in range(2))
         self.add_target("actor")
         self.add_target("critics")
-        self.register_buffer("updates", torch.zeros(()))
         self.acting_noise = {"explore": ("normal", (size,)), "anywhere": ("uniform", (1 + size,))}
         self.learning_noise = {"smoothing": ("normal", (settings.batch_size, size))}
 
@@ -61,7 +72,16 @@ class TD3(OffPolicy):
     def value(self, features, memory):
         return self.critics[0](features, self.actor(features).tanh())[:, 0]
 
-    def loss(self, batch, noise, live):
+    def parameter_groups(self):
+        return {"lr": list(self.critics.parameters()), "actor_lr": list(self.actor.parameters())}
+
+    def stages(self):
+        return [
+            UpdateStage(self.critic_loss, ("lr",)),
+            UpdateStage(self.actor_loss, ("actor_lr",), every=self.settings.policy_delay, targets=("actor", "critics")),
+        ]
+
+    def critic_loss(self, batch, noise, live):
         features, after, weight = self.observe(batch["obs"]), self.observe(batch["next_obs"]), batch["weight"]
         with torch.no_grad():
             limit = self.settings.smoothing_limit
@@ -71,13 +91,9 @@ class TD3(OffPolicy):
             target = batch["reward"] + batch["discount"] * torch.minimum(first, second)
         errors = [critic(features, batch["action"]["continuous"])[:, 0] - target for critic in self.critics]
         critic_loss = (errors[0].square() + errors[1].square()).dot(weight)
+        return Loss(critic_loss, {"critic_loss": critic_loss}, priority=errors[0].abs())
 
-        # The actor's term must not train the critic that judges it.
-        held = {name: weights.detach() for name, weights in self.critics[0].named_parameters()}
-        q = torch.func.functional_call(self.critics[0], held, (features, self.actor(features).tanh()))[:, 0]
-        # The update is recorded once, so the delay is a factor and not a branch.
-        self.updates.copy_(torch.where(self.updates + 1 < self.settings.policy_delay, self.updates + 1, 0))
-        actor_loss = -q.dot(weight) * (self.updates == 0)
-
-        statistics = {"critic_loss": critic_loss, "q_mean": q.mean()}
-        return Loss(critic_loss + actor_loss, statistics, priority=errors[0].abs())
+    def actor_loss(self, batch, noise, live):
+        features = self.observe(batch["obs"])
+        q = self.critics[0](features, self.actor(features).tanh()).mean()
+        return Loss(-q, {"q_mean": q})

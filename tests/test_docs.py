@@ -10,7 +10,18 @@ import steadyrl as rl
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 # The others are run beside their features.
-RUN_HERE = ["README", "training", "repeating", "live-control", "customizing", "ppo", "doctor", "observations", "envs"]
+RUN_HERE = [
+    "README",
+    "training",
+    "repeating",
+    "live-control",
+    "customizing",
+    "ppo",
+    "doctor",
+    "observations",
+    "envs",
+    "td3",
+]
 
 
 def blocks(page, language):

@@ -1,11 +1,11 @@
 """What an algorithm or a check of your own is written with. These names are public, like those of `steadyrl` itself."""
 
 from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings
-from steadyrl.core.settings import Live, Scheduled
+from steadyrl.core.settings import LearningRate, Live, Scheduled
 from steadyrl.doctor.chart import Chart
 from steadyrl.doctor.findings import Finding
 from steadyrl.learning.epochs import Epochs
-from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, Loss
+from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, Loss, UpdateStage
 from steadyrl.nets.encoders import Encoder, Head, ModelSettings
 
 __all__ = [
@@ -17,10 +17,12 @@ __all__ = [
     "Epochs",
     "Finding",
     "Head",
+    "LearningRate",
     "Live",
     "Loss",
     "ModelSettings",
     "OffPolicy",
     "OffPolicySettings",
     "Scheduled",
+    "UpdateStage",
 ]

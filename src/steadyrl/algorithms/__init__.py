@@ -3,6 +3,7 @@
 BUILT_IN = {
     "ppo": "steadyrl.algorithms.ppo:PPO",
     "sac": "steadyrl.algorithms.sac:SAC",
+    "td3": "steadyrl.algorithms.td3:TD3",
     "dqn": "steadyrl.algorithms.dqn:DQN",
     "rainbow": "steadyrl.algorithms.dqn:Rainbow",
     "apex": "steadyrl.algorithms.dqn:ApeX",

@@ -1,6 +1,6 @@
 """What DQN and SAC share: replay, the ratio of learning to data, target syncs and random exploration.
 
-`loss` gets a batch of `batch_size` rows, and must return each row's error as `Loss.priority`:
+`loss` gets a batch of `batch_size` rows, and for prioritized replay returns each row's error as `Loss.priority`:
 
     obs, next_obs   raw, by key, with frames stacked and the mask if there is one. `next_obs` is m ≤ n_step turns later
     action          `discrete` [row, component] or `continuous` [row, component], as `act` gave it
@@ -19,7 +19,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from steadyrl.core.errors import SettingError
+from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import LiveValues
 from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import Spaces
@@ -27,6 +27,7 @@ from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
 from steadyrl.learning.replay.feed import FeedSettings, Replay
 from steadyrl.learning.replay.memory import replay_bytes
+from steadyrl.nets.actions import is_bounded
 from steadyrl.nets.algorithm import Algorithm, FeedContext
 from steadyrl.nets.distributions import masked
 from steadyrl.nets.observations import Preprocessor
@@ -92,7 +93,7 @@ class OffPolicy(Algorithm):
 
 
 def exploration_noise(choices: int) -> NoiseSpec:
-    """What `epsilon_greedy` needs, for one discrete component."""
+    """What `epsilon_greedy` needs for so many choices, or `epsilon_uniform` for so many components."""
     return {"explore": ("uniform", (1 + choices,))}
 
 
@@ -100,3 +101,17 @@ def epsilon_greedy(action: Tensor, mask: Tensor | None, noise: Tensors, epsilon:
     """`action` [row, 1], or with chance `epsilon` any legal one."""
     coin, lots = noise["explore"][:, :1], noise["explore"][:, 1:]
     return torch.where(coin < epsilon[:, None], masked(lots, mask).argmax(-1, keepdim=True), action)
+
+
+def epsilon_uniform(action: Tensor, noise: Tensors, epsilon: Tensor) -> Tensor:
+    """`action` [row, component], or with chance `epsilon` any within ±1."""
+    coin, anywhere = noise["explore"][:, :1], 2 * noise["explore"][:, 1:] - 1
+    return torch.where(coin < epsilon[:, None], anywhere, action)
+
+
+def check_bounded(algorithm: str, spaces: Spaces) -> None:
+    if not all(is_bounded(part).all() for part in spaces.action.parts.values()):
+        raise InputError(
+            f"{algorithm} needs bounds on every action, and the env's actions are {spaces.action}. Give the env's "
+            "action_space a finite low and high that are wider than the best actions, or set algorithm.name to ppo."
+        )

@@ -11,23 +11,29 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon_greedy, exploration_noise
+from steadyrl.algorithms.off_policy import (
+    OffPolicy,
+    OffPolicySettings,
+    check_bounded,
+    epsilon_greedy,
+    epsilon_uniform,
+    exploration_noise,
+)
 from steadyrl.core.errors import InputError
-from steadyrl.core.settings import Live, Scheduled
+from steadyrl.core.settings import LearningRate, Live, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
-from steadyrl.nets.actions import CONTINUOUS, DISCRETE, is_bounded
+from steadyrl.nets.actions import CONTINUOUS, DISCRETE
 from steadyrl.nets.algorithm import Decision, Loss
+from steadyrl.nets.critics import Critics, held, least
 from steadyrl.nets.distributions import Categorical, bounded
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.soft_actor_critic import (
-    Critics,
     SoftActorCriticSettings,
     SoftPolicy,
     SquashedGaussian,
     UserSoftPolicy,
-    held,
 )
 
 PositiveOrNull = Annotated[Scheduled | None, Live(least=0, optional=True)]
@@ -36,9 +42,9 @@ _ALPHA_LIMITS = 1e-12, 1e6  # a temperature that chases a target out of reach wo
 
 
 class SACSettings(OffPolicySettings):
-    actor_lr: PositiveOrNull = Field(None, description="The policy's learning rate; null follows lr.")
-    critic_lr: PositiveOrNull = Field(None, description="The critics' learning rate; null follows lr.")
-    alpha_lr: PositiveOrNull = Field(None, description="The temperature's learning rate; null follows lr.")
+    actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
+    critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
+    alpha_lr: LearningRate = Field(None, description="The temperature's learning rate; null follows lr.")
     alpha: PositiveOrNull = Field(None, description="A fixed temperature; null learns the one that meets the target.")
     initial_alpha: float = Field(
         1.0, ge=_ALPHA_LIMITS[0], le=_ALPHA_LIMITS[1], description="Where a learned temperature starts."
@@ -123,8 +129,7 @@ class SAC(OffPolicy):
         if self.spaces.continuous:
             action = SquashedGaussian(**outputs).sample(draw)
             if noise:
-                coin, anywhere = noise["explore"][:, :1], 2 * noise["explore"][:, 1:] - 1
-                action = torch.where(coin < live["epsilon"][:, None], anywhere, action)
+                action = epsilon_uniform(action, noise, live["epsilon"])
             return Decision({CONTINUOUS: action}, {}, {})
         action = Categorical(outputs["logits"], self.spaces.choices, mask).sample(draw)
         return Decision({DISCRETE: epsilon_greedy(action, mask, noise, live["epsilon"]) if noise else action}, {}, {})
@@ -133,8 +138,8 @@ class SAC(OffPolicy):
         """The Q of the best action. It counts the entropy bonus of the later steps."""
         action = self.act(features, memory, None, {}).action
         if self.spaces.continuous:
-            return _least(self.critics(features, action[CONTINUOUS])).squeeze(-1)
-        return _least(self.critics(features)).gather(-1, action[DISCRETE]).squeeze(-1)
+            return least(self.critics(features, action[CONTINUOUS])).squeeze(-1)
+        return least(self.critics(features)).gather(-1, action[DISCRETE]).squeeze(-1)
 
     def outputs(self, features: Tensors, memory: Tensors) -> Tensors:
         outputs = self.actor.forward(features)
@@ -163,7 +168,7 @@ class SAC(OffPolicy):
         alpha_loss = log_alpha * torch.where(is_learned, entropy - entropy_target, 0.0)
 
         with torch.no_grad():
-            error, q = functools.reduce(torch.add, map(torch.abs, errors)) / len(errors), _least(now.taken)
+            error, q = functools.reduce(torch.add, map(torch.abs, errors)) / len(errors), least(now.taken)
             statistics = {"critic_loss": critic_loss, "actor_loss": actor_loss, "td_error": error.mean()}
             statistics |= {"q_mean": q.mean(), "q_max": q.amax(), "temperature": alpha}
             statistics |= {"entropy": entropy, "entropy_target": entropy_target}
@@ -180,10 +185,10 @@ class SAC(OffPolicy):
         """Continuous actions: each expectation is one draw, through which the gradient passes."""
         action, log_prob = SquashedGaussian(**outputs).sample_with_log_prob(normal[0])
         with held(self.critics):
-            q = _least(self.critics.forward(features, action)).squeeze(-1)
+            q = least(self.critics.forward(features, action)).squeeze(-1)
         with torch.no_grad():
             next_action, next_log_prob = SquashedGaussian(**self.actor.forward(after)).sample_with_log_prob(normal[1])
-            next_q = _least(self.targets["critics"].forward(after, next_action)).squeeze(-1)
+            next_q = least(self.targets["critics"].forward(after, next_action)).squeeze(-1)
         values = [value.squeeze(-1) for value in self.critics.forward(features, taken)]
         entropy_target = torch.where(live["target_entropy"] == math.inf, -taken.shape[1], live["target_entropy"])
         return Estimates(values, q, -log_prob, entropy_target, next_q, -next_log_prob)
@@ -191,9 +196,9 @@ class SAC(OffPolicy):
     def _summed(self, outputs: Tensors, features: Tensors, taken: Tensor, after: Tensors, live: Tensors) -> Estimates:
         """Discrete actions: each expectation is an exact sum over the legal ones."""
         values, mask = self.critics.forward(features), features.get(MASK)
-        q, entropy = _expected(outputs["logits"], mask, _least([value.detach() for value in values]))
+        q, entropy = _expected(outputs["logits"], mask, least([value.detach() for value in values]))
         with torch.no_grad():
-            future = _least(self.targets["critics"].forward(after))
+            future = least(self.targets["critics"].forward(after))
             next_q, next_entropy = _expected(self.actor.forward(after)["logits"], after.get(MASK), future)
         # A target in nats is for a state where every action is legal, and shrinks with the choice.
         most = math.log(max(self.spaces.choices[0], 2))
@@ -211,18 +216,10 @@ def _expected(logits: Tensor, mask: Tensor | None, values: Tensor) -> tuple[Tens
     return (policy.log_probabilities[0].exp() * values).sum(-1), policy.entropy()
 
 
-def _least(values: list[Tensor]) -> Tensor:
-    return functools.reduce(torch.minimum, values)
-
-
 def _check_actions(spaces: Spaces) -> None:
     if len(spaces.choices) + bool(spaces.continuous) != 1:
         raise InputError(
             f"sac needs continuous actions or one Discrete action, and the env's actions are {spaces.action}. "
             "Set algorithm.name to ppo."
         )
-    if not all(is_bounded(part).all() for part in spaces.action.parts.values()):
-        raise InputError(
-            f"sac needs bounds on every action, and the env's actions are {spaces.action}. Give the env's "
-            "action_space a finite low and high that are wider than the best actions, or set algorithm.name to ppo."
-        )
+    check_bounded("sac", spaces)

@@ -47,8 +47,11 @@ class Edits:
                 if is_edit and path not in unused_keys(blueprint):
                     found[key] = default
         # A new `lr` clears the separate rates, which the config may still have.
-        owners = tuple(key.removesuffix("lr") for key in found if key.endswith(f"{ALGORITHM}lr"))
-        return found | {key: it for key, it in self._said.items() if key.startswith(owners) and key.endswith("_lr")}
+        for name, blueprint in plan.blueprints.items():
+            if (section := _owner(self._given, name) + ALGORITHM) + "lr" in found:
+                rates = (section + rate for rate in blueprint.settings.separate_rates())
+                found |= {key: self._said[key] for key in rates if key in self._said}
+        return found
 
     def _is_new(self, key: str, value: Any) -> bool:
         if key in _SET_BY_THE_RUN:

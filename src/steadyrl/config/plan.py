@@ -69,8 +69,8 @@ class Plan:
         return replace(self, settings=self.settings.model_copy(update={"changes": tuple(changes)}))
 
     def timeline(self) -> Timeline:
-        live = {name: dict(blueprint.settings.live_settings()) for name, blueprint in self.blueprints.items()}
-        return Timeline(live, self.env_schedules, self.settings.changes)
+        hyperparameters = {name: blueprint.settings for name, blueprint in self.blueprints.items()}
+        return Timeline(hyperparameters, self.env_schedules, self.settings.changes)
 
     def roles(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, Role]:
         compiled, reproducible = bool(self.settings.numerics.compile), self.settings.numerics.reproducible

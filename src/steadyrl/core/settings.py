@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 from pydantic_core import PydanticUseDefault, core_schema
@@ -40,6 +40,11 @@ class Settings(BaseModel):
                 yield from value.live_settings(f"{prefix}{name}.")
             elif any(isinstance(mark, Live) for mark in field.metadata):
                 yield prefix + name, value
+
+    @classmethod
+    def separate_rates(cls) -> list[str]:
+        fields = cls.model_fields.items()
+        return [name for name, field in fields if any(isinstance(mark, SeparateRate) for mark in field.metadata)]
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,11 @@ class Live:
         return int(value) if self.whole else float(value)
 
 
+class SeparateRate(Live):
+    """Marks the learning rate of one parameter group. While null it follows `lr`, and setting `lr` makes it null."""
+
+
+LearningRate: TypeAlias = Annotated[Scheduled | None, SeparateRate(least=0, optional=True)]
 _STEP = Live(least=0, whole=True)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from steadyrl.core.errors import SettingError
-from steadyrl.core.settings import Scheduled, Settings, value_at
+from steadyrl.core.settings import Settings, value_at
 from steadyrl.core.tree import State
 from steadyrl.core.values import from_stored, has_mark, names_in, to_stored
 
@@ -28,11 +28,15 @@ class Timeline:
 
     def __init__(
         self,
-        policies: Mapping[str, Mapping[str, Scheduled | None]],
+        policies: Mapping[str, Settings],
         env_schedules: Mapping[str, Any],
         changes: Sequence[Change],
     ) -> None:
-        self._policies: dict[str, dict[str, Any]] = {name: {**live, FROZEN: False} for name, live in policies.items()}
+        """`policies` has each one's hyperparameters."""
+        self._policies: dict[str, dict[str, Any]] = {
+            name: {**dict(it.live_settings()), FROZEN: False} for name, it in policies.items()
+        }
+        self._separate_rates = {name: it.separate_rates() for name, it in policies.items()}
         self._env = {name: stored_env_value(ENV_CONFIG + name, it) for name, it in env_schedules.items()}
         self.changes = sorted(changes, key=lambda change: change.steps)
         self._applied = 0
@@ -83,7 +87,7 @@ class Timeline:
             for policy, settings in self._policies.items():
                 if change.policy in (None, policy) and name in settings:
                     if name == "lr":
-                        settings.update({other: None for other in settings if other.endswith("_lr")})
+                        settings.update(dict.fromkeys(self._separate_rates[policy]))
                     settings[name] = tuple(map(tuple, value)) if isinstance(value, list | tuple) else value
 
 

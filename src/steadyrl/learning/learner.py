@@ -19,7 +19,7 @@ from steadyrl.core.tree import State, Tree, nest, under
 from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
 from steadyrl.learning.guards import Incidents, screened
 from steadyrl.learning.statistics import Statistics
-from steadyrl.learning.update import GRADIENT_NORM, Update
+from steadyrl.learning.update import GRADIENT_NORM, Stages, Update
 from steadyrl.learning.users_code import (
     arrays_for_acting,
     arrays_for_actors,
@@ -62,7 +62,7 @@ class Learner:
         self._generator = stream(seed, "learning", name)
         self._live_names = [name for name, _ in blueprint.settings.live_settings()]
         self._values: LiveValues = {}
-        self._program: Program | None = None
+        self._programs: dict[Stages, Program] = {}  # one for each combination of due stages
         self._passes: list[Program] = []
         self._unchecked: str | None = None  # why the device could not be compared with the CPU
         with self._torch_settings():
@@ -117,7 +117,7 @@ class Learner:
     def why_eager(self) -> str | None:
         if self._numerics.compile and not self._update.compiles:
             return "a torch.optim optimiser cannot be compiled. The built-in adam and adamw can."
-        return next((p.why_eager for p in (self._program, *self._passes) if p and p.why_eager), None)
+        return next((p.why_eager for p in (*self._programs.values(), *self._passes) if p.why_eager), None)
 
     @property
     def warnings(self) -> dict[str, str]:
@@ -227,20 +227,18 @@ class Learner:
         return {name: module for name, module in self.algorithm.named_modules() if isinstance(module, Normalizer)}
 
     def _learn_from(self, batches: Iterable[Batch]) -> None:
-        rows: list[list[float]] = []
-        names, applied, halted, skipped = self._update.statistic_names, 0, 0, 0
+        rows: dict[tuple[str, ...], list[list[float]]] = {}  # by the names of their statistics
+        applied = halted = skipped = 0
         for batch in batches:
-            outputs = self._run_update(batch)
-            if self._update.statistic_names is not names:  # a user's loss may gain a term
-                self.statistics.add(names, rows, {})
-                names, rows = self._update.statistic_names, []
+            stages = self._update.due(self.updates + self.skipped_updates + applied + skipped)
+            outputs = self._run_update(stages, batch)
             if outputs["finite"]:
-                rows.append(outputs["statistics"].tolist())
+                rows.setdefault(self._update.statistic_names[stages], []).append(row := outputs["statistics"].tolist())
                 if outputs["halted"]:
                     halted += 1
                 else:
                     applied += 1
-                self.incidents.note_batch(batch, rows[-1][GRADIENT_NORM])
+                self.incidents.note_batch(batch, row[GRADIENT_NORM])
             else:
                 skipped += 1
                 self.incidents.note_batch(batch, math.inf)
@@ -248,34 +246,34 @@ class Learner:
         self.updates += applied
         self.skipped_updates += skipped
         self.incidents.note_phase(applied, skipped, halted)
-        self.statistics.add(names, rows, self._feed.statistics())
+        self.statistics.add(rows, self._feed.statistics())
 
-    def _run_update(self, batch: Batch) -> Tree:
+    def _run_update(self, stages: Stages, batch: Batch) -> Tree:
         if self.algorithm.learning_noise:
             batch |= under("noise", draw_noise(self.algorithm.learning_noise, self._generator))
-        if self._program is None:
-            return self._first_update(batch)
+        if (program := self._programs.get(stages)) is None:
+            return self._first_update(stages, batch)
         if not self._training:
-            return self._program(batch)
+            return program(batch)
         with self._training:
-            return self._program(batch)
+            return program(batch)
 
-    def _first_update(self, batch: Batch) -> Tree:
-        """Of this process. A device must compute it as the CPU does."""
+    def _first_update(self, stages: Stages, batch: Batch) -> Tree:
+        """Of these stages in this process. A device must compute it as the CPU does."""
         if self._numerics.device == HOST:
-            return self._start_updating(batch)
+            return self._start_updating(stages, batch)
         before = self._parameter_arrays()
         try:
-            expected = self._on_the_cpu(batch)
+            expected = self._on_the_cpu(stages, batch)
         except Incomparable as reason:
             expected, self._unchecked = None, f"{self._numerics.device} was not compared with the CPU: {reason}"
-        outputs = self._start_updating(batch)
+        outputs = self._start_updating(stages, batch)
         if expected:
             compare_statistics(self._numerics, outputs, expected[0])
             compare_steps(self._numerics, before, self._parameter_arrays(), expected[1])
         return outputs
 
-    def _on_the_cpu(self, batch: Batch) -> tuple[Tree, Tree] | None:
+    def _on_the_cpu(self, stages: Stages, batch: Batch) -> tuple[Tree, Tree] | None:
         """The update's outputs and parameters. Dropout draws other numbers there, so it is compared here, without."""
         if self._python and self._python.reachable.hidden:
             raise Incomparable(self._python.why_eager)
@@ -283,20 +281,21 @@ class Learner:
         twin.load_networks(self.networks_state(), "The model")
         twin._update.restore(self._update.state())
         twin.use(self._values)
+        twins = tuple(its for own, its in zip(self._update.stages, twin._update.stages) if own in stages)
         try:
             with twin.on_trial() as effects:
-                expected = twin._start_updating(fetch(batch)), twin._parameter_arrays()
+                expected = twin._start_updating(twins, fetch(batch)), twin._parameter_arrays()
         except RuntimeError as error:  # as when the user's code holds tensors of its own on the GPU
             raise Incomparable(f"the update fails there. {error}") from None
         if "torch" not in effects.draws:
             return expected
-        compare_statistics(self._numerics, self._measure(batch), twin._measure(batch))
+        compare_statistics(self._numerics, self._measure(stages, batch), twin._measure(twins, batch))
         return None
 
-    def _measure(self, batch: Batch) -> Tree:
+    def _measure(self, stages: Stages, batch: Batch) -> Tree:
         tensors = {path: torch.tensor(array, device=self._numerics.device) for path, array in fetch(batch).items()}
         with self.on_trial() as effects:
-            outputs = to_arrays(self._update.measure(nest(tensors)))
+            outputs = to_arrays(self._update.measure(stages, nest(tensors)))
         if "torch" in effects.draws:
             raise Incomparable("the loss draws random numbers from torch, which differ between devices.")
         return outputs
@@ -304,11 +303,12 @@ class Learner:
     def _parameter_arrays(self) -> Tree:
         return to_arrays({name: it.detach() for name, it in self.algorithm.named_parameters() if it.requires_grad})
 
-    def _start_updating(self, batch: Batch) -> Tree:
-        self._program = self._make_program(self._update, batch, self._update.preview, compiles=self._update.compiles)
+    def _start_updating(self, stages: Stages, batch: Batch) -> Tree:
+        update, preview = partial(self._update, stages), partial(self._update.preview, stages)
+        self._programs[stages] = program = self._make_program(update, batch, preview, compiles=self._update.compiles)
         try:
             with self._training:
-                return self._program(batch)
+                return program(batch)
         except ValueError as error:
             # Only batch norm can tell: over an image, one row is enough for it.
             if "more than 1 value per channel" not in str(error) or len(fetch(batch)["weight"]) > 1:

@@ -15,9 +15,13 @@ class Statistics:
         self._sums: dict[str, list[float]] = {}  # name: [sum or extreme, count]
         self.latest: dict[str, float] = {}  # of the last phase that had any, so that reports cannot change a stop
 
-    def add(self, names: Sequence[str], updates: Sequence[Sequence[float]], others: Mapping[str, float]) -> None:
-        columns = [*zip(names, zip(*updates)), *((name, (value,)) for name, value in others.items())]
-        for name, values in columns:
+    def add(self, updates: Mapping[tuple[str, ...], Sequence[Sequence[float]]], others: Mapping[str, float]) -> None:
+        """`updates` has a row for each update, under the names of its columns."""
+        columns: dict[str, tuple[float, ...]] = {}
+        for names, rows in updates.items():
+            for name, values in zip(names, zip(*rows)):
+                columns[name] = columns.get(name, ()) + values
+        for name, values in (columns | {name: (value,) for name, value in others.items()}).items():
             combine = _EXTREMES.get(name[-4:], sum)
             part, count = combine(values), len(values) if combine is sum else 0
             before = self._sums.get(name)

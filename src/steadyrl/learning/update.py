@@ -1,22 +1,38 @@
-"""The one update of every algorithm: loss, gradient, clipping, non-finite guard, optimiser, targets, statistics."""
+"""The one update of every algorithm. For each stage: loss, gradient, clipping, non-finite guard, optimiser, targets."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from steadyrl.core.errors import SettingError
 from steadyrl.core.tree import State
 from steadyrl.learning.adam import Adam
 from steadyrl.learning.extra_loss import ExtraLoss
 from steadyrl.learning.gradients import UsersGradients, gradients_of
 from steadyrl.learning.torch_optimizer import TorchOptimizer
-from steadyrl.nets.algorithm import Algorithm, Loss
+from steadyrl.nets.algorithm import Algorithm, Loss, UpdateStage
 from steadyrl.nets.program import Tensors, without_gradients
 from steadyrl.nets.python_state import PythonState
 from steadyrl.nets.weights import NOT_NETWORKS, ParameterGroup, Weights, stored_tensors
 
 GRADIENT_NORM = 1  # its place among the statistics
 _CLIP_FLOOR = 1e-6
+
+Stages = tuple[UpdateStage, ...]
+
+
+class _Result(NamedTuple):
+    """Of one stage."""
+
+    loss: Loss
+    norm: Tensor
+    finite: Tensor
+    halted: Tensor
+    allowed: Tensor
 
 
 class _Part(NamedTuple):
@@ -44,8 +60,10 @@ class Update:
         self._parameters: list[nn.Parameter] = []
         for rate, group in weights.groups.items():
             self._add_part(rate, rate, group)
-        self._without_gradient = dict.fromkeys(map(id, self._parameters))  # in every update so far
-        self._has_run = False
+        self._stepped: set[int] = set()  # the parameters of the stages that have run
+        self._reached: set[int] = set()  # and those of them that have had a gradient
+        self._guards, self.stages = settings.guards, _checked_stages(algorithm)
+        self._always = self.stages if all(stage.every == 1 for stage in self.stages) else None
         self._gradients_of = UsersGradients() if python else gradients_of
         self._extra = settings.extra_loss and ExtraLoss(settings.extra_loss, algorithm)
         stored = stored_tensors(algorithm, keep_vars=True)
@@ -54,59 +72,47 @@ class Update:
         self._frozen = [tensor for tensor in networks if isinstance(tensor, nn.Parameter) and not tensor.requires_grad]
         self._targets, self._averages = (_Followers(it, algorithm) for it in (algorithm.targets, algorithm.averages))
         self._no_decay = torch.zeros_like(live["weight_decay"])
-        self.statistic_names: list[str] = []
+        self.statistic_names: dict[Stages, tuple[str, ...]] = {}
 
     @property
     def without_gradient(self) -> list[str]:
         """The trainable parameters that no update has reached."""
-        return [self._names[it] for it in self._without_gradient] if self._has_run else []
+        missed = self._stepped - self._reached
+        return [name for it, name in self._names.items() if it in missed] if missed else []
 
     @property
     def strangers(self) -> list[nn.Parameter]:
         """Those that the loss depends on, but that are not the algorithm's."""
-        return getattr(self._gradients_of, "strangers", [])
+        return [it for it in getattr(self._gradients_of, "strangers", []) if not self._is_own(it)]
 
-    def __call__(self, batch: dict[str, Any]) -> Tensors:
-        buffers_before = [buffer.clone() for buffer in self._buffers]
-        loss = self._loss(batch)
-        each = self._gradients(loss.total)
-        # Torch's optimisers keep what they make, and so may a user's hooks.
-        with without_gradients() if self.compiles and not self._python else torch.no_grad():
-            gradients = {key: _flattened(part.group, each) for key, part in self._parts.items()}
-            norms = self._norms(gradients)
-            norm = _joined(list(norms.values()))
-            finite = (norm + loss.total).abs() < torch.inf
-            halted = torch.zeros_like(finite) if loss.halt is None else loss.halt
-            if not (guarded := self._algorithm.settings.guards):
-                finite, halted = torch.ones_like(finite), torch.zeros_like(finite)
-            allowed = finite & ~halted
-            for key, (rate, group, optimizer) in self._parts.items():
-                shrink = (self._live["grad_clip"] / (norms[rate] + _CLIP_FLOOR)).clamp(max=1)
-                gradient = (gradients[key] * shrink).nan_to_num(0, 0, 0) if guarded else gradients[key]
-                decay = self._no_decay if rate in self._algorithm.undecayed else self._live["weight_decay"]
-                missing = [index for index, parameter in enumerate(group.parameters) if id(parameter) not in each]
-                optimizer.step(gradient, self._live[rate], decay, allowed, missing)
-            for buffer, before in zip(self._buffers, buffers_before):
-                buffer.copy_(torch.where(allowed, buffer, before))
-            if "target_mix" in batch:
-                self._targets.move(batch["target_mix"])
+    def due(self, number: int) -> Stages:
+        """The stages of the update that has so many before it."""
+        return self._always or tuple(stage for stage in self.stages if (number + 1) % stage.every == 0)
+
+    def __call__(self, stages: Stages, batch: dict[str, Any]) -> Tensors:
+        results: list[_Result] = []
+        for stage in stages:
+            results.append(self._run(stage, batch, results[-1] if results else None))
+        with self._without_gradients():
             if self._algorithm.averages:
-                self._averages.move(allowed * self._algorithm.average_mix)
-            return self._outputs(loss, norm, finite, halted)
+                self._averages.move(self._algorithm.averages, results[-1].allowed * self._algorithm.average_mix)
+            return self._outputs(stages, results)
 
-    def preview(self, batch: dict[str, Any]) -> Tensors:
+    def preview(self, stages: Stages, batch: dict[str, Any]) -> Tensors:
         """Outputs like a call's, with the loss in the place of the gradient's norm. It takes no step."""
-        loss = self._loss(batch)
-        return self._outputs(loss, loss.total, loss.total > 0, loss.total > 0)
+        losses = [self._loss(stage, batch) for stage in stages]
+        return self._outputs(stages, [_Result(it, it.total, it.total > 0, it.total > 0, it.total > 0) for it in losses])
 
-    def measure(self, batch: dict[str, Any]) -> Tensors:
+    def measure(self, stages: Stages, batch: dict[str, Any]) -> Tensors:
         """The same with the gradient's norm, unless there is an RNN: cuDNN's have none in evaluation mode."""
         if any(isinstance(module, nn.RNNBase) for module in self._algorithm.modules()):
-            return self.preview(batch)
-        loss = self._loss(batch)
-        gradients = [it for it in self._gradients_of(loss.total, self._parameters) if it is not None]
-        norm = _joined([torch.linalg.vector_norm(it.to_dense()) for it in gradients or [loss.total]])
-        return self._outputs(loss, norm, loss.total > 0, loss.total > 0)
+            return self.preview(stages, batch)
+        results = []
+        for loss in (self._loss(stage, batch) for stage in stages):
+            gradients = [it for it in self._gradients_of(loss.total, self._parameters) if it is not None]
+            norm = _joined([torch.linalg.vector_norm(it.to_dense()) for it in gradients or [loss.total]])
+            results.append(_Result(loss, norm, loss.total > 0, loss.total > 0, loss.total > 0))
+        return self._outputs(stages, results)
 
     def state(self) -> State:
         return {key: part.optimizer.state() for key, part in self._parts.items()}
@@ -118,6 +124,9 @@ class Update:
             self._unfreeze(rate, self._algorithm.get_parameter(name))
         return [lost for key, part in self._parts.items() for lost in part.optimizer.restore(state[key])]
 
+    def _is_own(self, parameter: nn.Parameter) -> bool:
+        return any(parameter is own for own in self._parameters)
+
     def _add_part(self, key: str, rate: str, group: ParameterGroup) -> None:
         optimizer = (Adam if self.compiles else TorchOptimizer)(group, self._algorithm.settings)
         self._parts[key] = _Part(rate, group, optimizer)
@@ -127,52 +136,105 @@ class Update:
         self._frozen = [it for it in self._frozen if it is not parameter]
         self._add_part(f"{rate} {self._names[id(parameter)]}", rate, ParameterGroup([parameter], in_place=True))
 
-    def _gradients(self, loss: Tensor) -> dict[int, Tensor]:
-        """By the id of each parameter that has one."""
+    def _run(self, stage: UpdateStage, batch: dict[str, Any], earlier: _Result | None) -> _Result:
+        buffers_before = [buffer.clone() for buffer in self._buffers]
+        loss = self._loss(stage, batch)
+        parts, each = self._gradients(stage, loss.total)
+        with self._without_gradients():
+            gradients = {key: _flattened(part.group, each) for key, part in parts.items()}
+            norms = self._norms(gradients)
+            result = self._guarded(loss, _joined(list(norms.values()) or [loss.total * 0]), earlier)
+            for key, (rate, group, optimizer) in parts.items():
+                shrink = (self._live["grad_clip"] / (norms[rate] + _CLIP_FLOOR)).clamp(max=1)
+                gradient = (gradients[key] * shrink).nan_to_num(0, 0, 0) if self._guards else gradients[key]
+                decay = self._no_decay if rate in self._algorithm.undecayed else self._live["weight_decay"]
+                missing = [index for index, parameter in enumerate(group.parameters) if id(parameter) not in each]
+                optimizer.step(gradient, self._live[rate], decay, result.allowed, missing)
+            for buffer, before in zip(self._buffers, buffers_before):
+                buffer.copy_(torch.where(result.allowed, buffer, before))
+            if "target_mix" in batch:
+                self._targets.move(stage.targets, batch["target_mix"])
+        return result
+
+    def _loss(self, stage: UpdateStage, batch: dict[str, Any]) -> Loss:
+        with torch.enable_grad(), self._autocast():
+            loss = stage.loss(batch, batch.get("noise", {}), self._live)
+            return self._extra.added_to(loss, batch, self._live["extra_loss_coef"]) if self._extra else loss
+
+    def _gradients(self, stage: UpdateStage, loss: Tensor) -> tuple[dict[str, _Part], dict[int, Tensor]]:
+        """The parts that the stage steps, and a gradient by the id of each of their parameters that has one."""
         if any(parameter.requires_grad for parameter in self._frozen):
             for rate, group in self._algorithm.parameter_groups().items():
                 for parameter in (it for it in group if any(it is frozen for frozen in self._frozen)):
                     self._unfreeze(rate, parameter)
-        gradients = self._gradients_of(loss, self._parameters)
+        parts = {key: it for key, it in self._parts.items() if stage.groups is None or it.rate in stage.groups}
+        parameters = [parameter for part in parts.values() for parameter in part.group.parameters]
+        found = {id(it): own for it, own in zip(parameters, self._gradients_of(loss, parameters)) if own is not None}
         if self._python:
             self._python.settle()
-        found = {id(parameter): it for parameter, it in zip(self._parameters, gradients) if it is not None}
-        self._without_gradient, self._has_run = {it: None for it in self._without_gradient if it not in found}, True
-        return found
+        self._stepped.update(map(id, parameters))
+        self._reached.update(found)
+        return parts, found
 
     def _norms(self, gradients: Tensors) -> Tensors:
         """By learning rate, as gradients are clipped."""
         norms: dict[str, list[Tensor]] = {}
-        for key, part in self._parts.items():
-            norms.setdefault(part.rate, []).append(torch.linalg.vector_norm(gradients[key]))
+        for key, gradient in gradients.items():
+            norms.setdefault(self._parts[key].rate, []).append(torch.linalg.vector_norm(gradient))
         return {rate: _joined(each) for rate, each in norms.items()}
 
-    def _loss(self, batch: dict[str, Any]) -> Loss:
-        with torch.enable_grad(), self._autocast():
-            loss = self._algorithm.loss(batch, batch.get("noise", {}), self._live)
-            return self._extra.added_to(loss, batch, self._live["extra_loss_coef"]) if self._extra else loss
+    def _guarded(self, loss: Loss, norm: Tensor, earlier: _Result | None) -> _Result:
+        """A stage that is not finite, or halts, also stops those after it."""
+        finite = (norm + loss.total).abs() < torch.inf
+        halted = torch.zeros_like(finite) if loss.halt is None else loss.halt
+        if not self._guards:
+            finite, halted = torch.ones_like(finite), torch.zeros_like(finite)
+        if earlier:
+            finite, halted = finite & earlier.finite, halted | earlier.halted
+        return _Result(loss, norm, finite, halted, finite & ~halted)
 
-    def _outputs(self, loss: Loss, norm: Tensor, finite: Tensor, halted: Tensor) -> Tensors:
-        if (names := ["loss", "grad_norm", *loss.statistics]) != self.statistic_names:
-            self.statistic_names = names
-        statistics = torch.stack([loss.total, norm, *loss.statistics.values()]).detach().float()
-        priority = {} if loss.priority is None else {"priority": loss.priority.detach().float()}
-        return {"statistics": statistics, "finite": finite, "halted": halted, **priority}
+    def _without_gradients(self) -> AbstractContextManager[None]:
+        """Torch's optimisers keep what they make, and so may a user's hooks, which inference mode forbids."""
+        return without_gradients() if self.compiles and not self._python else torch.no_grad()
+
+    def _outputs(self, stages: Stages, results: list[_Result]) -> Tensors:
+        named = {name: it for result in results for name, it in result.loss.statistics.items()}
+        if (names := ("loss", "grad_norm", *named)) != self.statistic_names.get(stages):
+            self.statistic_names[stages] = names
+        total, norm = reduce(torch.add, [it.loss.total for it in results]), _joined([it.norm for it in results])
+        outputs = {"statistics": torch.stack([total, norm, *named.values()]).detach().float()}
+        outputs |= {"finite": results[-1].finite, "halted": results[-1].halted}
+        priority = next((it.loss.priority for it in results if it.loss.priority is not None), None)
+        return outputs if priority is None else outputs | {"priority": priority.detach().float()}
 
 
 class _Followers:
     """Copies of networks, by the names of those that they follow."""
 
     def __init__(self, copies: nn.ModuleDict, algorithm: Algorithm) -> None:
-        followed = [(copied, algorithm.get_submodule(name)) for name, copied in copies.items()]
-        self._parameters = [pair for it, online in followed for pair in zip(it.parameters(), online.parameters())]
-        self._buffers = [pair for it, online in followed for pair in zip(it.buffers(), online.buffers())]
+        followed = {name: (copied, algorithm.get_submodule(name)) for name, copied in copies.items()}
+        self._parameters = {name: [*zip(a.parameters(), b.parameters())] for name, (a, b) in followed.items()}
+        self._buffers = {name: [*zip(a.buffers(), b.buffers())] for name, (a, b) in followed.items()}
 
-    def move(self, mix: Tensor) -> None:
-        for copied, original in self._parameters:
-            copied.lerp_(original, mix)
-        for kept, current in self._buffers:
-            kept.copy_(torch.where(mix > 0, current, kept))
+    def move(self, names: Iterable[str], mix: Tensor) -> None:
+        for name in names:
+            for copied, original in self._parameters[name]:
+                copied.lerp_(original, mix)
+            for kept, current in self._buffers[name]:
+                kept.copy_(torch.where(mix > 0, current, kept))
+
+
+def _checked_stages(algorithm: Algorithm) -> Stages:
+    stages, groups = tuple(algorithm.stages()), algorithm.parameter_groups().keys()
+    stepped = {group for stage in stages for group in (groups if stage.groups is None else stage.groups)}
+    moved = {target for stage in stages for target in stage.targets}
+    for what, named, known in (("parameter groups", stepped, groups), ("targets", moved, algorithm.targets.keys())):
+        if named != set(known):
+            problem = f"has stages that name the {what} {sorted(named)}, but it has {sorted(known)}."
+            raise SettingError("algorithm.name", f"{problem} Give each to a stage.")
+    if min((stage.every for stage in stages), default=0) != 1:
+        raise SettingError("algorithm.name", "must have a stage that is due in every update. Give one every=1.")
+    return stages
 
 
 def _flattened(group: ParameterGroup, gradients: dict[int, Tensor]) -> Tensor:

@@ -90,7 +90,7 @@ def _takes(field: FieldInfo) -> str:
         for name, sign in _BOUNDS.items()
         if (value := getattr(mark, name, None)) is not None and math.isfinite(value)
     ]
-    marks = {type(mark): mark for mark in field.metadata}
+    marks = {Live if isinstance(mark, Live) else type(mark): mark for mark in field.metadata}
     if live := marks.get(Live):
         kinds = ["live whole number" if live.whole else "live number"]
     else:

@@ -1,7 +1,7 @@
 """What an algorithm provides. It knows nothing of workers, files or compiling."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -75,6 +75,16 @@ class Loss:
     halt: Tensor | None = None  # true: this update is not applied, and the feed hears of it
 
 
+@dataclass(frozen=True, eq=False)
+class UpdateStage:
+    """One loss and one step of the optimiser. The stages that are due run in order, on the same batch."""
+
+    loss: Callable[[dict[str, Any], Tensors, Tensors], Loss]  # of the batch, the noise and the live settings
+    groups: tuple[str, ...] | None = None  # the parameter groups that it steps; None is all
+    every: int = 1  # it is due in the last of so many updates
+    targets: tuple[str, ...] = ()  # the target networks that move after it
+
+
 @dataclass(frozen=True)
 class FeedContext:
     generator: np.random.Generator  # saved and restored by the learner
@@ -138,6 +148,9 @@ class Algorithm(nn.Module):
         """`batch` is the feed's, as tensors nested one level. Its observations are raw: pass them to `self.observe`."""
         raise NotImplementedError
 
+    def stages(self) -> Sequence[UpdateStage]:
+        return [UpdateStage(self.loss, targets=tuple(self.targets))]
+
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
         """What exploration needs to know, as float32 [env]."""
         return {}
@@ -147,7 +160,7 @@ class Algorithm(nn.Module):
         return range(num_envs)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        """Parameters by the setting that holds their rate: `lr`, or a `*_lr` that follows `lr` while it is null."""
+        """Parameters by the setting that holds their learning rate: `lr`, or a `LearningRate`."""
         return {"lr": [parameter for parameter in self.parameters() if parameter.requires_grad]}
 
     def forecast(self, phases: int, steps: int, transitions: int) -> tuple[str | None, dict[str, int]]:

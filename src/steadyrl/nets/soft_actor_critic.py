@@ -1,28 +1,24 @@
-"""The networks of SAC: a policy and its critics."""
+"""The policy of SAC."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.actor_critic import StochasticPolicySettings
+from steadyrl.nets.critics import WHY_PARTS, CriticSettings
 from steadyrl.nets.custom import UserNetwork, part_of
 from steadyrl.nets.distributions import ActionDistributions, Gaussian, bounded
-from steadyrl.nets.encoders import Activation, Encoder, Head, Layers
+from steadyrl.nets.encoders import Encoder, Head
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
 _POLICY_GAIN = 0.1  # so that the first policy is nearly the same in every state
-_WHY_PARTS = "SAC needs `actor` and `critic`, and builds the model anew for each network."
 
 
-class SoftActorCriticSettings(StochasticPolicySettings):
-    critic_hidden: Layers | None = Field(None, description="Each critic's widths; null is the same as hidden.")
-    critic_activation: Activation | None = Field(None, description="The critics' own; null is the same as activation.")
+class SoftActorCriticSettings(CriticSettings, StochasticPolicySettings):
+    pass
 
 
 class SquashedGaussian:
@@ -67,34 +63,9 @@ class SoftPolicy(nn.Module):
         return outputs
 
 
-class Critics(nn.ModuleList):
-    """Q functions that share nothing. Each gives [row, choice], or [row, 1] for the continuous `action` given."""
-
-    def __init__(
-        self, spaces: Spaces, observations: Preprocessor, settings: SoftActorCriticSettings, count: int
-    ) -> None:
-        hidden = settings.hidden if settings.critic_hidden is None else settings.critic_hidden
-        settings = settings.model_copy(update={"activation": settings.critic_activation or settings.activation})
-        bodies = (Encoder(observations, settings, hidden, role="critic", extra=spaces.continuous) for _ in range(count))
-        critics = (_Critic(body, sum(spaces.choices) or 1) for body in bodies)
-        super().__init__((_UserCritic(observations, settings) for _ in range(count)) if settings.custom else critics)
-
-    def forward(self, features: Tensors, *action: Tensor) -> list[Tensor]:
-        return [critic.forward(features, *action) for critic in self]
-
-
-class _Critic(nn.Module):
-    def __init__(self, body: Encoder, outputs: int) -> None:
-        super().__init__()
-        self.body, self.head = body, Head(body.size, outputs)
-
-    def forward(self, features: Tensors, *action: Tensor) -> Tensor:
-        return self.head.forward(self.body.forward(features, *action))
-
-
 class UserSoftPolicy(UserNetwork):
     def __init__(self, spaces: Spaces, observations: Preprocessor, settings: SoftActorCriticSettings) -> None:
-        actor = part_of(settings.build_custom(observations), "actor", _WHY_PARTS)
+        actor = part_of(settings.build_custom(observations), "actor", WHY_PARTS)
         super().__init__(
             actor, ActionDistributions(spaces).sizes, observations, settings.keys_of("actor", observations)
         )
@@ -103,27 +74,3 @@ class UserSoftPolicy(UserNetwork):
     def forward(self, features: Tensors, *extra: Tensor) -> Tensors:
         outputs = super().forward(features)
         return {name: bounded(it, *self._log_std_bounds) if name == "log_std" else it for name, it in outputs.items()}
-
-
-class _UserCritic(nn.Module):
-    def __init__(self, observations: Preprocessor, settings: SoftActorCriticSettings) -> None:
-        super().__init__()
-        critic, spaces = part_of(settings.build_custom(observations), "critic", _WHY_PARTS), observations.spaces
-        keys = settings.keys_of("critic", observations)
-        self.own = UserNetwork(critic, {"q": sum(spaces.choices) or 1}, observations, keys, spaces.continuous)
-
-    def forward(self, features: Tensors, *action: Tensor) -> Tensor:
-        return self.own.forward(features, *action)["q"]
-
-
-@contextmanager
-def held(network: nn.Module) -> Iterator[None]:
-    """Gradients pass through the network to its inputs, but those of its weights are never computed."""
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    for parameter in trained:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)

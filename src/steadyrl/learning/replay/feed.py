@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from steadyrl.core.envs import TERMINATED
+from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.settings import Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
@@ -108,7 +109,11 @@ class Replay:
             yield batch
 
     def feedback(self, outputs: Tree) -> None:
-        if outputs["finite"]:
+        if "priority" not in outputs:
+            if self._settings.replay.prioritized:
+                problem = "is true, but the algorithm's Loss has no priority. Give it each transition's error,"
+                raise SettingError("algorithm.replay.prioritized", f"{problem} or set this to false.")
+        elif outputs["finite"]:
             self._sampler.rank(self._drawn, outputs["priority"])
         else:  # the transitions to blame would otherwise keep their priority, and spoil update after update
             spoilt = self._drawn[~np.isfinite(outputs["priority"])]

@@ -1,0 +1,94 @@
+"""The networks of off-policy actor-critics: Q functions, and the deterministic policy."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from steadyrl.core.spaces import Spaces
+from steadyrl.nets.custom import UserNetwork, part_of
+from steadyrl.nets.encoders import Activation, Encoder, Head, Keys, Layers, ModelSettings
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Tensors
+
+WHY_PARTS = "This algorithm needs `actor` and `critic`, and builds the model anew for each network."
+
+
+class CriticSettings(ModelSettings):
+    critic_keys: Keys | None = Field(None, description="The observation keys that the critic reads; null is all.")
+    critic_hidden: Layers | None = Field(None, description="Each critic's widths; null is the same as hidden.")
+    critic_activation: Activation | None = Field(None, description="The critics' own; null is the same as activation.")
+
+
+class Critics(nn.ModuleList):
+    """Q functions that share nothing. Each gives [row, choice], or [row, 1] for the continuous `action` given."""
+
+    def __init__(self, spaces: Spaces, observations: Preprocessor, settings: CriticSettings, count: int) -> None:
+        hidden = settings.hidden if settings.critic_hidden is None else settings.critic_hidden
+        settings = settings.model_copy(update={"activation": settings.critic_activation or settings.activation})
+        bodies = (Encoder(observations, settings, hidden, role="critic", extra=spaces.continuous) for _ in range(count))
+        critics = (_Critic(body, sum(spaces.choices) or 1) for body in bodies)
+        super().__init__((_UserCritic(observations, settings) for _ in range(count)) if settings.custom else critics)
+
+    def forward(self, features: Tensors, *action: Tensor) -> list[Tensor]:
+        return [critic.forward(features, *action) for critic in self]
+
+
+class _Critic(nn.Module):
+    def __init__(self, body: Encoder, outputs: int) -> None:
+        super().__init__()
+        self.body, self.head = body, Head(body.size, outputs)
+
+    def forward(self, features: Tensors, *action: Tensor) -> Tensor:
+        return self.head.forward(self.body.forward(features, *action))
+
+
+class _UserCritic(nn.Module):
+    def __init__(self, observations: Preprocessor, settings: CriticSettings) -> None:
+        super().__init__()
+        critic, spaces = part_of(settings.build_custom(observations), "critic", WHY_PARTS), observations.spaces
+        keys = settings.keys_of("critic", observations)
+        self.own = UserNetwork(critic, {"q": sum(spaces.choices) or 1}, observations, keys, spaces.continuous)
+
+    def forward(self, features: Tensors, *action: Tensor) -> Tensor:
+        return self.own.forward(features, *action)["q"]
+
+
+class DeterministicPolicy(nn.Module):
+    """Gives an action within ±1. A user's `actor` gives it before the tanh."""
+
+    def __init__(self, spaces: Spaces, observations: Preprocessor, settings: CriticSettings) -> None:
+        super().__init__()
+        if settings.custom:
+            actor = part_of(settings.build_custom(observations), "actor", WHY_PARTS)
+            self.own = UserNetwork(
+                actor, {"mean": spaces.continuous}, observations, settings.keys_of("actor", observations)
+            )
+        else:
+            self.body = Encoder(observations, settings, settings.hidden)
+            self.head = Head(self.body.size, spaces.continuous)
+
+    def forward(self, features: Tensors) -> Tensor:
+        if hasattr(self, "own"):
+            return self.own.forward(features)["mean"].tanh()
+        return self.head.forward(self.body.forward(features)).tanh()
+
+
+def least(values: list[Tensor]) -> Tensor:
+    return functools.reduce(torch.minimum, values)
+
+
+@contextmanager
+def held(network: nn.Module) -> Iterator[None]:
+    """Gradients pass through the network to its inputs, but those of its weights are never computed."""
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
