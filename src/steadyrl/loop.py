@@ -3,11 +3,12 @@
 import time
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from steadyrl.collect.backend import Backend
 from steadyrl.core.clock import Clock
 from steadyrl.core.envs import Agent
+from steadyrl.core.errors import RunError
 from steadyrl.core.experience import Collection, Order
 from steadyrl.core.tally import Tally
 from steadyrl.core.timeline import Timeline
@@ -20,6 +21,8 @@ Event = dict[str, Any]  # of events.jsonl
 
 class Hook:
     """Reads the run between phases. It writes only through the run's timeline, `emit`, `stop` and `fail`."""
+
+    key: ClassVar[str | None] = None  # of its state in a checkpoint, if it has any. Stored runs rely on it
 
     def on_start(self, run: "Run") -> None: ...
 
@@ -71,7 +74,7 @@ class Run:
         self.exact = True  # no state has been lost
         self.whole = True  # no phase is half done, so the run can be saved
         self.stop_reason: str | None = None
-        self.failure: str | None = None  # why it cannot go on
+        self.failure: Exception | None = None  # why it cannot go on
 
     def phase(self) -> Row | None:
         """Collects, learns, and tells the hooks. Returns the report, if one fell due."""
@@ -131,13 +134,18 @@ class Run:
     def stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason
 
-    def fail(self, why: str) -> None:
+    def fail(self, why: str | Exception) -> None:
         """Ends the run with an error once the phase is over, so that it can be saved."""
-        self.failure = self.failure or why
+        self.failure = self.failure or (RunError(why) if isinstance(why, str) else why)
 
     def notify(self, event: str, *details: Any) -> None:
         for hook in self.hooks:
-            getattr(hook, event)(self, *details)
+            try:
+                getattr(hook, event)(self, *details)
+            except Exception as error:
+                if self.whole:
+                    raise
+                self.fail(error)  # to stop here would lose everything since the last checkpoint
 
     def state(self) -> State:
         return {
@@ -149,8 +157,11 @@ class Run:
             "timeline": self.timeline.state(),
             "backend": self.backend.state(),
             "learners": {name: learner.state() for name, learner in self.learners.items()},
-            "hooks": {type(hook).__name__: hook.state() for hook in self.hooks},
+            "hooks": self.hooks_state(),
         }
+
+    def hooks_state(self) -> State:
+        return {hook.key: hook.state() for hook in self.hooks if hook.key}
 
     def restore(self, state: State, *, same_envs: bool, overridden: Container[str] = ()) -> None:
         """Without `same_envs` the bookmarks are of no use, and every env starts a new episode.
@@ -166,9 +177,10 @@ class Run:
         losses = [loss for name, learner in self.learners.items() for loss in learner.restore(state["learners"][name])]
         for name, learner in self.learners.items():
             learner.use(self.timeline.at(name, self.steps))
+        unclaimed = {key: own for key, own in state["hooks"].items() if own is not None}
         for hook in self.hooks:
-            if (own := state["hooks"].get(type(hook).__name__)) is not None:
-                hook.restore(own)
+            if hook.key in unclaimed:
+                hook.restore(unclaimed.pop(hook.key))
         if same_envs:
             self.backend.restore(state["backend"])
         else:
@@ -176,6 +188,8 @@ class Run:
             self.backend.restart(self.tally.episodes // self.pace.num_envs + 1, settings)
             for learner in self.learners.values():
                 learner.forget_open_episodes()
+        for key in unclaimed:
+            self.emit("state_unclaimed", f"The checkpoint has state for {key}, which this run does not use.", key=key)
         for loss in losses:
             self.emit("state_lost", loss, exact=False)
         for event in self.backend.take_events():

@@ -123,7 +123,7 @@ class Backend:
         if self.statistics and self.spec.lockstep:  # a vector has no bookmarks that hold them
             self._call_all("use_statistics", self.statistics)
         if state["bookmarks"]:
-            bookmarks = Bookmarks(**state["bookmarks"])
+            bookmarks = Bookmarks.from_state(state["bookmarks"])
             for shard in self._shards:
                 shard.ledger = Ledger(len(shard.envs), bookmarks.select(shard.envs))
         if "collected" in state:

@@ -38,7 +38,11 @@ class Bookmarks:
 
     def state(self) -> State:
         notes = [note | {ATTRIBUTES: attributes_in(note)} if ATTRIBUTES in note else note for note in self.notes]
-        return vars(self) | {"notes": notes}
+        return {"arrays": self.arrays, "notes": notes, "tape": self.tape}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Bookmarks":
+        return cls(state["arrays"], state["notes"], state["tape"])
 
     def with_new_env(self, env: int) -> "Bookmarks":
         """For a simulator that fails from long use, and so must not get back what earlier episodes have left."""

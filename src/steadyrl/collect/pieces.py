@@ -12,6 +12,7 @@ from steadyrl.core.values import from_stored, to_stored
 PIECE_SECONDS = 60.0
 _GROWTH = 16  # from one piece to the next, since a few steps may not show how slow the env is
 _PIECES_HELD = 64
+_EPISODE_KEYS = ("step", "env", "number", "length", "returns", "players", "metrics", "requests", "successes")
 
 
 class PieceSizer:
@@ -61,10 +62,14 @@ class Collected:
         return self.rows[0] if len(self.rows) == 1 else splice_rows(self.rows)
 
     def state(self) -> State:
-        episodes = [it._asdict() | {"requests": to_stored(it.requests, mid_run=True)} for it in self.episodes]
-        return vars(self) | {"rows": [self.all_rows()], "episodes": episodes}
+        episodes = [dict(zip(_EPISODE_KEYS, it, strict=True)) for it in self.episodes]
+        for episode in episodes:
+            episode["requests"] = to_stored(episode["requests"], mid_run=True)
+        done = {"steps": self.steps, "rows": [self.all_rows()], "episodes": episodes}
+        return done | {"seconds": self.seconds, "habits": self.habits}
 
     @classmethod
     def from_state(cls, state: State) -> "Collected":
-        episodes = [Episode(**it | {"requests": from_stored(it["requests"])}) for it in state["episodes"]]
+        episodes = [Episode(*(it[key] for key in _EPISODE_KEYS)) for it in state["episodes"]]
+        episodes = [it._replace(requests=from_stored(it.requests)) for it in episodes]
         return cls(state["steps"], state["rows"], episodes, state["seconds"], state["habits"])

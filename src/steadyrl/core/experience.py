@@ -24,11 +24,12 @@ class Order:
     env_settings: dict[str, Any]  # the `env_config` values that have changed since the envs were made
 
     def state(self) -> State:
-        return {**vars(self), "steps": [self.steps.start, self.steps.stop]}
+        steps, acting = [self.steps.start, self.steps.stop], {"weights": self.weights, "live": self.live}
+        return {"steps": steps, **acting, "lineups": self.lineups, "env_settings": self.env_settings}
 
     @classmethod
     def from_state(cls, state: State) -> "Order":
-        return cls(**{**state, "steps": range(*state["steps"])})
+        return cls(range(*state["steps"]), state["weights"], state["live"], state["lineups"], state["env_settings"])
 
 
 @dataclass

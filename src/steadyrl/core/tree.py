@@ -1,6 +1,6 @@
 """A tree is a flat dict of arrays, keyed by paths such as "obs/position"."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -59,3 +59,9 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """Nested dicts laid over one another, key by key."""
     both = (key for key in base.keys() & over.keys() if isinstance(base[key], dict) and isinstance(over[key], dict))
     return {**base, **over, **{key: merged(base[key], over[key]) for key in both}}
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """A name that recurs gets a number, so that each can be a key."""
+    names = list(names)
+    return [f"{name} {count + 1}" if (count := names[:at].count(name)) else name for at, name in enumerate(names)]

@@ -28,6 +28,8 @@ _STARVED_STEPS = 2000
 class Doctor(Hook):
     """With `doctor.enabled` false, only what the guards caught is told."""
 
+    key = "Doctor"
+
     def __init__(
         self,
         settings: DoctorSettings,

@@ -97,11 +97,10 @@ def build_hooks(
     plan: Plan, run: Run, folder: RunFolder, evaluator: Evaluator | None, setter: Setter, *, verbose: bool
 ) -> list[Hook]:
     """In the order in which they hear of things: what adds to a row comes before what reads it."""
-    callbacks = [reference.instance() for reference in plan.settings.callbacks]
     hooks: list[Hook] = [
         Notices(),
         *_players_hooks(plan, run),
-        Callbacks(callbacks, RunControl(run, setter, folder.path)),
+        Callbacks(plan.settings.callbacks, RunControl(run, setter, folder.path)),
         RemoteControl(folder, setter),
     ]
     if evaluator:

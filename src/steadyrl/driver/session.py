@@ -183,7 +183,7 @@ class Session:
             self._phase_started = self.run.clock.seconds
             row = self.run.phase()
             if self.run.failure:
-                raise RunError(self.run.failure)
+                raise self.run.failure
         self._reported_steps = row["steps"] if row else self._reported_steps
         if self.run.stop_reason is not None:
             row = self._finish() or row

@@ -8,8 +8,9 @@ from typing import Any
 from steadyrl.core.envs import numbers_in
 from steadyrl.core.errors import InputError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import Collection
-from steadyrl.core.references import Reference, parameters_of, user_traceback
+from steadyrl.core.references import Reference, name_of, parameters_of, user_traceback
 from steadyrl.core.timeline import FROZEN
+from steadyrl.core.tree import State, numbered
 from steadyrl.core.values import to_stored
 from steadyrl.loop import Event, Hook, Row, Run
 
@@ -45,15 +46,21 @@ class RunControl:
 class Callbacks(Hook):
     """One that fails ends the run only once the phase is over, so that the run can be saved."""
 
-    def __init__(self, callbacks: Sequence[Any], control: RunControl) -> None:
-        self._callbacks, self._control = callbacks, control
-        self._as_given = [_digest(callback) for callback in callbacks]
+    key = "Callbacks"
+
+    def __init__(self, references: Sequence[Reference], control: RunControl) -> None:
+        self._callbacks = dict(zip(numbered(map(_name, references)), (it.instance() for it in references)))
+        self._as_given = {name: _digest(callback) for name, callback in self._callbacks.items()}
+        self._control = control
+        self._unclaimed: list[str] = []
         self._lost: list[str] = []
 
     def on_start(self, run: Run) -> None:
         for name in self._lost:
             remedy = "Give it state_dict() and load_state_dict(state)."
             run.emit("state_lost", f"The callback {name} had state that no checkpoint holds. {remedy}", exact=False)
+        for name in self._unclaimed:
+            run.emit("state_unclaimed", f"The checkpoint has state for the callback {name}, which is gone.", key=name)
 
     def on_phase(self, run: Run, collection: Collection) -> None:
         for episode in collection.episodes:
@@ -73,18 +80,26 @@ class Callbacks(Hook):
     def on_checkpoint(self, run: Run) -> None:
         self._call(run, "on_checkpoint")
 
-    def state(self) -> list[Any]:
-        return [
-            it.state_dict() if hasattr(it, "state_dict") else None if (now := _digest(it)) == first else {_UNSAVED: now}
-            for it, first in zip(self._callbacks, self._as_given)
-        ]
+    def state(self) -> State:
+        states: State = {}
+        for name, callback in self._callbacks.items():
+            if hasattr(callback, "state_dict"):
+                states[name] = callback.state_dict()
+            elif (now := _digest(callback)) != self._as_given[name]:
+                states[name] = {_UNSAVED: now}
+        return states
 
-    def restore(self, state: list[Any]) -> None:
-        for callback, own, now in zip(self._callbacks, state, self._as_given):
-            if isinstance(own, dict) and _UNSAVED in own:
-                self._lost += [type(callback).__name__] if own[_UNSAVED] != now else []
-            elif own is not None and hasattr(callback, "load_state_dict"):
-                callback.load_state_dict(own)
+    def restore(self, state: State) -> None:
+        names = list(self._callbacks)
+        for name, own in state.items():
+            if name.isdigit() and int(name) < len(names):  # format 1 knew an object only by its place
+                name = names[int(name)]
+            if name not in self._callbacks:
+                self._unclaimed.append(name)
+            elif isinstance(own, dict) and _UNSAVED in own:
+                self._lost += [name] if own[_UNSAVED] != self._as_given[name] else []
+            elif own is not None and hasattr(self._callbacks[name], "load_state_dict"):
+                self._callbacks[name].load_state_dict(own)
 
     def _metrics(self, run: Run, moment: str, figures: Row) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -97,11 +112,21 @@ class Callbacks(Hook):
 
     def _call(self, run: Run, moment: str, *details: Any) -> list[Any]:
         try:
-            return [getattr(it, moment)(self._control, *details) for it in self._callbacks if hasattr(it, moment)]
+            return [
+                getattr(it, moment)(self._control, *details) for it in self._callbacks.values() if hasattr(it, moment)
+            ]
         except Exception as error:
             told = f" {error}" if isinstance(error, SteadyError) else f"\n{user_traceback(error)}"
             run.fail(f"A callback failed in {moment}:{told}")
             return []
+
+
+def _name(reference: Reference) -> str:
+    """Without its file or module, which may move. An object that was given in Python goes by its class."""
+    target = reference.target
+    if not isinstance(target, str):
+        target = name_of(target if isinstance(target, type) else type(target))
+    return target.rpartition(":")[2]
 
 
 def _digest(callback: Any) -> str:

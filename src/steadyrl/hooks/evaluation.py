@@ -141,6 +141,8 @@ class Evaluator:
 class Evaluation(Hook):
     """Rows show the latest evaluation, with the step at which it was made. The best policy is kept."""
 
+    key = "Evaluation"
+
     def __init__(
         self, evaluator: Evaluator, settings: EvaluationSettings, best_path: Path, policies: Callable[[Run], State]
     ) -> None:

@@ -63,6 +63,8 @@ def read_limits(stop: Mapping[str, Any], policies: Names[str], *, evaluates: boo
 
 
 class Limits(Hook):
+    key = "Limits"
+
     def __init__(self, limits: list[Limit]) -> None:
         self._limits = limits
         self._on_metrics = [limit for limit in limits if limit.metric not in ("steps", "minutes")]

@@ -7,6 +7,8 @@ from steadyrl.loop import Event, Hook, Run
 
 
 class Notices(Hook):
+    key = "Notices"
+
     def __init__(self) -> None:
         self._said: set[str] = set()
 

@@ -8,6 +8,8 @@ from steadyrl.runs.folder import RunFolder
 class Records(Hook):
     """A resume cuts both back to their lengths at the checkpoint, so that no row comes twice."""
 
+    key = "Records"
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._logs = {"metrics": folder.metrics, "events": folder.events}

@@ -52,6 +52,8 @@ def past_roles(roles: Mapping[str, Role], home: Lineup, teams: list[list[Agent]]
 
 
 class SelfPlay(Hook):
+    key = "SelfPlay"
+
     def __init__(self, settings: SelfPlaySettings, run: Run, teams: list[list[Agent]], seed: int) -> None:
         self._settings, self._seed = settings, seed
         self._teams = {"+".join(team): team for team in teams}

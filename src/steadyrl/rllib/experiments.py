@@ -23,7 +23,8 @@ _ALGORITHMS = {"PPO": "ppo", "DQN": "dqn", "SAC": "sac", "APEX": "apex", "APEX_D
 _NEAREST = {
     "PPO, with policy_lag: 1 so that collecting overlaps learning": "IMPALA APPO DDPPO A3C",
     "PPO": "A2C PG ES ARS MAML MBMPO MADDPG QMIX ALPHAZERO ALPHASTAR",
-    "SAC": "DDPG TD3 APEX_DDPG RNNSAC TQC DREAMER DREAMERV3",
+    "td3, written as a config of our own": "DDPG TD3 APEX_DDPG",
+    "SAC": "RNNSAC TQC DREAMER DREAMERV3",
     "DQN": "SIMPLEQ R2D2 SLATEQ RAINBOW",
     "SAC, which needs a live env in place of stored data": "CQL CRR IQL BC MARWIL DT",
 }
@@ -144,7 +145,7 @@ def _algorithm(run: Any) -> str:
         return _ALGORITHMS[name]
     nearest = next((f" The nearest is {it}." for it, names in _NEAREST.items() if name in names.split()), "")
     remedy = nearest or suggestion(name, _ALGORITHMS) or " It has PPO, DQN, APEX and SAC."
-    raise SettingError("run", f"is {brief(run)}, which steadyrl does not have.{remedy}")
+    raise SettingError("run", f"is {brief(run)}, which steadyrl cannot convert.{remedy}")
 
 
 def _grids(node: Any, place: Place) -> Iterator[tuple[Place, list[Any]]]:

@@ -1,6 +1,7 @@
 """Every change to a stored format. What an earlier release wrote is brought up to date here, as it is read.
 
 Format 2 records how the env's spaces are read, and each observation key's spec. Format 1 had fixed rules for both.
+It keeps the state of callbacks by name, and no longer by place.
 """
 
 import json
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.tree import State, merged
+from steadyrl.core.tree import State, merged, numbered
 
 FORMAT_VERSION = 2
 
@@ -36,7 +37,9 @@ def upgraded_checkpoint(state: State) -> State:
             value = {section: value}
         config = merged(config, value)
     spaces = {agent: _without_paddings(own) for agent, own in setup["spaces"].items()}
-    return state | {"policy": policies, "setup": setup | {"config": json.dumps(config), "spaces": spaces}}
+    hooks = state["run"]["hooks"] | {"Callbacks": _by_name(state["run"]["hooks"]["Callbacks"], config)}
+    setup = setup | {"config": json.dumps(config), "spaces": spaces}
+    return state | {"policy": policies, "setup": setup, "run": state["run"] | {"hooks": hooks}}
 
 
 def config_overrides(config: dict[str, Any], policies: State) -> dict[str, Any]:
@@ -51,6 +54,13 @@ def config_overrides(config: dict[str, Any], policies: State) -> dict[str, Any]:
         f"{f'policies.{name}.' * ('policies' in config)}observations.specs": policy["config"]["observations"]["specs"]
         for name, policy in saved.items()
     }
+
+
+def _by_name(callbacks: list[Any], config: dict[str, Any]) -> State:
+    """An object that was given in Python has no name in the config, and keeps its place as one."""
+    names = numbered(name.rpartition(":")[2] for name in config.get("callbacks", ()))
+    keys = (str(place) if name.startswith("<object>") else name for place, name in enumerate(names))
+    return {key: own for key, own in zip(keys, callbacks) if own is not None}
 
 
 def _without_paddings(spaces: State) -> State:
