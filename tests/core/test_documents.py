@@ -34,17 +34,8 @@ SAVED = {
     "utf-16-be without bom": CLEAN.encode("utf-16-be"),
     "utf-16-le without bom": CLEAN.encode("utf-16-le"),
     "utf-32": CLEAN.encode("utf-32"),
-    "windows-1252": f"# café\n{CLEAN}".encode("cp1252"),
     "json": json.dumps(DATA, separators=(",", ":")),
     "json with tabs": json.dumps(DATA, indent="\t"),
-    "tab indents": CLEAN.replace("  ", "\t"),
-    "tabs after colons": CLEAN.replace(": ", ":\t"),
-    "no-break spaces": CLEAN.replace(" ", "\xa0"),
-    "smart double quotes": CLEAN.replace("'ppo'", "“ppo”"),
-    "smart single quotes": CLEAN.replace("'ppo'", "‘ppo’"),
-    "no space in braces": CLEAN.replace("steps: ", "steps:"),
-    "markdown fence": f"```yaml\n{CLEAN}```\n",
-    "json with a comment": f"// a run\n{json.dumps(DATA)}",
     "document marks": f"---\n{CLEAN}---\n",
 }
 
@@ -72,7 +63,8 @@ def test_a_file_reads_the_same_however_it_was_saved(read, form):
         ('"a “b” c"', "a “b” c"),
         ('"\\ud83d\\ude00"', "😀"),
         ("[[0,1e-4],[1_000,0]]", [[0, 0.0001], [1000, 0]]),
-        ("{lr:3,hidden:[1,2]}", {"lr": 3, "hidden": [1, 2]}),
+        ("a “b” c", "a “b” c"),
+        ("a\xa0b", "a\xa0b"),
         ("{a: , 1: b}", {"a": None, 1: "b"}),
     ],
 )
@@ -96,7 +88,15 @@ BAD = {
     r"a.yaml:1: \*a names no complete value": "a: &a [*a]",
     r"a.yaml:2: this is not YAML text": "a: 1\nb: \x01",
     r"a.yaml must hold settings": "- 1",
-    r"a.yaml is not a text file": b"\x81\x8d\x00\xff",
+    r"a.yaml:1: this is not UTF-8 text": b"\x81\x8d\x00\xff",
+    r"a.yaml:2: this is not UTF-8 text.*as UTF-8": "a: 1\nb: 数据".encode("gbk"),
+    r"a.yaml:3: this line has a tab where": CLEAN.replace("  ", "\t"),
+    r"a.yaml:1: this line has a tab": CLEAN.replace(": ", ":\t"),
+    r"a.yaml:1: this has a no-break space": CLEAN.replace(" ", "\xa0"),
+    r"a.yaml:4: this is in typographic quotes": CLEAN.replace("'ppo'", "“ppo”"),
+    r"a.yaml:5: 'steps:100_000' has no value.*space after the colon": CLEAN.replace("steps: ", "steps:"),
+    r"a.yaml:1: this is a Markdown fence": f"```yaml\n{CLEAN}```\n",
+    r"a.yaml:1: a comment starts with #": f"// a run\n{json.dumps(DATA)}",
     r"a.yaml is larger than the limit of 1 MB": "#" * (2**20 + 1),
     r"aliases expanded.*1 MB": BOMB,
     r"a.yaml:65: .*deeper than the limit of 64": "".join(f"{' ' * n}a:\n" for n in range(900)),
@@ -108,6 +108,11 @@ BAD = {
 def test_a_bad_file_is_refused_with_its_line_and_cause(read, message):
     with pytest.raises(InputError, match=message):
         read(BAD[message])
+
+
+@pytest.mark.parametrize("text", ["a = 7\n// 2\n", "```\ncode\n```\n", "“quoted”\n", "a:\tb\xa0c:[1]\n"])
+def test_a_block_of_text_is_kept_as_it_is_written(read, text):
+    assert read("script: |\n" + "".join(f"  {line}\n" for line in text.splitlines())).data == {"script": text}
 
 
 def test_depth_64_is_allowed(read):

@@ -208,7 +208,7 @@ def test_several_experiments_get_a_file_each_though_one_is_refused(tmp_path):
     result = call("import-rllib", file, "--out", tmp_path / "new" / "c.yaml")
     assert (result.returncode, result.stderr) == (
         2,
-        f"Error: {file}:31: run is TD3, which steadyrl cannot convert. The nearest is td3, written as a config of our own.\n",
+        f"Error: {file}:31: run is TD3, which steadyrl cannot convert. The nearest is td3, set up by hand.\n",
     )
     assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["c-_second.yaml", "c-pole.yaml"]
 
@@ -250,7 +250,7 @@ def test_a_file_as_people_save_it_converts_the_same(saved, tmp_path):
         ("    env: CartPole-v1\n", "", r":1: env must name the env"),
         ("[8]", "{grid_search: 8}", r":13: config.model.fcnet_hiddens must be \{grid_search: \[...\]\}"),
         ("    config:", "config:", r":6: config is no experiment"),
-        ("PPO\n", "DQN\n    config.exploration_config.type: Curiosity\n", "Curiosity, which steadyrl cannot convert"),
+        ("PPO\n", "DQN\n    config.exploration_config.type: Curiosity\n", "Curiosity, which steadyrl does not have"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(old, new, message, tmp_path):

@@ -1,9 +1,8 @@
-"""Reads YAML or JSON as people type it, keeping each key's line, within limits on size and depth.
+"""Reads YAML or JSON as it is written, keeping each key's line, within limits on size and depth.
 
 Values are built from the parser's events, so that a limit stops the parse and no tag can construct an object.
 """
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -25,11 +24,15 @@ SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _WHOLE = re.compile(rf"[-+]?{_DIGITS}")
 _REAL = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[-+]?[0-9]+)?")
-_QUOTED = r"""(?<![^\s:,\[{])(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
-_TYPESET = re.compile(_QUOTED + r"|(?<![^\s:,\[{])(?:[“„]([^“„”\"\n]*)[”“]|‘([^‘’'\n]*)’)|([\xa0\u2009\u202f])")
-# What comes along when a config is pasted from a web page, and JSON's unofficial comments.
-_FENCE_OR_COMMENT = re.compile(r"^(?:```\w* *|[ \t]*// .*)$", re.M)
-_MISSING_SPACE = re.compile(_QUOTED + r"|(\t|(?<=\w:)(?=[\[{]))")
+# What a word processor or a web page puts into a config, with the remedy. Such a line is refused, never repaired.
+_PASTED = {
+    re.compile(r"^\s*```"): "this is a Markdown fence. Remove the line.",
+    re.compile(r"^\s*// "): "a comment starts with # and not with //. Change it, or remove the line.",
+    re.compile(r"^[\xa0\u2009\u202f]|:[\xa0\u2009\u202f]"): "this has a no-break space. Type a plain one.",
+    re.compile(
+        r"^[“„‘].*[”“’]$"
+    ): "this is in typographic quotes. Type plain ones, or put plain ones round it to keep them.",
+}
 
 
 class YamlError(Exception):
@@ -38,16 +41,11 @@ class YamlError(Exception):
 
 
 def decode(raw: bytes, name: str) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) or b"\0" in raw[:2] or raw[:1] >= b"\xfe":
-        encodings: list[str] = [json.detect_encoding(raw)]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{name} is not a text file. A config is YAML or JSON, saved as UTF-8.")
+    try:
+        return raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}:{line}: this is not UTF-8 text. Save the config, YAML or JSON, as UTF-8.") from None
 
 
 def read_number(text: str) -> int | float | None:
@@ -75,26 +73,13 @@ def read_scalar(text: str) -> Any:
 
 def read_yaml(text: str) -> tuple[Any, dict[str, int]]:
     """The value, in which aliases still share objects, and the line of each dotted key."""
-    text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-    text = _TYPESET.sub(_as_typed, _FENCE_OR_COMMENT.sub("", text))
-    try:
-        return _Builder(text).document()
-    except YamlError:
-        # YAML forbids most tabs, and key:[1]. Each means one thing, unless a file indents with spaces as well.
-        mixed = re.search(r"^ *\t[ \t]*[^\s#]", text, re.M) and re.search(r"^\t* [ \t]*[^\s#]", text, re.M)
-        spaced = _MISSING_SPACE.sub(lambda match: match[0] if match[1] is None else "  ", text)
-        if spaced == text or (mixed and not text.lstrip().startswith("{")):
-            raise
-        return _Builder(spaced).document()
+    return _Builder(re.sub(r"\r\n?", "\n", text)).document()  # YAML reads every line break as one character
 
 
-def _as_typed(match: re.Match[str]) -> str:
-    """Undoes the quotes and spaces of a word processor, outside of properly quoted text."""
-    if match[1] is not None:
-        return f'"{match[1]}"'
-    if match[2] is not None:
-        return f"'{match[2]}'"
-    return " " if match[3] else match[0]
+def _refuse_pasted(text: str, line: int) -> None:
+    for form, remedy in _PASTED.items():
+        if form.search(text):
+            raise YamlError(line, remedy)
 
 
 class _Builder:
@@ -138,6 +123,8 @@ class _Builder:
         if isinstance(event, events.ScalarEvent):
             self._size += len(event.value)
             is_text = tag == "!!str" or (event.style and not tag)
+            if not event.style:
+                _refuse_pasted(event.value, _line(event))
             value = _join_surrogates(event.value) if is_text else read_scalar(event.value)
         elif depth > MAX_DEPTH:
             raise YamlError(_line(event), f"the config {TOO_DEEP}")
@@ -163,15 +150,14 @@ class _Builder:
             line = _line(event)
             if not isinstance(event, events.ScalarEvent):
                 raise YamlError(line, "a key must be a single word or number.")
+            if not event.style:
+                _refuse_pasted(event.value, line)
             name, value_event = _join_surrogates(event.value), next(self._events)
             after_key = self._text[event.end_mark.index : value_event.start_mark.index]
             if inline and ":" not in after_key:  # YAML takes {lr:3} as one key without a value
-                name, colon, rest = name.partition(":")
-                if not colon:
-                    raise YamlError(line, f"'{name}' has no value. Write key: value, and numbers without commas.")
-                value = read_yaml(rest)[0] if rest else self._value(value_event, path, depth + 1)
-            else:
-                value = self._value(value_event, f"{path}{name}.", depth + 1)
+                remedy = "Write key: value, with a space after the colon, and numbers without commas."
+                raise YamlError(line, f"'{name}' has no value. {remedy}")
+            value = self._value(value_event, f"{path}{name}.", depth + 1)
             self._size += len(name)
             key = name if event.style else read_key(name)
             if key == "<<" and not event.style:
@@ -193,10 +179,11 @@ class _Builder:
         mark = (error.context_mark if unclosed else error.problem_mark) or error.problem_mark
         number = min(mark.line if mark else 0, len(lines) - 1)
         for near in (number, max(number - 1, 0)):
+            _refuse_pasted(lines[near], near + 1)
             if match := re.match(r"\s*(\w+)(?::|\s*=\s*)([^\s:=][^:]*)$", lines[near]):
                 return YamlError(near + 1, f"a key needs a colon and a space. Write {match[1]}: {match[2][:40]}")
-        if re.match(r" *\t", lines[number]):
-            return YamlError(number + 1, "this line is indented with a tab, and others with spaces. Use spaces.")
+        if "\t" in lines[number]:
+            return YamlError(number + 1, "this line has a tab where YAML takes only spaces. Use spaces.")
         remedy = "Check that each bracket and quote is closed." if unclosed else "Check the indentation and the colons."
         return YamlError(number + 1, f"this is not valid YAML ({error.problem}). {remedy}")
 

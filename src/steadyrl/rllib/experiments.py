@@ -23,7 +23,7 @@ _ALGORITHMS = {"PPO": "ppo", "DQN": "dqn", "SAC": "sac", "APEX": "apex", "APEX_D
 _NEAREST = {
     "PPO, with policy_lag: 1 so that collecting overlaps learning": "IMPALA APPO DDPPO A3C",
     "PPO": "A2C PG ES ARS MAML MBMPO MADDPG QMIX ALPHAZERO ALPHASTAR",
-    "td3, written as a config of our own": "DDPG TD3 APEX_DDPG",
+    "td3, set up by hand": "DDPG TD3 APEX_DDPG",
     "SAC": "RNNSAC TQC DREAMER DREAMERV3",
     "DQN": "SIMPLEQ R2D2 SLATEQ RAINBOW",
     "SAC, which needs a live env in place of stored data": "CQL CRR IQL BC MARWIL DT",
