@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from steadyrl.cli.options import RunPath
-from steadyrl.core.errors import InputError
+from steadyrl.core.errors import InputError, NeedsResume
 
 _WORDS = {"freeze": "frozen=true", "unfreeze": "frozen=false"}
 
@@ -32,8 +32,11 @@ def set_settings(
         raise InputError(f"{run} is not training. Go on with it under the new settings: {remedy}")
     stored = {key: to_stored(it, mid_run=True) if "env_config" in key else it for key, it in by_key.items()}
     answer = ask(folder, {"set": stored, "policy": policy})
+    if "needs_resume" in answer:
+        key, override = answer["needs_resume"]
+        raise InputError(f"Nothing was changed: {NeedsResume(key, override, str(run))}")
     if "error" in answer:
-        raise InputError(f"Nothing was changed: {answer['error'].replace(' RUN ', f' {shlex.quote(str(run))} ')}")
+        raise InputError(f"Nothing was changed: {answer['error']}")
     for change in answer["changes"]:
         whose = f" for {change['policy']}" if change["policy"] else ""
         for path, value in change["set"].items():

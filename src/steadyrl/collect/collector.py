@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from steadyrl.collect.bookmarks import Bookmarks, Progress
+from steadyrl.collect.faults import Unrestored
 from steadyrl.collect.players import Player, Role
 from steadyrl.collect.referee import Referee
 from steadyrl.collect.stage import Stage, StageSpec
@@ -85,7 +86,7 @@ class Collector:
         with self._stage.envs.in_use():
             self._stage.use_statistics(statistics)
 
-    def restore(self, bookmarks: Bookmarks, replay: bool = True) -> dict[int, str]:
+    def restore(self, bookmarks: Bookmarks, replay: bool = True) -> dict[int, Unrestored]:
         """Returns the numbers of the envs that could not be brought back, with the reason."""
         with torch_threads(1), self._stage.envs.in_use():
             lost = self._stage.mender.restore(bookmarks, replay=replay)

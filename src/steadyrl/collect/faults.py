@@ -3,8 +3,9 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+from steadyrl.collect.bookmarks import MAX_REPLAY
 from steadyrl.core.envs import EnvError
 from steadyrl.core.errors import RunError, SteadyError
 from steadyrl.core.references import user_traceback
@@ -18,6 +19,23 @@ REPLAY_TRIES = 20  # a replay is many steps, each of which may fail
 _EARLY_STEPS = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0  # seconds
 _log = logging.getLogger("steadyrl")
+
+
+class Unrestored(NamedTuple):
+    """Why an env could not be restored."""
+
+    cause: Literal["vector", "forbidden", "too_long", "failing", "other_start", "other_path"]
+    step: int = 0  # of its episode, at which it took the other path
+
+    def __str__(self) -> str:
+        return {
+            "vector": "it is a vector env",
+            "forbidden": "it forbids replay",
+            "too_long": f"it has no get_state(), and its episode is over {MAX_REPLAY:,} steps, the most to replay",
+            "failing": "it kept failing while it was replayed",
+            "other_start": "with the same seed it began its episode differently",
+            "other_path": f"with the same seed and actions it took another path, at step {self.step} of its episode",
+        }[self.cause]
 
 
 class GaveUp(RunError):
@@ -50,7 +68,9 @@ class FaultLog:
         if in_a_row > self._budget:
             raise self._over_budget(f"The env failed {in_a_row} times in a row")
         where = {"env": fault.env} if isinstance(fault, EnvError) else {}
-        self.events.append({"kind": "restart", "message": f"Starting again. {self._latest}", **where})
+        self.events.append(
+            {"kind": "restart", "message": f"Starting again. {self._latest}", "fault": self._latest, **where}
+        )
         watchdog.rest()
         if in_a_row > 1:
             time.sleep(min(_FIRST_PAUSE * 2 ** min(in_a_row - 2, 20), _LONGEST_PAUSE))
@@ -64,13 +84,14 @@ class FaultLog:
         message = f"Env {env} fails every time after {length} steps of episode {episode}, which is dropped."
         self._lose("episode_dropped", f"{message} {self._latest}", {env: episode})
 
-    def cut(self, reason: str, episodes: Mapping[int, int]) -> None:
+    def cut(self, reason: Unrestored, episodes: Mapping[int, int]) -> None:
         """`episodes` are by env."""
         episodes = {env: it for env, it in episodes.items() if self._streaks.get(env, (None, 0))[0] != it}
         if episodes:
             others = f", like {len(episodes) - 1:,} more," if len(episodes) > 1 else ""
             message = f"Env {min(episodes)}{others} cannot be brought back: {reason}."
-            self._lose("episode_cut", f"{message} Its episode is cut short as a truncation.", episodes)
+            details = {"problem": message, "reproducible": reason.cause not in ("other_start", "other_path")}
+            self._lose("episode_cut", f"{message} Its episode is cut short as a truncation.", episodes, **details)
 
     def lose_attributes(self, env: int, names: Sequence[str]) -> None:
         """The episode may go on, but later ones will not be those of an unbroken run."""
@@ -84,8 +105,8 @@ class FaultLog:
     def forget_streaks(self) -> None:
         self._streaks.clear()
 
-    def _lose(self, kind: str, message: str, episodes: Mapping[int, int]) -> None:
-        self.events.append({"kind": kind, "env": min(episodes), "exact": False, "message": message})
+    def _lose(self, kind: str, message: str, episodes: Mapping[int, int], **details: Any) -> None:
+        self.events.append({"kind": kind, "env": min(episodes), "exact": False, "message": message, **details})
         for env, episode in episodes.items():
             last, count = self._streaks.get(env, (episode, 0))
             count = count + 1 if episode - last <= 2 else 1  # dropping a reset skips a number

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from steadyrl.collect.bookmarks import MAX_REPLAY, TAPED, Bookmarks, Ledger, Progress, attributes_in
-from steadyrl.collect.faults import REPLAY_TRIES, TRIES, FaultLog
+from steadyrl.collect.faults import REPLAY_TRIES, TRIES, FaultLog, Unrestored
 from steadyrl.collect.tape import FINGERPRINT, Tape
 from steadyrl.core.envs import EnvError
 from steadyrl.core.tree import State, Tree, concatenate, take
@@ -18,7 +18,6 @@ from steadyrl.core.tree import State, Tree, concatenate, take
 if TYPE_CHECKING:
     from steadyrl.collect.stage import Stage
 
-REPLAY_FAILS = "it kept failing while it was replayed"
 _PROGRESS_SECONDS = 5.0
 _log = logging.getLogger("steadyrl")
 
@@ -44,13 +43,13 @@ class Mender:
         tapes, self._unsent = self._unsent, []
         return concatenate(tapes)
 
-    def restore(self, bookmarks: Bookmarks, *, replay: bool) -> dict[int, str]:
+    def restore(self, bookmarks: Bookmarks, *, replay: bool) -> dict[int, Unrestored]:
         """Brings the envs to their bookmarks. Returns those that could not be, with the reason."""
         stage, lost = self._stage, {}
         stage.episode[:] = bookmarks.arrays["episode"]
         self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
         for env in bookmarks.arrays["busy"].nonzero()[0].tolist():
-            reason = self._bring_back(env, bookmarks.select(range(env, env + 1))) if replay else REPLAY_FAILS
+            reason = self._bring_back(env, bookmarks.select(range(env, env + 1))) if replay else Unrestored("failing")
             if reason:
                 lost[env] = reason
         stage.notes, stage.changed_notes = list(bookmarks.notes), set()
@@ -133,7 +132,7 @@ class Mender:
             except EnvError as again:
                 error, counts = again, True
 
-    def _bring_back(self, env: int, mark: Bookmarks) -> str | None:
+    def _bring_back(self, env: int, mark: Bookmarks) -> Unrestored | None:
         """Returns why it could not be done. `mark` is of this env alone."""
         stage, (note,) = self._stage, mark.notes
         reason = self._try_to_bring_back(env, mark)
@@ -151,7 +150,7 @@ class Mender:
             turn.end[env] = 0
         return reason
 
-    def _try_to_bring_back(self, env: int, mark: Bookmarks) -> str | None:
+    def _try_to_bring_back(self, env: int, mark: Bookmarks) -> Unrestored | None:
         for _ in range(REPLAY_TRIES):
             try:
                 return self._rewind(env, mark) or self._replay(env, mark)
@@ -159,16 +158,16 @@ class Mender:
                 if not self._stage.envs.rebuildable:
                     raise
                 self._rebuild(env, error, counts=False)
-        return REPLAY_FAILS
+        return Unrestored("failing")
 
-    def _rewind(self, env: int, mark: Bookmarks) -> str | None:
+    def _rewind(self, env: int, mark: Bookmarks) -> Unrestored | None:
         """Brings an env to the start of its tape."""
         stage, (note,), taped = self._stage, mark.notes, mark.arrays[TAPED][0]
         self._restored, self._lost_attributes = False, []
         if not stage.envs.can_replay(env) and "state" not in note:
-            return "it is a vector env" if stage.envs.lockstep else "it forbids replay"
+            return Unrestored("vector" if stage.envs.lockstep else "forbidden")
         if taped > MAX_REPLAY:
-            return f"its episode is longer than the {MAX_REPLAY:,} steps that are replayed, and it has no get_state()"
+            return Unrestored("too_long")
         stage.begin(np.array([env]), note.get("settings", {}))
         if "state" in note:
             stage.envs.set_state(env, note["state"])
@@ -176,7 +175,7 @@ class Mender:
                 self._lost_attributes = list(stage.envs.differences(env, wrappers))
             for turn, due in zip(stage.turns.values(), note["due"]):
                 turn.due[env] = due
-            return None if stage.envs.can_replay(env) or not taped else "it forbids replay"
+            return None if stage.envs.can_replay(env) or not taped else Unrestored("forbidden")
         if saved_attributes := attributes_in(note):
             self._restore_attributes(env, saved_attributes, note.get("settings", {}))
         if mark.arrays["length"][0]:
@@ -184,7 +183,7 @@ class Mender:
         for index, turn in enumerate(stage.turns.values()):
             saved = (mark.arrays[f"turn/{index}/obs/{key}"][0] for key in turn.obs)
             if turn.due[env] and any(a[env].tobytes() != b.tobytes() for a, b in zip(turn.obs.values(), saved)):
-                return "with the same seed it began its episode differently"
+                return Unrestored("other_start")
         return None
 
     def _restore_attributes(self, env: int, saved: State, settings: Mapping[str, Any]) -> None:
@@ -197,7 +196,7 @@ class Mender:
             differences = {name: True for name, matters in envs.differences(env, saved).items() if matters}
         self._lost_attributes = list(differences)
 
-    def _replay(self, env: int, mark: Bookmarks) -> str | None:
+    def _replay(self, env: int, mark: Bookmarks) -> Unrestored | None:
         stage, steps, row = self._stage, int(mark.arrays[TAPED][0]), slice(env, env + 1)
         actions = {agent: {key: it.copy() for key, it in own.items()} for agent, own in stage.actions.items()}
         turns = {
@@ -212,7 +211,7 @@ class Mender:
             tape.record(stepped)
             if tape.take()[FINGERPRINT][0, 0] != mark.tape[FINGERPRINT][step]:
                 place = mark.arrays["length"][0] - steps + step + 1
-                return f"with the same seed and actions it took another path, at step {place} of its episode"
+                return Unrestored("other_path", int(place))
             if time.monotonic() > self._quiet_until:
                 self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
                 _log.warning(f"Bringing env {self._first + env} back: {step + 1:,} of {steps:,} steps replayed.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import Collector, Share
-from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp, report_unclosed
+from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp, Unrestored, report_unclosed
 from steadyrl.collect.merge import splice_rows
 from steadyrl.collect.players import Role
 from steadyrl.collect.stage import StageSpec
@@ -144,8 +144,8 @@ class Shard:
         self._in_a_row += counts
         self._log.restart(fault, self._in_a_row * counts)
 
-    def _note_lost(self, lost: Mapping[int, str], bookmarks: Bookmarks) -> None:
-        by_reason: dict[str, dict[int, int]] = {}
+    def _note_lost(self, lost: Mapping[int, Unrestored], bookmarks: Bookmarks) -> None:
+        by_reason: dict[Unrestored, dict[int, int]] = {}
         for env, reason in lost.items():
             if not bookmarks.arrays["lost"][row := env - self.envs.start]:
                 by_reason.setdefault(reason, {})[self.spec.first_number + env] = bookmarks.arrays["episode"].item(row)

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import shlex
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -23,6 +24,15 @@ class SettingError(InputError):
 
     def __str__(self) -> str:
         return f"{self.key} {self.problem}"
+
+
+class NeedsResume(SettingError):
+    """A setting that cannot change while the run trains, but can as this `override` of a resume."""
+
+    def __init__(self, key: str, override: str, run: str = "RUN") -> None:
+        command = shlex.join(["steadyrl", "resume", run, override])
+        super().__init__(key, f"cannot change while the run goes on. Stop it, then: {command}")
+        self.override = override
 
 
 class RunError(SteadyError, RuntimeError):

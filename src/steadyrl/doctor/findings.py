@@ -64,11 +64,16 @@ def as_event(finding: Finding, policy: str | None = None) -> Event:
     sections = ("algorithm.", "model.", "observations.", "actions.") if policy else ()
     owner = f"policies.{policy}."
     overrides = {owner + key if key.startswith(sections) else key: it for key, it in finding.overrides.items()}
-    pasted = shlex.join(f"{key}={json.dumps(value)}" for key, value in overrides.items())
     since = f"It began by step {finding.began:,}." if finding.began else ""
-    parts = [policy and f"In policy {policy}:", finding.problem, since, finding.remedy, pasted and f"Try: {pasted}"]
-    head = {"code": finding.code, "severity": finding.severity, "message": " ".join(filter(None, parts))}
-    return head | {"began": finding.began, "policy": policy, "subject": finding.subject, "overrides": overrides}
+    parts = [policy and f"In policy {policy}:", finding.problem, since, finding.remedy]
+    event = {"code": finding.code, "severity": finding.severity, "began": finding.began, "policy": policy}
+    return explained(event | {"subject": finding.subject, "overrides": overrides}, *parts)
+
+
+def explained(finding: Event, *sentences: str | None) -> Event:
+    """With these sentences added to its `explanation`. Its `message` is that, and then the overrides."""
+    explanation = " ".join(filter(None, (finding.get("explanation"), *sentences)))
+    return finding | {"explanation": explanation, "message": " ".join([explanation, *_to_paste(finding)])}
 
 
 def identity(finding: Event) -> tuple[Any, ...]:
@@ -93,12 +98,16 @@ def as_text(findings: Iterable[Event], width: int = 110) -> str:
     """The remedy's overrides stay on one line, so that they can be pasted."""
     blocks = []
     for finding in findings:
-        words, marker, pasted = finding["message"].rpartition(" Try: ")
-        paragraphs = (words if marker else pasted).splitlines()
+        paragraphs = (finding.get("explanation") or finding["message"]).splitlines()
         lines = [line for it in paragraphs for line in textwrap.wrap(it, width, break_on_hyphens=False)]
-        lines += [f"Try: {pasted}"] if marker else []
+        lines += _to_paste(finding) if "explanation" in finding else []
         blocks.append("\n  ".join([f"{finding['severity']}: {finding['code']}", *lines]))
     return "\n\n".join(blocks)
+
+
+def _to_paste(finding: Event) -> list[str]:
+    overrides = shlex.join(f"{key}={json.dumps(value)}" for key, value in finding["overrides"].items())
+    return [f"Try: {overrides}"] if overrides else []
 
 
 def _rank(finding: Event) -> tuple[Any, ...]:

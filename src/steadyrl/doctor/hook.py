@@ -14,7 +14,7 @@ from steadyrl.doctor.checks.policy import dead_parameters
 from steadyrl.doctor.checks.stability import BLOW_UPS
 from steadyrl.doctor.evidence import Evidence
 from steadyrl.doctor.examiner import Examiner
-from steadyrl.doctor.findings import UPDATE, Finding, as_event
+from steadyrl.doctor.findings import UPDATE, Finding, as_event, explained
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.learning.guards import REWARD
 from steadyrl.learning.learner import Learner
@@ -142,7 +142,5 @@ class Doctor(Hook):
 
     def _emit(self, run: Run, finding: Event) -> None:
         if finding["code"] in BLOW_UPS or finding["subject"] == UPDATE:
-            kept = self._blow_up.keep(run, finding["policy"] or next(iter(run.learners)))
-            words, marker, pasted = finding["message"].partition(" Try: ")
-            finding = finding | {"message": f"{words} {kept}".strip() + marker + pasted}
+            finding = explained(finding, self._blow_up.keep(run, finding["policy"] or next(iter(run.learners))))
         run.emit("finding", **finding, warning=finding["severity"] != "note")

@@ -73,8 +73,8 @@ def _replay(run: Run, bookmarks: list[State]) -> Finding | None:
             note.pop(ATTRIBUTES, None)
         run.backend.restore(state)
         for event in run.backend.take_events():
-            if "the same seed" in event["message"]:
-                problem = f"The env does not repeat, so no run with it can. {event['message'].rpartition(' Its')[0]}"
+            if event.get("reproducible") is False:
+                problem = f"The env does not repeat, so no run with it can. {event['problem']}"
                 return Finding("nondeterministic_env", problem, SEED_REMEDY)
         if time.monotonic() > deadline:
             break
@@ -103,7 +103,7 @@ class _Trial(Hook):
 
     def on_event(self, run: Run, event: Event) -> None:
         if event["kind"] == "restart":
-            self.tell(Finding("env_error", event["message"].removeprefix("Starting again. ")))
+            self.tell(Finding("env_error", event["fault"]))
         elif event["kind"] == "left_out":
             self.tell(Finding("left_out", event["message"], severity="note", subject=event["name"]))
 

@@ -44,22 +44,36 @@ def read_limits(stop: Mapping[str, Any], policies: Names[str], *, evaluates: boo
     limits = []
     for path, value in dotted(stop).items():
         metric, key = path.removesuffix(_BELOW), f"stop.{path}"
-        section, _, rest = metric.partition(".")
-        if metric not in _PLAIN and not (section in _SECTIONS and rest):
-            hint = suggestion(metric, _PLAIN) or " Use steps, minutes, return_mean, or a path such as custom.success."
-            raise SettingError(key, f"is not a limit or a metric.{hint}")
+        if not is_metric(metric):
+            raise SettingError(key, f"is not a limit or a metric.{metric_hint(metric)}")
         if value is None:
             continue
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
             raise SettingError(key, f"is {value!r}, but it must be a number, or null for no limit.")
         if metric in ("steps", "minutes", "episodes") and value <= 0:
             raise SettingError(key, f"is {value:g}, but it must be greater than 0.")
-        if section == "evaluation" and not evaluates:
-            raise SettingError(key, "can never be reached, since the run is not evaluated. Set evaluation.every.")
-        if section == "policies" and not any(rest.startswith(f"{name}.") for name in policies):
-            raise SettingError(key, f"names no policy's metric. The policies are: {', '.join(policies)}.")
+        if why := why_never_reported(metric, policies, evaluates=evaluates):
+            raise SettingError(key, f"can never be reached, since {why}")
         limits.append(Limit(metric, value, path != metric))
     return limits
+
+
+def is_metric(metric: str) -> bool:
+    section, _, rest = metric.partition(".")
+    return metric in _PLAIN or bool(section in _SECTIONS and rest)
+
+
+def metric_hint(metric: str) -> str:
+    return suggestion(metric, _PLAIN) or " Use steps, minutes, return_mean, or a path such as custom.success."
+
+
+def why_never_reported(metric: str, policies: Names[str], *, evaluates: bool) -> str | None:
+    section, _, rest = metric.partition(".")
+    if section == "evaluation" and not evaluates:
+        return "the run is not evaluated. Set evaluation.every."
+    if section == "policies" and not any(rest.startswith(f"{name}.") for name in policies):
+        return f"it names no policy's metric. The policies are: {', '.join(policies)}."
+    return None
 
 
 class Limits(Hook):

@@ -2,7 +2,7 @@
 
 import time
 
-from steadyrl.core.errors import InputError
+from steadyrl.core.errors import InputError, NeedsResume
 from steadyrl.core.experience import Collection
 from steadyrl.hooks.callbacks import Setter
 from steadyrl.loop import Hook, Run
@@ -25,6 +25,8 @@ class RemoteControl(Hook):
             try:
                 changes = self._setter(request["set"], request["policy"])
                 answer = {"steps": run.steps, "changes": [change.model_dump() for change in changes]}
+            except NeedsResume as error:
+                answer = {"needs_resume": [error.key, error.override]}
             except InputError as error:
                 answer = {"error": str(error)}
             write_atomically(answer_path, strict_json(answer))

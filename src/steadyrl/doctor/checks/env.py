@@ -15,7 +15,7 @@ _MOST_NAMED = 8
 
 def nondeterministic_env(chart: Chart) -> Iterator[Finding]:
     for event in chart.events:
-        if event["kind"] == "episode_cut" and "the same seed" in event["message"]:
+        if event["kind"] == "episode_cut" and event.get("reproducible") is False:
             problem = f"The env does not repeat from its seed, so the run cannot either. {event['message']}"
             yield Finding("nondeterministic_env", problem, SEED_REMEDY, began=event["steps"])
             return
