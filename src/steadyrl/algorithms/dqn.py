@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon_greedy, exploration_noise
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import LiveValues
-from steadyrl.core.settings import Live, Scheduled
+from steadyrl.core.settings import Fixed, Live, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.learning.replay.feed import BEST_Q, Replay
@@ -31,13 +31,13 @@ from steadyrl.nets.q_network import QModelSettings, QNetwork, UserQNetwork
 
 class DQNSettings(OffPolicySettings):
     double: bool = Field(True, description="The learner picks the next action, and the target network values it.")
-    dueling: bool = Field(True, description="Learn a state's value and each action's advantage apart.")
+    dueling: Fixed[bool] = Field(True, description="Learn a state's value and each action's advantage apart.")
     loss: Literal["huber", "squared"] = Field("huber", description="huber is linear in errors beyond 1.")
-    distributional: bool = Field(False, description="Learn the distribution of the return, not only its mean.")
-    atoms: int = Field(51, ge=2, le=1024, description="The number of returns that the distribution is over.")
+    distributional: Fixed[bool] = Field(False, description="Learn the distribution of the return, not only its mean.")
+    atoms: Fixed[int] = Field(51, ge=2, le=1024, description="The number of returns that the distribution is over.")
     support: tuple[float, float] = Field((-10.0, 10.0), description="The least and greatest discounted return.")
-    noisy: bool = Field(False, description="Explore through learned noise in the heads' weights.")
-    noise_scale: float = Field(0.5, gt=0, description="That noise's first size, before dividing by √inputs.")
+    noisy: Fixed[bool] = Field(False, description="Explore through learned noise in the heads' weights.")
+    noise_scale: Fixed[float] = Field(0.5, gt=0, description="That noise's first size, before dividing by √inputs.")
     average_over: int | None = Field(
         None, ge=1, description="Act with a running average of the weights over about so many updates; null is off."
     )

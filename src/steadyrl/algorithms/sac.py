@@ -20,7 +20,7 @@ from steadyrl.algorithms.off_policy import (
     exploration_noise,
 )
 from steadyrl.core.errors import InputError
-from steadyrl.core.settings import LearningRate, Live, Scheduled
+from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.nets.actions import CONTINUOUS, DISCRETE
 from steadyrl.nets.algorithm import Decision, Loss
@@ -46,7 +46,7 @@ class SACSettings(OffPolicySettings):
     critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
     alpha_lr: LearningRate = Field(None, description="The temperature's learning rate; null follows lr.")
     alpha: PositiveOrNull = Field(None, description="A fixed temperature; null learns the one that meets the target.")
-    initial_alpha: float = Field(
+    initial_alpha: Fixed[float] = Field(
         1.0, ge=_ALPHA_LIMITS[0], le=_ALPHA_LIMITS[1], description="Where a learned temperature starts."
     )
     target_entropy: Annotated[Scheduled | None, Live(optional=True)] = Field(
@@ -55,7 +55,9 @@ class SACSettings(OffPolicySettings):
     target_entropy_share: Annotated[Scheduled, Live(least=0, most=1)] = Field(
         0.3, description="The target for discrete actions, as a share of the entropy of a random legal action."
     )
-    twin_critics: bool = Field(True, description="Trust the lower of two critics, since one alone overestimates.")
+    twin_critics: Fixed[bool] = Field(
+        True, description="Trust the lower of two critics, since one alone overestimates."
+    )
     logit_penalty: Annotated[Scheduled, Live(least=0)] = Field(
         0.0, description="The weight of the mean square of the policy's logits, or of its means before the squash."
     )

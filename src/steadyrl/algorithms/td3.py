@@ -19,7 +19,7 @@ from steadyrl.algorithms.off_policy import (
 )
 from steadyrl.core.errors import InputError
 from steadyrl.core.experience import LiveValues
-from steadyrl.core.settings import LearningRate, Live, Scheduled
+from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.nets.actions import CONTINUOUS
@@ -35,7 +35,9 @@ Noise = Annotated[Scheduled, Live(least=0)]  # for actions scaled to ±1
 class TD3Settings(OffPolicySettings):
     actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
     critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
-    twin_critics: bool = Field(True, description="Trust the lower of two critics, since one alone overestimates.")
+    twin_critics: Fixed[bool] = Field(
+        True, description="Trust the lower of two critics, since one alone overestimates."
+    )
     policy_delay: int = Field(2, ge=1, description="The actor and the targets move in one of so many updates.")
     exploration_noise: Noise = Field(0.1, description="The standard deviation of the noise on actions in training.")
     target_noise: Noise = Field(0.2, description="The standard deviation of the noise on the target's action.")

@@ -1,17 +1,19 @@
 """Reads a request to change settings mid-run: all of it, or none."""
 
 import json
-import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from steadyrl.config.config import check_env_schedule
+from steadyrl.config.mutability import fixed_setting, mutability, split_policy
 from steadyrl.config.plan import Plan, check_configurable
 from steadyrl.config.policies import sections_of, unused_keys
 from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.documents import Document
-from steadyrl.core.errors import InputError, SettingError, suggestion
+from steadyrl.core.errors import InputError, NeedsResume, SettingError, suggestion
+from steadyrl.core.settings import Mutability
 from steadyrl.core.timeline import (
     ALGORITHM,
     ENV_ARGUMENTS,
@@ -24,15 +26,7 @@ from steadyrl.core.timeline import (
 from steadyrl.core.tree import dotted
 from steadyrl.core.validation import validate
 from steadyrl.envs.source import check_reconfigurable
-
-FIXED_FOR_GOOD = (
-    "algorithm",
-    "algorithm.name",
-    "algorithm.reward_scale",
-    "central_critic",
-    "changes",
-    "initial_weights",
-)
+from steadyrl.nets.algorithm import AlgorithmSettings
 
 
 def read_changes(
@@ -42,7 +36,7 @@ def read_changes(
         raise InputError(f"There is no policy {policy!r}. The policies are: {', '.join(plan.blueprints)}.")
     by_policy: dict[str | None, dict[str, Any]] = {}
     for name, value in by_path(Document.of(asked).data).items():
-        owner, path = _split_policy(plan, name)
+        owner, path = split_policy(name, plan.policies)
         if owner and policy not in (None, owner):
             raise SettingError(name, f"is for {owner}, but the change is for {policy}. Name one of them.")
         owner = owner or policy
@@ -56,14 +50,25 @@ def read_changes(
     return [Change(steps=steps, set=by_policy[owner], policy=owner, edited=edited) for owner in owners]
 
 
+def refuse_without_effect(plan: Plan, changes: Sequence[Change], steps: int) -> None:
+    """Judged by the settings as they are once these changes have followed those that are due by `steps`."""
+    timeline = plan.with_changes([*(it for it in plan.settings.changes if it.steps <= steps), *changes]).timeline()
+    timeline.advance(steps)
+    for change in changes:
+        for path in (path for path in change.set if path.startswith(ALGORITHM)):
+            name, reasons = path.removeprefix(ALGORITHM), []
+            for policy, blueprint in plan.blueprints.items():
+                if change.policy in (None, policy) and name in (now := timeline.at(policy, steps)):
+                    others = {key: it for key, it in now.items() if key not in (name, FROZEN)}
+                    settings = _with_values(blueprint.settings, others)
+                    reasons.append(unused_keys(replace(blueprint, settings=settings)).get(path))
+            if all(reasons):
+                raise SettingError(path, f"would have no effect, since {reasons[0]}.")
+
+
 def by_path(data: Mapping[str, Any]) -> dict[str, Any]:
     """A value under `env_config` is the env's own business, and is kept whole."""
     return dotted(data, whole=lambda path, _: path.startswith(ENV_ARGUMENTS) or path == "wrappers")
-
-
-def _split_policy(plan: Plan, path: str) -> tuple[str | None, str]:
-    owner = next((name for name in plan.blueprints if path.startswith(f"policies.{name}.")), None)
-    return owner, path.removeprefix(f"policies.{owner}.")
 
 
 def _live_paths(plan: Plan) -> set[str]:
@@ -96,29 +101,42 @@ def _checked(plan: Plan, path: str, value: Any, owner: str | None) -> Any:
         return value
     if path.startswith(ENV_CONFIG):
         return _checked_for_env(plan, path, value)
-    name, checked, reasons = path.removeprefix(ALGORITHM), [], []
+    if mutability(path, plan.policies) is not Mutability.LIVE:
+        raise _not_live(plan, path, value, owner)
+    name, checked = path.removeprefix(ALGORITHM), []
     for policy, blueprint in plan.blueprints.items():
-        if owner in (None, policy) and path.startswith(ALGORITHM) and name in dict(blueprint.settings.live_settings()):
-            if why := unused_keys(blueprint).get(path):
-                reasons.append(why)
-                continue
-            data = Document.of(plain(blueprint.settings, lambda it: it)).overridden({name: value}).data
-            checked.append(dict(validate(type(blueprint.settings), data, "algorithm").live_settings())[name])
-    if checked:
-        return plain(checked[0], stored_name)
-    if reasons or path in _live_paths(plan):
-        raise SettingError(
-            path, f"would have no effect, since {reasons[0] if reasons else f'{owner} does not use it'}."
-        )
-    if path.startswith(("model.", "observations.frame_stack", "observations.specs", "spaces.")) or path in (
-        *FIXED_FOR_GOOD,
-        "seed",
-        "observations.normalize",
-    ):
-        raise SettingError(path, "cannot change in a run. Start a new one from its weights, with initial_weights: RUN.")
+        if owner in (None, policy) and name in dict(blueprint.settings.live_settings()):
+            checked.append(dict(_with_values(blueprint.settings, {name: value}).live_settings())[name])
+    if not checked:
+        raise SettingError(path, f"would have no effect, since {owner} does not use it.")
+    return plain(checked[0], stored_name)
+
+
+def _with_values(settings: AlgorithmSettings, values: Mapping[str, Any]) -> AlgorithmSettings:
+    data = Document.of(plain(settings, lambda it: it)).overridden(values).data
+    return validate(type(settings), data, "algorithm")
+
+
+def _not_live(plan: Plan, path: str, value: Any, owner: str | None) -> SettingError:
     key = f"policies.{owner}.{path}" if owner and path.startswith(POLICY_SECTIONS) else path
-    override = shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(plain(value, stored_name))}")
-    raise SettingError(path, f"cannot change while the run goes on. Stop it, then: steadyrl resume RUN {override}")
+    if mutability(key, plan.policies) is Mutability.FIXED or _changes_the_networks(plan, path, value, owner):
+        return fixed_setting(path)
+    return NeedsResume(path, f"{key}={value if isinstance(value, str) else json.dumps(plain(value, stored_name))}")
+
+
+def _changes_the_networks(plan: Plan, path: str, value: Any, owner: str | None) -> bool:
+    """No field can declare it for `model.config`, or for a setting that adds a network only when it is not null."""
+    section, _, rest = path.partition(".")
+    for name, blueprint in plan.blueprints.items() if section in POLICY_SECTIONS else ():
+        policy = plan.policies[name]
+        if owner in (None, name) and rest.partition(".")[0] in policy.classes[section].model_fields:
+            given = Document.of(plain(sections_of(blueprint), lambda it: it)).overridden({path: value}).data
+            changed = replace(policy, given=given).blueprint(blueprint.spaces, {})
+            tensors = (it.build().algorithm.state_dict() for it in (blueprint, changed))
+            before, after = ({key: getattr(it, "shape", None) for key, it in own.items()} for own in tensors)
+            if before != after:
+                return True
+    return False
 
 
 def _checked_for_env(plan: Plan, path: str, value: Any) -> Any:

@@ -15,7 +15,7 @@ from steadyrl.config.storing import check_nothing_is_missing
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import Reference
-from steadyrl.core.settings import Live
+from steadyrl.core.settings import Live, Settings
 from steadyrl.core.sources import read_source
 from steadyrl.core.timeline import env_value, is_env_schedule
 from steadyrl.core.tree import dotted
@@ -35,7 +35,8 @@ _SEARCH_FORMS = {"grid_search", "choice", *_RANGES}
 class Config:
     """A checked config: `Config("lander.yaml")`, `Config("CartPole-v1", seed=1)`, `Config(env=MyEnv, num_envs=4)`.
 
-    Keywords, and `overrides` by dotted path, are laid over the source. Settings read as attributes.
+    Keywords, and `overrides` by dotted path, are laid over the source. Settings read as attributes. In a policy's
+    sections, one that was left out is None, since its default follows the env: a trainer's `config` has it.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Config:
         if name.startswith("_") or name not in RunSettings.model_fields:
             raise AttributeError(f"A config has no setting {name!r}.")
         if name in POLICY_SECTIONS:
-            return next(iter(self._policies.values())).sections({})[name]
+            return _as_far_as_known(next(iter(self._policies.values())).sections({})[name])
         return getattr(self._settings, name)
 
     def __repr__(self) -> str:
@@ -106,6 +107,12 @@ def resource_overrides(workers: int | None, backend: str | None) -> dict[str, An
     """`--workers` and `--backend` are short for these."""
     given = {"resources.workers": workers, "resources.backend": backend}
     return {key: value for key, value in given.items() if value is not None}
+
+
+def _as_far_as_known(section: Settings) -> Settings:
+    known = {name: value for name, value in section if name in section.model_fields_set or isinstance(value, Settings)}
+    inner = {name: _as_far_as_known(value) for name, value in known.items() if isinstance(value, Settings)}
+    return section.model_copy(update=dict.fromkeys(type(section).model_fields) | known | inner)
 
 
 def _key_by_key(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,24 +1,26 @@
 """What a repeated `train --resume` says that it did not say before, and what it no longer says."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
+from steadyrl.config.mutability import fixed_setting, mutability
 from steadyrl.config.plan import Plan, blueprint_of
 from steadyrl.config.policies import DEFAULT_POLICY, unused_keys
-from steadyrl.config.resuming import OPPONENT, changed_mid_run, fixed_for_good, names_a_file, seen_from
+from steadyrl.config.resuming import OPPONENT, changed_mid_run, names_a_file, seen_from
 from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.config.stored_code import with_names
 from steadyrl.config.storing import holds_objects, plain, stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.references import Reference
+from steadyrl.core.settings import Mutability
 from steadyrl.core.timeline import ALGORITHM, ENV_ARGUMENTS
 from steadyrl.core.values import has_mark, is_same, mark, to_stored
 
 _ON_BY_PRESENCE = ("loggers", "self_play")  # so even an empty section says something, and each is compared whole
-_SET_BY_THE_RUN = ("initial_weights", "env.folder")
+_SET_BY_THE_RUN = ("initial_weights", "env.folder")  # stored as paths of its own, so the two never compare equal
 
 
 class Edits:
@@ -26,8 +28,8 @@ class Edits:
         self._given, self._set_mid_run = given, changed_mid_run(stored)
         deleted = set(keys_before) - {*given_keys(given), *_SET_BY_THE_RUN}
         for key in (key for key in deleted if key.endswith(f"{ALGORITHM}name")):
-            raise fixed_for_good(key.removesuffix(f".{ALGORITHM}name"))
-        self._deleted_live = deleted & set(_live_keys(given))
+            raise fixed_setting(key.removesuffix(f".{ALGORITHM}name"))
+        self._deleted_live = {key for key in deleted if mutability(key, given._policies) is Mutability.LIVE}
         self.stored = stored.without(deleted - self._deleted_live)  # so they take their defaults again
         self._before = by_path(self.stored.data) | _earlier_edits(stored)
         self._said = _top_level(given) | _said_of_policies(given, self._before)
@@ -94,11 +96,6 @@ def _said_of_policies(given: Config, before: Mapping[str, Any]) -> dict[str, Any
 
 def _owner(config: Config, policy: str) -> str:
     return "" if list(config._policies) == [DEFAULT_POLICY] else f"policies.{policy}."
-
-
-def _live_keys(config: Config) -> Iterator[str]:
-    for name, policy in config._policies.items():
-        yield from dict(policy.sections({})["algorithm"].live_settings(_owner(config, name) + ALGORITHM))
 
 
 def _earlier_edits(stored: Document) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from steadyrl.config.central_critic import check_central_critic, with_central_cr
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
 from steadyrl.config.observations import Hints, describe_observations
-from steadyrl.config.policies import has_own_critic, unused_keys
+from steadyrl.config.policies import PolicyConfig, has_own_critic, unused_keys
 from steadyrl.config.resolved import Resolved, written_out
 from steadyrl.config.schema import RunSettings
 from steadyrl.config.seating import Seating
@@ -41,6 +41,7 @@ class Plan:
     settings: RunSettings  # its policy sections are as the user gave them: see `blueprints`
     stage: StageSpec
     facts: EnvFacts
+    policies: dict[str, PolicyConfig]
     blueprints: dict[str, Blueprint]
     seating: Seating
     pace: Pace
@@ -138,7 +139,9 @@ def make_plan(config: Config, facts: EnvFacts, initial_policies: State | None = 
     }
     settings, stage = settings.model_copy(update=resolved), replace(stage, num_envs=pace.num_envs)
     notes += vector_notes + _wrapper_notes(facts)
-    return Plan(settings, stage, facts, blueprints, seating, pace, limits, config._env_schedules, notes)
+    return Plan(
+        settings, stage, facts, config._policies, blueprints, seating, pace, limits, config._env_schedules, notes
+    )
 
 
 def blueprint_of(

@@ -51,17 +51,17 @@ class PolicyConfig:
     def algorithm(self) -> type[Algorithm]:
         return self.reference.load()
 
+    @property
+    def classes(self) -> dict[str, type[Settings]]:
+        """By section."""
+        algorithm = self.algorithm
+        return dict(zip(POLICY_SECTIONS, (algorithm.Settings, algorithm.Model, ObservationSettings, ActionSettings)))
+
     def sections(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        classes: list[type[Settings]] = [
-            self.algorithm.Settings,
-            self.algorithm.Model,
-            ObservationSettings,
-            ActionSettings,
-        ]
         with self.placing_errors():
             return {
                 section: validate(cls, self._with_code(cls, section, defaults.get(section, {})), section)
-                for section, cls in zip(POLICY_SECTIONS, classes)
+                for section, cls in self.classes.items()
             }
 
     def spec_resolver(self, spaces: Spaces, hints: Hints) -> SpecResolver:

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, field_validator
 
 from steadyrl.core.annotations import conform
 from steadyrl.core.references import Code
-from steadyrl.core.settings import Settings
+from steadyrl.core.settings import Fixed, Free, RestartsEnvs, Settings
 from steadyrl.core.spaces import SpaceSettings
 from steadyrl.core.timeline import Change
 from steadyrl.doctor.settings import DoctorSettings
@@ -21,16 +21,6 @@ from steadyrl.hooks.self_play import SelfPlaySettings
 from steadyrl.nets.program import Numerics
 
 POLICY_SECTIONS = ("algorithm", "model", "observations", "actions")
-NEVER_CHANGE_A_RESULT = (
-    "resources",
-    "report_every",
-    "checkpoint",
-    "evaluation",
-    "stop",
-    "episode_window",
-    "loggers",
-    "doctor",
-)
 
 
 class ResourceSettings(Settings):
@@ -74,34 +64,50 @@ class PolicySections(Settings):
 
 class RunSettings(PolicySections):
     env: Annotated[Any, Code(or_mapping=True)] = Field(description="An id, a factory, sim.jl or {command: [...]}.")
-    env_config: dict[str, Any] = Field({}, description="The factory's keyword arguments.")
-    wrappers: tuple[Any, ...] = Field((), description="Put round the env, each as NAME or NAME: {ARGUMENT: VALUE}.")
+    env_config: RestartsEnvs[dict[str, Any]] = Field({}, description="The factory's keyword arguments.")
+    wrappers: RestartsEnvs[tuple[Any, ...]] = Field(
+        (), description="Put round the env, each as NAME or NAME: {ARGUMENT: VALUE}."
+    )
     spaces: SpaceSettings = SpaceSettings()
     max_episode_steps: int | None = Field(None, ge=1, description="Episodes are truncated here. Default: the env's.")
-    seed: int = Field(0, ge=0, description="Every random stream derives from it.")
-    num_envs: int | None = Field(None, ge=1, le=1_000_000, description="Copies of the env. Default: the algorithm's.")
+    seed: Fixed[int] = Field(0, ge=0, description="Every random stream derives from it.")
+    num_envs: RestartsEnvs[int | None] = Field(
+        None, ge=1, le=1_000_000, description="Copies of the env. Default: the algorithm's."
+    )
     collect_steps: int | None = Field(None, ge=1, le=100_000_000, description="Steps between two learning phases.")
     policy_lag: int | None = Field(None, ge=0, le=64, description="Phases by which acting trails learning.")
-    report_every: int = Field(2048, ge=1, description="Steps between rows of metrics.jsonl.")
-    episode_window: int = Field(20, ge=1, description="return_mean is over the last so many episodes.")
-    stop: dict[str, Any] = Field({}, description="Limits on steps, minutes or any metric. The first reached stops.")
-    checkpoint: CheckpointSettings = CheckpointSettings()
-    evaluation: EvaluationSettings = EvaluationSettings()
-    loggers: LoggerSettings = LoggerSettings()
-    doctor: DoctorSettings = DoctorSettings()
+    report_every: Free[int] = Field(2048, ge=1, description="Steps between rows of metrics.jsonl.")
+    episode_window: Free[int] = Field(20, ge=1, description="return_mean is over the last so many episodes.")
+    stop: Free[dict[str, Any]] = Field(
+        {}, description="Limits on steps, minutes or any metric. The first reached stops."
+    )
+    checkpoint: Free[CheckpointSettings] = CheckpointSettings()
+    evaluation: Free[EvaluationSettings] = EvaluationSettings()
+    loggers: Free[LoggerSettings] = LoggerSettings()
+    doctor: Free[DoctorSettings] = DoctorSettings()
     policies: dict[str, PolicySections] = Field({}, description="By name, each with what it overrides.")
-    policy_map: dict[str, str] | str | Callable[..., Any] = Field(
+    policy_map: RestartsEnvs[dict[str, str] | str | Callable[..., Any]] = Field(
         {}, description="The player of each agent or pattern, such as red_*; or a function of agent and episode."
     )
-    scripted: dict[str, Any] = Field({}, description="Players that do not learn, by name, each as file.py:function.")
-    teams: tuple[str | tuple[str, ...], ...] = Field((), description="Agents, or patterns, that are on one side.")
-    self_play: SelfPlaySettings | None = Field(None, description="Train against the latest self and past snapshots.")
-    central_critic: bool = Field(False, description="Critics also see the env's state(), or every agent's observation.")
+    scripted: RestartsEnvs[dict[str, Any]] = Field(
+        {}, description="Players that do not learn, by name, each as file.py:function."
+    )
+    teams: RestartsEnvs[tuple[str | tuple[str, ...], ...]] = Field(
+        (), description="Agents, or patterns, that are on one side."
+    )
+    self_play: RestartsEnvs[SelfPlaySettings | None] = Field(
+        None, description="Train against the latest self and past snapshots."
+    )
+    central_critic: Fixed[bool] = Field(
+        False, description="Critics also see the env's state(), or every agent's observation."
+    )
     callbacks: tuple[Any, ...] = Field((), description="Your classes, each as file.py:Class.")
-    initial_weights: str | Path | None = Field(None, description="A run, or a state_dict file, to start from.")
+    initial_weights: Fixed[str | Path | None] = Field(
+        None, description="RUN, RUN@CHECKPOINT, a policy or a state_dict file."
+    )
     numerics: Numerics = Numerics()
-    resources: ResourceSettings = ResourceSettings()
-    changes: tuple[Change, ...] = Field((), description="Changes made mid-run. The run writes them here itself.")
+    resources: Free[ResourceSettings] = ResourceSettings()
+    changes: Fixed[tuple[Change, ...]] = Field((), description="Changes made mid-run. The run writes them here itself.")
 
     @field_validator("wrappers", mode="before")
     @classmethod

@@ -6,15 +6,32 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from enum import Enum
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 from pydantic_core import PydanticUseDefault, core_schema
 
-from steadyrl.core.annotations import conform
+from steadyrl.core.annotations import conform, option_of_kind
 
 Schedule: TypeAlias = tuple[tuple[int, float], ...]
 Scheduled: TypeAlias = float | Schedule
+
+
+class Mutability(Enum):
+    """When a setting may change. A field declares it in `Annotated`, for itself and all that is in it."""
+
+    LIVE = "at any time"
+    FREE = "on resume, and it changes no result"
+    ON_RESUME = "on resume"  # that of a field that declares nothing
+    RESTARTS_ENVS = "on resume, and every env starts a new episode"
+    FIXED = "never"
+
+
+Value = TypeVar("Value")
+Free: TypeAlias = Annotated[Value, Mutability.FREE]
+RestartsEnvs: TypeAlias = Annotated[Value, Mutability.RESTARTS_ENVS]
+Fixed: TypeAlias = Annotated[Value, Mutability.FIXED]
 
 
 class Settings(BaseModel):
@@ -40,6 +57,17 @@ class Settings(BaseModel):
                 yield from value.live_settings(f"{prefix}{name}.")
             elif any(isinstance(mark, Live) for mark in field.metadata):
                 yield prefix + name, value
+
+    @classmethod
+    def mutability(cls, path: str) -> Mutability | None:
+        """What the innermost field on this dotted path declares, if any does."""
+        name, _, rest = path.partition(".")
+        if (field := cls.model_fields.get(name)) is None:
+            return None
+        marks = (Mutability.LIVE if isinstance(mark, Live) else mark for mark in field.metadata)
+        own = next((mark for mark in marks if isinstance(mark, Mutability)), None)
+        section = option_of_kind(field.annotation, Settings)
+        return (section and section.mutability(rest)) or own
 
     @classmethod
     def separate_rates(cls) -> list[str]:

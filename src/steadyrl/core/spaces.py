@@ -13,7 +13,7 @@ from pydantic import Field
 from steadyrl.core.errors import InputError
 from steadyrl.core.padding import VARIABLE_SPACES, Padding
 from steadyrl.core.parts import Part, Path, ValueChanged, key_of, leaves, nested, nested_space, pick
-from steadyrl.core.settings import Settings
+from steadyrl.core.settings import Fixed, Settings
 from steadyrl.core.tree import State, Tree
 
 MASK = "action_mask"
@@ -24,14 +24,14 @@ ONE_HOT_KINDS = ("discrete", "multi_discrete")
 class SpaceSettings(Settings):
     """How the env's spaces are read."""
 
-    max_length: int = Field(
+    max_length: Fixed[int] = Field(
         64, ge=1, le=65_536, description="A Sequence's items, or a Graph's nodes, are padded to it."
     )
-    max_edges: int = Field(256, ge=1, le=1_048_576, description="A Graph's edges are padded to it.")
+    max_edges: Fixed[int] = Field(256, ge=1, le=1_048_576, description="A Graph's edges are padded to it.")
     action_mask: Literal["auto", "optional", "ignored"] = Field(
         "auto", description="auto: at every step, if at the reset. optional: without one, every action is legal."
     )
-    action_order: Literal["space", "sorted"] = Field("space", description="Of the keys of a Dict action.")
+    action_order: Fixed[Literal["space", "sorted"]] = Field("space", description="Of the keys of a Dict action.")
 
 
 class Misfit(ValueError):

@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from steadyrl.config.changes import by_path
+from steadyrl.config.mutability import fixed_setting, mutability, refuse_fixed
 from steadyrl.config.numerics import machine
 from steadyrl.config.plan import Plan
-from steadyrl.config.resuming import within_policy
-from steadyrl.config.schema import NEVER_CHANGE_A_RESULT
 from steadyrl.core.errors import Damaged, InputError, SettingError
 from steadyrl.core.secrets import Secrets
+from steadyrl.core.settings import Mutability
 from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.tree import State
 from steadyrl.core.values import is_same, to_stored
@@ -21,8 +21,6 @@ from steadyrl.loop import Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import read_tree
 
-# With any of these changed, the envs' bookmarks and the pending orders belong to another run.
-_ENV_KEYS = ("num_envs", "env_config", "wrappers", "policy_map", "scripted", "teams", "self_play")
 _EVALUATED_ON = ("env", "wrappers", "max_episode_steps", "policy_map", "scripted", "teams")
 _HOW_EVALUATED = ("episodes", "sample", "seed", "max_episode_steps", "opponent", "policy", "best_by", "best_mode")
 
@@ -43,14 +41,17 @@ def restore(
         return
     steps, saved, problems = folder.checkpoints.latest()
     before = saved["setup"]
-    changed = _changed(json.loads(before["config"]), json.loads(now["config"]))
+    changed = _changed(*(json.loads(it["config"]) | {"changes": None} for it in (before, now)))
+    changed = {key: it for key, it in changed.items() if mutability(key, plan.policies) is not Mutability.FREE}
     if set(saved["run"]["learners"]) != set(run.learners) or list(before["spaces"]) != list(now["spaces"]):
         raise SettingError("policies", "and the env's agents cannot change in a run. Start a new one.")
-    _refuse_what_cannot_change(changed)
+    refuse_fixed(changed, plan.policies)
+    if any(before["spaces"][agent]["masked"] != own["masked"] for agent, own in now["spaces"].items()):
+        raise fixed_setting("spaces.action_mask")
     code_events = edits_since(before.get("code", {}), now["code"], plan, asked)
     for_envs = {key: value for key, value in live_changes.items() if key.startswith(ENV_CONFIG)}
     changed |= {key: ("what it was set to", to_stored(value)) for key, value in for_envs.items()}
-    same_envs = not any(key.partition(".")[0] in _ENV_KEYS for key in changed)
+    same_envs = all(mutability(key, plan.policies) is not Mutability.RESTARTS_ENVS for key in changed)
     run.restore(saved["run"], same_envs=same_envs, overridden=[key.removeprefix(ENV_CONFIG) for key in for_envs])
     folder.checkpoints.discard_after(steps)
     for problem in problems:
@@ -111,17 +112,6 @@ def _evaluation_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: config.get(key) for key in _EVALUATED_ON} | {"env_config": env_config, "evaluation": evaluation}
 
 
-def _refuse_what_cannot_change(changed: Mapping[str, tuple[Any, Any]]) -> None:
-    if "seed" in changed:
-        raise SettingError("seed", "cannot change in a run, whose random streams are under way. Start a new one.")
-    for key, values in changed.items():
-        classes = {str(name).replace("adamw", "adam").rpartition(":")[2] for name in values}
-        is_another_optimizer = within_policy(key) == "algorithm.optimizer" and len(classes) > 1
-        if is_another_optimizer or within_policy(key) in ("algorithm.reward_scale", "central_critic"):
-            raise SettingError(key, "cannot change in a run. Start a new one, with initial_weights: RUN.")
-
-
 def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     old, new = by_path(before), by_path(now)
-    keys = [key for key in old | new if key.partition(".")[0] not in (*NEVER_CHANGE_A_RESULT, "changes")]
-    return {key: (old.get(key), new.get(key)) for key in keys if not is_same(old.get(key), new.get(key))}
+    return {key: (old.get(key), new.get(key)) for key in old | new if not is_same(old.get(key), new.get(key))}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from steadyrl.config.changes import read_changes
+from steadyrl.config.changes import read_changes, refuse_without_effect
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
 from steadyrl.config.stored_code import code_in
@@ -55,7 +55,7 @@ class Session:
             evaluator = self._build(start.config, cleanup)
             _check_early(self.plan, start)
             if changes := start.live_changes(self.plan):
-                read_changes(self.plan, changes, None, 0)
+                refuse_without_effect(self.plan, read_changes(self.plan, changes, None, sys.maxsize), sys.maxsize)
             # Only now is the input known to be good, so only now is anything written.
             self._open_folder(start.out, cleanup)
             setup = setup_of(self.plan)
@@ -125,7 +125,7 @@ class Session:
 
     def _build(self, config: Config, cleanup: ExitStack) -> Evaluator | None:
         plan, backend = start_envs(config, cleanup)
-        self.plan = plan.with_changes(_planned_changes(plan))
+        self.plan = plan.with_changes(_planned_changes(plan, is_new=not config._document.resolved))
         self.run = build_run(self.plan, backend)
         if config.initial_weights:
             load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), self.run.learners)
@@ -168,6 +168,7 @@ class Session:
 
     def _change(self, asked: Mapping[str, Any], policy: str | None, edited: bool = False) -> list[Change]:
         changes = read_changes(self.plan, asked, policy, self.run.steps, edited=edited)
+        refuse_without_effect(self.plan, changes, self.run.steps)
         if self._finishing:  # a run that went on would not have made the closing report, nor this change
             return []
         timeline = self.run.timeline
@@ -262,7 +263,12 @@ def _check_early(plan: Plan, start: Start) -> None:
         raise InputError(f"Written out, the config could not be read again: it {TOO_LARGE}")
 
 
-def _planned_changes(plan: Plan) -> list[Change]:
+def _planned_changes(plan: Plan, *, is_new: bool) -> list[Change]:
     """Those in the config, in the form that the timeline reads: a person may have written them."""
-    planned = plan.settings.changes
-    return [read for it in planned for read in read_changes(plan, it.set, it.policy, it.steps, edited=it.edited)]
+    planned: list[Change] = []
+    for change in plan.settings.changes:
+        read = read_changes(plan, change.set, change.policy, change.steps, edited=change.edited)
+        if is_new:
+            refuse_without_effect(plan.with_changes(planned), read, change.steps)
+        planned += read
+    return planned

@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.core.annotations import choices, option_of_kind, options
 from steadyrl.core.references import Code
-from steadyrl.core.settings import Live
+from steadyrl.core.settings import Live, Mutability
 from steadyrl.manual.json_schema import algorithms
 from steadyrl.nets.actions import ActionSettings
 from steadyrl.nets.observation_specs import ObservationSpec
@@ -26,6 +26,8 @@ _INTRODUCTION = """\
 Every key of a config. This page is generated from the types: `steadyrl schema --markdown > docs/settings.md`.
 
 Only `env` is required. A *live* number can change mid-run, and also takes a schedule, `[[step, value], ...]`.
+Any other
+can change on resume, unless its row says otherwise.
 *Code* is `file.py:name`, `package.module:name` or, in Python, the object. An algorithm replaces some of these defaults
 with ones that suit the env's spaces: `steadyrl train CONFIG --dry-run` prints the values that a run will use.
 """
@@ -79,7 +81,8 @@ def _tables(path: str, model: type[BaseModel], keys: Any, only_for: str | None =
 
 def _row(key: str, field: FieldInfo) -> str:
     default = "" if field.is_required() else f"`{json.dumps(field.default, default=dict)}`".replace('"', "")
-    cells = f"`{key}`", _takes(field), default, field.description or ""
+    declared = "".join(f" *Changes {mark.value}.*" for mark in field.metadata if isinstance(mark, Mutability))
+    cells = f"`{key}`", _takes(field), default, (field.description or "") + declared
     return f"| {' | '.join(cell.replace('|', '&#124;').replace('<', '&lt;') for cell in cells)} |"
 
 

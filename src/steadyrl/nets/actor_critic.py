@@ -8,6 +8,7 @@ from torch import nn
 
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Code
+from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.custom import UserNetwork, part_of
 from steadyrl.nets.distributions import bounded
@@ -20,9 +21,13 @@ _POLICY_GAIN = 0.01  # so that the first policy is nearly the same in every stat
 
 
 class StochasticPolicySettings(ModelSettings):
-    critic_keys: Keys | None = Field(None, description="The observation keys that the critic reads; null is all.")
-    std: Literal["free", "state"] = Field("free", description="Whether the deviation depends on the observation.")
-    initial_log_std: float = Field(0.0, description="The log deviation at the start, for bounds scaled to ±1.")
+    critic_keys: Fixed[Keys | None] = Field(
+        None, description="The observation keys that the critic reads; null is all."
+    )
+    std: Fixed[Literal["free", "state"]] = Field(
+        "free", description="Whether the deviation depends on the observation."
+    )
+    initial_log_std: Fixed[float] = Field(0.0, description="The log deviation at the start, for bounds scaled to ±1.")
     log_std_bounds: tuple[float, float] = Field((-10.0, 2.0), description="The least and greatest log deviation.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
@@ -41,10 +46,12 @@ class StochasticPolicySettings(ModelSettings):
 
 
 class ActorCriticSettings(StochasticPolicySettings):
-    shared: bool = Field(False, description="One body under both the policy and the value, instead of one each.")
-    value_hidden: Layers | None = Field(None, description="The value network's widths; null is the same as hidden.")
-    memory: Literal["lstm", "gru"] | None = Field(None, description="A recurrent layer after the policy's body.")
-    memory_size: Size = Field(64, description="Its width.")
+    shared: Fixed[bool] = Field(False, description="One body under both the policy and the value, instead of one each.")
+    value_hidden: Fixed[Layers | None] = Field(
+        None, description="The value network's widths; null is the same as hidden."
+    )
+    memory: Fixed[Literal["lstm", "gru"] | None] = Field(None, description="A recurrent layer after the policy's body.")
+    memory_size: Fixed[Size] = Field(64, description="Its width.")
     sequence_length: int = Field(16, ge=1, le=1024, description="The turns through which its gradient flows.")
     distribution: Annotated[Any, Code()] = Field(None, description="Your own action distribution.")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from steadyrl.core.experience import Feed, LiveValues
 from steadyrl.core.references import Code
-from steadyrl.core.settings import Live, Scheduled, Settings
+from steadyrl.core.settings import Fixed, Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
@@ -26,15 +26,17 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 class AlgorithmSettings(Settings):
     """What every algorithm has."""
 
-    name: Annotated[Any, Code()] = Field(description="A built-in algorithm, or file.py:Class.")
+    name: Fixed[Annotated[Any, Code()]] = Field(description="A built-in algorithm, or file.py:Class.")
     lr: Annotated[Scheduled, Live(least=0)] = Field(3e-4, description="The learning rate.")
     gamma: Annotated[Scheduled, Live(least=0, most=1)] = Field(0.99, description="The discount for each own turn.")
     grad_clip: Annotated[Scheduled | None, Live(least=0, optional=True)] = Field(
         0.5, description="The greatest norm of the gradient; null is no limit."
     )
     guards: bool = Field(True, description="false turns off all that keeps training finite, to see what it is worth.")
-    reward_scale: float = Field(1.0, gt=0, description="Learn from rewards times this. Returns are reported as given.")
-    optimizer: Annotated[Any, Code()] = Field(
+    reward_scale: Fixed[float] = Field(
+        1.0, gt=0, description="Learn from rewards times this. Returns are reported as given."
+    )
+    optimizer: Fixed[Annotated[Any, Code()]] = Field(
         "adam", description="adam, adamw, or a class such as torch.optim:RMSprop."
     )
     optimizer_config: dict[str, Any] = Field({}, description="Keyword arguments for that class.")

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.custom import UserNetwork, part_of
 from steadyrl.nets.encoders import Activation, Encoder, Head, Keys, Layers, ModelSettings
@@ -18,8 +19,10 @@ WHY_PARTS = "This algorithm needs `actor` and `critic`, and builds the model ane
 
 
 class CriticSettings(ModelSettings):
-    critic_keys: Keys | None = Field(None, description="The observation keys that the critic reads; null is all.")
-    critic_hidden: Layers | None = Field(None, description="Each critic's widths; null is the same as hidden.")
+    critic_keys: Fixed[Keys | None] = Field(
+        None, description="The observation keys that the critic reads; null is all."
+    )
+    critic_hidden: Fixed[Layers | None] = Field(None, description="Each critic's widths; null is the same as hidden.")
     critic_activation: Activation | None = Field(None, description="The critics' own; null is the same as activation.")
 
 

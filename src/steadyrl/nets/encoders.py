@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Code
-from steadyrl.core.settings import Settings
+from steadyrl.core.settings import Fixed, Settings
 from steadyrl.core.spaces import Part, Spaces
 from steadyrl.nets.custom import UserEncoder, build_module
 from steadyrl.nets.observation_specs import ObservationSpec, Role
@@ -36,17 +36,19 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 class ModelSettings(Settings):
     """The network. Each algorithm adds keys of its own."""
 
-    hidden: Layers = Field((64, 64), description="The widths of the dense layers.")
+    hidden: Fixed[Layers] = Field((64, 64), description="The widths of the dense layers.")
     activation: Activation = Field("tanh", description="After each hidden layer.")
-    layer_norm: bool = Field(False, description="Normalise each dense layer before its activation.")
-    conv: tuple[tuple[Size, Size, Size], ...] = Field(
+    layer_norm: Fixed[bool] = Field(False, description="Normalise each dense layer before its activation.")
+    conv: Fixed[tuple[tuple[Size, Size, Size], ...]] = Field(
         (), description="[channels, kernel, stride] of each convolution over an image. The default suits its size."
     )
     encoder: Annotated[Any, Code()] = Field(None, description="Your module, in front of the dense layers.")
     custom: Annotated[Any, Code()] = Field(None, description="Your whole model, in place of the built-in one.")
     config: dict[str, Any] = Field({}, description="Keyword arguments for your encoder or model.")
-    initial_values: dict[str, Any] = Field({}, description="Parameters that start filled with a number, by name.")
-    actor_keys: Keys | None = Field(None, description="The observation keys that acting reads; null is all.")
+    initial_values: Fixed[dict[str, Any]] = Field(
+        {}, description="Parameters that start filled with a number, by name."
+    )
+    actor_keys: Fixed[Keys | None] = Field(None, description="The observation keys that acting reads; null is all.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         """Keys that would have no effect, with the reason. Setting one is an error."""

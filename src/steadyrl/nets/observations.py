@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from steadyrl.core.errors import SettingError, suggestion
-from steadyrl.core.settings import Settings
+from steadyrl.core.settings import Fixed, Settings
 from steadyrl.core.spaces import MASK, Part, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.nets.normalizer import Normalizer
@@ -22,13 +22,13 @@ class ObservationSettings(Settings):
     """How observations are treated. The treatment travels with the saved policy."""
 
     treatments: tuple[Treatment, ...] = Field((), description="Applied in order, before the running statistics.")
-    normalize: bool = Field(
+    normalize: Fixed[bool] = Field(
         False, description="Subtract the running mean of each vector and image, and divide by its standard deviation."
     )
     normalized_limit: float = Field(10.0, gt=0, description="Normalised vectors are clipped to ± this.")
     normalize_until: int | None = Field(None, gt=0, description="The step after which the statistics stay fixed.")
-    frame_stack: int = Field(1, ge=1, le=64, description="How many of the latest observations the network sees.")
-    specs: dict[str, ObservationSpec] = Field({}, description="By key: see observations.specs.KEY.")
+    frame_stack: Fixed[int] = Field(1, ge=1, le=64, description="How many of the latest observations the network sees.")
+    specs: Fixed[dict[str, ObservationSpec]] = Field({}, description="By key: see observations.specs.KEY.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         normalizes = self.normalize or any(spec.normalize for spec in self.specs.values())

@@ -6,6 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from steadyrl.core.settings import Fixed
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.nets.custom import UserNetwork, build_module
 from steadyrl.nets.encoders import ACTIVATIONS, Encoder, Layers, ModelSettings
@@ -16,7 +17,7 @@ _OUTPUT_GAIN = 0.1  # so that the first values say little, and rewards soon outw
 
 
 class QModelSettings(ModelSettings):
-    head_hidden: Layers = Field((), description="Layers after hidden, which each dueling stream has for itself.")
+    head_hidden: Fixed[Layers] = Field((), description="Layers after hidden, which each dueling stream has for itself.")
 
 
 class QNetwork(nn.Module):

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.config.config import Config, ConfigSource, document_of
+from steadyrl.config.mutability import mutability
 from steadyrl.core.documents import Document, to_yaml
 from steadyrl.core.errors import InputError, RunError, SettingError
+from steadyrl.core.settings import Mutability
 from steadyrl.core.streams import stream
 from steadyrl.core.validation import located, validate
 from steadyrl.core.values import to_stored
 from steadyrl.envs.wrappers import with_paths_from
-from steadyrl.hooks.limits import read_limits
+from steadyrl.hooks.limits import is_metric, metric_hint, why_never_reported
 from steadyrl.runs.files import explaining_disk_errors, write_atomically
 from steadyrl.runs.folder import RunFolder
 from steadyrl.trainer import Trainer
@@ -127,15 +129,12 @@ def _check_early(plan: Plan, document: Document) -> None:
 
 
 def _check_tune_section(plan: Plan, config: Config) -> None:
-    try:
-        read_limits({str(plan.goal.metric): 1}, config._policies, evaluates=config.evaluation.every is not None)
-    except SettingError as error:
-        problem = error.problem.replace("a limit or ", "").replace("reached", "reported")
-        raise SettingError("tune.metric", f"is {plan.goal.metric}, which {problem}") from None
-    sections = (policy.sections({})["algorithm"] for policy in config._policies.values())
-    live = tuple(f"algorithm.{name}" for section in sections for name, _ in section.live_settings())
+    if not is_metric(metric := str(plan.goal.metric)):
+        raise SettingError("tune.metric", f"is {metric}, which is not a metric.{metric_hint(metric)}")
+    if why := why_never_reported(metric, config._policies, evaluates=config.evaluation.every is not None):
+        raise SettingError("tune.metric", f"is {metric}, which can never be reported, since {why}")
     for key in plan.mutable:
-        if not (key.endswith(live) or key.startswith("env_config.")):
+        if mutability(key, config._policies) is not Mutability.LIVE and not key.startswith("env_config."):
             problem = f"would change {key}, which cannot change mid-run. List only such settings as algorithm.lr there."
             raise SettingError("tune.scheduler.hyperparam_mutations", problem)
 
