@@ -9,7 +9,7 @@ from steadyrl.collect.backend import Backend
 from steadyrl.core.clock import Clock
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import RunError
-from steadyrl.core.experience import Collection, Order
+from steadyrl.core.experience import CollectRequest, CollectResult
 from steadyrl.core.tally import Tally
 from steadyrl.core.timeline import Timeline
 from steadyrl.core.tree import State
@@ -26,10 +26,10 @@ class Hook:
 
     def on_start(self, run: "Run") -> None: ...
 
-    def on_order(self, run: "Run", order: Order) -> None:
+    def on_request(self, run: "Run", request: CollectRequest) -> None:
         """May add players, and change who plays whom."""
 
-    def on_phase(self, run: "Run", collection: Collection) -> None: ...
+    def on_phase(self, run: "Run", result: CollectResult) -> None: ...
 
     def on_measure(self, run: "Run", row: Row) -> None:
         """May add to the row. Limits measure too, so this must change nothing else."""
@@ -70,7 +70,7 @@ class Run:
         scored = {name: learner.algorithm.scored_envs(pace.num_envs) for name, learner in learners.items()}
         self.tally, self.clock = Tally(pace.episode_window, scored), Clock()
         self.hooks: Sequence[Hook] = ()
-        self.steps = self._ordered_steps = self._earlier_steps = 0
+        self.steps = self._requested_steps = self._earlier_steps = 0
         self.exact = True  # no state has been lost
         self.whole = True  # no phase is half done, so the run can be saved
         self.stop_reason: str | None = None
@@ -80,19 +80,19 @@ class Run:
         """Collects, learns, and tells the hooks. Returns the report, if one fell due."""
         self.apply_changes()
         while self.backend.pending <= self.pace.policy_lag:
-            self.backend.submit(self._next_order())
+            self.backend.submit(self._next_request())
         started = time.perf_counter()
-        collection = self.backend.take()
+        result = self.backend.take()
         collected, self.whole = time.perf_counter(), False
-        self._earlier_steps, self.steps = self.steps, collection.steps.stop
+        self._earlier_steps, self.steps = self.steps, result.steps.stop
         for name, learner in self.learners.items():
-            learner.learn(collection.rollouts.get(name), collection.steps, self.timeline.at(name, self.steps))
-        self.clock.spend(collection.seconds)
+            learner.learn(result.rollouts.get(name), result.steps, self.timeline.at(name, self.steps))
+        self.clock.spend(result.seconds)
         self.clock.spend({"collecting": collected - started, "learning": time.perf_counter() - collected})
-        self.tally.add(collection.episodes)
-        for event in collection.events:
+        self.tally.add(result.episodes)
+        for event in result.events:
             self.emit(**event)
-        self.notify("on_phase", collection)
+        self.notify("on_phase", result)
         row = self.report() if self.reached(self.pace.report_every) else None
         self.notify("on_settled")
         self.whole = True
@@ -150,7 +150,7 @@ class Run:
     def state(self) -> State:
         return {
             "steps": self.steps,
-            "ordered_steps": self._ordered_steps,
+            "ordered_steps": self._requested_steps,
             "exact": self.exact,
             "tally": self.tally.state(),
             "clock": self.clock.state(),
@@ -169,7 +169,7 @@ class Run:
         `overridden` names the env settings that the envs have just been made with, in the place of the timeline's.
         """
         self.steps = self._earlier_steps = state["steps"]
-        self._ordered_steps = state["ordered_steps"] if same_envs else self.steps
+        self._requested_steps = state["ordered_steps"] if same_envs else self.steps
         self.exact = state["exact"]
         self.tally.restore(state["tally"])
         self.clock.restore(state["clock"], self.steps)
@@ -195,14 +195,16 @@ class Run:
         for event in self.backend.take_events():
             self.emit(**event)
 
-    def _next_order(self) -> Order:
-        start = self._ordered_steps
-        self._ordered_steps += self.pace.collect_steps
-        order = Order(range(start, self._ordered_steps), {}, {}, [self.lineup], self.timeline.env_settings_at(start))
+    def _next_request(self) -> CollectRequest:
+        start = self._requested_steps
+        self._requested_steps += self.pace.collect_steps
+        request = CollectRequest(
+            range(start, self._requested_steps), {}, {}, [self.lineup], self.timeline.env_settings_at(start)
+        )
         for name, learner in self.learners.items():
-            order.weights[name] = learner.weights.snapshot()
-            order.live[name] = learner.algorithm.acting_settings(
+            request.weights[name] = learner.weights.snapshot()
+            request.live[name] = learner.algorithm.acting_settings(
                 self.timeline.at(name, start), start, self.pace.num_envs
             )
-        self.notify("on_order", order)
-        return order
+        self.notify("on_request", request)
+        return request

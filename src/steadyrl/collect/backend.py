@@ -17,7 +17,7 @@ from steadyrl.collect.players import Role
 from steadyrl.collect.shard import Shard
 from steadyrl.collect.stage import StageSpec
 from steadyrl.core.errors import SettingError
-from steadyrl.core.experience import Collection, Order
+from steadyrl.core.experience import CollectRequest, CollectResult
 from steadyrl.core.tree import State
 from steadyrl.workers import NoRoom, Pool
 from steadyrl.workers.base import CLOSE_SECONDS
@@ -33,8 +33,8 @@ class Backend:
         self._log = FaultLog(spec.max_faults, training=spec.episodes is None)
         self._shards = self._share_out(max(1, min(workers, spec.num_envs)), None)
         self._roles: Mapping[str, Role] = {}
-        self._orders: deque[Order] = deque()
-        self._sent: deque[Order] = deque()  # one for each of the oldest orders: all of it, or its next piece
+        self._requests: deque[CollectRequest] = deque()
+        self._sent: deque[CollectRequest] = deque()  # one for each of the oldest orders: all of it, or its next piece
         self._collected, self._sizer = Collected(), PieceSizer()
         self._earlier_events: list[dict[str, Any]] = []  # of finished pieces, which nothing undoes
         self.on_progress: Callable[[], None] = lambda: None  # called between pieces, when `state` is whole
@@ -63,7 +63,7 @@ class Backend:
 
     def restart(self, episode: int, env_settings: dict[str, Any] | None = None) -> None:
         """Starts this episode in every env. Pending orders are forgotten."""
-        self._orders.clear()
+        self._requests.clear()
         self._sent.clear()
         self._collected = Collected()
         self._log.forget_streaks()
@@ -82,29 +82,29 @@ class Backend:
 
     @property
     def pending(self) -> int:
-        return len(self._orders)
+        return len(self._requests)
 
     @property
     def idle(self) -> bool:
         """Whether every env has played its last episode."""
         return not any((own := shard.ledger.bookmarks()) is None or own.arrays["busy"].any() for shard in self._shards)
 
-    def submit(self, order: Order) -> None:
-        self._orders.append(order)
+    def submit(self, request: CollectRequest) -> None:
+        self._requests.append(request)
         self._send_ahead()
 
-    def take(self) -> Collection:
+    def take(self) -> CollectResult:
         """The answer to the oldest order. If this raises, the order is still pending, with its finished pieces."""
-        steps = self._orders[0].steps
+        steps = self._requests[0].steps
         self._take_piece()
         while self._collected.steps < len(steps):
             self.on_progress()
             self._take_piece()
         done, self._collected = self._collected, Collected()
-        self._orders.popleft()
+        self._requests.popleft()
         self._send_ahead()
         rollouts = as_rollouts(done.all_rows())
-        return Collection(steps, rollouts, done.episodes, done.seconds, self.take_events(), done.habits)
+        return CollectResult(steps, rollouts, done.episodes, done.seconds, self.take_events(), done.habits)
 
     def take_events(self) -> list[dict[str, Any]]:
         earlier, self._earlier_events = self._earlier_events, []
@@ -112,7 +112,10 @@ class Backend:
 
     def state(self) -> State:
         bookmarks = self._bookmarks()
-        state = {"bookmarks": bookmarks and bookmarks.state(), "orders": [order.state() for order in self._orders]}
+        state = {
+            "bookmarks": bookmarks and bookmarks.state(),
+            "orders": [request.state() for request in self._requests],
+        }
         if self._collected.steps:
             state |= {"collected": self._collected.state(), "events": self._earlier_events}
         return state | {"statistics": self.statistics, "named": sorted(self._named)}
@@ -128,7 +131,7 @@ class Backend:
                 shard.ledger = Ledger(len(shard.envs), bookmarks.select(shard.envs))
         if "collected" in state:
             self._collected, self._earlier_events = Collected.from_state(state["collected"]), list(state["events"])
-        self._orders.extend(map(Order.from_state, state["orders"]))
+        self._requests.extend(map(CollectRequest.from_state, state["orders"]))
         self._catch_up()
 
     def _take_piece(self) -> None:
@@ -198,19 +201,19 @@ class Backend:
 
     def _send_ahead(self, *, workers_are_new: bool = False) -> None:
         """Whole orders queue up in the workers. A piece goes alone, since its time decides the next one's size."""
-        while (index := len(self._sent)) < len(self._orders):
-            order, done = self._orders[index], 0 if index else self._collected.steps
-            steps = order.steps[done:]
+        while (index := len(self._sent)) < len(self._requests):
+            request, done = self._requests[index], 0 if index else self._collected.steps
+            steps = request.steps[done:]
             if self.spec.episodes is None:
                 whole_ticks = self.spec.lockstep or len(self._shards) > 1
                 steps = self._sizer.first_of(steps, self.spec.num_envs, whole_ticks=whole_ticks)
-            if index and (steps != order.steps or self._sent[-1].steps.stop != self._orders[index - 1].steps.stop):
+            if index and (steps != request.steps or self._sent[-1].steps.stop != self._requests[index - 1].steps.stop):
                 return
-            self._sent.append(piece := order if steps == order.steps else replace(order, steps=steps))
+            self._sent.append(piece := request if steps == request.steps else replace(request, steps=steps))
             self._send(replace(piece, weights={}) if done and not workers_are_new else piece)
 
-    def _send(self, order: Order) -> None:
-        shared = self._pool.share(order)
+    def _send(self, request: CollectRequest) -> None:
+        shared = self._pool.share(request)
         for shard in self._shards:
             shard.worker.submit("collect", shared)
 

@@ -13,7 +13,7 @@ from steadyrl.collect.players import Player, Role
 from steadyrl.collect.referee import Referee
 from steadyrl.collect.stage import Stage, StageSpec
 from steadyrl.core.envs import Agent
-from steadyrl.core.experience import Episode, Order
+from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.habits import Habits
@@ -95,12 +95,12 @@ class Collector:
         self._referee.abandon(list(lost))
         return {self._stage.numbers[env]: reason for env, reason in lost.items()}
 
-    def collect(self, order: Order) -> Share:
+    def collect(self, request: CollectRequest) -> Share:
         started = time.perf_counter()
         with torch_threads(1), self._stage.envs.in_use():
-            for name, weights in order.weights.items():
+            for name, weights in request.weights.items():
                 self._players[name].load(weights)
-            acting = self._referee.play(order)
+            acting = self._referee.play(request)
             self._stage.save_env_states()
             habits, statistics = self._habits.look(), self._stage.envs.statistics()
         rows, episodes = self._referee.results()

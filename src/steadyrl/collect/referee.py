@@ -12,7 +12,7 @@ from steadyrl.collect.scoreboard import Scoreboard
 from steadyrl.collect.seat import AgentView, Seat
 from steadyrl.collect.stage import Stage
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
-from steadyrl.core.experience import Episode, Order
+from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.tree import Tree, concatenate, under
 
 
@@ -55,11 +55,11 @@ class Referee:
         """Their episodes cannot go on, and are truncated when the next order begins."""
         self._lost[envs] = np.maximum(self._lost[envs], 1)
 
-    def play(self, order: Order) -> float:
+    def play(self, request: CollectRequest) -> float:
         """Takes the order's steps, a tick being one step of every env. Returns the seconds spent acting."""
-        self._begin(order)
+        self._begin(request)
         stage, seats, width = self._stage, list(self._seats.values()), self._spec.num_envs
-        numbers, steps, acting, returns = self._numbers, order.steps, 0.0, self._scores.returns
+        numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._scores.returns
         whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()
         everything, every_env = np.ones(len(numbers), bool), list(range(len(numbers)))
         rewards = [(view.turn.reward, view.earned, returns[:, i]) for i, view in enumerate(self._agents.values())]
@@ -77,12 +77,12 @@ class Referee:
             acting += time.perf_counter() - before
             stage.step(which, stepping)
             if stage.mender.cut:
-                self._cut(order)
+                self._cut(request)
             for reward, earned, total in rewards:
                 reward = reward if stepping is everything else np.where(stepping, reward, 0)
                 earned += reward
                 total += reward
-            self._settle(tick, order)
+            self._settle(tick, request)
         return acting
 
     def results(self) -> tuple[dict[str, Tree], list[Episode]]:
@@ -96,22 +96,22 @@ class Referee:
         self._scores.look_at_open_episode()
         return dict(self._scores.left_out)
 
-    def _begin(self, order: Order) -> None:
+    def _begin(self, request: CollectRequest) -> None:
         self._scores.episodes, envs = [], self._stage.numbers
         for (_, name), seat in self._seats.items():
             for key, values in seat.live.items():
-                values[:] = order.live[name][key][envs.start : envs.stop]
+                values[:] = request.live[name][key][envs.start : envs.stop]
             seat.begin_collection()
         if np.count_nonzero(self._seated) < len(envs):
-            self._seat_players((~self._seated).nonzero()[0], order)
+            self._seat_players((~self._seated).nonzero()[0], request)
         if len(lost := self._lost.nonzero()[0]):
             self._truncate(lost)
             self._end_turns()
             self._stage.episode[lost] += self._lost[lost] - 1
-            self._start_episodes(lost, order)
+            self._start_episodes(lost, request)
             self._lost[:] = 0
 
-    def _cut(self, order: Order) -> None:
+    def _cut(self, request: CollectRequest) -> None:
         """Ends, as truncations, the episodes whose latest step was never taken."""
         envs, self._stage.mender.cut = np.array(self._stage.mender.cut), []
         for turn in self._turns:
@@ -121,9 +121,9 @@ class Referee:
             seat.end(envs)
         for turn in self._turns:
             turn.end[envs], turn.reward[envs], turn.due[envs] = 0, 0, False
-        self._start_episodes(envs, order)
+        self._start_episodes(envs, request)
 
-    def _settle(self, tick: int, order: Order) -> None:
+    def _settle(self, tick: int, request: CollectRequest) -> None:
         """Deals with whatever the latest step has ended."""
         turns, limit = self._turns, self._spec.max_episode_steps
         if limit and np.count_nonzero(at_limit := self._stage.length >= limit):
@@ -144,7 +144,7 @@ class Referee:
             players = {agent: name for (agent, name), seat in self._seats.items() if seat.playing[env]}
             self._scores.close(env, tick, players)
         if len(over):
-            self._start_episodes(over, order)
+            self._start_episodes(over, request)
 
     def _anyone_due(self) -> np.ndarray:
         return reduce(np.logical_or, [turn.due for turn in self._turns])
@@ -160,19 +160,19 @@ class Referee:
         for turn in self._turns:
             turn.end[:] = 0
 
-    def _start_episodes(self, envs: np.ndarray, order: Order) -> None:
+    def _start_episodes(self, envs: np.ndarray, request: CollectRequest) -> None:
         self._stage.episode[envs] += 1
         if self._spec.episodes is not None:
             self._busy[envs] = self._stage.serial_numbers(envs) < self._spec.episodes
             envs = envs[self._busy[envs]]
-        self._stage.reset(envs, order.env_settings)
-        self._seat_players(envs, order)
+        self._stage.reset(envs, request.env_settings)
+        self._seat_players(envs, request)
 
-    def _seat_players(self, envs: np.ndarray, order: Order) -> None:
-        lineups = order.lineups * len(envs)
-        if len(order.lineups) > 1 or self._spec.policy_map:
+    def _seat_players(self, envs: np.ndarray, request: CollectRequest) -> None:
+        lineups = request.lineups * len(envs)
+        if len(request.lineups) > 1 or self._spec.policy_map:
             episodes = self._stage.serial_numbers(envs).tolist()
-            lineups = [choose_lineup(self._spec, order.lineups, episode, self._seats) for episode in episodes]
+            lineups = [choose_lineup(self._spec, request.lineups, episode, self._seats) for episode in episodes]
         for (agent, name), seat in self._seats.items():
             seat.sit_down(envs, np.array([lineup[agent] == name for lineup in lineups], bool))
         self._seated[envs] = True

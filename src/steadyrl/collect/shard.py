@@ -13,7 +13,7 @@ from steadyrl.collect.merge import splice_rows
 from steadyrl.collect.players import Role
 from steadyrl.collect.stage import StageSpec
 from steadyrl.core.envs import SharedRandomness
-from steadyrl.core.experience import Order
+from steadyrl.core.experience import CollectRequest
 from steadyrl.workers import Pool, Worker
 
 _PIECES_HELD = 64  # each has a closing row for every env, which splicing removes
@@ -55,7 +55,7 @@ class Shard:
             self._revive(bookmarks)
         self._in_a_row = 0
 
-    def share(self, orders: Sequence[Order]) -> Share:
+    def share(self, requests: Sequence[CollectRequest]) -> Share:
         """Its part of the oldest order. The ledger moves only with `accept`."""
         try:
             return self.worker.result()
@@ -63,9 +63,9 @@ class Shard:
             self.spec = replace(self.spec, isolate_all=True)
         except FAULTS as fault:
             self._note(fault)
-        share = self._step_by_step(orders[0])
-        for order in list(orders)[1:]:
-            self.worker.submit("collect", order)
+        share = self._step_by_step(requests[0])
+        for request in list(requests)[1:]:
+            self.worker.submit("collect", request)
         return share
 
     def accept(self, share: Share) -> None:
@@ -74,13 +74,13 @@ class Shard:
         else:
             self.ledger.record(share.progress)
 
-    def _step_by_step(self, order: Order) -> Share:
+    def _step_by_step(self, request: CollectRequest) -> Share:
         """A further fault then costs one step, not the whole collection, and one that comes back shows where it is."""
         draft = Ledger(len(self.envs), self.ledger.bookmarks())
         self._revive(draft.bookmarks())
         done: list[Share] = []
-        for steps in self._pieces(order.steps):
-            piece, tries = replace(order, steps=steps), 0
+        for steps in self._pieces(request.steps):
+            piece, tries = replace(request, steps=steps), 0
             while True:
                 try:
                     has_weights = done and not tries

@@ -14,7 +14,7 @@ LiveValues: TypeAlias = Mapping[str, Any]  # a policy's changeable settings at o
 
 
 @dataclass
-class Order:
+class CollectRequest:
     """All that a collection depends on, besides the envs' bookmarks."""
 
     steps: range  # step n falls to env n % num_envs
@@ -28,7 +28,7 @@ class Order:
         return {"steps": steps, **acting, "lineups": self.lineups, "env_settings": self.env_settings}
 
     @classmethod
-    def from_state(cls, state: State) -> "Order":
+    def from_state(cls, state: State) -> "CollectRequest":
         return cls(range(*state["steps"]), state["weights"], state["live"], state["lineups"], state["env_settings"])
 
 
@@ -63,7 +63,7 @@ class Episode(NamedTuple):
 
 
 @dataclass
-class Collection:
+class CollectResult:
     """The answer to an order, merged so that it does not show how the envs were shared out."""
 
     steps: range

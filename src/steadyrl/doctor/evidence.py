@@ -110,7 +110,9 @@ class Evidence:
                 before = self._rewards[name]
                 self._rewards[name] = float(now if before is None else extreme(before, now))
         if self._actions:  # rows that are no transition hold zeros
-            window["at_bound"] = window["at_bound"] + (np.abs(rows["/action"].T, order="C") >= self._near_bound).sum(1)
+            window["at_bound"] = window["at_bound"] + (np.abs(rows["/action"].T, order="C") >= self._near_bound).sum(
+                1
+            )
         for key in self._parts:
             raw = _finite(rows[key])
             columns = _columns(raw)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from steadyrl.core.envs import Agent
-from steadyrl.core.experience import Collection
+from steadyrl.core.experience import CollectResult
 from steadyrl.core.tree import State
 from steadyrl.doctor import incidents, probe
 from steadyrl.doctor.blow_up import BlowUp
@@ -66,21 +66,21 @@ class Doctor(Hook):
                 for finding in dead_parameters(chart):
                     self._tell(run, finding, name)
 
-    def on_phase(self, run: Run, collection: Collection) -> None:
+    def on_phase(self, run: Run, result: CollectResult) -> None:
         for name, evidence in self._evidence.items():
-            if (rollout := collection.rollouts.get(name)) is not None:
+            if (rollout := result.rollouts.get(name)) is not None:
                 evidence.add(rollout)
         for name, learner in run.learners.items():
             if learner.incidents.spoilt or self._starved[name]:
-                self._note_spoilt(run, name, collection)
+                self._note_spoilt(run, name, result)
             if learner.skipped_updates != self._skipped[name] or learner.incidents.idle_phases:
-                self._note_skipped(run, name, learner, collection.steps)
+                self._note_skipped(run, name, learner, result.steps)
         if self._enabled and run.steps >= self._next_probe:
             self._next_probe = run.steps * _PROBE_GROWTH
-            for name, rollout in collection.rollouts.items():
+            for name, rollout in result.rollouts.items():
                 with (learner := run.learners[name]).on_trial():
                     self._dead[name] = probe.dead_parts(learner.algorithm, probe.sample_of(rollout), real=True)
-        for code, what in collection.habits.items() if self._enabled else ():
+        for code, what in result.habits.items() if self._enabled else ():
             self._tell(run, incidents.habit(code, what), None)
 
     def on_report(self, run: Run, row: Row) -> None:
@@ -107,15 +107,15 @@ class Doctor(Hook):
         self._dead, self._next_probe = state["dead"], state["next_probe"]
         self._starved, self._blow_up.is_kept = state["starved"], state["blown_up"]
 
-    def _note_spoilt(self, run: Run, name: str, collection: Collection) -> None:
-        if (rollout := collection.rollouts.get(name)) is None:
+    def _note_spoilt(self, run: Run, name: str, result: CollectResult) -> None:
+        if (rollout := result.rollouts.get(name)) is None:
             return
         starved, self._starved[name] = self._starved[name], 0
         for spoilt in run.learners[name].incidents.spoilt:
-            finding = incidents.spoilt_by_env(spoilt, rollout, collection.steps, run.pace.num_envs, self._agents)
+            finding = incidents.spoilt_by_env(spoilt, rollout, result.steps, run.pace.num_envs, self._agents)
             self._tell(run, finding, name)
             if spoilt.key == REWARD and len(spoilt.rows) == np.count_nonzero(rollout.acted):
-                self._starved[name] = starved + len(collection.steps)
+                self._starved[name] = starved + len(result.steps)
                 if self._starved[name] >= _STARVED_STEPS:
                     what = f"No reward has been finite for {self._starved[name]:,} steps, so nothing can be learned."
                     run.fail(f"{what} {as_event(finding)['message']}")

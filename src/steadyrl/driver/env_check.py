@@ -11,7 +11,7 @@ from steadyrl.collect.bookmarks import ATTRIBUTES
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
 from steadyrl.core.errors import RunError
-from steadyrl.core.experience import Collection
+from steadyrl.core.experience import CollectResult
 from steadyrl.core.timeline import FROZEN, Change
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
@@ -89,16 +89,16 @@ class _Trial(Hook):
         self._step_seconds: list[float] = []  # of each phase
         self.found: list[Event] = []
 
-    def on_phase(self, run: Run, collection: Collection) -> None:
-        self._step_seconds.append(collection.seconds["envs"] / len(collection.steps))
-        for name, rollout in collection.rollouts.items():
+    def on_phase(self, run: Run, result: CollectResult) -> None:
+        self._step_seconds.append(result.seconds["envs"] / len(result.steps))
+        for name, rollout in result.rollouts.items():
             self._evidence[name].add(rollout)
             self._samples[name] = probe.sample_of(rollout)
             run.learners[name].observations.update(rollout.obs, rollout.acted, 0)
             for spoilt in run.learners[name].incidents.spoilt:
                 agents = list(self._plan.facts.agents)
-                self.tell(incidents.spoilt_by_env(spoilt, rollout, collection.steps, run.pace.num_envs, agents), name)
-        for code, what in collection.habits.items():
+                self.tell(incidents.spoilt_by_env(spoilt, rollout, result.steps, run.pace.num_envs, agents), name)
+        for code, what in result.habits.items():
             self.tell(incidents.habit(code, what))
 
     def on_event(self, run: Run, event: Event) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from steadyrl.core.envs import numbers_in
 from steadyrl.core.errors import InputError, SettingError, SteadyError, suggestion
-from steadyrl.core.experience import Collection
+from steadyrl.core.experience import CollectResult
 from steadyrl.core.references import Reference, name_of, parameters_of, user_traceback
 from steadyrl.core.timeline import FROZEN
 from steadyrl.core.tree import State, numbered
@@ -62,8 +62,8 @@ class Callbacks(Hook):
         for name in self._unclaimed:
             run.emit("state_unclaimed", f"The checkpoint has state for the callback {name}, which is gone.", key=name)
 
-    def on_phase(self, run: Run, collection: Collection) -> None:
-        for episode in collection.episodes:
+    def on_phase(self, run: Run, result: CollectResult) -> None:
+        for episode in result.episodes:
             for method, arguments, policy in episode.requests:
                 try:
                     getattr(self._control, method)(arguments, **({"policy": policy} if policy else {}))

@@ -15,7 +15,7 @@ from steadyrl.collect.players import Role
 from steadyrl.collect.stage import StageSpec
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
-from steadyrl.core.experience import Collection, Episode, Order
+from steadyrl.core.experience import CollectRequest, CollectResult, Episode
 from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
@@ -124,10 +124,10 @@ class Evaluator:
         played, start = [], 0
         while not start or not self.backend.idle:
             steps = range(start, start := start + width * _TICKS_AN_ORDER)
-            self.backend.submit(Order(steps, weights, rows, lineups, {}))
-            collection = self.backend.take()
-            played += [it for it in collection.episodes if it.number * width + it.env < episodes]
-            self.events += collection.events
+            self.backend.submit(CollectRequest(steps, weights, rows, lineups, {}))
+            result = self.backend.take()
+            played += [it for it in result.episodes if it.number * width + it.env < episodes]
+            self.events += result.events
         if not played:
             raise RunError(f"No episode of the evaluation could be finished. {self.events[-1]['message']}")
         played.sort(key=lambda episode: (episode.number, episode.env))
@@ -154,7 +154,7 @@ class Evaluation(Hook):
     def on_start(self, run: Run) -> None:
         self._best = (_stored_best(self._best_path) or {}).get("best", {}).get("score", -math.inf)
 
-    def on_phase(self, run: Run, collection: Collection) -> None:
+    def on_phase(self, run: Run, result: CollectResult) -> None:
         if not run.reached(self._settings.every) or not self._is_promising(run):
             return
         if not self._warned and (note := curriculum_note(run.timeline.env_settings_at(run.steps), self._settings)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from steadyrl.core.errors import SettingError, suggestion
-from steadyrl.core.experience import Collection
+from steadyrl.core.experience import CollectResult
 from steadyrl.core.tree import dotted
 from steadyrl.loop import Hook, Row, Run
 
@@ -90,7 +90,7 @@ class Limits(Hook):
     def on_start(self, run: Run) -> None:
         self._check(run)
 
-    def on_phase(self, run: Run, collection: Collection) -> None:
+    def on_phase(self, run: Run, result: CollectResult) -> None:
         self._check(run)
 
     def on_report(self, run: Run, row: Row) -> None:

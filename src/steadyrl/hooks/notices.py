@@ -2,7 +2,7 @@
 
 import warnings
 
-from steadyrl.core.experience import Collection
+from steadyrl.core.experience import CollectResult
 from steadyrl.loop import Event, Hook, Run
 
 
@@ -12,7 +12,7 @@ class Notices(Hook):
     def __init__(self) -> None:
         self._said: set[str] = set()
 
-    def on_phase(self, run: Run, collection: Collection) -> None:
+    def on_phase(self, run: Run, result: CollectResult) -> None:
         for name, learner in run.learners.items():
             if learner.why_eager:
                 self._say(run, "eager", f"The update of {name} runs eagerly, which is slower: {learner.why_eager}")

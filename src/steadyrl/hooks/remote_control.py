@@ -3,7 +3,7 @@
 import time
 
 from steadyrl.core.errors import InputError, NeedsResume
-from steadyrl.core.experience import Collection
+from steadyrl.core.experience import CollectResult
 from steadyrl.hooks.callbacks import Setter
 from steadyrl.loop import Hook, Run
 from steadyrl.runs.files import strict_json, write_atomically
@@ -17,7 +17,7 @@ class RemoteControl(Hook):
     def __init__(self, folder: RunFolder, setter: Setter) -> None:
         self._folder, self._setter, self._looked_at = folder, setter, 0.0
 
-    def on_phase(self, run: Run, collection: Collection) -> None:
+    def on_phase(self, run: Run, collection: CollectResult) -> None:
         if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return
         self._looked_at = time.monotonic()

@@ -16,7 +16,7 @@ from steadyrl.collect.lineups import Lineup
 from steadyrl.collect.players import NetworkRole, Role
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
-from steadyrl.core.experience import Collection, Episode, Order
+from steadyrl.core.experience import CollectRequest, CollectResult, Episode
 from steadyrl.core.settings import Settings
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tally import OUTCOMES, Tally, outcomes
@@ -67,25 +67,25 @@ class SelfPlay(Hook):
         self._rating = 0.0
         self._against_past, self._by_team = Tally(run.pace.episode_window), Tally(run.pace.episode_window)
 
-    def on_order(self, run: Run, order: Order) -> None:
+    def on_request(self, run: Run, request: CollectRequest) -> None:
         if not self._pool:
             self._take_snapshot(run)
             self._benches = self._pool * len(_BENCHES)
         if self._moved_on.issuperset(range(run.pace.num_envs)):
-            self._open, self._closed_at, self._moved_on = 1 - self._open, order.steps.start, set()
-            draw = derive_seed(self._seed, "opponent", order.steps.start)
+            self._open, self._closed_at, self._moved_on = 1 - self._open, request.steps.start, set()
+            draw = derive_seed(self._seed, "opponent", request.steps.start)
             self._benches[self._open] = self._pool[draw % len(self._pool)]
-        order.lineups = self._lineups[self._open]
+        request.lineups = self._lineups[self._open]
         for name in run.learners:
             for past, snapshot in zip(_past_players(name), self._benches):
-                order.weights[past], order.live[past] = snapshot.weights[name], order.live[name]
+                request.weights[past], request.live[past] = snapshot.weights[name], request.live[name]
 
-    def on_phase(self, run: Run, collection: Collection) -> None:
-        self._moved_on |= {episode.env for episode in collection.episodes if episode.step >= self._closed_at}
-        for episode in collection.episodes:
+    def on_phase(self, run: Run, result: CollectResult) -> None:
+        self._moved_on |= {episode.env for episode in result.episodes if episode.step >= self._closed_at}
+        for episode in result.episodes:
             self._score(episode)
         team_of = {agent: name for name, team in self._teams.items() for agent in team}
-        self._by_team.add(episode._replace(players=team_of) for episode in collection.episodes)
+        self._by_team.add(episode._replace(players=team_of) for episode in result.episodes)
         if run.reached(self._settings.every):
             self._take_snapshot(run)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from steadyrl.collect.backend import PRELOAD
 from steadyrl.collect.stage import StageSpec
 from steadyrl.core.errors import RunError, SteadyError
-from steadyrl.core.experience import Collection
+from steadyrl.core.experience import CollectResult
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.filming import FilmedSource
 from steadyrl.envs.source import EnvSource
@@ -72,7 +72,7 @@ class Videos(Hook):
         if event["kind"] == "evaluation":
             self._evaluated_at = run.steps
 
-    def on_phase(self, run: Run, collection: Collection) -> None:
+    def on_phase(self, run: Run, result: CollectResult) -> None:
         if self._evaluated_at != run.steps:
             return
         file = f"videos/step-{run.steps:010d}.mp4"

@@ -113,12 +113,12 @@ def value_divergence(chart: Chart) -> Iterator[Finding]:
 def first_mover(chart: Chart, until: int) -> str:
     """Which signal first grew tenfold past its recent size, and stayed there up to a blow-up."""
     moves = []
-    for order, (path, name) in enumerate(_SIGNALS.items()):
+    for request, (path, name) in enumerate(_SIGNALS.items()):
         series = [point for point in chart.series(path) if point[0] <= until][-20:]
         sizes = [_size(path, value) for _, value in series]
         for index in range(1, len(series)):
             if min(sizes[index:]) > _MOVED * max(sizes[:index]) > 0:
-                moves.append((series[index][0], order, name, series[index - 1][1], series[index][1]))
+                moves.append((series[index][0], request, name, series[index - 1][1], series[index][1]))
                 break
     if not moves:
         return "No other signal had moved before it."
