@@ -71,7 +71,7 @@ def test_settings_matrices_actions_masks_seeds_metrics_and_errors_cross_the_brid
     envs = open_envs(source, range(5, 8), 0, isolate_all=False)
     try:
         envs.reset([0, 1, 2], [7, 8, 7])
-        turn = envs.turns["agent"]
+        turn = envs.time_steps["agent"]
         assert str(turn.spaces.action) == "Discrete(3, start=1)"
         assert turn.obs["cells"][1].tolist() == [[22, 24, 26], [42, 44, 46]]
         for which in ([0, 1], [2]):
@@ -95,7 +95,7 @@ def test_the_spacecraft_flies_alike_in_julia_and_in_python():
     try:
         for flight in range(20):
             julia.reset([0], [flight])
-            turn, (obs, info) = julia.turns["agent"], python.reset()
+            turn, (obs, info) = julia.time_steps["agent"], python.reset()
             while not info:
                 assert turn.obs["obs"][0] == pytest.approx(obs, abs=1e-6)
                 homing = np.float32([*np.clip(-8 * obs[:3] - 2 * obs[3:6], -1, 1), 1, 0])

@@ -56,11 +56,14 @@ class Collector:
         self._habits = Habits(self._stage.envs)
 
     def facts(self) -> EnvFacts:
-        spaces = {agent: turn.spaces for agent, turn in self._stage.turns.items()}
+        spaces = {agent: time_step.spaces for agent, time_step in self._stage.time_steps.items()}
         envs = self._stage.envs
         vector_size = envs.count if envs.lockstep else None
-        beginners = {agent: turn for agent, turn in self._stage.turns.items() if turn.due[0]}
-        first = {agent: {key: it[0, ...].copy() for key, it in turn.obs.items()} for agent, turn in beginners.items()}
+        beginners = {agent: time_step for agent, time_step in self._stage.time_steps.items() if time_step.due[0]}
+        first = {
+            agent: {key: it[0, ...].copy() for key, it in time_step.obs.items()}
+            for agent, time_step in beginners.items()
+        }
         return EnvFacts(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers, first)
 
     def cast(self, roles: Mapping[str, Role]) -> None:

@@ -146,8 +146,8 @@ class Mender:
             stage.notes[env] = note
             self.log.lose_attributes(self._first + env, self._lost_attributes)
         stage.length[env], stage.taped[env] = mark.arrays["length"][0], mark.arrays[TAPED][0]
-        for turn in stage.turns.values():
-            turn.end[env] = 0
+        for time_step in stage.time_steps.values():
+            time_step.end[env] = 0
         return reason
 
     def _try_to_bring_back(self, env: int, mark: Bookmarks) -> Unrestored | None:
@@ -173,16 +173,18 @@ class Mender:
             stage.envs.set_state(env, note["state"])
             if wrappers := note["state"].get("wrappers"):
                 self._lost_attributes = list(stage.envs.differences(env, wrappers))
-            for turn, due in zip(stage.turns.values(), note["due"]):
-                turn.due[env] = due
+            for time_step, due in zip(stage.time_steps.values(), note["due"]):
+                time_step.due[env] = due
             return None if stage.envs.can_replay(env) or not taped else Unrestored("forbidden")
         if saved_attributes := attributes_in(note):
             self._restore_attributes(env, saved_attributes, note.get("settings", {}))
         if mark.arrays["length"][0]:
             return None  # the bookmark's observation is a later one, so the replay will tell
-        for index, turn in enumerate(stage.turns.values()):
-            saved = (mark.arrays[f"turn/{index}/obs/{key}"][0] for key in turn.obs)
-            if turn.due[env] and any(a[env].tobytes() != b.tobytes() for a, b in zip(turn.obs.values(), saved)):
+        for index, time_step in enumerate(stage.time_steps.values()):
+            saved = (mark.arrays[f"turn/{index}/obs/{key}"][0] for key in time_step.obs)
+            if time_step.due[env] and any(
+                a[env].tobytes() != b.tobytes() for a, b in zip(time_step.obs.values(), saved)
+            ):
                 return Unrestored("other_start")
         return None
 
@@ -199,11 +201,11 @@ class Mender:
     def _replay(self, env: int, mark: Bookmarks) -> Unrestored | None:
         stage, steps, row = self._stage, int(mark.arrays[TAPED][0]), slice(env, env + 1)
         actions = {agent: {key: it.copy() for key, it in own.items()} for agent, own in stage.actions.items()}
-        turns = {
+        time_steps = {
             agent: replace(it, obs=_rows(it.obs, row), due=it.due[row], reward=it.reward[row], end=it.end[row])
-            for agent, it in stage.turns.items()
+            for agent, it in stage.time_steps.items()
         }
-        tape, stepped = Tape(turns, {agent: _rows(own, row) for agent, own in actions.items()}), np.ones(1, bool)
+        tape, stepped = Tape(time_steps, {agent: _rows(own, row) for agent, own in actions.items()}), np.ones(1, bool)
         for step in range(steps):
             for path, array in tape.actions.items():
                 array[0] = mark.tape[path][step]

@@ -19,10 +19,12 @@ from steadyrl.core.tree import Tree, concatenate, under
 class Referee:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._spec, self._numbers = stage, stage.spec, np.array(stage.numbers)
-        self._turns, count = list(stage.turns.values()), len(stage.numbers)
+        self._time_steps, count = list(stage.time_steps.values()), len(stage.numbers)
         self._agents = {
-            agent: AgentView(turn, self._numbers * len(self._turns) + index, stage.actions[agent], np.zeros(count))
-            for index, (agent, turn) in enumerate(stage.turns.items())
+            agent: AgentView(
+                time_step, self._numbers * len(self._time_steps) + index, stage.actions[agent], np.zeros(count)
+            )
+            for index, (agent, time_step) in enumerate(stage.time_steps.items())
         }
         self._seats: dict[tuple[Agent, str], Seat] = {}
         self._scores = Scoreboard(stage)
@@ -62,7 +64,7 @@ class Referee:
         numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._scores.returns
         whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()
         everything, every_env = np.ones(len(numbers), bool), list(range(len(numbers)))
-        rewards = [(view.turn.reward, view.earned, returns[:, i]) for i, view in enumerate(self._agents.values())]
+        rewards = [(view.time_step.reward, view.earned, returns[:, i]) for i, view in enumerate(self._agents.values())]
         for tick in range(steps.start // width, -(-steps.stop // width)):
             stepping, which = everything, every_env
             if tick not in whole_ticks:
@@ -114,29 +116,29 @@ class Referee:
     def _cut(self, request: CollectRequest) -> None:
         """Ends, as truncations, the episodes whose latest step was never taken."""
         envs, self._stage.mender.cut = np.array(self._stage.mender.cut), []
-        for turn in self._turns:
-            turn.end[envs] = TRUNCATED
+        for time_step in self._time_steps:
+            time_step.end[envs] = TRUNCATED
         for seat in self._seats.values():
             seat.take_back(envs)
             seat.end(envs)
-        for turn in self._turns:
-            turn.end[envs], turn.reward[envs], turn.due[envs] = 0, 0, False
+        for time_step in self._time_steps:
+            time_step.end[envs], time_step.reward[envs], time_step.due[envs] = 0, 0, False
         self._start_episodes(envs, request)
 
     def _settle(self, tick: int, request: CollectRequest) -> None:
         """Deals with whatever the latest step has ended."""
-        turns, limit = self._turns, self._spec.max_episode_steps
+        time_steps, limit = self._time_steps, self._spec.max_episode_steps
         if limit and np.count_nonzero(at_limit := self._stage.length >= limit):
             late = (at_limit & self._busy & self._anyone_due()).nonzero()[0]
             self._stage.envs.observe(late.tolist())
             self._truncate(late)
-        if len(turns) == 1 and not np.count_nonzero(turns[0].end):
+        if len(time_steps) == 1 and not np.count_nonzero(time_steps[0].end):
             return
         over = (self._busy & ~self._anyone_due()).nonzero()[0]
-        if len(turns) > 1:
-            self._scores.took_part |= np.array([turn.due for turn in turns]).T
-            for turn in turns:  # an env may drop an agent without a word
-                turn.end[over] = np.maximum(turn.end[over], TERMINATED)
+        if len(time_steps) > 1:
+            self._scores.took_part |= np.array([time_step.due for time_step in time_steps]).T
+            for time_step in time_steps:  # an env may drop an agent without a word
+                time_step.end[over] = np.maximum(time_step.end[over], TERMINATED)
         if self._was_asked_for_a_limit:
             self._scores.look_for_early_truncation(over)
         self._end_turns()
@@ -147,18 +149,18 @@ class Referee:
             self._start_episodes(over, request)
 
     def _anyone_due(self) -> np.ndarray:
-        return reduce(np.logical_or, [turn.due for turn in self._turns])
+        return reduce(np.logical_or, [time_step.due for time_step in self._time_steps])
 
     def _truncate(self, envs: np.ndarray) -> None:
-        for turn in self._turns:
-            turn.end[envs] = np.where(turn.end[envs], turn.end[envs], TRUNCATED)
-            turn.due[envs] = False
+        for time_step in self._time_steps:
+            time_step.end[envs] = np.where(time_step.end[envs], time_step.end[envs], TRUNCATED)
+            time_step.due[envs] = False
 
     def _end_turns(self) -> None:
         for (agent, _), seat in self._seats.items():
-            seat.end(self._agents[agent].turn.end.nonzero()[0])
-        for turn in self._turns:
-            turn.end[:] = 0
+            seat.end(self._agents[agent].time_step.end.nonzero()[0])
+        for time_step in self._time_steps:
+            time_step.end[:] = 0
 
     def _start_episodes(self, envs: np.ndarray, request: CollectRequest) -> None:
         self._stage.episode[envs] += 1

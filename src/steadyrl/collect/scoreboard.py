@@ -17,7 +17,7 @@ _INFO = f"info[{METRICS!r}]"
 class Scoreboard:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._callbacks = stage, EpisodeCallbacks(stage.spec.callbacks)
-        self.returns = np.zeros((len(stage.numbers), len(stage.turns)))  # [env, agent]
+        self.returns = np.zeros((len(stage.numbers), len(stage.time_steps)))  # [env, agent]
         self.took_part = np.zeros(self.returns.shape, bool)
         self.episodes: list[Episode] = []
         self.left_out: dict[str, str] = {}  # by name: why it is in no report
@@ -25,16 +25,16 @@ class Scoreboard:
 
     def open(self, envs: np.ndarray) -> None:
         """New episodes have begun in these envs."""
-        turns = self._stage.turns.values()
+        time_steps = self._stage.time_steps.values()
         self.returns[envs] = 0
-        for index, turn in enumerate(turns):
-            self.took_part[envs, index] = turn.due[envs] if len(turns) > 1 else True
+        for index, time_step in enumerate(time_steps):
+            self.took_part[envs, index] = time_step.due[envs] if len(time_steps) > 1 else True
 
     def close(self, env: int, tick: int, players: dict[Agent, str]) -> None:
         stage, number = self._stage, self._stage.numbers[env]
-        earned = zip(stage.turns, self.returns[env].tolist(), self.took_part[env])
+        earned = zip(stage.time_steps, self.returns[env].tolist(), self.took_part[env])
         returns = {agent: total for agent, total, took_part in earned if took_part or total}
-        infos = {agent: stage.turns[agent].info[env] for agent in returns}
+        infos = {agent: stage.time_steps[agent].info[env] for agent in returns}
         metrics = {
             agent: self._numbers(found, _INFO)
             for agent, info in infos.items()
@@ -54,14 +54,14 @@ class Scoreboard:
     def look_at_open_episode(self) -> None:
         """Only between collections, and in one env, so that steps pay nothing for it."""
         if self._stage.length[0]:
-            for turn in self._stage.turns.values():
-                self._seen_on_the_way |= numbers_in(turn.info[0].get(METRICS)).keys()
+            for time_step in self._stage.time_steps.values():
+                self._seen_on_the_way |= numbers_in(time_step.info[0].get(METRICS)).keys()
 
     def look_for_early_truncation(self, ended: np.ndarray) -> None:
         """A limit in the env's own code cannot be seen until it is reached."""
         limit = self._stage.spec.max_episode_steps or 0
         for env in ended.tolist():
-            is_truncated = any(turn.end[env] == TRUNCATED for turn in self._stage.turns.values())
+            is_truncated = any(time_step.end[env] == TRUNCATED for time_step in self._stage.time_steps.values())
             if is_truncated and (length := self._stage.length.item(env)) < limit:
                 problem = f"max_episode_steps is {limit}, but the env itself truncated an episode after {length} steps."
                 self.left_out.setdefault("max_episode_steps", f"{problem} For longer ones, raise its own limit too.")

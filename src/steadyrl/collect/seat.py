@@ -6,7 +6,7 @@ import numpy as np
 
 from steadyrl.collect.noise import ActionNoise
 from steadyrl.collect.players import Player
-from steadyrl.core.envs import TRUNCATED, Turn
+from steadyrl.core.envs import TRUNCATED, TimeStep
 from steadyrl.core.tree import Tree, concatenate, section, take, under
 
 Copies = list[tuple[np.ndarray, np.ndarray]]  # (to, from)
@@ -16,7 +16,7 @@ Copies = list[tuple[np.ndarray, np.ndarray]]  # (to, from)
 class AgentView:
     """What the seats of one agent share. Each array is [env, ...]."""
 
-    turn: Turn
+    time_step: TimeStep
     slot: np.ndarray
     action: Tree  # for the env's next step
     earned: np.ndarray  # since the agent's last row
@@ -27,14 +27,14 @@ class Seat:
         self._player, self._agent, self._noise, self._keeps_rows = player, agent, noise, keeps_rows
         count = len(envs)
         inputs = {path: _zeros_like(array, count) for path, array in player.inputs.items()}
-        inputs |= under("obs", agent.turn.obs) | under("noise", noise.now)
+        inputs |= under("obs", agent.time_step.obs) | under("noise", noise.now)
         outputs = {path: _zeros_like(array, count) for path, array in player.outputs.items()}
         self.live, self._memory = section("live", inputs), section("memory", inputs)
         self._tiles = [_Tile(player, inputs, outputs, envs, start) for start in _tile_starts(envs, player.tile)]
         self._results: Copies = [(array, outputs[f"env_action/{key}"]) for key, array in agent.action.items()]
         self._results += [(array, outputs[f"next_memory/{key}"]) for key, array in self._memory.items()]
 
-        self._row = {"slot": agent.slot, "earned": agent.earned, "end": agent.turn.end}
+        self._row = {"slot": agent.slot, "earned": agent.earned, "end": agent.time_step.end}
         self._row |= {path: array for path, array in inputs.items() if path.startswith(("obs/", "memory/"))}
         self._row |= {path: array for path, array in outputs.items() if path.startswith(("action/", "extras/"))}
         self._rows: list[Tree] = []
@@ -55,11 +55,11 @@ class Seat:
 
     def begin_collection(self) -> None:
         """An agent that waits for its next turn goes on from the row in which it acted."""
-        waiting = (self._open & ~self._agent.turn.due).nonzero()[0]
+        waiting = (self._open & ~self._agent.time_step.due).nonzero()[0]
         self._rows = [take(self._waiting_row, waiting)] if len(waiting) and self._keeps_rows else []
 
     def act(self, tick: int, stepping: np.ndarray) -> None:
-        self._acted = due = self._agent.turn.due & self.playing & stepping
+        self._acted = due = self._agent.time_step.due & self.playing & stepping
         envs = due.nonzero()[0]
         if not len(envs):
             return
@@ -94,7 +94,7 @@ class Seat:
 
     def end_collection(self) -> list[Tree]:
         """Its rows, in time order. The turn that an agent is about to take closes its last transition."""
-        due = self._agent.turn.due
+        due = self._agent.time_step.due
         self._write_rows((self._open & due).nonzero()[0])
         waiting = (self._open & ~due).nonzero()[0]
         if len(waiting) and self._keeps_rows:

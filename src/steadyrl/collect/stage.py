@@ -71,19 +71,19 @@ class Stage:
             with suppress(Exception):
                 self.envs.close()
             raise
-        self.turns = self.envs.turns
+        self.time_steps = self.envs.time_steps
         if not spec.lockstep:
             self._unplayed = {path: it.copy() for path, it in self.arrays().items() if path.startswith("turn/")}
             self._as_opened = set(range(len(envs)))
-        self.actions = {agent: turn.spaces.action.zeros(len(envs)) for agent, turn in self.turns.items()}
-        self.tape = Tape(self.turns, self.actions)
+        self.actions = {agent: time_step.spaces.action.zeros(len(envs)) for agent, time_step in self.time_steps.items()}
+        self.tape = Tape(self.time_steps, self.actions)
         self.mender = Mender(self)
 
     def arrays(self) -> Tree:
         """Its part of the bookmarks: the arrays themselves."""
         arrays = {"episode": self.episode, "length": self.length, TAPED: self.taped}
-        for index, turn in enumerate(self.turns.values()):
-            arrays |= under(f"turn/{index}", {"due": turn.due} | under("obs", turn.obs))
+        for index, time_step in enumerate(self.time_steps.values()):
+            arrays |= under(f"turn/{index}", {"due": time_step.due} | under("obs", time_step.obs))
         return arrays
 
     def serial_numbers(self, envs: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ class Stage:
         if self._as_opened:
             self._as_opened.difference_update(which)
         if self.spec.lockstep:  # an env that spends this step on its reset takes none
-            stepping = stepping & next(iter(self.turns.values())).due
+            stepping = stepping & next(iter(self.time_steps.values())).due
         try:
             self.envs.step(which, self.actions)
         except EnvError as error:
@@ -148,7 +148,7 @@ class Stage:
                 if (state := self.envs.get_state(env)) is None:
                     self._without_state.add(env)
                 else:
-                    due = [bool(turn.due[env]) for turn in self.turns.values()]
+                    due = [bool(time_step.due[env]) for time_step in self.time_steps.values()]
                     note = {key: value for key, value in self.notes[env].items() if key != ATTRIBUTES}
                     self._note(env, note | {"state": state, "due": due})
                     self.taped[env] = 0

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from steadyrl.collect.bookmarks import STEPPED
-from steadyrl.core.envs import Agent, Turn
+from steadyrl.core.envs import Agent, TimeStep
 from steadyrl.core.streams import stream
 from steadyrl.core.tree import Tree, under
 
@@ -14,17 +14,17 @@ FINGERPRINT = "fingerprint"
 
 
 class Tape:
-    def __init__(self, turns: Mapping[Agent, Turn], actions: Mapping[Agent, Tree]) -> None:
+    def __init__(self, time_steps: Mapping[Agent, TimeStep], actions: Mapping[Agent, Tree]) -> None:
         self.actions: Tree = {}
         for index, own in enumerate(actions.values()):
             self.actions |= under(str(index), own)
         # A step's bytes are read back as one record, whose fields are whole words wherever they can be.
         watched = dict(self.actions)
         self._agents: list[tuple[str, str, str, dict[str, np.ndarray]]] = []
-        for agent, turn in turns.items():
-            words = under(f"obs/{agent}", {key: _words(array) for key, array in turn.obs.items()})
-            ends = under(f"turn/{agent}", {"due": turn.due, "end": turn.end.view(np.uint8)})
-            watched |= words | ends | {f"reward/{agent}": turn.reward.view(np.uint64)}
+        for agent, time_step in time_steps.items():
+            words = under(f"obs/{agent}", {key: _words(array) for key, array in time_step.obs.items()})
+            ends = under(f"turn/{agent}", {"due": time_step.due, "end": time_step.end.view(np.uint8)})
+            watched |= words | ends | {f"reward/{agent}": time_step.reward.view(np.uint64)}
             factors: dict[str, Any] = {
                 path: stream(0, "fingerprint", path).bit_generator.random_raw(array.shape[1]) | np.uint64(1)
                 for path, array in words.items()

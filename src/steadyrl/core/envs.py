@@ -21,7 +21,7 @@ METRICS, SUCCESS = "metrics", "is_success"  # the keys of `info` that are report
 
 
 @dataclass
-class Turn:
+class TimeStep:
     """Where one agent stands after the latest reset or step. Each field is [env, ...], and is rewritten in place."""
 
     spaces: Spaces
@@ -33,7 +33,7 @@ class Turn:
     given: dict[int, Any] = field(default_factory=dict)  # by env: the very object that `obs` was copied from
 
     @classmethod
-    def blank(cls, spaces: Spaces, envs: int) -> "Turn":
+    def blank(cls, spaces: Spaces, envs: int) -> "TimeStep":
         obs = spaces.blank_observations(envs)
         return cls(spaces, obs, np.zeros(envs, bool), np.zeros(envs), np.zeros(envs, np.int8), [{}] * envs)
 
@@ -44,7 +44,7 @@ class Envs(Protocol):
     `which` counts from the worker's first env. A call leaves the turns of the other envs as they are.
     """
 
-    turns: dict[Agent, Turn]  # made by the first reset, which shows whether there are masks
+    time_steps: dict[Agent, TimeStep]  # made by the first reset, which shows whether there are masks
     configurable: bool  # whether `configure` can work
     settable: list[str] | None  # the settings that it takes; None if they are not known
     wrappers: tuple[str, ...]  # the names of their classes, and of those that they derive from

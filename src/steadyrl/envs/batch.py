@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent, Turn
+from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent, TimeStep
 from steadyrl.core.errors import SettingError
 from steadyrl.core.parts import ValueChanged
 from steadyrl.core.spaces import MASK, ONE_HOT_KINDS, Spaces, SpaceSettings
@@ -25,7 +25,7 @@ class BatchEnvs:
 
     def __init__(self, count: int, spaces: SpaceSettings) -> None:
         self.count, self._space_settings = count, spaces
-        self.turns: dict[Agent, Turn] = {}
+        self.time_steps: dict[Agent, TimeStep] = {}
 
     def observe(self, which: Sequence[int]) -> None: ...
 
@@ -61,46 +61,50 @@ class BatchEnvs:
         if spaces.observation.paddings:
             problem = "is a vector whose observations hold a Sequence, Graph or Text, which have no batch."
             raise SettingError("env", f"{problem} Return a single env, and set num_envs.")
-        self.turns = {AGENT: Turn.blank(spaces, self.count)}
+        self.time_steps = {AGENT: TimeStep.blank(spaces, self.count)}
 
     def _begin(self, rows: np.ndarray) -> None:
-        turn = self.turns[AGENT]
-        turn.due[rows], turn.reward[rows], turn.end[rows] = True, 0, 0
+        time_step = self.time_steps[AGENT]
+        time_step.due[rows], time_step.reward[rows], time_step.end[rows] = True, 0, 0
         for row in rows.tolist():
-            turn.info[row] = {}
+            time_step.info[row] = {}
 
     def _score(self, rows: np.ndarray, rewards: Any, terminated: Any, truncated: Any) -> np.ndarray:
         """Returns the places in the batch of the envs that have ended."""
-        turn, shape = self.turns[AGENT], (len(rows),)
+        time_step, shape = self.time_steps[AGENT], (len(rows),)
         late = _fitted("truncated", truncated, shape) != 0
         end = np.where(_fitted("terminated", terminated, shape), TERMINATED, late * TRUNCATED)
-        turn.reward[rows], turn.end[rows], turn.due[rows] = _fitted("rewards", rewards, shape), end, end == 0
+        time_step.reward[rows], time_step.end[rows], time_step.due[rows] = (
+            _fitted("rewards", rewards, shape),
+            end,
+            end == 0,
+        )
         return end.nonzero()[0]
 
     def _show(self, rows: np.ndarray, observations: Any, masks: Any) -> None:
         """Set `due` first."""
-        turn = self.turns[AGENT]
-        for key, part in turn.spaces.observation.parts.items():
+        time_step = self.time_steps[AGENT]
+        for key, part in time_step.spaces.observation.parts.items():
             try:
                 values = part.cast(_fitted(f"observations ({key})", part.pick(observations), (len(rows), *part.shape)))
                 if part.kind in ONE_HOT_KINDS:
-                    part.check_choice(values[turn.due[rows]])
+                    part.check_choice(values[time_step.due[rows]])
             except ValueChanged as error:
-                raise turn.spaces.observation.misfit(key, error) from None
-            turn.obs[key][rows] = values
+                raise time_step.spaces.observation.misfit(key, error) from None
+            time_step.obs[key][rows] = values
         masks = observations.get(MASK, masks) if isinstance(observations, Mapping) else masks
-        is_checked = turn.spaces.choices and self._space_settings.action_mask == "auto"
-        if is_checked and turn.spaces.masked == (masks is None) and turn.due[rows].any():
+        is_checked = time_step.spaces.choices and self._space_settings.action_mask == "auto"
+        if is_checked and time_step.spaces.masked == (masks is None) and time_step.due[rows].any():
             raise missing_mask() if masks is None else unexpected_mask()
-        if turn.spaces.masked:
-            shape = (len(rows), sum(turn.spaces.choices))
-            masks = np.ones(shape, bool) if masks is None else turn.spaces.flat_mask(masks, len(rows))
+        if time_step.spaces.masked:
+            shape = (len(rows), sum(time_step.spaces.choices))
+            masks = np.ones(shape, bool) if masks is None else time_step.spaces.flat_mask(masks, len(rows))
             masks = _fitted("action masks", masks, shape)
-            for own in np.split(masks, np.cumsum(turn.spaces.choices)[:-1], 1):
-                if (turn.due[rows] & (empty := ~own.any(1))).any():
+            for own in np.split(masks, np.cumsum(time_step.spaces.choices)[:-1], 1):
+                if (time_step.due[rows] & (empty := ~own.any(1))).any():
                     raise ValueError("an action mask allows no action. Allow at least one, or end the episode")
                 own[empty] = True  # an ended episode's last observation is still valued
-            turn.obs[MASK][rows] = masks
+            time_step.obs[MASK][rows] = masks
 
 
 def _fitted(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:

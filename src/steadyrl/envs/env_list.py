@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.envs import Agent, EnvError, Turn
+from steadyrl.core.envs import Agent, EnvError, TimeStep
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Misfit, Spaces, SpaceSettings, given_mask
@@ -43,7 +43,7 @@ class EnvList:
         self._trackers = [Tracker(env) for env in envs]
         self._has_statistics = bool(read_statistics(envs[0]))
         self._frozen_statistics: State | None = None
-        self.turns: dict[Agent, Turn] = {}
+        self.time_steps: dict[Agent, TimeStep] = {}
         self.configurable = (layer := offering(envs[0], "reconfigure")) is not None
         taken = parameters_of(layer.reconfigure) if self.configurable else {}
         self.settable = None if any(it.kind is it.VAR_KEYWORD for it in taken.values()) else list(taken)
@@ -184,27 +184,27 @@ class EnvList:
         return result
 
     def _add_agents(self, spaces: Mapping[Agent, Spaces]) -> None:
-        self.turns = {agent: Turn.blank(own, len(self._envs)) for agent, own in spaces.items()}
+        self.time_steps = {agent: TimeStep.blank(own, len(self._envs)) for agent, own in spaces.items()}
 
     def _clear(self, env: int) -> None:
-        for turn in self.turns.values():
-            turn.due[env], turn.reward[env], turn.end[env] = False, 0, 0
+        for time_step in self.time_steps.values():
+            time_step.due[env], time_step.reward[env], time_step.end[env] = False, 0, 0
 
-    def _show(self, turn: Turn, env: int, observation: Any, info: Mapping[str, Any]) -> None:
+    def _show(self, time_step: TimeStep, env: int, observation: Any, info: Mapping[str, Any]) -> None:
         """Copies what an agent sees into its turn. Set `due` first."""
-        turn.info[env], turn.given[env], spaces = info, observation, turn.spaces
+        time_step.info[env], time_step.given[env], spaces = info, observation, time_step.spaces
         try:
-            for key, value in spaces.observation.read(observation, acted_on=turn.due.item(env)).items():
-                turn.obs[key][env] = value
+            for key, value in spaces.observation.read(observation, acted_on=time_step.due.item(env)).items():
+                time_step.obs[key][env] = value
         except Misfit as error:
             raise _Misuse(str(error)) from None
         if spaces.masked:
             if (mask := given_mask(observation, info)) is not None:
-                self._gave_masks.add(id(turn.due))
-            elif self._checks_masks and turn.due[env] and id(turn.due) in self._gave_masks:
+                self._gave_masks.add(id(time_step.due))
+            elif self._checks_masks and time_step.due[env] and id(time_step.due) in self._gave_masks:
                 raise missing_mask()
-            _show_mask(turn, env, None if mask is None else spaces.flat_mask(mask))
-        elif info and self._checks_masks and spaces.choices and turn.due[env] and info.get(MASK) is not None:
+            _show_mask(time_step, env, None if mask is None else spaces.flat_mask(mask))
+        elif info and self._checks_masks and spaces.choices and time_step.due[env] and info.get(MASK) is not None:
             raise unexpected_mask()
 
 
@@ -220,15 +220,15 @@ def unpack(result: Any, names: str) -> tuple:
     return tuple(result)
 
 
-def _show_mask(turn: Turn, env: int, mask: np.ndarray | None) -> None:
-    row = turn.obs[MASK][env]
+def _show_mask(time_step: TimeStep, env: int, mask: np.ndarray | None) -> None:
+    row = time_step.obs[MASK][env]
     if mask is not None and mask.shape != row.shape:
         raise _Misuse(f"Its action mask has {mask.size} entries, but there are {row.size} actions. Give one for each.")
     row[:] = True if mask is None else mask
     start = 0
-    for count in turn.spaces.choices:
+    for count in time_step.spaces.choices:
         if not row[start : start + count].any():
-            if turn.due[env]:
+            if time_step.due[env]:
                 raise _Misuse("Its action mask allows no action. Allow at least one, or end the episode.")
             row[start : start + count] = True  # an ended episode's last observation is still valued
         start += count

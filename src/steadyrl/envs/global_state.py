@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.envs import Turn
+from steadyrl.core.envs import TimeStep
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.spaces import GLOBAL_STATE, Part
 
 
 class GlobalState:
-    """`turns` are the agents' own, with one more key in their observations."""
+    """`time_steps` are the agents' own, with one more key in their observations."""
 
-    def __init__(self, env: Any, own_turns: Mapping[Any, Turn]) -> None:
-        self._own_turns = own_turns
+    def __init__(self, env: Any, own_steps: Mapping[Any, TimeStep]) -> None:
+        self._own_steps = own_steps
         example = _own_state(env)
         self.joins_observations = example is None
         self._part = _part_like(self._joined(0, ()) if example is None else example)
-        self.turns = {str(key): self._widened(turn) for key, turn in own_turns.items()}
+        self.time_steps = {str(key): self._widened(time_step) for key, time_step in own_steps.items()}
 
     def show(self, own: Any, env: int, present: Collection[Any], *, to: Collection[Any]) -> None:
         """The observations of the agents that are `present` must be current."""
@@ -27,27 +27,28 @@ class GlobalState:
         if state.shape != self._part.shape:
             raise InputError(f"The env's state() had shape {self._part.shape}, and now {state.shape}. Keep one shape.")
         for key in to:
-            self.turns[str(key)].obs[GLOBAL_STATE][env] = state
+            self.time_steps[str(key)].obs[GLOBAL_STATE][env] = state
 
     def _joined(self, env: int, present: Collection[Any]) -> np.ndarray:
         """Flat, with discrete values one-hot and zeros for the agents that are absent."""
         pieces = []
-        for key, turn in self._own_turns.items():
-            for name, part in turn.spaces.observation.parts.items():
-                piece = turn.obs[name][env].ravel()
+        for key, time_step in self._own_steps.items():
+            for name, part in time_step.spaces.observation.parts.items():
+                piece = time_step.obs[name][env].ravel()
                 if part.kind in ("discrete", "multi_discrete"):
                     indices = piece - part.low.ravel()
                     piece = np.concatenate([np.arange(count) == it for count, it in zip(part.choices, indices)])
                 pieces.append(piece if key in present else np.zeros(piece.shape))
         return np.concatenate(pieces, dtype=np.float32)
 
-    def _widened(self, turn: Turn) -> Turn:
-        parts = turn.spaces.observation.parts
+    def _widened(self, time_step: TimeStep) -> TimeStep:
+        parts = time_step.spaces.observation.parts
         spaces = replace(
-            turn.spaces, observation=replace(turn.spaces.observation, parts=parts | {GLOBAL_STATE: self._part})
+            time_step.spaces,
+            observation=replace(time_step.spaces.observation, parts=parts | {GLOBAL_STATE: self._part}),
         )
-        blank = np.zeros((len(turn.due), *self._part.shape), self._part.dtype)
-        return replace(turn, spaces=spaces, obs=turn.obs | {GLOBAL_STATE: blank})
+        blank = np.zeros((len(time_step.due), *self._part.shape), self._part.dtype)
+        return replace(time_step, spaces=spaces, obs=time_step.obs | {GLOBAL_STATE: blank})
 
 
 def _own_state(env: Any) -> np.ndarray | None:

@@ -35,9 +35,9 @@ class Habits:
     def _latest(self) -> list[tuple[str, np.ndarray, bytes]]:
         return [
             (key, array, array.tobytes())
-            for turn in self._envs.turns.values()
-            for key, part in turn.spaces.own_observation.parts.items()
-            if isinstance(array := _picked(part, turn.given.get(0)), np.ndarray)
+            for time_step in self._envs.time_steps.values()
+            for key, part in time_step.spaces.own_observation.parts.items()
+            if isinstance(array := _picked(part, time_step.given.get(0)), np.ndarray)
         ]
 
 

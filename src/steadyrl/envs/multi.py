@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
-from steadyrl.core.envs import METRICS, ONGOING, SUCCESS, TERMINATED, TRUNCATED, Agent, Turn, as_number, numbers_in
+from steadyrl.core.envs import METRICS, ONGOING, SUCCESS, TERMINATED, TRUNCATED, Agent, TimeStep, as_number, numbers_in
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree
@@ -20,26 +20,30 @@ class MultiAgentEnvs(EnvList):
 
     with_global_state = False
     _global_state: GlobalState | None = None
-    _own_turns: dict[Any, Turn]  # by the env's key. They share their arrays with `turns`, but lack the global state
+    _own_steps: dict[
+        Any, TimeStep
+    ]  # by the env's key. They share their arrays with `time_steps`, but lack the global state
 
     def get_state(self, env: int) -> Any:
         """An agent that has left is never heard of again, so its metrics must be kept."""
         if (state := super().get_state(env)) is None:
             return None
-        infos = [turn.info[env] for turn in self.turns.values()]
+        infos = [time_step.info[env] for time_step in self.time_steps.values()]
         successes = [as_number(info.get(SUCCESS)) for info in infos]
         return state | {"metrics": [numbers_in(info.get(METRICS)) for info in infos], "successes": successes}
 
     def set_state(self, env: int, state: Any) -> None:
         super().set_state(env, state)
-        for turn, metrics, success in zip(self.turns.values(), state["metrics"], state.get("successes", repeat(None))):
-            turn.info[env] = {METRICS: metrics, SUCCESS: success}
+        for time_step, metrics, success in zip(
+            self.time_steps.values(), state["metrics"], state.get("successes", repeat(None))
+        ):
+            time_step.info[env] = {METRICS: metrics, SUCCESS: success}
 
     def _begin(self, env: int, seen: Collection[Any], infos: Mapping[Any, Any]) -> None:
-        if not self.turns:
+        if not self.time_steps:
             self._meet_agents(self._envs[env], seen, infos)
-        for turn in self.turns.values():
-            turn.info[env] = {}
+        for time_step in self.time_steps.values():
+            time_step.info[env] = {}
 
     def _meet_agents(self, own: Any, seen: Collection[Any], infos: Mapping[Any, Any]) -> None:
         keys = _announced_agents(own) or list(seen)
@@ -50,26 +54,26 @@ class MultiAgentEnvs(EnvList):
         self._add_agents(
             {str(key): Spaces.of(*pair, self._space_settings, mask_in_info=masks) for key, pair in spaces.items()}
         )
-        self._own_turns = dict(zip(keys, self.turns.values()))
+        self._own_steps = dict(zip(keys, self.time_steps.values()))
         if self.with_global_state:
-            self._global_state = GlobalState(own, self._own_turns)
-            self.turns = self._global_state.turns
+            self._global_state = GlobalState(own, self._own_steps)
+            self.time_steps = self._global_state.time_steps
 
-    def _turn(self, key: Any) -> Turn:
-        if key not in self._own_turns:
+    def _time_step(self, key: Any) -> TimeStep:
+        if key not in self._own_steps:
             raise InputError(f"The env has an agent {key!r} that it did not announce. List it in possible_agents.")
-        return self._own_turns[key]
+        return self._own_steps[key]
 
     def _action(self, key: Any, env: int, actions: Mapping[Agent, Tree]) -> Any:
-        return self._own_turns[key].spaces.action.unflatten(actions[str(key)], env)
+        return self._own_steps[key].spaces.action.unflatten(actions[str(key)], env)
 
     def _pay(self, env: int, rewards: Mapping[Any, Any]) -> None:
         for key, reward in rewards.items():
             if key != _ALL:
-                self._turn(key).reward[env] += reward.item() if hasattr(reward, "item") else reward
+                self._time_step(key).reward[env] += reward.item() if hasattr(reward, "item") else reward
 
     def _show_agent(self, key: Any, env: int, observation: Any, info: Mapping[str, Any]) -> None:
-        self._show(self._turn(key), env, observation, info)
+        self._show(self._time_step(key), env, observation, info)
 
 
 class TurnBasedEnvs(MultiAgentEnvs):
@@ -100,9 +104,9 @@ class TurnBasedEnvs(MultiAgentEnvs):
                     raise InputError(f"The env selects {key} again after its step(None). Call _was_dead_step in step.")
                 self._show_everyone(env)
                 return
-            turn = self._turn(key)
-            turn.end[env] = end = _end(own.terminations[key], own.truncations[key])
-            turn.due[env] = not end
+            time_step = self._time_step(key)
+            time_step.end[env] = end = _end(own.terminations[key], own.truncations[key])
+            time_step.due[env] = not end
             self._show_agent(key, env, own.observe(key), own.infos.get(key) or {})
             if self._global_state:
                 self._show_global_state(self._global_state, env, [key])
@@ -122,7 +126,7 @@ class TurnBasedEnvs(MultiAgentEnvs):
     def _show_everyone(self, env: int) -> None:
         own = self._envs[env]
         for key in own.agents:
-            self._turn(key).end[env] = _end(own.terminations[key], own.truncations[key])
+            self._time_step(key).end[env] = _end(own.terminations[key], own.truncations[key])
             self._show_agent(key, env, own.observe(key), own.infos.get(key) or {})
         if self._global_state:
             self._show_global_state(self._global_state, env, own.agents)
@@ -131,7 +135,7 @@ class TurnBasedEnvs(MultiAgentEnvs):
         own = self._envs[env]
         for key in own.agents if state.joins_observations else ():
             if key not in shown:
-                self._show(self._turn(key), env, own.observe(key), own.infos.get(key) or {})
+                self._show(self._time_step(key), env, own.observe(key), own.infos.get(key) or {})
         state.show(own, env, own.agents, to=shown)
 
 
@@ -146,11 +150,11 @@ class SimultaneousEnvs(MultiAgentEnvs):
 
     def get_state(self, env: int) -> Any:
         state = super().get_state(env)
-        return state and state | {"in_play": [key in self._in_play[env] for key in self._own_turns]}
+        return state and state | {"in_play": [key in self._in_play[env] for key in self._own_steps]}
 
     def set_state(self, env: int, state: Any) -> None:
         super().set_state(env, state)
-        self._in_play[env] = {key for key, playing in zip(self._own_turns, state["in_play"]) if playing}
+        self._in_play[env] = {key for key, playing in zip(self._own_steps, state["in_play"]) if playing}
 
     def _reset(self, env: int, seed: int) -> None:
         observations, infos = unpack(self._envs[env].reset(seed=seed), "observations, infos")
@@ -160,7 +164,9 @@ class SimultaneousEnvs(MultiAgentEnvs):
             raise InputError("The env's reset gave no agent an observation. Give one to each agent that acts first.")
 
     def _step(self, env: int, actions: Mapping[Agent, Tree]) -> None:
-        chosen = {key: self._action(key, env, actions) for key, turn in self._own_turns.items() if turn.due[env]}
+        chosen = {
+            key: self._action(key, env, actions) for key, time_step in self._own_steps.items() if time_step.due[env]
+        }
         self._clear(env)
         for _ in range(_MOST_IDLE_STEPS):  # like `step(None)`, a step in which nobody acts is not counted
             names = "observations, rewards, terminations, truncations, infos"
@@ -177,21 +183,21 @@ class SimultaneousEnvs(MultiAgentEnvs):
         everyone = _end(terminations.get(_ALL), truncations.get(_ALL))
         listed = set(own.agents) if self._is_pettingzoo and hasattr(own, "agents") else None
         common = infos.get(_COMMON)
-        for key in observations.keys() - self._own_turns.keys():
-            self._turn(key)
+        for key in observations.keys() - self._own_steps.keys():
+            self._time_step(key)
         present = []
-        for key, turn in self._own_turns.items():
+        for key, time_step in self._own_steps.items():
             end = _end(terminations.get(key), truncations.get(key)) or everyone
             if not end and listed is not None and key not in listed:
                 end = TERMINATED
             if key not in in_play and (end or key not in observations):
                 continue  # it has yet to join, or left earlier
-            turn.info[env] = info = {**common, **(infos.get(key) or {})} if common else infos.get(key) or {}
+            time_step.info[env] = info = {**common, **(infos.get(key) or {})} if common else infos.get(key) or {}
             if end:
-                turn.end[env] = end
+                time_step.end[env] = end
                 in_play.remove(key)
             elif key in observations:
-                turn.due[env] = anyone_due = True
+                time_step.due[env] = anyone_due = True
                 in_play.add(key)
             if key in observations:
                 self._show_agent(key, env, observations[key], info)

@@ -22,7 +22,7 @@ class SingleAgentEnvs(EnvList):
     def _reset(self, env: int, seed: int) -> None:
         own = self._envs[env]
         observation, info = unpack(own.reset(seed=seed), "observation, info")
-        if not self.turns:
+        if not self.time_steps:
             has_method = given_mask(observation, info) is None and mask_method(own) is not None
             has_masks = MASK in info or has_method
             spaces = Spaces.of(own.observation_space, own.action_space, self._space_settings, mask_in_info=has_masks)
@@ -31,18 +31,18 @@ class SingleAgentEnvs(EnvList):
         if self._asks_for_masks:
             self._mask_methods[env] = mask_method(own)
             info = {**info, MASK: self._mask_methods[env]()}
-        self.turns[AGENT].due[env] = True
-        self._show(self.turns[AGENT], env, observation, info)
+        self.time_steps[AGENT].due[env] = True
+        self._show(self.time_steps[AGENT], env, observation, info)
 
     def _step(self, env: int, actions: Mapping[Agent, Tree]) -> None:
-        turn = self.turns[AGENT]
-        result = self._envs[env].step(turn.spaces.action.unflatten(actions[AGENT], env))
+        time_step = self.time_steps[AGENT]
+        result = self._envs[env].step(time_step.spaces.action.unflatten(actions[AGENT], env))
         if type(result) is not tuple or len(result) != 5:
             result = unpack(result, "observation, reward, terminated, truncated, info")
         observation, reward, terminated, truncated, info = result
-        turn.reward[env] = reward.item() if hasattr(reward, "item") else reward
-        turn.end[env] = end = TERMINATED if terminated else TRUNCATED if truncated else ONGOING
-        turn.due[env] = not end
+        time_step.reward[env] = reward.item() if hasattr(reward, "item") else reward
+        time_step.end[env] = end = TERMINATED if terminated else TRUNCATED if truncated else ONGOING
+        time_step.due[env] = not end
         if self._asks_for_masks and not terminated:
             info = {**info, MASK: self._mask_methods[env]()}
-        self._show(turn, env, observation, info)
+        self._show(time_step, env, observation, info)

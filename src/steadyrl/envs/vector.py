@@ -98,25 +98,25 @@ class VectorEnvs(BatchEnvs):
             if self._tracker:
                 self._tracker.after_reset()
             self._ended[:] = False
-            if not self.turns:
+            if not self.time_steps:
                 spaces = self._env.single_observation_space, self._env.single_action_space
                 method = mask_method(self._env) if given_mask(observations, info) is None else None
                 self._add_agent(*spaces, has_masks=MASK in info or method is not None)
-                self._mask_method = method if self.turns[AGENT].spaces.masked else None
-                self._follow(next(iter(self.turns[AGENT].spaces.observation.parts.values())).pick(observations))
+                self._mask_method = method if self.time_steps[AGENT].spaces.masked else None
+                self._follow(next(iter(self.time_steps[AGENT].spaces.observation.parts.values())).pick(observations))
             self._keep(observations, info)
         elif self.resets_singly:
             self._reset_some(rows, dict(zip(rows.tolist(), seeds)))
         self._begin(rows)
         if self._mode is AutoresetMode.NEXT_STEP:
-            self.turns[AGENT].due[rows] = ~self._ended[rows]
+            self.time_steps[AGENT].due[rows] = ~self._ended[rows]
         self._show_latest(rows)
 
     def _finish_autoresets(self) -> None:
         for _ in range(_MOST_IDLE_STEPS):
             if not self._ended.any():
                 return
-            action = self.turns[AGENT].spaces.action
+            action = self.time_steps[AGENT].spaces.action
             self._ended = np.logical_or(*self._env.step(action.nest(action.zeros(self.count)))[2:4])
         raise SettingError("env", "is an AsyncVectorEnv that cannot be reset whole. Give it shared_memory=True.")
 
@@ -147,10 +147,10 @@ class VectorEnvs(BatchEnvs):
         self._keep(observations, info)
 
     def _step(self, rows: np.ndarray, actions: Mapping[Agent, Tree]) -> None:
-        turn = self.turns[AGENT]
+        time_step = self.time_steps[AGENT]
         if self._mode is AutoresetMode.DISABLED and self._ended.any():
             self._reset_some(self._ended.nonzero()[0], {})
-        own = turn.spaces.action.nest({key: self._to_theirs(array) for key, array in actions[AGENT].items()})
+        own = time_step.spaces.action.nest({key: self._to_theirs(array) for key, array in actions[AGENT].items()})
         *results, info = self._env.step(own)
         observations, rewards, terminated, truncated = _to_numpy(results)
         self._ended = np.logical_or(terminated, truncated).ravel()
@@ -165,7 +165,7 @@ class VectorEnvs(BatchEnvs):
         if len(ended):
             reported = {key: _to_numpy(it) for key, it in info.items() if str(key).lstrip("_") in (METRICS, SUCCESS)}
             for env in ended.tolist():
-                turn.info[env] = _info_of(reported, env)
+                time_step.info[env] = _info_of(reported, env)
 
     def _call(self, doing: str, function: Callable[..., None], *arguments: Any) -> None:
         self._generators.enter(0)

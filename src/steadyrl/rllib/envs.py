@@ -103,8 +103,8 @@ def _look_at(env: Any, arguments: dict[str, Any], folder: Path) -> Task:
             source = EnvSource.find(env, arguments, folder)
             with contextlib.closing(open_envs(source, range(1), 0, isolate_all=False)) as envs, envs.in_use():
                 envs.reset([0], [0])
-                spaces = next(iter(envs.turns.values())).spaces
-                return Task(bool(spaces.continuous), spaces.has_images, False, len(envs.turns), source.time_limit)
+                spaces = next(iter(envs.time_steps.values())).spaces
+                return Task(bool(spaces.continuous), spaces.has_images, False, len(envs.time_steps), source.time_limit)
     return Task(time_limit=spec.max_episode_steps if spec else None)
 
 

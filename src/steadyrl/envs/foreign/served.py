@@ -46,7 +46,7 @@ class ServedEnvs(BatchEnvs):
 
     def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
         if len(rows := np.array(which, np.int64)):
-            own = self.turns[AGENT].spaces.action.nest({key: it[rows] for key, it in actions[AGENT].items()})
+            own = self.time_steps[AGENT].spaces.action.nest({key: it[rows] for key, it in actions[AGENT].items()})
             self._ask("step", {"call": "step", "envs": rows, "actions": own}, rows, self._stepped)
 
     def can_replay(self, env: int) -> bool:
@@ -75,7 +75,7 @@ class ServedEnvs(BatchEnvs):
         self._replayable = bool(reply.get("replayable", True))
 
     def _began(self, rows: np.ndarray, reply: dict[str, Any]) -> None:
-        if not self.turns:
+        if not self.time_steps:
             self._add_agent(*self._spaces, has_masks="masks" in reply)
         self._begin(rows)
         self._show(rows, reply["observations"], reply.get("masks"))
@@ -86,4 +86,4 @@ class ServedEnvs(BatchEnvs):
         for row in ended.tolist():
             metrics, success = (reply[key][row] if key in reply else None for key in ("metrics", "successes"))
             success = metrics.get(SUCCESS) if success is None and isinstance(metrics, Mapping) else success
-            self.turns[AGENT].info[rows[row]] = {METRICS: metrics, SUCCESS: success}
+            self.time_steps[AGENT].info[rows[row]] = {METRICS: metrics, SUCCESS: success}
