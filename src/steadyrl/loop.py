@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from steadyrl.collect.backend import Backend
+from steadyrl.collect.env_pool import EnvPool
 from steadyrl.core.clock import Clock
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import RunError
@@ -64,9 +64,9 @@ class Pace:
 
 class Run:
     def __init__(
-        self, pace: Pace, backend: Backend, learners: dict[str, Learner], timeline: Timeline, lineup: dict[Agent, str]
+        self, pace: Pace, env_pool: EnvPool, learners: dict[str, Learner], timeline: Timeline, lineup: dict[Agent, str]
     ) -> None:
-        self.pace, self.backend, self.learners, self.timeline, self.lineup = pace, backend, learners, timeline, lineup
+        self.pace, self.env_pool, self.learners, self.timeline, self.lineup = pace, env_pool, learners, timeline, lineup
         scored = {name: learner.algorithm.scored_envs(pace.num_envs) for name, learner in learners.items()}
         self.tally, self.clock = Tally(pace.episode_window, scored), Clock()
         self.hooks: Sequence[Hook] = ()
@@ -79,10 +79,10 @@ class Run:
     def phase(self) -> Row | None:
         """Collects, learns, and tells the hooks. Returns the report, if one fell due."""
         self.apply_changes()
-        while self.backend.pending <= self.pace.policy_lag:
-            self.backend.submit(self._next_request())
+        while self.env_pool.pending <= self.pace.policy_lag:
+            self.env_pool.submit(self._next_request())
         started = time.perf_counter()
-        result = self.backend.take()
+        result = self.env_pool.take()
         collected, self.whole = time.perf_counter(), False
         self._earlier_steps, self.steps = self.steps, result.steps.stop
         for name, learner in self.learners.items():
@@ -155,7 +155,7 @@ class Run:
             "tally": self.tally.state(),
             "clock": self.clock.state(),
             "timeline": self.timeline.state(),
-            "backend": self.backend.state(),
+            "backend": self.env_pool.state(),
             "learners": {name: learner.state() for name, learner in self.learners.items()},
             "hooks": self.hooks_state(),
         }
@@ -182,17 +182,17 @@ class Run:
             if hook.key in unclaimed:
                 hook.restore(unclaimed.pop(hook.key))
         if same_envs:
-            self.backend.restore(state["backend"])
+            self.env_pool.restore(state["backend"])
         else:
             settings = {k: it for k, it in self.timeline.env_settings_at(self.steps).items() if k not in overridden}
-            self.backend.restart(self.tally.episodes // self.pace.num_envs + 1, settings)
+            self.env_pool.restart(self.tally.episodes // self.pace.num_envs + 1, settings)
             for learner in self.learners.values():
                 learner.forget_open_episodes()
         for key in unclaimed:
             self.emit("state_unclaimed", f"The checkpoint has state for {key}, which this run does not use.", key=key)
         for loss in losses:
             self.emit("state_lost", loss, exact=False)
-        for event in self.backend.take_events():
+        for event in self.env_pool.take_events():
             self.emit(**event)
 
     def _next_request(self) -> CollectRequest:

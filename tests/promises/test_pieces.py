@@ -6,7 +6,7 @@ from support.envs import Walk
 from support.games import TakeTurns
 
 import steadyrl as rl
-from steadyrl.collect import pieces
+from steadyrl.collect import env_pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -22,9 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_run_that_is_saved_in_mid_collection_ends_like_one_made_whole(tmp_path, monkeypatch, config, workers):
     config = config | {"stop": {"steps": 192}}
     with monkeypatch.context() as patch:
-        patch.setattr(pieces.PieceSizer, "first_of", lambda self, steps, *_, **__: steps)
+        patch.setattr(env_pool.PieceSizer, "first_of", lambda self, steps, *_, **__: steps)
         train(config, tmp_path / "whole")
-    monkeypatch.setattr(pieces, "PIECE_SECONDS", 0.0)
+    monkeypatch.setattr(env_pool, "PIECE_SECONDS", 0.0)
     calls = []
 
     def interrupt():
@@ -33,17 +33,17 @@ def test_a_run_that_is_saved_in_mid_collection_ends_like_one_made_whole(tmp_path
             raise KeyboardInterrupt
 
     with rl.Trainer(config, out=tmp_path / "parts") as trainer, pytest.raises(KeyboardInterrupt):
-        trainer._session.run.backend.on_progress = interrupt
+        trainer._session.run.env_pool.on_progress = interrupt
         trainer.run()
     assert summary(tmp_path / "parts")["steps"] == config["collect_steps"]
     with rl.Trainer.resume(tmp_path / "parts", workers=workers, env=config["env"]) as trainer:
-        assert trainer._session.run.backend.state()["collected"]["steps"] > 20
+        assert trainer._session.run.env_pool.state()["collected"]["steps"] > 20
         trainer.run()
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 
 
 def test_pieces_take_about_a_minute_and_a_quick_order_goes_whole():
-    sizer, steps = pieces.PieceSizer(), range(1000, 3000)
+    sizer, steps = env_pool.PieceSizer(), range(1000, 3000)
     assert sizer.first_of(steps, 8, whole_ticks=True) == range(1000, 1008)
     sizer.measure(8, 12.0)
     assert sizer.first_of(steps, 8, whole_ticks=True) == range(1000, 1040)

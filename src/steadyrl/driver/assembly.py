@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from steadyrl.collect.backend import PRELOAD, Backend
+from steadyrl.collect.env_pool import PRELOAD, EnvPool
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan, make_plan, stage_of
 from steadyrl.config.schema import ResourceSettings
@@ -32,20 +32,20 @@ from steadyrl.runs.folder import RunFolder
 from steadyrl.workers import Pool, Resources, open_pool
 
 
-def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, Backend]:
+def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, EnvPool]:
     """The envs must exist before the plan can, since defaults follow their spaces."""
     config.loggers.check_installed()
     resources = config.resources
     for key, need in resources.unused().items():
         raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
-    backend = Backend(cleanup.enter_context(pool_for(resources)), stage_of(config), resources.workers)
+    env_pool = EnvPool(cleanup.enter_context(pool_for(resources)), stage_of(config), resources.workers)
     initial = config.initial_weights and source_policies(
         config._document.folder / Path(config.initial_weights).expanduser()
     )
-    return make_plan(config, backend.facts(), initial or None), backend
+    return make_plan(config, env_pool.facts(), initial or None), env_pool
 
 
-def build_run(plan: Plan, backend: Backend) -> Run:
+def build_run(plan: Plan, env_pool: EnvPool) -> Run:
     settings, pace, timeline = plan.settings, plan.pace, plan.timeline()
     slots, storage = pace.num_envs * len(plan.lineup), Storage(settings.numerics.device)
     learners = {
@@ -56,9 +56,9 @@ def build_run(plan: Plan, backend: Backend) -> Run:
     }
     for name, learner in learners.items():
         learner.use(timeline.at(name, 0))
-    run = Run(pace, backend, learners, timeline, plan.lineup)
+    run = Run(pace, env_pool, learners, timeline, plan.lineup)
     roles = plan.roles(_live_names(run), learns=True, greedy=False)
-    backend.cast(roles | (past_roles(roles, plan.lineup, plan.seating.teams) if settings.self_play else {}))
+    env_pool.cast(roles | (past_roles(roles, plan.lineup, plan.seating.teams) if settings.self_play else {}))
     return run
 
 

@@ -47,8 +47,8 @@ def check_env(config: Config) -> list[Event]:
 @contextmanager
 def _opened(config: Config) -> Iterator[tuple[Plan, Run]]:
     with ExitStack() as cleanup, located(config._document):
-        plan, backend = start_envs(config, cleanup)
-        yield plan, build_run(plan, backend)
+        plan, env_pool = start_envs(config, cleanup)
+        yield plan, build_run(plan, env_pool)
 
 
 def _play(plan: Plan, run: Run) -> list[State]:
@@ -59,7 +59,7 @@ def _play(plan: Plan, run: Run) -> list[State]:
     while run.steps < (_STEPS if run.tally.episodes or plan.stage.max_episode_steps else _ENDLESS_STEPS * width):
         run.pace = replace(plan.pace, collect_steps=ticks * width, policy_lag=0)
         run.phase()
-        bookmarks = [*bookmarks[1 - _REPLAYS :], run.backend.state()]
+        bookmarks = [*bookmarks[1 - _REPLAYS :], run.env_pool.state()]
         if time.monotonic() > deadline:
             break
         ticks = min(2 * ticks + 1, _MOST_TICKS - 1)  # odd, so that phases seldom end where episodes do
@@ -71,8 +71,8 @@ def _replay(run: Run, bookmarks: list[State]) -> Finding | None:
     for state in bookmarks:
         for note in state["bookmarks"]["notes"]:  # the seed alone must do
             note.pop(ATTRIBUTES, None)
-        run.backend.restore(state)
-        for event in run.backend.take_events():
+        run.env_pool.restore(state)
+        for event in run.env_pool.take_events():
             if event.get("reproducible") is False:
                 problem = f"The env does not repeat, so no run with it can. {event['problem']}"
                 return Finding("nondeterministic_env", problem, SEED_REMEDY)

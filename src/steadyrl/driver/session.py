@@ -124,9 +124,9 @@ class Session:
                 self._release()
 
     def _build(self, config: Config, cleanup: ExitStack) -> Evaluator | None:
-        plan, backend = start_envs(config, cleanup)
+        plan, env_pool = start_envs(config, cleanup)
         self.plan = plan.with_changes(_planned_changes(plan, is_new=not config._document.resolved))
-        self.run = build_run(self.plan, backend)
+        self.run = build_run(self.plan, env_pool)
         if config.initial_weights:
             load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), self.run.learners)
         return build_evaluator(self.plan, self.run, cleanup, config._document.trusted)
@@ -146,7 +146,7 @@ class Session:
         for hook in hooks:
             cleanup.callback(hook.close)
         self.run.hooks = hooks
-        self.run.backend.on_progress = self._on_progress
+        self.run.env_pool.on_progress = self._on_progress
 
     def _on_progress(self) -> None:
         """Between the pieces of a collection, the run can be saved and stopped. A quick one is finished first."""
@@ -207,7 +207,7 @@ class Session:
             self._release()
 
     def _pause(self, status: str, reason: str | None = None) -> None:
-        for event in self.run.backend.take_events():
+        for event in self.run.env_pool.take_events():
             self.run.emit(**event)
         if self.run.whole:
             self._saving.save(self.run)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from steadyrl.collect.backend import Backend
+from steadyrl.collect.env_pool import EnvPool
 from steadyrl.collect.lineups import Lineup
 from steadyrl.collect.players import Role
 from steadyrl.collect.stage import StageSpec
@@ -92,8 +92,8 @@ class Evaluator:
             episodes=settings.episodes,
             policy_map=None if settings.opponent else training.policy_map,
         )
-        self.backend = Backend(pool, self._spec, workers)
-        self.agents = self.backend.facts().agents
+        self.env_pool = EnvPool(pool, self._spec, workers)
+        self.agents = self.env_pool.facts().agents
         self._used = False
         self.events: list[dict[str, Any]] = []  # the faults of the latest `score`
 
@@ -105,7 +105,7 @@ class Evaluator:
 
     def seat(self, match: Match) -> None:
         self.match = match
-        self.backend.cast(match.roles)
+        self.env_pool.cast(match.roles)
 
     def score(
         self, weights: dict[str, Tree], live: Mapping[str, Mapping[str, float]], statistics: State
@@ -116,16 +116,16 @@ class Evaluator:
         live = {**live, **match.live, **{copy: live[name] for copy, name in match.copies.items()}}
         self.events = []
         if statistics:
-            self.backend.use_statistics(statistics)
+            self.env_pool.use_statistics(statistics)
         if self._used or statistics:
-            self.backend.restart(0)
-        self._used, width, episodes = True, self.backend.spec.num_envs, self._spec.episodes or 0
+            self.env_pool.restart(0)
+        self._used, width, episodes = True, self.env_pool.spec.num_envs, self._spec.episodes or 0
         rows = {name: {key: np.full(width, it, np.float32) for key, it in own.items()} for name, own in live.items()}
         played, start = [], 0
-        while not start or not self.backend.idle:
+        while not start or not self.env_pool.idle:
             steps = range(start, start := start + width * _TICKS_AN_ORDER)
-            self.backend.submit(CollectRequest(steps, weights, rows, lineups, {}))
-            result = self.backend.take()
+            self.env_pool.submit(CollectRequest(steps, weights, rows, lineups, {}))
+            result = self.env_pool.take()
             played += [it for it in result.episodes if it.number * width + it.env < episodes]
             self.events += result.events
         if not played:
@@ -164,12 +164,12 @@ class Evaluation(Hook):
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
         live = {name: policy["live"] for name, policy in policies["policies"].items()}
         try:
-            self._latest = {"steps": run.steps, **self._evaluator.score(weights, live, run.backend.statistics)}
+            self._latest = {"steps": run.steps, **self._evaluator.score(weights, live, run.env_pool.statistics)}
         except SteadyError as error:
             run.emit("evaluation_failed", f"The evaluation failed, and training goes on. {error}", warning=True)
             return
         finally:
-            for event in self._evaluator.events + self._evaluator.backend.take_events():
+            for event in self._evaluator.events + self._evaluator.env_pool.take_events():
                 if not event.get("exact", True):  # what an evaluation loses is not training's
                     event |= {"exact": True, "warning": True}
                 run.emit(**event)

@@ -20,8 +20,8 @@ class Notices(Hook):
                 self._say(run, kind, f"{name}: {message}", warning=True)
             for note in learner.storage.notes:
                 self._say(run, "storage", note)
-        if run.backend.why_eager:
-            self._say(run, "eager", f"Acting runs eagerly, which is slower: {run.backend.why_eager}")
+        if run.env_pool.why_eager:
+            self._say(run, "eager", f"Acting runs eagerly, which is slower: {run.env_pool.why_eager}")
 
     def state(self) -> list[str]:
         return sorted(self._said)

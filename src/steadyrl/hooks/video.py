@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 
-from steadyrl.collect.backend import PRELOAD
+from steadyrl.collect.env_pool import PRELOAD
 from steadyrl.collect.stage import StageSpec
 from steadyrl.core.errors import RunError, SteadyError
 from steadyrl.core.experience import CollectResult
@@ -79,7 +79,7 @@ class Videos(Hook):
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
         live = {name: policy["live"] for name, policy in self._policies(run)["policies"].items()}
         try:
-            self._camera.film(self._folder.path / file, self._match, weights, live, run.backend.statistics)
+            self._camera.film(self._folder.path / file, self._match, weights, live, run.env_pool.statistics)
         except (SteadyError, OSError) as error:
             run.emit("video_failed", f"No video was made, and training goes on. {error}", warning=True)
         else:

@@ -4,34 +4,38 @@ their bookmarks, then send the pending orders again.
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import EnvFacts, Share
 from steadyrl.collect.faults import FaultLog, GaveUp
-from steadyrl.collect.merge import as_rollouts
-from steadyrl.collect.pieces import Collected, PieceSizer
+from steadyrl.collect.merge import as_rollouts, join_rows, splice_rows
 from steadyrl.collect.players import Role
-from steadyrl.collect.shard import Shard
 from steadyrl.collect.stage import StageSpec
+from steadyrl.collect.worker_handle import WorkerHandle
 from steadyrl.core.errors import SettingError
-from steadyrl.core.experience import CollectRequest, CollectResult
-from steadyrl.core.tree import State
+from steadyrl.core.experience import CollectRequest, CollectResult, Episode
+from steadyrl.core.tree import State, Tree
+from steadyrl.core.values import from_stored, to_stored
 from steadyrl.workers import NoRoom, Pool
 from steadyrl.workers.base import CLOSE_SECONDS
 
 PRELOAD = ("steadyrl.collect.collector",)
 T = TypeVar("T")
+PIECE_SECONDS = 60.0
+_GROWTH = 16  # from one piece to the next, since a few steps may not show how slow the env is
+_PIECES_HELD = 64
+_EPISODE_KEYS = ("step", "env", "number", "length", "returns", "players", "metrics", "requests", "successes")
 
 
-class Backend:
+class EnvPool:
     def __init__(self, pool: Pool, spec: StageSpec, workers: int) -> None:
         """Starts making the envs, without waiting for them."""
         self._pool, self.spec = pool, spec
         self._log = FaultLog(spec.max_faults, training=spec.episodes is None)
-        self._shards = self._share_out(max(1, min(workers, spec.num_envs)), None)
+        self._handles = self._share_out(max(1, min(workers, spec.num_envs)), None)
         self._roles: Mapping[str, Role] = {}
         self._requests: deque[CollectRequest] = deque()
         self._sent: deque[CollectRequest] = deque()  # one for each of the oldest orders: all of it, or its next piece
@@ -48,18 +52,18 @@ class Backend:
         if any(other.agents != first.agents for other in others):
             raise SettingError("env", "makes envs whose agents or spaces differ. Give every env the same ones.")
         if first.vector_size:  # the first worker's vector is all the envs there are
-            for shard in self._shards[1:]:
-                shard.worker.close()
+            for handle in self._handles[1:]:
+                handle.worker.close()
             self.spec = replace(self.spec, num_envs=first.vector_size, lockstep=True)
-            del self._shards[1:]
-            self._shards[0].take_all(self.spec)
+            del self._handles[1:]
+            self._handles[0].take_all(self.spec)
         return first
 
     def cast(self, roles: Mapping[str, Role]) -> None:
         self._call_all("cast", roles)
         self._roles = roles
-        for shard in self._shards:
-            shard.roles = roles
+        for handle in self._handles:
+            handle.roles = roles
 
     def restart(self, episode: int, env_settings: dict[str, Any] | None = None) -> None:
         """Starts this episode in every env. Pending orders are forgotten."""
@@ -67,17 +71,17 @@ class Backend:
         self._sent.clear()
         self._collected = Collected()
         self._log.forget_streaks()
-        for shard in self._shards:
-            shard.ledger = Ledger(len(shard.envs))
+        for handle in self._handles:
+            handle.ledger = Ledger(len(handle.envs))
         answers = self._going_on(lambda: self._call_all("restart", episode, env_settings or {}))
-        for shard, progress in zip(self._shards, answers):
-            shard.ledger.record(progress)
+        for handle, progress in zip(self._handles, answers):
+            handle.ledger.record(progress)
 
     def use_statistics(self, statistics: State) -> None:
         """For an evaluation's normalising wrappers, from the next `restart` on."""
         self.spec = replace(self.spec, statistics=statistics)
-        for shard in self._shards:
-            shard.spec = replace(shard.spec, statistics=statistics)
+        for handle in self._handles:
+            handle.spec = replace(handle.spec, statistics=statistics)
         self._going_on(lambda: self._call_all("use_statistics", statistics))
 
     @property
@@ -87,7 +91,9 @@ class Backend:
     @property
     def idle(self) -> bool:
         """Whether every env has played its last episode."""
-        return not any((own := shard.ledger.bookmarks()) is None or own.arrays["busy"].any() for shard in self._shards)
+        return not any(
+            (own := handle.ledger.bookmarks()) is None or own.arrays["busy"].any() for handle in self._handles
+        )
 
     def submit(self, request: CollectRequest) -> None:
         self._requests.append(request)
@@ -127,8 +133,8 @@ class Backend:
             self._call_all("use_statistics", self.statistics)
         if state["bookmarks"]:
             bookmarks = Bookmarks.from_state(state["bookmarks"])
-            for shard in self._shards:
-                shard.ledger = Ledger(len(shard.envs), bookmarks.select(shard.envs))
+            for handle in self._handles:
+                handle.ledger = Ledger(len(handle.envs), bookmarks.select(handle.envs))
         if "collected" in state:
             self._collected, self._earlier_events = Collected.from_state(state["collected"]), list(state["events"])
         self._requests.extend(map(CollectRequest.from_state, state["orders"]))
@@ -140,8 +146,8 @@ class Backend:
         steps = self._sent.popleft().steps
         self._sizer.measure(len(steps), self._collected.add(steps, shares)["envs"])
         self.why_eager, self.statistics = shares[0].why_eager, shares[0].statistics
-        for shard, share in zip(self._shards, shares):
-            shard.accept(share)
+        for handle, share in zip(self._handles, shares):
+            handle.accept(share)
             self._log.events += share.events
             if share.left_out and self.spec.episodes is None:
                 self._name(share.left_out)
@@ -150,7 +156,7 @@ class Backend:
 
     def _await_shares(self) -> list[Share]:
         self._send_ahead()
-        return [shard.share(self._sent) for shard in self._shards]
+        return [handle.share(self._sent) for handle in self._handles]
 
     def _name(self, left_out: Mapping[str, str]) -> None:
         for name in sorted(left_out.keys() - self._named):
@@ -159,7 +165,7 @@ class Backend:
 
     def _going_on(self, work: Callable[[], T]) -> T:
         """With fewer workers, if a lost one cannot be replaced."""
-        count = len(self._shards)
+        count = len(self._handles)
         while True:
             try:
                 if not self._in_step:
@@ -171,11 +177,11 @@ class Backend:
                 if count == 1:
                     raise
                 count = max(1, min(count - 1, self._pool.capacity() or count))
-                message = f"Going on with {count} of {len(self._shards)} workers, which changes no result. {error}"
+                message = f"Going on with {count} of {len(self._handles)} workers, which changes no result. {error}"
                 self._log.events.append({"kind": "fewer_workers", "message": message, "warning": True})
             except KeyboardInterrupt:
-                for shard in self._shards:  # the user will not wait for this work, so closing does not either
-                    shard.worker.finish_seconds = CLOSE_SECONDS
+                for handle in self._handles:  # the user will not wait for this work, so closing does not either
+                    handle.worker.finish_seconds = CLOSE_SECONDS
                 raise
             except GaveUp as error:
                 # The abandoned collection is undone, and with it whatever it lost.
@@ -184,18 +190,18 @@ class Backend:
 
     def _start_afresh(self, workers: int) -> None:
         bookmarks = self._bookmarks()
-        for shard in self._shards:
-            shard.worker.kill()
-        self._shards = self._share_out(workers, bookmarks)
+        for handle in self._handles:
+            handle.worker.kill()
+        self._handles = self._share_out(workers, bookmarks)
         self.cast(self._roles)
         self._catch_up()
 
     def _catch_up(self) -> None:
-        marked = [(shard, bookmarks) for shard in self._shards if (bookmarks := shard.ledger.bookmarks())]
-        for shard, bookmarks in marked:
-            shard.worker.submit("restore", bookmarks)
-        for shard, bookmarks in marked:
-            shard.await_restoring(bookmarks)
+        marked = [(handle, bookmarks) for handle in self._handles if (bookmarks := handle.ledger.bookmarks())]
+        for handle, bookmarks in marked:
+            handle.worker.submit("restore", bookmarks)
+        for handle, bookmarks in marked:
+            handle.await_restoring(bookmarks)
         self._sent.clear()
         self._send_ahead(workers_are_new=True)
 
@@ -205,7 +211,7 @@ class Backend:
             request, done = self._requests[index], 0 if index else self._collected.steps
             steps = request.steps[done:]
             if self.spec.episodes is None:
-                whole_ticks = self.spec.lockstep or len(self._shards) > 1
+                whole_ticks = self.spec.lockstep or len(self._handles) > 1
                 steps = self._sizer.first_of(steps, self.spec.num_envs, whole_ticks=whole_ticks)
             if index and (steps != request.steps or self._sent[-1].steps.stop != self._requests[index - 1].steps.stop):
                 return
@@ -214,19 +220,82 @@ class Backend:
 
     def _send(self, request: CollectRequest) -> None:
         shared = self._pool.share(request)
-        for shard in self._shards:
-            shard.worker.submit("collect", shared)
+        for handle in self._handles:
+            handle.worker.submit("collect", shared)
 
-    def _share_out(self, workers: int, bookmarks: Bookmarks | None) -> list[Shard]:
+    def _share_out(self, workers: int, bookmarks: Bookmarks | None) -> list[WorkerHandle]:
         borders = [self.spec.num_envs * index // workers for index in range(workers + 1)]
         ranges = itertools.starmap(range, itertools.pairwise(borders))
-        return [Shard(self._pool, self.spec, envs, self._log, bookmarks and bookmarks.select(envs)) for envs in ranges]
+        return [
+            WorkerHandle(self._pool, self.spec, envs, self._log, bookmarks and bookmarks.select(envs))
+            for envs in ranges
+        ]
 
     def _bookmarks(self) -> Bookmarks | None:
-        parts = [part for shard in self._shards if (part := shard.ledger.bookmarks())]
+        parts = [part for handle in self._handles if (part := handle.ledger.bookmarks())]
         return Bookmarks.join(parts) if parts else None
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
-        for shard in self._shards:
-            shard.worker.submit(method, *arguments)
-        return [shard.answer(method, *arguments) for shard in self._shards]
+        for handle in self._handles:
+            handle.worker.submit(method, *arguments)
+        return [handle.answer(method, *arguments) for handle in self._handles]
+
+
+class PieceSizer:
+    """Goes by how long the latest piece took."""
+
+    def __init__(self) -> None:
+        self._most_steps = 0
+
+    def measure(self, steps: int, seconds: float) -> None:
+        self._most_steps = max(
+            1, int(min(_GROWTH * max(steps, self._most_steps), steps * PIECE_SECONDS / (seconds or 1e-9)))
+        )
+
+    def first_of(self, steps: range, num_envs: int, *, whole_ticks: bool) -> range:
+        most = self._most_steps or num_envs
+        if len(steps) <= most:
+            return steps
+        stop = steps.start + most
+        if whole_ticks or most >= num_envs:
+            stop = max(stop // num_envs, steps.start // num_envs + 1) * num_envs
+        return range(steps.start, min(stop, steps.stop))
+
+
+@dataclass
+class Collected:
+    """The finished pieces of the oldest order."""
+
+    steps: int = 0
+    rows: list[dict[str, Tree]] = field(default_factory=list)  # of each piece, by player
+    episodes: list[Episode] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+    habits: dict[str, str] = field(default_factory=dict)
+
+    def add(self, steps: range, shares: Sequence[Share]) -> dict[str, float]:
+        """Returns the seconds that the slowest worker spent on it."""
+        if len(self.rows) >= _PIECES_HELD:
+            self.rows = [self.all_rows()]
+        self.steps += len(steps)
+        self.rows.append(join_rows([share.rows for share in shares]))
+        self.episodes += sorted((episode for share in shares for episode in share.episodes), key=lambda it: it.step)
+        seconds = max((share.seconds for share in shares), key=lambda spent: sum(spent.values()))
+        self.seconds = {key: spent + self.seconds.get(key, 0.0) for key, spent in seconds.items()}
+        self.habits |= shares[0].habits
+        return seconds
+
+    def all_rows(self) -> dict[str, Tree]:
+        return self.rows[0] if len(self.rows) == 1 else splice_rows(self.rows)
+
+    def state(self) -> State:
+        episodes = [dict(zip(_EPISODE_KEYS, it, strict=True)) for it in self.episodes]
+        for episode in episodes:
+            episode["requests"] = to_stored(episode["requests"], mid_run=True)
+        done = {"steps": self.steps, "rows": [self.all_rows()], "episodes": episodes}
+        return done | {"seconds": self.seconds, "habits": self.habits}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Collected":
+        episodes = [Episode(*(it[key] for key in _EPISODE_KEYS)) for it in state["episodes"]]
+        episodes = [it._replace(requests=from_stored(it.requests)) for it in episodes]
+        return cls(state["steps"], state["rows"], episodes, state["seconds"], state["habits"])

@@ -19,7 +19,7 @@ from steadyrl.workers import Pool, Worker
 _PIECES_HELD = 64  # each has a closing row for every env, which splicing removes
 
 
-class Shard:
+class WorkerHandle:
     def __init__(self, pool: Pool, spec: StageSpec, envs: range, log: FaultLog, start: Bookmarks | None) -> None:
         self._pool, self.spec, self.envs, self._log = pool, spec, envs, log
         self.ledger = Ledger(len(envs), start)
