@@ -12,7 +12,7 @@ from typing import Any
 from steadyrl.collect.players import NetworkRole
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
-from steadyrl.config.plan import stage_of
+from steadyrl.config.plan import env_spec_of
 from steadyrl.config.resuming import seen_from
 from steadyrl.config.seating import Seating
 from steadyrl.config.stored_code import check_code, code_in, with_names
@@ -100,7 +100,7 @@ def evaluate(
         warnings.warn(note, RuntimeWarning, stacklevel=2)
 
     with pool_for(resources) as pool, located(config._document):
-        evaluator = Evaluator(pool, resources.workers, stage_of(config), settings)
+        evaluator = Evaluator(pool, resources.workers, env_spec_of(config), settings)
         seating = Seating.of(config._settings, config._players, saved, evaluator.agents)
         trained = {agent: it.blueprint.spaces for name, it in saved.items() for agent in seating.agents_of(name)}
         evaluator.check(evaluator.agents | trained)
@@ -122,7 +122,7 @@ def evaluate(
         live = {name: own.live for name, own in saved.items()}
         statistics = next(iter(saved.values())).statistics
         if video is not None:
-            Camera(stage_of(config), settings).film(
+            Camera(env_spec_of(config), settings).film(
                 Path(video).expanduser(), evaluator.match, weights, live, statistics
             )
         scores = evaluator.score(weights, live, statistics)

@@ -9,8 +9,8 @@ import pytest
 from support import events, rows, small, summary, train
 
 import steadyrl as rl
+from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import EnvPool
-from steadyrl.collect.stage import StageSpec
 from steadyrl.workers import base, open_pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -92,5 +92,5 @@ def test_close_runs_to_its_end_on_a_worker_whatever_the_step_timeout(tmp_path):
 )
 def test_a_close_that_is_cut_off_or_fails_is_told(caplog, env_pool, action, told):
     with caplog.at_level(logging.WARNING), open_pool(env_pool) as pool:
-        EnvPool(pool, StageSpec(rl.Config(env=closing(action))._source, 0, 1, close_timeout=0.2), 1).facts()
+        EnvPool(pool, EnvGroupSpec(rl.Config(env=closing(action))._source, 0, 1, close_timeout=0.2), 1).facts()
     assert told in caplog.text

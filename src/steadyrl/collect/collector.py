@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from steadyrl.collect.bookmarks import Bookmarks, Progress
+from steadyrl.collect.env_group import EnvGroup, EnvGroupSpec
 from steadyrl.collect.faults import Unrestored
 from steadyrl.collect.players import Player, Role
 from steadyrl.collect.referee import Referee
-from steadyrl.collect.stage import Stage, StageSpec
 from steadyrl.core.envs import Agent
 from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.spaces import Spaces
@@ -21,7 +21,7 @@ from steadyrl.nets.program import torch_threads
 
 
 @dataclass(frozen=True)
-class EnvFacts:
+class EnvInfo:
     agents: dict[Agent, Spaces]
     configurable: bool
     vector_size: int | None  # of an env that is a vector
@@ -47,76 +47,76 @@ class Share:
 
 
 class Collector:
-    def __init__(self, spec: StageSpec, envs: range) -> None:
+    def __init__(self, spec: EnvGroupSpec, envs: range) -> None:
         with torch_threads(1):
-            self._stage = Stage(spec, envs)
-        self._referee = Referee(self._stage)
+            self._group = EnvGroup(spec, envs)
+        self._referee = Referee(self._group)
         self._players: dict[str, Player] = {}
         self._arrays: Tree = {}  # all that the bookmarks copy
-        self._habits = Habits(self._stage.envs)
+        self._habits = Habits(self._group.envs)
 
-    def facts(self) -> EnvFacts:
-        spaces = {agent: time_step.spaces for agent, time_step in self._stage.time_steps.items()}
-        envs = self._stage.envs
+    def env_info(self) -> EnvInfo:
+        spaces = {agent: time_step.spaces for agent, time_step in self._group.time_steps.items()}
+        envs = self._group.envs
         vector_size = envs.count if envs.lockstep else None
-        beginners = {agent: time_step for agent, time_step in self._stage.time_steps.items() if time_step.due[0]}
+        beginners = {agent: time_step for agent, time_step in self._group.time_steps.items() if time_step.due[0]}
         first = {
             agent: {key: it[0, ...].copy() for key, it in time_step.obs.items()}
             for agent, time_step in beginners.items()
         }
-        return EnvFacts(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers, first)
+        return EnvInfo(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers, first)
 
     def cast(self, roles: Mapping[str, Role]) -> None:
         for name, role in roles.items():
-            for agent, player in role.players(self._stage.spec.num_envs, self._stage.envs.device).items():
+            for agent, player in role.players(self._group.spec.num_envs, self._group.envs.device).items():
                 self._players[name] = player  # one with weights is the same for all its agents
                 self._referee.add_seat(agent, name, player, keeps_rows=role.learns)
-        self._arrays = self._stage.arrays() | self._referee.arrays()
+        self._arrays = self._group.arrays() | self._referee.arrays()
 
     def restart(self, episode: int, env_settings: dict[str, Any]) -> Progress:
         """Starts this episode in every env."""
-        self._stage.episode[:] = episode
-        self._stage.mender.log.forget_streaks()
+        self._group.episode[:] = episode
+        self._group.mender.log.forget_streaks()
         self._referee.restart()
-        with torch_threads(1), self._stage.envs.in_use():
-            if self._stage.spec.episodes is None:
-                self._stage.reset(np.arange(len(self._stage.numbers)), env_settings)
+        with torch_threads(1), self._group.envs.in_use():
+            if self._group.spec.episodes is None:
+                self._group.reset(np.arange(len(self._group.numbers)), env_settings)
             else:
-                self._stage.start_over()
+                self._group.start_over()
         return self._progress()
 
     def use_statistics(self, statistics: State) -> None:
-        with self._stage.envs.in_use():
-            self._stage.use_statistics(statistics)
+        with self._group.envs.in_use():
+            self._group.use_statistics(statistics)
 
     def restore(self, bookmarks: Bookmarks, replay: bool = True) -> dict[int, Unrestored]:
         """Returns the numbers of the envs that could not be brought back, with the reason."""
-        with torch_threads(1), self._stage.envs.in_use():
-            lost = self._stage.mender.restore(bookmarks, replay=replay)
+        with torch_threads(1), self._group.envs.in_use():
+            lost = self._group.mender.restore(bookmarks, replay=replay)
         for path, array in self._arrays.items():
             array[...] = bookmarks.arrays[path]
         self._referee.abandon(list(lost))
-        return {self._stage.numbers[env]: reason for env, reason in lost.items()}
+        return {self._group.numbers[env]: reason for env, reason in lost.items()}
 
     def collect(self, request: CollectRequest) -> Share:
         started = time.perf_counter()
-        with torch_threads(1), self._stage.envs.in_use():
+        with torch_threads(1), self._group.envs.in_use():
             for name, weights in request.weights.items():
                 self._players[name].load(weights)
             acting = self._referee.play(request)
-            self._stage.save_env_states()
-            habits, statistics = self._habits.look(), self._stage.envs.statistics()
+            self._group.save_env_states()
+            habits, statistics = self._habits.look(), self._group.envs.statistics()
         rows, episodes = self._referee.results()
-        progress, events = self._progress(), self._stage.mender.log.take()
+        progress, events = self._progress(), self._group.mender.log.take()
         seconds = {"envs": time.perf_counter() - started - acting, "acting": acting}
         why_eager = next((player.why_eager for player in self._players.values() if player.why_eager), None)
         return Share(rows, episodes, progress, seconds, why_eager, events, habits, self._referee.left_out(), statistics)
 
     def close(self) -> None:
-        self._stage.envs.close()
+        self._group.envs.close()
 
     def _progress(self) -> Progress:
-        notes = {env: self._stage.notes[env] for env in self._stage.changed_notes}
-        self._stage.changed_notes.clear()
+        notes = {env: self._group.notes[env] for env in self._group.changed_notes}
+        self._group.changed_notes.clear()
         arrays = {path: array.copy() for path, array in self._arrays.items()}
-        return Progress(arrays, notes, self._stage.mender.take_tape())
+        return Progress(arrays, notes, self._group.mender.take_tape())

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from steadyrl.collect.bookmarks import Bookmarks, Ledger
-from steadyrl.collect.collector import EnvFacts, Share
+from steadyrl.collect.collector import EnvInfo, Share
+from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.faults import FaultLog, GaveUp
 from steadyrl.collect.merge import as_rollouts, join_rows, splice_rows
 from steadyrl.collect.players import Role
-from steadyrl.collect.stage import StageSpec
 from steadyrl.collect.worker_handle import WorkerHandle
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
@@ -31,7 +31,7 @@ _EPISODE_KEYS = ("step", "env", "number", "length", "returns", "players", "metri
 
 
 class EnvPool:
-    def __init__(self, pool: Pool, spec: StageSpec, workers: int) -> None:
+    def __init__(self, pool: Pool, spec: EnvGroupSpec, workers: int) -> None:
         """Starts making the envs, without waiting for them."""
         self._pool, self.spec = pool, spec
         self._log = FaultLog(spec.max_faults, training=spec.episodes is None)
@@ -47,8 +47,8 @@ class EnvPool:
         self.statistics: State = {}  # of the first env's normalising wrappers, after the latest collection
         self._named: set[str] = set()  # what has been said to be left out of the reports
 
-    def facts(self) -> EnvFacts:
-        first, *others = self._call_all("facts")
+    def env_info(self) -> EnvInfo:
+        first, *others = self._call_all("env_info")
         if any(other.agents != first.agents for other in others):
             raise SettingError("env", "makes envs whose agents or spaces differ. Give every env the same ones.")
         if first.vector_size:  # the first worker's vector is all the envs there are

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 
-from steadyrl.collect.stage import StageSpec
+from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Reference, user_traceback
@@ -12,7 +12,7 @@ Lineup = dict[Agent, str]
 
 
 def choose_lineup(
-    spec: StageSpec, lineups: Sequence[Lineup], episode: int, seats: Container[tuple[Agent, str]]
+    spec: EnvGroupSpec, lineups: Sequence[Lineup], episode: int, seats: Container[tuple[Agent, str]]
 ) -> Lineup:
     """Training draws one. A set number of episodes takes them in turn, so that each has an equal share."""
     if spec.policy_map is None:

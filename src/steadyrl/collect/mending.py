@@ -16,7 +16,7 @@ from steadyrl.core.envs import EnvError
 from steadyrl.core.tree import State, Tree, concatenate, take
 
 if TYPE_CHECKING:
-    from steadyrl.collect.stage import Stage
+    from steadyrl.collect.env_group import EnvGroup
 
 _PROGRESS_SECONDS = 5.0
 _log = logging.getLogger("steadyrl")
@@ -25,12 +25,12 @@ _log = logging.getLogger("steadyrl")
 class Mender:
     """Envs that are not `rebuildable` pass their faults on to the driver, which replaces the whole worker."""
 
-    def __init__(self, stage: "Stage") -> None:
-        self._stage, spec = stage, stage.spec
-        self._first = spec.first_number + stage.numbers.start
+    def __init__(self, group: "EnvGroup") -> None:
+        self._group, spec = group, group.spec
+        self._first = spec.first_number + group.numbers.start
         self.log = FaultLog(spec.max_faults, training=spec.episodes is None)
         self.cut: list[int] = []  # envs whose latest step was never taken, and whose episodes cannot go on
-        self._history = Ledger(len(stage.numbers))
+        self._history = Ledger(len(group.numbers))
         self._unsent: list[Tree] = []
         self._in_a_row: Counter[int] = Counter()
         self._quiet_until = 0.0
@@ -45,15 +45,15 @@ class Mender:
 
     def restore(self, bookmarks: Bookmarks, *, replay: bool) -> dict[int, Unrestored]:
         """Brings the envs to their bookmarks. Returns those that could not be, with the reason."""
-        stage, lost = self._stage, {}
-        stage.episode[:] = bookmarks.arrays["episode"]
+        group, lost = self._group, {}
+        group.episode[:] = bookmarks.arrays["episode"]
         self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
         for env in bookmarks.arrays["busy"].nonzero()[0].tolist():
             reason = self._bring_back(env, bookmarks.select(range(env, env + 1))) if replay else Unrestored("failing")
             if reason:
                 lost[env] = reason
-        stage.notes, stage.changed_notes = list(bookmarks.notes), set()
-        self._history = Ledger(len(stage.numbers), bookmarks)
+        group.notes, group.changed_notes = list(bookmarks.notes), set()
+        self._history = Ledger(len(group.numbers), bookmarks)
         return lost
 
     def finish_step(self, error: EnvError, which: list[int]) -> None:
@@ -62,7 +62,7 @@ class Mender:
             self._step_again(env := self._failed_env(error), error)
             which = which[which.index(env) + 1 :]
             try:
-                return self._stage.envs.step(which, self._stage.actions)
+                return self._group.envs.step(which, self._group.actions)
             except EnvError as later:
                 error = later
 
@@ -71,24 +71,24 @@ class Mender:
             self._reset_again(env := self._failed_env(error), error, settings)
             envs = envs[envs > env] if error.doing == "reset" else envs[envs != env]
             try:
-                return self._stage.begin(envs, settings)
+                return self._group.begin(envs, settings)
             except EnvError as later:
                 error = later
 
     def _failed_env(self, error: EnvError) -> int:
-        if not self._stage.envs.rebuildable:
+        if not self._group.envs.rebuildable:
             raise error
         self._in_a_row[error.env - self._first] = 0
         return error.env - self._first
 
     def _step_again(self, env: int, error: EnvError) -> None:
-        stage = self._stage
+        group = self._group
         self._keep_tape()
         history = self._history.bookmarks()
         assert history is not None
         tape = history.select(range(env, env + 1)).tape
-        mark = Bookmarks(take(stage.arrays(), np.array([env])), [stage.notes[env]], tape)
-        number, episode, length = self._first + env, stage.episode.item(env), stage.length.item(env)
+        mark = Bookmarks(take(group.arrays(), np.array([env])), [group.notes[env]], tape)
+        number, episode, length = self._first + env, group.episode.item(env), group.length.item(env)
         for left in reversed(range(TRIES)):
             self._rebuild(env, error)
             self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
@@ -96,31 +96,31 @@ class Mender:
                 self.log.cut(reason, {number: episode})
                 break
             try:
-                stage.envs.step([env], stage.actions)
+                group.envs.step([env], group.actions)
                 return
             except EnvError as again:
                 error = again
         else:
             self.log.drop(error, number, episode, length)
             self._rebuild(env, error)
-        for path, array in stage.arrays().items():
+        for path, array in group.arrays().items():
             array[env] = mark.arrays[path][0]
         self.cut.append(env)
 
     def _reset_again(self, env: int, error: EnvError, settings: Mapping[str, Any]) -> None:
-        stage = self._stage
-        earlier = stage.envs.attributes(env) if error.doing == "reset" else None
+        group = self._group
+        earlier = group.envs.attributes(env) if error.doing == "reset" else None
         while True:
             for _ in range(TRIES):
                 self._rebuild(env, error)
                 try:
                     if earlier is not None:
-                        stage.envs.set_attributes(env, earlier.state())
-                    return stage.begin(np.array([env]), settings)
+                        group.envs.set_attributes(env, earlier.state())
+                    return group.begin(np.array([env]), settings)
                 except EnvError as again:
                     error = again
-            self.log.drop(error, self._first + env, stage.episode.item(env), 0)
-            stage.episode[env] += 1  # and so another seed
+            self.log.drop(error, self._first + env, group.episode.item(env), 0)
+            group.episode[env] += 1  # and so another seed
             earlier = None
 
     def _rebuild(self, env: int, error: EnvError, *, counts: bool = True) -> None:
@@ -128,25 +128,25 @@ class Mender:
             self._in_a_row[env] += counts
             self.log.restart(error, self._in_a_row[env] * counts)
             try:
-                return self._stage.rebuild(env)
+                return self._group.rebuild(env)
             except EnvError as again:
                 error, counts = again, True
 
     def _bring_back(self, env: int, mark: Bookmarks) -> Unrestored | None:
         """Returns why it could not be done. `mark` is of this env alone."""
-        stage, (note,) = self._stage, mark.notes
+        group, (note,) = self._group, mark.notes
         reason = self._try_to_bring_back(env, mark)
-        if reason and self._restored and stage.envs.rebuildable:  # they may name things that went with the old env
+        if reason and self._restored and group.envs.rebuildable:  # they may name things that went with the old env
             try:
-                stage.rebuild(env)
+                group.rebuild(env)
             except EnvError as error:
                 self._rebuild(env, error)
             reason = self._try_to_bring_back(env, mark.with_new_env(0))
         if not reason:
-            stage.notes[env] = note
+            group.notes[env] = note
             self.log.lose_attributes(self._first + env, self._lost_attributes)
-        stage.length[env], stage.taped[env] = mark.arrays["length"][0], mark.arrays[TAPED][0]
-        for time_step in stage.time_steps.values():
+        group.length[env], group.taped[env] = mark.arrays["length"][0], mark.arrays[TAPED][0]
+        for time_step in group.time_steps.values():
             time_step.end[env] = 0
         return reason
 
@@ -155,32 +155,32 @@ class Mender:
             try:
                 return self._rewind(env, mark) or self._replay(env, mark)
             except EnvError as error:
-                if not self._stage.envs.rebuildable:
+                if not self._group.envs.rebuildable:
                     raise
                 self._rebuild(env, error, counts=False)
         return Unrestored("failing")
 
     def _rewind(self, env: int, mark: Bookmarks) -> Unrestored | None:
         """Brings an env to the start of its tape."""
-        stage, (note,), taped = self._stage, mark.notes, mark.arrays[TAPED][0]
+        group, (note,), taped = self._group, mark.notes, mark.arrays[TAPED][0]
         self._restored, self._lost_attributes = False, []
-        if not stage.envs.can_replay(env) and "state" not in note:
-            return Unrestored("vector" if stage.envs.lockstep else "forbidden")
+        if not group.envs.can_replay(env) and "state" not in note:
+            return Unrestored("vector" if group.envs.lockstep else "forbidden")
         if taped > MAX_REPLAY:
             return Unrestored("too_long")
-        stage.begin(np.array([env]), note.get("settings", {}))
+        group.begin(np.array([env]), note.get("settings", {}))
         if "state" in note:
-            stage.envs.set_state(env, note["state"])
+            group.envs.set_state(env, note["state"])
             if wrappers := note["state"].get("wrappers"):
-                self._lost_attributes = list(stage.envs.differences(env, wrappers))
-            for time_step, due in zip(stage.time_steps.values(), note["due"]):
+                self._lost_attributes = list(group.envs.differences(env, wrappers))
+            for time_step, due in zip(group.time_steps.values(), note["due"]):
                 time_step.due[env] = due
-            return None if stage.envs.can_replay(env) or not taped else Unrestored("forbidden")
+            return None if group.envs.can_replay(env) or not taped else Unrestored("forbidden")
         if saved_attributes := attributes_in(note):
             self._restore_attributes(env, saved_attributes, note.get("settings", {}))
         if mark.arrays["length"][0]:
             return None  # the bookmark's observation is a later one, so the replay will tell
-        for index, time_step in enumerate(stage.time_steps.values()):
+        for index, time_step in enumerate(group.time_steps.values()):
             saved = (mark.arrays[f"turn/{index}/obs/{key}"][0] for key in time_step.obs)
             if time_step.due[env] and any(
                 a[env].tobytes() != b.tobytes() for a, b in zip(time_step.obs.values(), saved)
@@ -190,26 +190,26 @@ class Mender:
 
     def _restore_attributes(self, env: int, saved: State, settings: Mapping[str, Any]) -> None:
         """The env has just been reset. If that shows something to be missing, it is put back and the reset repeated."""
-        envs = self._stage.envs
+        envs = self._group.envs
         if (differences := envs.differences(env, saved)) and saved["before"]:
             self._restored = True
             envs.set_attributes(env, saved)
-            self._stage.begin(np.array([env]), settings)
+            self._group.begin(np.array([env]), settings)
             differences = {name: True for name, matters in envs.differences(env, saved).items() if matters}
         self._lost_attributes = list(differences)
 
     def _replay(self, env: int, mark: Bookmarks) -> Unrestored | None:
-        stage, steps, row = self._stage, int(mark.arrays[TAPED][0]), slice(env, env + 1)
-        actions = {agent: {key: it.copy() for key, it in own.items()} for agent, own in stage.actions.items()}
+        group, steps, row = self._group, int(mark.arrays[TAPED][0]), slice(env, env + 1)
+        actions = {agent: {key: it.copy() for key, it in own.items()} for agent, own in group.actions.items()}
         time_steps = {
             agent: replace(it, obs=_rows(it.obs, row), due=it.due[row], reward=it.reward[row], end=it.end[row])
-            for agent, it in stage.time_steps.items()
+            for agent, it in group.time_steps.items()
         }
         tape, stepped = Tape(time_steps, {agent: _rows(own, row) for agent, own in actions.items()}), np.ones(1, bool)
         for step in range(steps):
             for path, array in tape.actions.items():
                 array[0] = mark.tape[path][step]
-            stage.envs.step([env], actions)
+            group.envs.step([env], actions)
             tape.record(stepped)
             if tape.take()[FINGERPRINT][0, 0] != mark.tape[FINGERPRINT][step]:
                 place = mark.arrays["length"][0] - steps + step + 1
@@ -220,9 +220,9 @@ class Mender:
         return None
 
     def _keep_tape(self) -> None:
-        self._unsent.append(tape := self._stage.tape.take())
-        if self._stage.envs.rebuildable:
-            self._history.record(Progress({TAPED: self._stage.taped.copy()}, {}, tape))
+        self._unsent.append(tape := self._group.tape.take())
+        if self._group.envs.rebuildable:
+            self._history.record(Progress({TAPED: self._group.taped.copy()}, {}, tape))
 
 
 def _rows(tree: Tree, rows: slice) -> Tree:

@@ -5,29 +5,29 @@ from functools import reduce
 
 import numpy as np
 
+from steadyrl.collect.env_group import EnvGroup
 from steadyrl.collect.lineups import choose_lineup
 from steadyrl.collect.noise import ActionNoise
 from steadyrl.collect.players import Player
 from steadyrl.collect.scoreboard import Scoreboard
 from steadyrl.collect.seat import AgentView, Seat
-from steadyrl.collect.stage import Stage
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
 from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.tree import Tree, concatenate, under
 
 
 class Referee:
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self._spec, self._numbers = stage, stage.spec, np.array(stage.numbers)
-        self._time_steps, count = list(stage.time_steps.values()), len(stage.numbers)
+    def __init__(self, group: EnvGroup) -> None:
+        self._group, self._spec, self._numbers = group, group.spec, np.array(group.numbers)
+        self._time_steps, count = list(group.time_steps.values()), len(group.numbers)
         self._agents = {
             agent: AgentView(
-                time_step, self._numbers * len(self._time_steps) + index, stage.actions[agent], np.zeros(count)
+                time_step, self._numbers * len(self._time_steps) + index, group.actions[agent], np.zeros(count)
             )
-            for index, (agent, time_step) in enumerate(stage.time_steps.items())
+            for index, (agent, time_step) in enumerate(group.time_steps.items())
         }
         self._seats: dict[tuple[Agent, str], Seat] = {}
-        self._scores = Scoreboard(stage)
+        self._scores = Scoreboard(group)
         self._was_asked_for_a_limit = self._spec.source.max_episode_steps not in (None, self._spec.source.time_limit)
         self._seated = np.zeros(count, bool)
         self._busy = np.zeros(count, bool)  # false once an env has played its last episode
@@ -35,7 +35,7 @@ class Referee:
         self.restart()
 
     def add_seat(self, agent: Agent, name: str, player: Player, *, keeps_rows: bool) -> None:
-        envs = self._stage.numbers
+        envs = self._group.numbers
         noise = ActionNoise(player.noise, self._spec.seed, agent, envs, self._spec.num_envs)
         self._seats[agent, name] = Seat(player, self._agents[agent], envs, noise, keeps_rows=keeps_rows)
 
@@ -60,7 +60,7 @@ class Referee:
     def play(self, request: CollectRequest) -> float:
         """Takes the order's steps, a tick being one step of every env. Returns the seconds spent acting."""
         self._begin(request)
-        stage, seats, width = self._stage, list(self._seats.values()), self._spec.num_envs
+        group, seats, width = self._group, list(self._seats.values()), self._spec.num_envs
         numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._scores.returns
         whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()
         everything, every_env = np.ones(len(numbers), bool), list(range(len(numbers)))
@@ -77,8 +77,8 @@ class Referee:
             for seat in seats:
                 seat.act(tick, stepping)
             acting += time.perf_counter() - before
-            stage.step(which, stepping)
-            if stage.mender.cut:
+            group.step(which, stepping)
+            if group.mender.cut:
                 self._cut(request)
             for reward, earned, total in rewards:
                 reward = reward if stepping is everything else np.where(stepping, reward, 0)
@@ -99,7 +99,7 @@ class Referee:
         return dict(self._scores.left_out)
 
     def _begin(self, request: CollectRequest) -> None:
-        self._scores.episodes, envs = [], self._stage.numbers
+        self._scores.episodes, envs = [], self._group.numbers
         for (_, name), seat in self._seats.items():
             for key, values in seat.live.items():
                 values[:] = request.live[name][key][envs.start : envs.stop]
@@ -109,13 +109,13 @@ class Referee:
         if len(lost := self._lost.nonzero()[0]):
             self._truncate(lost)
             self._end_turns()
-            self._stage.episode[lost] += self._lost[lost] - 1
+            self._group.episode[lost] += self._lost[lost] - 1
             self._start_episodes(lost, request)
             self._lost[:] = 0
 
     def _cut(self, request: CollectRequest) -> None:
         """Ends, as truncations, the episodes whose latest step was never taken."""
-        envs, self._stage.mender.cut = np.array(self._stage.mender.cut), []
+        envs, self._group.mender.cut = np.array(self._group.mender.cut), []
         for time_step in self._time_steps:
             time_step.end[envs] = TRUNCATED
         for seat in self._seats.values():
@@ -128,9 +128,9 @@ class Referee:
     def _settle(self, tick: int, request: CollectRequest) -> None:
         """Deals with whatever the latest step has ended."""
         time_steps, limit = self._time_steps, self._spec.max_episode_steps
-        if limit and np.count_nonzero(at_limit := self._stage.length >= limit):
+        if limit and np.count_nonzero(at_limit := self._group.length >= limit):
             late = (at_limit & self._busy & self._anyone_due()).nonzero()[0]
-            self._stage.envs.observe(late.tolist())
+            self._group.envs.observe(late.tolist())
             self._truncate(late)
         if len(time_steps) == 1 and not np.count_nonzero(time_steps[0].end):
             return
@@ -163,17 +163,17 @@ class Referee:
             time_step.end[:] = 0
 
     def _start_episodes(self, envs: np.ndarray, request: CollectRequest) -> None:
-        self._stage.episode[envs] += 1
+        self._group.episode[envs] += 1
         if self._spec.episodes is not None:
-            self._busy[envs] = self._stage.serial_numbers(envs) < self._spec.episodes
+            self._busy[envs] = self._group.serial_numbers(envs) < self._spec.episodes
             envs = envs[self._busy[envs]]
-        self._stage.reset(envs, request.env_settings)
+        self._group.reset(envs, request.env_settings)
         self._seat_players(envs, request)
 
     def _seat_players(self, envs: np.ndarray, request: CollectRequest) -> None:
         lineups = request.lineups * len(envs)
         if len(request.lineups) > 1 or self._spec.policy_map:
-            episodes = self._stage.serial_numbers(envs).tolist()
+            episodes = self._group.serial_numbers(envs).tolist()
             lineups = [choose_lineup(self._spec, request.lineups, episode, self._seats) for episode in episodes]
         for (agent, name), seat in self._seats.items():
             seat.sit_down(envs, np.array([lineup[agent] == name for lineup in lineups], bool))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from steadyrl.collect.env_group import EnvGroup
 from steadyrl.collect.episode_callbacks import EpisodeCallbacks
-from steadyrl.collect.stage import Stage
 from steadyrl.core.envs import METRICS, SUCCESS, TRUNCATED, Agent, as_number, described, numbers_in
 from steadyrl.core.experience import Episode
 
@@ -15,9 +15,9 @@ _INFO = f"info[{METRICS!r}]"
 
 
 class Scoreboard:
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self._callbacks = stage, EpisodeCallbacks(stage.spec.callbacks)
-        self.returns = np.zeros((len(stage.numbers), len(stage.time_steps)))  # [env, agent]
+    def __init__(self, group: EnvGroup) -> None:
+        self._group, self._callbacks = group, EpisodeCallbacks(group.spec.callbacks)
+        self.returns = np.zeros((len(group.numbers), len(group.time_steps)))  # [env, agent]
         self.took_part = np.zeros(self.returns.shape, bool)
         self.episodes: list[Episode] = []
         self.left_out: dict[str, str] = {}  # by name: why it is in no report
@@ -25,26 +25,26 @@ class Scoreboard:
 
     def open(self, envs: np.ndarray) -> None:
         """New episodes have begun in these envs."""
-        time_steps = self._stage.time_steps.values()
+        time_steps = self._group.time_steps.values()
         self.returns[envs] = 0
         for index, time_step in enumerate(time_steps):
             self.took_part[envs, index] = time_step.due[envs] if len(time_steps) > 1 else True
 
     def close(self, env: int, tick: int, players: dict[Agent, str]) -> None:
-        stage, number = self._stage, self._stage.numbers[env]
-        earned = zip(stage.time_steps, self.returns[env].tolist(), self.took_part[env])
+        group, number = self._group, self._group.numbers[env]
+        earned = zip(group.time_steps, self.returns[env].tolist(), self.took_part[env])
         returns = {agent: total for agent, total, took_part in earned if took_part or total}
-        infos = {agent: stage.time_steps[agent].info[env] for agent in returns}
+        infos = {agent: group.time_steps[agent].info[env] for agent in returns}
         metrics = {
             agent: self._numbers(found, _INFO)
             for agent, info in infos.items()
             if (found := info.get(METRICS)) is not None
         }
         successes = {agent: self._success(it) for agent, info in infos.items() if (it := info.get(SUCCESS)) is not None}
-        step, length = tick * stage.spec.num_envs + number, stage.length.item(env)
-        episode = Episode(step, number, stage.episode.item(env), length, returns, players, metrics, [], successes)
+        step, length = tick * group.spec.num_envs + number, group.length.item(env)
+        episode = Episode(step, number, group.episode.item(env), length, returns, players, metrics, [], successes)
         if self._callbacks and returns:
-            added = self._callbacks(stage.envs.unwrap(env), episode, next(iter(infos.values())))
+            added = self._callbacks(group.envs.unwrap(env), episode, next(iter(infos.values())))
             added = self._numbers(added, "on_episode_end's result")
             metrics |= {agent: metrics.get(agent, {}) | added for agent in returns}
         if env == 0 and self._seen_on_the_way:
@@ -53,16 +53,16 @@ class Scoreboard:
 
     def look_at_open_episode(self) -> None:
         """Only between collections, and in one env, so that steps pay nothing for it."""
-        if self._stage.length[0]:
-            for time_step in self._stage.time_steps.values():
+        if self._group.length[0]:
+            for time_step in self._group.time_steps.values():
                 self._seen_on_the_way |= numbers_in(time_step.info[0].get(METRICS)).keys()
 
     def look_for_early_truncation(self, ended: np.ndarray) -> None:
         """A limit in the env's own code cannot be seen until it is reached."""
-        limit = self._stage.spec.max_episode_steps or 0
+        limit = self._group.spec.max_episode_steps or 0
         for env in ended.tolist():
-            is_truncated = any(time_step.end[env] == TRUNCATED for time_step in self._stage.time_steps.values())
-            if is_truncated and (length := self._stage.length.item(env)) < limit:
+            is_truncated = any(time_step.end[env] == TRUNCATED for time_step in self._group.time_steps.values())
+            if is_truncated and (length := self._group.length.item(env)) < limit:
                 problem = f"max_episode_steps is {limit}, but the env itself truncated an episode after {length} steps."
                 self.left_out.setdefault("max_episode_steps", f"{problem} For longer ones, raise its own limit too.")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import Collector, Share
+from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp, Unrestored, report_unclosed
 from steadyrl.collect.merge import splice_rows
 from steadyrl.collect.players import Role
-from steadyrl.collect.stage import StageSpec
 from steadyrl.core.envs import SharedRandomness
 from steadyrl.core.experience import CollectRequest
 from steadyrl.workers import Pool, Worker
@@ -20,7 +20,7 @@ _PIECES_HELD = 64  # each has a closing row for every env, which splicing remove
 
 
 class WorkerHandle:
-    def __init__(self, pool: Pool, spec: StageSpec, envs: range, log: FaultLog, start: Bookmarks | None) -> None:
+    def __init__(self, pool: Pool, spec: EnvGroupSpec, envs: range, log: FaultLog, start: Bookmarks | None) -> None:
         self._pool, self.spec, self.envs, self._log = pool, spec, envs, log
         self.ledger = Ledger(len(envs), start)
         self.roles: Mapping[str, Role] = {}
@@ -28,7 +28,7 @@ class WorkerHandle:
         self._in_a_row = 0
         self.worker = self._start_worker()
 
-    def take_all(self, spec: StageSpec) -> None:
+    def take_all(self, spec: EnvGroupSpec) -> None:
         self.spec, self.envs, self.ledger = spec, range(spec.num_envs), Ledger(spec.num_envs)
 
     def answer(self, method: str, *arguments: Any) -> Any:
@@ -43,7 +43,7 @@ class WorkerHandle:
                 return result
             except FAULTS as fault:
                 places[place := getattr(fault, "env", None)] += 1
-                if method == "facts" and places[place] >= TRIES:
+                if method == "env_info" and places[place] >= TRIES:
                     raise
                 self._note(fault)
 

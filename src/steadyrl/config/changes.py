@@ -142,8 +142,8 @@ def _changes_the_networks(plan: Plan, path: str, value: Any, owner: str | None) 
 def _checked_for_env(plan: Plan, path: str, value: Any) -> Any:
     if "." in (key := path.removeprefix(ENV_CONFIG)):
         raise SettingError(path, f"is inside a value of the env's. Set {ENV_CONFIG}{key.partition('.')[0]} whole.")
-    check_configurable(plan.facts, key)
-    check_reconfigurable(plan.stage.source, key)
+    check_configurable(plan.env_info, key)
+    check_reconfigurable(plan.env_spec.source, key)
     if is_env_schedule(value):
         check_env_schedule(path, value)
     return stored_env_value(path, value)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from steadyrl.collect.collector import EnvFacts
+from steadyrl.collect.collector import EnvInfo
+from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.players import NetworkRole, Role
-from steadyrl.collect.stage import StageSpec
 from steadyrl.config.central_critic import check_central_critic, with_central_critic
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
@@ -39,8 +39,8 @@ _UNCONVERTED_KINDS: tuple[tuple[Kind, ...], ...] = ((), ("categories",), ("categ
 @dataclass(frozen=True)
 class Plan:
     settings: RunSettings  # its policy sections are as the user gave them: see `blueprints`
-    stage: StageSpec
-    facts: EnvFacts
+    env_spec: EnvGroupSpec
+    env_info: EnvInfo
     policies: dict[str, PolicyConfig]
     blueprints: dict[str, Blueprint]
     seating: Seating
@@ -56,7 +56,7 @@ class Plan:
 
     @cached_property
     def resolved(self) -> Resolved:
-        code = {"env": self.stage.source.named} | self.seating.players.resolved()
+        code = {"env": self.env_spec.source.named} | self.seating.players.resolved()
         return written_out(dict(self.settings) | code, self.blueprints)
 
     def describe_observations(self) -> list[str]:
@@ -83,31 +83,33 @@ class Plan:
         }
 
 
-def stage_of(config: Config) -> StageSpec:
+def env_spec_of(config: Config) -> EnvGroupSpec:
     """What can be known before an env exists."""
     settings, source = config._settings, replace(config._source, global_state=config.central_critic)
     num_envs = settings.num_envs or max(policy.algorithm.num_envs for policy in config._policies.values())
     callbacks = tuple(it for it in config._callbacks if hasattr(it.load(), "on_episode_end"))
     limit = settings.max_episode_steps or source.time_limit
-    stage = StageSpec(source, settings.seed, num_envs, limit, policy_map=config._players.function, callbacks=callbacks)
+    env_spec = EnvGroupSpec(
+        source, settings.seed, num_envs, limit, policy_map=config._players.function, callbacks=callbacks
+    )
     resources = settings.resources
     timeouts = Timeouts(resources.step_timeout, resources.start_timeout) if resources.step_timeout else None
-    stage = replace(stage, close_timeout=resources.close_timeout)
-    return replace(stage, timeouts=timeouts if resources.workers else None, max_faults=resources.max_faults)
+    env_spec = replace(env_spec, close_timeout=resources.close_timeout)
+    return replace(env_spec, timeouts=timeouts if resources.workers else None, max_faults=resources.max_faults)
 
 
-def make_plan(config: Config, facts: EnvFacts, initial_policies: State | None = None) -> Plan:
+def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None = None) -> Plan:
     """`initial_policies` are those that `initial_weights` names."""
-    settings, stage, folder = config._settings, stage_of(config), config._document.folder
-    seating = Seating.of(settings, config._players, config._policies, facts.agents)
-    hints = {name: _hints(name, seating.spaces_of(name), facts, initial_policies) for name in config._policies}
+    settings, env_spec, folder = config._settings, env_spec_of(config), config._document.folder
+    seating = Seating.of(settings, config._players, config._policies, env_info.agents)
+    hints = {name: _hints(name, seating.spaces_of(name), env_info, initial_policies) for name in config._policies}
     spaces = {
         name: policy.spec_resolver(seating.spaces_of(name), hints[name]).spaces
         for name, policy in config._policies.items()
     }
     suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in config._policies.items()]
-    vector_notes = check_vector(settings, facts)
-    pace = _pace(settings, suggested, stage.num_envs, facts.vector_size)
+    vector_notes = check_vector(settings, env_info)
+    pace = _pace(settings, suggested, env_spec.num_envs, env_info.vector_size)
 
     blueprints = {
         name: blueprint_of(config, name, own, pace.collect_steps, hints[name]) for name, own in spaces.items()
@@ -116,7 +118,7 @@ def make_plan(config: Config, facts: EnvFacts, initial_policies: State | None = 
         check_central_critic(blueprints.values())
     _refuse_unused_keys(config, blueprints)
     for key in config._env_schedules:
-        check_configurable(facts, key)
+        check_configurable(env_info, key)
     algorithms = []
     for name, policy in config._policies.items():
         with policy.placing_errors():
@@ -129,7 +131,7 @@ def make_plan(config: Config, facts: EnvFacts, initial_policies: State | None = 
 
     stop, limits = _stop(config, suggested, spaces.values())
     resolved = vars(pace) | {
-        "max_episode_steps": stage.max_episode_steps,
+        "max_episode_steps": env_spec.max_episode_steps,
         "stop": stop,
         "numerics": numerics,
         "callbacks": config._callbacks,
@@ -137,10 +139,10 @@ def make_plan(config: Config, facts: EnvFacts, initial_policies: State | None = 
         "doctor": settings.doctor.located(folder),
         "evaluation": config._evaluation_from(folder),
     }
-    settings, stage = settings.model_copy(update=resolved), replace(stage, num_envs=pace.num_envs)
-    notes += vector_notes + _wrapper_notes(facts)
+    settings, env_spec = settings.model_copy(update=resolved), replace(env_spec, num_envs=pace.num_envs)
+    notes += vector_notes + _wrapper_notes(env_info)
     return Plan(
-        settings, stage, facts, config._policies, blueprints, seating, pace, limits, config._env_schedules, notes
+        settings, env_spec, env_info, config._policies, blueprints, seating, pace, limits, config._env_schedules, notes
     )
 
 
@@ -154,9 +156,9 @@ def blueprint_of(
     return policy.blueprint(spaces, defaults, hints)
 
 
-def _hints(name: str, spaces: Spaces, facts: EnvFacts, initial_policies: State | None) -> Hints:
+def _hints(name: str, spaces: Spaces, env_info: EnvInfo, initial_policies: State | None) -> Hints:
     # In a game of turns, only one agent has seen anything yet.
-    first = next((seen for agent, seen in facts.first_observations.items() if facts.agents[agent] == spaces), {})
+    first = next((seen for agent, seen in env_info.first_observations.items() if env_info.agents[agent] == spaces), {})
     if initial_policies is None:
         return Hints(first)
     source = initial_policies["policies"].get(name) or next(iter(initial_policies["policies"].values()))
@@ -210,7 +212,7 @@ def _stop(
     return {"steps": steps}, [Limit("steps", steps, from_above=False)]
 
 
-def _wrapper_notes(facts: EnvFacts) -> list[dict[str, Any]]:
+def _wrapper_notes(env_info: EnvInfo) -> list[dict[str, Any]]:
     messages = {
         "NormalizeObservation": "keeps statistics outside the policy. Evaluations use them, but an export lacks them, "
         "and a loaded policy needs policy.restore_statistics(env). With observations.normalize it needs nothing.",
@@ -220,18 +222,18 @@ def _wrapper_notes(facts: EnvFacts) -> list[dict[str, Any]]:
     return [
         {"kind": "stateful_wrapper", "message": f"The env's wrapper {name} {rest}", "warning": True}
         for name, rest in messages.items()
-        if name in facts.wrappers
+        if name in env_info.wrappers
     ]
 
 
-def check_configurable(facts: EnvFacts, name: str) -> None:
+def check_configurable(env_info: EnvInfo, name: str) -> None:
     """What the env would raise at, at its next reset, must be refused before the run has recorded it."""
     key = f"env_config.{name}"
-    if not facts.configurable:
+    if not env_info.configurable:
         remedy = "Give it one, which is called before a reset with the settings that changed."
         raise SettingError(key, f"cannot change mid-run, since the env has no method reconfigure(**settings). {remedy}")
-    if facts.settable is not None and name not in facts.settable:
-        taken = ", ".join(facts.settable) or "nothing"
+    if env_info.settable is not None and name not in env_info.settable:
+        taken = ", ".join(env_info.settable) or "nothing"
         raise SettingError(key, f"cannot change mid-run, since the env's reconfigure takes only {taken}. Add it there.")
 
 

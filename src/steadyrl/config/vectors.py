@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from steadyrl.collect.collector import EnvFacts
+from steadyrl.collect.collector import EnvInfo
 from steadyrl.config.schema import RunSettings
 from steadyrl.core.errors import SettingError
 
 _DEFAULT_TICKS = 16
 
 
-def check_vector(settings: RunSettings, facts: EnvFacts) -> list[dict[str, Any]]:
+def check_vector(settings: RunSettings, env_info: EnvInfo) -> list[dict[str, Any]]:
     """Returns the event that says which promises still hold."""
-    if not (size := facts.vector_size):
+    if not (size := env_info.vector_size):
         return []
     if settings.num_envs not in (None, size):
         raise SettingError("num_envs", f"is {settings.num_envs}, but the env is a vector of {size}. Leave it out.")
     if (settings.collect_steps or 0) % size:
         problem = f"is {settings.collect_steps}, but the vector's {size} envs step together."
         raise SettingError("collect_steps", f"{problem} Use a multiple of {size}.")
-    if settings.max_episode_steps and not facts.resets_singly:
+    if settings.max_episode_steps and not env_info.resets_singly:
         problem = "cannot be kept, since this vector env cannot reset one env alone."
         raise SettingError("max_episode_steps", f"{problem} Set the limit in the env itself.")
     message = (
@@ -26,7 +26,7 @@ def check_vector(settings: RunSettings, facts: EnvFacts) -> list[dict[str, Any]]
         "from its seed if the env does, on any back end. It cannot be replayed: a resume or a fault cuts every episode "
         "short, and the run is then not exact."
     )
-    if not facts.resets_singly:
+    if not env_info.resets_singly:
         message += " If it resets in the step after an ending, that step is counted, but is no transition."
     return [{"kind": "vector_env", "message": message}]
 

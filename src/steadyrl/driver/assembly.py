@@ -5,7 +5,7 @@ from pathlib import Path
 
 from steadyrl.collect.env_pool import PRELOAD, EnvPool
 from steadyrl.config.config import Config
-from steadyrl.config.plan import Plan, make_plan, stage_of
+from steadyrl.config.plan import Plan, env_spec_of, make_plan
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.errors import SettingError
@@ -38,11 +38,11 @@ def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, EnvPool]:
     resources = config.resources
     for key, need in resources.unused().items():
         raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
-    env_pool = EnvPool(cleanup.enter_context(pool_for(resources)), stage_of(config), resources.workers)
+    env_pool = EnvPool(cleanup.enter_context(pool_for(resources)), env_spec_of(config), resources.workers)
     initial = config.initial_weights and source_policies(
         config._document.folder / Path(config.initial_weights).expanduser()
     )
-    return make_plan(config, env_pool.facts(), initial or None), env_pool
+    return make_plan(config, env_pool.env_info(), initial or None), env_pool
 
 
 def build_run(plan: Plan, env_pool: EnvPool) -> Run:
@@ -72,11 +72,11 @@ def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack, trust_code: bool =
                 raise SettingError(f"evaluation.{key}", f"{problem} Set evaluation.every.")
         return None
     if settings.video:
-        Camera(plan.stage, settings).check()
+        Camera(plan.env_spec, settings).check()
     resources = evaluation_resources(plan.settings.resources, plan.pace.policy_lag)
     pool = cleanup.enter_context(pool_for(resources))
-    evaluator = Evaluator(pool, resources.workers, plan.stage, settings)
-    evaluator.check(plan.facts.agents)
+    evaluator = Evaluator(pool, resources.workers, plan.env_spec, settings)
+    evaluator.check(plan.env_info.agents)
     matchmaker = Matchmaker(
         settings, plan.seating, run.learners, bool(plan.settings.numerics.compile), trust_code=trust_code
     )
@@ -105,10 +105,10 @@ def build_hooks(
     ]
     if evaluator:
         hooks.append(Evaluation(evaluator, plan.settings.evaluation, folder.best_policy_path, policies_state))
-    doctor = Doctor(plan.settings.doctor, plan.resolved.data, list(plan.facts.agents), run, folder, policies_state)
+    doctor = Doctor(plan.settings.doctor, plan.resolved.data, list(plan.env_info.agents), run, folder, policies_state)
     hooks += [Limits(plan.limits), doctor, Records(folder)]
     if evaluator and (evaluation := plan.settings.evaluation).video:
-        hooks.append(Videos(plan.stage, evaluation, evaluator.match, folder, policies_state))
+        hooks.append(Videos(plan.env_spec, evaluation, evaluator.match, folder, policies_state))
     hooks += [Logger(name, options, folder) for name, options in plan.settings.loggers]
     if not verbose:
         return [*hooks, Warnings()]
@@ -141,9 +141,9 @@ def _live_names(run: Run) -> dict[str, list[str]]:
 
 def _introduction(plan: Plan, run: Run, folder: RunFolder) -> list[str]:
     settings, numerics = plan.settings, plan.settings.numerics
-    workers = min(settings.resources.workers, 1 if plan.facts.vector_size else plan.pace.num_envs)
+    workers = min(settings.resources.workers, 1 if plan.env_info.vector_size else plan.pace.num_envs)
     where = f"on {workers} worker{'s' * (workers > 1)}" if workers else "in this process"
-    env = plan.stage.source.title
+    env = plan.env_spec.source.title
     lines = [
         f"{env}: {plan.pace.num_envs} envs {where}, {plan.pace.collect_steps:,} steps a phase, seed {settings.seed}"
     ]

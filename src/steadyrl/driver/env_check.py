@@ -56,7 +56,7 @@ def _play(plan: Plan, run: Run) -> list[State]:
     run.timeline.changes = [Change(steps=0, set={FROZEN: True})]
     width, ticks, deadline = plan.pace.num_envs, 1, time.monotonic() + _SECONDS
     bookmarks: list[State] = []
-    while run.steps < (_STEPS if run.tally.episodes or plan.stage.max_episode_steps else _ENDLESS_STEPS * width):
+    while run.steps < (_STEPS if run.tally.episodes or plan.env_spec.max_episode_steps else _ENDLESS_STEPS * width):
         run.pace = replace(plan.pace, collect_steps=ticks * width, policy_lag=0)
         run.phase()
         bookmarks = [*bookmarks[1 - _REPLAYS :], run.env_pool.state()]
@@ -96,7 +96,7 @@ class _Trial(Hook):
             self._samples[name] = probe.sample_of(rollout)
             run.learners[name].observations.update(rollout.obs, rollout.acted, 0)
             for spoilt in run.learners[name].incidents.spoilt:
-                agents = list(self._plan.facts.agents)
+                agents = list(self._plan.env_info.agents)
                 self.tell(incidents.spoilt_by_env(spoilt, rollout, result.steps, run.pace.num_envs, agents), name)
         for code, what in result.habits.items():
             self.tell(incidents.habit(code, what))
@@ -116,7 +116,7 @@ class _Trial(Hook):
             policies[name] = {"health": (evidence.report(least_rows=1) or {}) | {"dead": dead}}
         self._examiner.add_row({"steps": 0, "policies": policies})
         self.found += self._examiner.examine()
-        if not run.tally.episodes and not self._plan.stage.max_episode_steps:
+        if not run.tally.episodes and not self._plan.env_spec.max_episode_steps:
             each = run.steps // run.pace.num_envs
             self.tell(replace(endless(each), severity="warning" if each >= _ENDLESS_STEPS else "note"))
         self.tell(self._speed())
@@ -127,13 +127,13 @@ class _Trial(Hook):
 
     def _speed(self) -> Finding:
         pace, cores = self._plan.pace, os.cpu_count() or 1
-        workers = 1 if self._plan.facts.vector_size else min(self._plan.settings.resources.workers, pace.num_envs)
+        workers = 1 if self._plan.env_info.vector_size else min(self._plan.settings.resources.workers, pace.num_envs)
         each = statistics.median(self._step_seconds[len(self._step_seconds) // 2 :]) * max(1, workers)
         useful = min(pace.num_envs, pace.collect_steps, int(each * pace.collect_steps / _WORKER_SECONDS))
         problem = f"One process takes {1 / each:,.0f} steps of the env a second."
-        if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._plan.facts.vector_size:
+        if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._plan.env_info.vector_size:
             why = f"With {pace.num_envs} envs and {pace.collect_steps:,} steps a phase, workers would gain nothing."
-            why = "A vector env steps in one process." if self._plan.facts.vector_size else why
+            why = "A vector env steps in one process." if self._plan.env_info.vector_size else why
             return Finding("env_speed", problem, why, severity="note")
         why = f"With {pace.num_envs} envs, {min(useful, cores)} workers are worth using on these {cores} cores"
         why += f", and up to {useful} on more, or if the env mostly waits." if useful > cores else "."

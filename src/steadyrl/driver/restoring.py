@@ -27,7 +27,7 @@ _HOW_EVALUATED = ("episodes", "sample", "seed", "max_episode_steps", "opponent",
 
 def setup_of(plan: Plan) -> State:
     """What a checkpoint keeps, for a resume to compare with its own."""
-    spaces = {agent: own.state() for agent, own in plan.facts.agents.items()}
+    spaces = {agent: own.state() for agent, own in plan.env_info.agents.items()}
     setup = {"config": json.dumps(plan.resolved.data), "machine": machine(plan.settings.numerics), "spaces": spaces}
     return setup | {"code": code_digests(plan)}
 

@@ -249,7 +249,7 @@ class Session:
             self.run.emit("fewer_workers", f"{message} Raise num_envs to use more.", warning=True)
 
     def _fresh_path(self) -> Path:
-        title = Secrets(self.plan.resolved.data).scrubbed(self.plan.stage.source.title)  # loggers show the name
+        title = Secrets(self.plan.resolved.data).scrubbed(self.plan.env_spec.source.title)  # loggers show the name
         env = re.sub(r"[^\w.-]+", "", re.split("[:/]", title)[-1])
         name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))

@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
+from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import EnvPool
 from steadyrl.collect.lineups import Lineup
 from steadyrl.collect.players import Role
-from steadyrl.collect.stage import StageSpec
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
@@ -80,7 +80,7 @@ class Match:
 
 
 class Evaluator:
-    def __init__(self, pool: Pool, workers: int, training: StageSpec, settings: EvaluationSettings) -> None:
+    def __init__(self, pool: Pool, workers: int, training: EnvGroupSpec, settings: EvaluationSettings) -> None:
         rounds = math.ceil(settings.episodes / training.num_envs)  # each env plays as many, so that none waits long
         self._spec = replace(
             training,
@@ -93,7 +93,7 @@ class Evaluator:
             policy_map=None if settings.opponent else training.policy_map,
         )
         self.env_pool = EnvPool(pool, self._spec, workers)
-        self.agents = self.env_pool.facts().agents
+        self.agents = self.env_pool.env_info().agents
         self._used = False
         self.events: list[dict[str, Any]] = []  # the faults of the latest `score`
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 
+from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import PRELOAD
-from steadyrl.collect.stage import StageSpec
 from steadyrl.core.errors import RunError, SteadyError
 from steadyrl.core.experience import CollectResult
 from steadyrl.core.tree import State, Tree
@@ -19,7 +19,7 @@ from steadyrl.workers import Pool, open_pool
 
 
 class Camera:
-    def __init__(self, training: StageSpec, settings: EvaluationSettings) -> None:
+    def __init__(self, training: EnvGroupSpec, settings: EvaluationSettings) -> None:
         self._training = training
         self._settings = settings.model_copy(update={"episodes": settings.video_episodes})
         self._number = training.num_envs + min(settings.episodes, training.num_envs)  # after the evaluation's envs
@@ -58,7 +58,7 @@ class Camera:
 class Videos(Hook):
     def __init__(
         self,
-        training: StageSpec,
+        training: EnvGroupSpec,
         settings: EvaluationSettings,
         match: Match,
         folder: RunFolder,

@@ -23,7 +23,7 @@ _STEPS_BETWEEN_STATES = 256  # of an env that can save itself
 
 
 @dataclass(frozen=True)
-class StageSpec:
+class EnvGroupSpec:
     """The same for every worker."""
 
     source: EnvSource
@@ -42,8 +42,8 @@ class StageSpec:
     statistics: State = field(default_factory=dict)  # training's, for the normalising wrappers of an evaluation
 
 
-class Stage:
-    def __init__(self, spec: StageSpec, envs: range) -> None:
+class EnvGroup:
+    def __init__(self, spec: EnvGroupSpec, envs: range) -> None:
         indices = range(spec.first_number + envs.start, spec.first_number + envs.stop)
         self.envs = open_envs(
             spec.source,
