@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from steadyrl.collect.players import NetworkRole
+from steadyrl.collect.actors import NetworkActorSpec
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
 from steadyrl.config.plan import env_spec_of
@@ -104,8 +104,8 @@ def evaluate(
         seating = Seating.of(config._settings, config._players, saved, evaluator.agents)
         trained = {agent: it.blueprint.spaces for name, it in saved.items() for agent in seating.agents_of(name)}
         evaluator.check(evaluator.agents | trained)
-        roles = {
-            name: NetworkRole(
+        actor_specs = {
+            name: NetworkActorSpec(
                 seating.agents_of(name),
                 own.blueprint,
                 list(own.live),
@@ -117,7 +117,7 @@ def evaluate(
             for name, own in saved.items()
         }
         matchmaker = Matchmaker(settings, seating, saved, bool(config.numerics.compile), code, trust_code)
-        evaluator.seat(matchmaker.match(seating.script_roles() | roles))
+        evaluator.seat(matchmaker.match(seating.script_actor_specs() | actor_specs))
         weights = {name: Weights(own.actor().algorithm).snapshot() for name, own in saved.items()}
         live = {name: own.live for name, own in saved.items()}
         statistics = next(iter(saved.values())).statistics

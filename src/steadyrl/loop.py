@@ -64,9 +64,20 @@ class Pace:
 
 class Run:
     def __init__(
-        self, pace: Pace, env_pool: EnvPool, learners: dict[str, Learner], timeline: Timeline, lineup: dict[Agent, str]
+        self,
+        pace: Pace,
+        env_pool: EnvPool,
+        learners: dict[str, Learner],
+        timeline: Timeline,
+        assignment: dict[Agent, str],
     ) -> None:
-        self.pace, self.env_pool, self.learners, self.timeline, self.lineup = pace, env_pool, learners, timeline, lineup
+        self.pace, self.env_pool, self.learners, self.timeline, self.assignment = (
+            pace,
+            env_pool,
+            learners,
+            timeline,
+            assignment,
+        )
         scored = {name: learner.algorithm.scored_envs(pace.num_envs) for name, learner in learners.items()}
         self.tally, self.clock = Tally(pace.episode_window, scored), Clock()
         self.hooks: Sequence[Hook] = ()
@@ -199,7 +210,7 @@ class Run:
         start = self._requested_steps
         self._requested_steps += self.pace.collect_steps
         request = CollectRequest(
-            range(start, self._requested_steps), {}, {}, [self.lineup], self.timeline.env_settings_at(start)
+            range(start, self._requested_steps), {}, {}, [self.assignment], self.timeline.env_settings_at(start)
         )
         for name, learner in self.learners.items():
             request.weights[name] = learner.weights.snapshot()

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from steadyrl.collect.actors import ActorSpec, BatchActor
 from steadyrl.collect.bookmarks import Bookmarks, Progress
 from steadyrl.collect.env_group import EnvGroup, EnvGroupSpec
 from steadyrl.collect.faults import Unrestored
-from steadyrl.collect.players import Player, Role
 from steadyrl.collect.referee import Referee
 from steadyrl.core.envs import Agent
 from steadyrl.core.experience import CollectRequest, Episode
@@ -51,7 +51,7 @@ class Collector:
         with torch_threads(1):
             self._group = EnvGroup(spec, envs)
         self._referee = Referee(self._group)
-        self._players: dict[str, Player] = {}
+        self._actors: dict[str, BatchActor] = {}
         self._arrays: Tree = {}  # all that the bookmarks copy
         self._habits = Habits(self._group.envs)
 
@@ -66,11 +66,11 @@ class Collector:
         }
         return EnvInfo(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers, first)
 
-    def cast(self, roles: Mapping[str, Role]) -> None:
-        for name, role in roles.items():
-            for agent, player in role.players(self._group.spec.num_envs, self._group.envs.device).items():
-                self._players[name] = player  # one with weights is the same for all its agents
-                self._referee.add_seat(agent, name, player, keeps_rows=role.learns)
+    def set_actors(self, actor_specs: Mapping[str, ActorSpec]) -> None:
+        for name, actor_spec in actor_specs.items():
+            for agent, actor in actor_spec.actors(self._group.spec.num_envs, self._group.envs.device).items():
+                self._actors[name] = actor  # one with weights is the same for all its agents
+                self._referee.add_seat(agent, name, actor, keeps_rows=actor_spec.learns)
         self._arrays = self._group.arrays() | self._referee.arrays()
 
     def restart(self, episode: int, env_settings: dict[str, Any]) -> Progress:
@@ -102,14 +102,14 @@ class Collector:
         started = time.perf_counter()
         with torch_threads(1), self._group.envs.in_use():
             for name, weights in request.weights.items():
-                self._players[name].load(weights)
+                self._actors[name].load(weights)
             acting = self._referee.play(request)
             self._group.save_env_states()
             habits, statistics = self._habits.look(), self._group.envs.statistics()
         rows, episodes = self._referee.results()
         progress, events = self._progress(), self._group.mender.log.take()
         seconds = {"envs": time.perf_counter() - started - acting, "acting": acting}
-        why_eager = next((player.why_eager for player in self._players.values() if player.why_eager), None)
+        why_eager = next((actor.why_eager for actor in self._actors.values() if actor.why_eager), None)
         return Share(rows, episodes, progress, seconds, why_eager, events, habits, self._referee.left_out(), statistics)
 
     def close(self) -> None:

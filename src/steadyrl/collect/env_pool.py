@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from steadyrl.collect.actors import ActorSpec
 from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import EnvInfo, Share
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.faults import FaultLog, GaveUp
 from steadyrl.collect.merge import as_rollouts, join_rows, splice_rows
-from steadyrl.collect.players import Role
 from steadyrl.collect.worker_handle import WorkerHandle
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
@@ -36,7 +36,7 @@ class EnvPool:
         self._pool, self.spec = pool, spec
         self._log = FaultLog(spec.max_faults, training=spec.episodes is None)
         self._handles = self._share_out(max(1, min(workers, spec.num_envs)), None)
-        self._roles: Mapping[str, Role] = {}
+        self._actor_specs: Mapping[str, ActorSpec] = {}
         self._requests: deque[CollectRequest] = deque()
         self._sent: deque[CollectRequest] = deque()  # one for each of the oldest orders: all of it, or its next piece
         self._collected, self._sizer = Collected(), PieceSizer()
@@ -59,11 +59,11 @@ class EnvPool:
             self._handles[0].take_all(self.spec)
         return first
 
-    def cast(self, roles: Mapping[str, Role]) -> None:
-        self._call_all("cast", roles)
-        self._roles = roles
+    def set_actors(self, actor_specs: Mapping[str, ActorSpec]) -> None:
+        self._call_all("set_actors", actor_specs)
+        self._actor_specs = actor_specs
         for handle in self._handles:
-            handle.roles = roles
+            handle.actor_specs = actor_specs
 
     def restart(self, episode: int, env_settings: dict[str, Any] | None = None) -> None:
         """Starts this episode in every env. Pending orders are forgotten."""
@@ -193,7 +193,7 @@ class EnvPool:
         for handle in self._handles:
             handle.worker.kill()
         self._handles = self._share_out(workers, bookmarks)
-        self.cast(self._roles)
+        self.set_actors(self._actor_specs)
         self._catch_up()
 
     def _catch_up(self) -> None:

@@ -5,10 +5,8 @@ from functools import reduce
 
 import numpy as np
 
+from steadyrl.collect.actors import ActionNoise, BatchActor, choose_assignment
 from steadyrl.collect.env_group import EnvGroup
-from steadyrl.collect.lineups import choose_lineup
-from steadyrl.collect.noise import ActionNoise
-from steadyrl.collect.players import Player
 from steadyrl.collect.scoreboard import Scoreboard
 from steadyrl.collect.seat import AgentView, Seat
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
@@ -34,10 +32,10 @@ class Referee:
         self._lost = np.zeros(count, np.int8)  # episodes to pass over, from this one, when the next order begins
         self.restart()
 
-    def add_seat(self, agent: Agent, name: str, player: Player, *, keeps_rows: bool) -> None:
+    def add_seat(self, agent: Agent, name: str, actor: BatchActor, *, keeps_rows: bool) -> None:
         envs = self._group.numbers
-        noise = ActionNoise(player.noise, self._spec.seed, agent, envs, self._spec.num_envs)
-        self._seats[agent, name] = Seat(player, self._agents[agent], envs, noise, keeps_rows=keeps_rows)
+        noise = ActionNoise(actor.noise, self._spec.seed, agent, envs, self._spec.num_envs)
+        self._seats[agent, name] = Seat(actor, self._agents[agent], envs, noise, keeps_rows=keeps_rows)
 
     def arrays(self) -> Tree:
         """Its part of the bookmarks: the arrays themselves."""
@@ -171,11 +169,13 @@ class Referee:
         self._seat_players(envs, request)
 
     def _seat_players(self, envs: np.ndarray, request: CollectRequest) -> None:
-        lineups = request.lineups * len(envs)
-        if len(request.lineups) > 1 or self._spec.policy_map:
+        assignments = request.assignments * len(envs)
+        if len(request.assignments) > 1 or self._spec.policy_map:
             episodes = self._group.serial_numbers(envs).tolist()
-            lineups = [choose_lineup(self._spec, request.lineups, episode, self._seats) for episode in episodes]
+            assignments = [
+                choose_assignment(self._spec, request.assignments, episode, self._seats) for episode in episodes
+            ]
         for (agent, name), seat in self._seats.items():
-            seat.sit_down(envs, np.array([lineup[agent] == name for lineup in lineups], bool))
+            seat.sit_down(envs, np.array([assignment[agent] == name for assignment in assignments], bool))
         self._seated[envs] = True
         self._scores.open(envs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steadyrl.collect.players import Player
+from steadyrl.collect.actors import BatchActor
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import RunError, SettingError
 from steadyrl.core.references import Reference, parameters_of, user_traceback
@@ -16,19 +16,19 @@ from steadyrl.nets.actions import is_bounded
 
 
 @dataclass(frozen=True)
-class ScriptRole:
+class ScriptActorSpec:
     spaces: Mapping[Agent, Spaces]
     script: Reference | None  # None acts at random
     learns: bool = False
 
-    def players(self, num_envs: int, device: str) -> dict[Agent, Player]:
+    def actors(self, num_envs: int, device: str) -> dict[Agent, BatchActor]:
         return {
-            agent: ScriptedPlayer(spaces, self.script, agent) if self.script else RandomPlayer(spaces, num_envs)
+            agent: ScriptedActor(spaces, self.script, agent) if self.script else RandomActor(spaces, num_envs)
             for agent, spaces in self.spaces.items()
         }
 
 
-class _PlayerWithoutWeights:
+class _ActorWithoutWeights:
     why_eager: str | None = None
 
     def __init__(self, spaces: Spaces, tile: int, noise: NoiseSpec) -> None:
@@ -42,7 +42,7 @@ class _PlayerWithoutWeights:
         pass
 
 
-class RandomPlayer(_PlayerWithoutWeights):
+class RandomActor(_ActorWithoutWeights):
     """Uniform over the legal actions, or within the bounds. A component without bounds is standard normal."""
 
     def __init__(self, spaces: Spaces, num_envs: int) -> None:
@@ -64,7 +64,7 @@ class RandomPlayer(_PlayerWithoutWeights):
             self._action[key][...] = np.stack(drawn, 1).reshape(self._action[key].shape) + part.low
 
 
-class ScriptedPlayer(_PlayerWithoutWeights):
+class ScriptedActor(_ActorWithoutWeights):
     """Its tile is one row, so that the script is called only for an agent that is due."""
 
     def __init__(self, spaces: Spaces, script: Reference, agent: Agent) -> None:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steadyrl.collect.noise import ActionNoise
-from steadyrl.collect.players import Player
+from steadyrl.collect.actors import ActionNoise, BatchActor
 from steadyrl.core.envs import TRUNCATED, TimeStep
 from steadyrl.core.tree import Tree, concatenate, section, take, under
 
@@ -23,14 +22,16 @@ class AgentView:
 
 
 class Seat:
-    def __init__(self, player: Player, agent: AgentView, envs: range, noise: ActionNoise, *, keeps_rows: bool) -> None:
-        self._player, self._agent, self._noise, self._keeps_rows = player, agent, noise, keeps_rows
+    def __init__(
+        self, actor: BatchActor, agent: AgentView, envs: range, noise: ActionNoise, *, keeps_rows: bool
+    ) -> None:
+        self._actor, self._agent, self._noise, self._keeps_rows = actor, agent, noise, keeps_rows
         count = len(envs)
-        inputs = {path: _zeros_like(array, count) for path, array in player.inputs.items()}
+        inputs = {path: _zeros_like(array, count) for path, array in actor.inputs.items()}
         inputs |= under("obs", agent.time_step.obs) | under("noise", noise.now)
-        outputs = {path: _zeros_like(array, count) for path, array in player.outputs.items()}
+        outputs = {path: _zeros_like(array, count) for path, array in actor.outputs.items()}
         self.live, self._memory = section("live", inputs), section("memory", inputs)
-        self._tiles = [_Tile(player, inputs, outputs, envs, start) for start in _tile_starts(envs, player.tile)]
+        self._tiles = [_Tile(actor, inputs, outputs, envs, start) for start in _tile_starts(envs, actor.tile)]
         self._results: Copies = [(array, outputs[f"env_action/{key}"]) for key, array in agent.action.items()]
         self._results += [(array, outputs[f"next_memory/{key}"]) for key, array in self._memory.items()]
 
@@ -114,17 +115,17 @@ class Seat:
 class _Tile:
     """The envs of this worker that fall in one of the player's tiles. The other rows are padding."""
 
-    def __init__(self, player: Player, inputs: Tree, outputs: Tree, envs: range, start: int) -> None:
-        first, last = max(start, envs.start), min(start + player.tile, envs.stop)
+    def __init__(self, actor: BatchActor, inputs: Tree, outputs: Tree, envs: range, start: int) -> None:
+        first, last = max(start, envs.start), min(start + actor.tile, envs.stop)
         self.envs, rows = slice(first - envs.start, last - envs.start), slice(first - start, last - start)
-        self._player = player
-        self._copy_in = [(array[rows], inputs[path][self.envs]) for path, array in player.inputs.items()]
-        self._copy_out = [(outputs[path][self.envs], array[rows]) for path, array in player.outputs.items()]
+        self._actor = actor
+        self._copy_in = [(array[rows], inputs[path][self.envs]) for path, array in actor.inputs.items()]
+        self._copy_out = [(outputs[path][self.envs], array[rows]) for path, array in actor.outputs.items()]
 
     def run(self) -> None:
         for target, source in self._copy_in:
             target[...] = source
-        self._player.run()
+        self._actor.run()
         for target, source in self._copy_out:
             target[...] = source
 

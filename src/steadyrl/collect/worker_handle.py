@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from steadyrl.collect.actors import ActorSpec
 from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import Collector, Share
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp, Unrestored, report_unclosed
 from steadyrl.collect.merge import splice_rows
-from steadyrl.collect.players import Role
 from steadyrl.core.envs import SharedRandomness
 from steadyrl.core.experience import CollectRequest
 from steadyrl.workers import Pool, Worker
@@ -23,7 +23,7 @@ class WorkerHandle:
     def __init__(self, pool: Pool, spec: EnvGroupSpec, envs: range, log: FaultLog, start: Bookmarks | None) -> None:
         self._pool, self.spec, self.envs, self._log = pool, spec, envs, log
         self.ledger = Ledger(len(envs), start)
-        self.roles: Mapping[str, Role] = {}
+        self.actor_specs: Mapping[str, ActorSpec] = {}
         self._draft: Ledger | None = None  # ahead of `ledger`, after a collection that was made step by step
         self._in_a_row = 0
         self.worker = self._start_worker()
@@ -155,8 +155,8 @@ class WorkerHandle:
     def _replace_worker(self) -> None:
         self.worker.kill()
         self.worker = self._start_worker()
-        if self.roles:
-            self._call("cast", self.roles)
+        if self.actor_specs:
+            self._call("set_actors", self.actor_specs)
 
     def _start_worker(self) -> Worker:
         first, last = (self.spec.first_number + env for env in (self.envs[0], self.envs[-1]))

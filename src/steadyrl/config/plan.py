@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.collector import EnvInfo
 from steadyrl.collect.env_group import EnvGroupSpec
-from steadyrl.collect.players import NetworkRole, Role
 from steadyrl.config.central_critic import check_central_critic, with_central_critic
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
@@ -50,9 +50,9 @@ class Plan:
     notes: list[dict[str, Any]]  # events that say how something was resolved
 
     @property
-    def lineup(self) -> dict[Agent, str]:
+    def assignment(self) -> dict[Agent, str]:
         """That of the first episode."""
-        return self.seating.lineups[0]
+        return self.seating.assignments[0]
 
     @cached_property
     def resolved(self) -> Resolved:
@@ -73,10 +73,10 @@ class Plan:
         hyperparameters = {name: blueprint.settings for name, blueprint in self.blueprints.items()}
         return Timeline(hyperparameters, self.env_schedules, self.settings.changes)
 
-    def roles(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, Role]:
+    def actor_specs(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, ActorSpec]:
         compiled, reproducible = bool(self.settings.numerics.compile), self.settings.numerics.reproducible
-        return self.seating.script_roles() | {
-            name: NetworkRole(
+        return self.seating.script_actor_specs() | {
+            name: NetworkActorSpec(
                 self.seating.agents_of(name), blueprint, live_names[name], compiled, learns, greedy, reproducible
             )
             for name, blueprint in self.blueprints.items()

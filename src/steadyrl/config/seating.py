@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from steadyrl.collect.lineups import Lineup, ask_policy_map
-from steadyrl.collect.players import Role
-from steadyrl.collect.scripts import ScriptRole
+from steadyrl.collect.actors import ActorSpec, PolicyAssignment, ask_policy_map
+from steadyrl.collect.scripts import ScriptActorSpec
 from steadyrl.config.schema import RunSettings
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError, suggestion
@@ -53,7 +52,7 @@ class Players:
 class Seating:
     players: Players
     spaces: Mapping[Agent, Spaces]
-    lineups: list[Lineup]  # a mapping's one, or those that a function gave for a sample of episodes
+    assignments: list[PolicyAssignment]  # a mapping's one, or those that a function gave for a sample of episodes
     teams: list[list[Agent]]
 
     @classmethod
@@ -62,11 +61,11 @@ class Seating:
     ) -> "Seating":
         agents = list(spaces)
         if players.function:
-            lineups = _sampled_lineups(players.function, agents, [*policies, *players.scripts])
+            assignments = _sampled_assignments(players.function, agents, [*policies, *players.scripts])
         else:
-            lineups = [_mapped_lineup(settings.policy_map, list(policies), agents)]  # type: ignore[arg-type]
-        teams = _named_teams(settings.teams, agents) if settings.teams else _default_teams(lineups[0])
-        seating = cls(players, spaces, lineups, teams)
+            assignments = [_mapped_assignment(settings.policy_map, list(policies), agents)]  # type: ignore[arg-type]
+        teams = _named_teams(settings.teams, agents) if settings.teams else _default_teams(assignments[0])
+        seating = cls(players, spaces, assignments, teams)
         for name in policies:
             seating.spaces_of(name)
         return seating
@@ -90,20 +89,20 @@ class Seating:
         return [agent for agent, spaces in self.spaces.items() if fitting in (None, spaces)]
 
     def most_seats(self, policy: str) -> int:
-        return max(list(lineup.values()).count(policy) for lineup in self.lineups)
+        return max(list(assignment.values()).count(policy) for assignment in self.assignments)
 
     def seated_scripts(self) -> list[str]:
         return [name for name in self.players.scripts if self._seen_agents(name)]
 
-    def script_roles(self) -> dict[str, Role]:
+    def script_actor_specs(self) -> dict[str, ActorSpec]:
         agents = {name: self.agents_of(name) for name in self.players.scripts}
-        return {name: self.script_role(self.players.scripts[name], own) for name, own in agents.items() if own}
+        return {name: self.script_actor_spec(self.players.scripts[name], own) for name, own in agents.items() if own}
 
-    def script_role(self, script: Reference | None, agents: Iterable[Agent]) -> Role:
-        return ScriptRole({agent: self.spaces[agent] for agent in agents}, script)
+    def script_actor_spec(self, script: Reference | None, agents: Iterable[Agent]) -> ActorSpec:
+        return ScriptActorSpec({agent: self.spaces[agent] for agent in agents}, script)
 
     def _seen_agents(self, player: str) -> list[Agent]:
-        return [agent for agent in self.spaces if any(lineup[agent] == player for lineup in self.lineups)]
+        return [agent for agent in self.spaces if any(assignment[agent] == player for assignment in self.assignments)]
 
 
 def _function(key: str, target: object, folder: Path) -> Reference:
@@ -113,31 +112,31 @@ def _function(key: str, target: object, folder: Path) -> Reference:
     return reference
 
 
-def _mapped_lineup(policy_map: Mapping[str, str], policies: list[str], agents: list[Agent]) -> Lineup:
+def _mapped_assignment(policy_map: Mapping[str, str], policies: list[str], agents: list[Agent]) -> PolicyAssignment:
     """Without a map, one policy plays everyone, or each plays the agent whose name it has."""
     patterns = policy_map or ({"*": policies[0]} if len(policies) == 1 else {name: name for name in policies})
     for pattern in policy_map:
         _matching(f"policy_map.{pattern}", pattern, agents)
-    lineup = {}
+    assignment = {}
     for agent in agents:
         matches = [agent] if agent in patterns else [it for it in patterns if fnmatchcase(agent, it)]
         if not matches:
             raise SettingError("policy_map", f"gives {agent} no policy. Map each agent: {', '.join(agents)}.")
-        lineup[agent] = patterns[matches[0]]
-    return lineup
+        assignment[agent] = patterns[matches[0]]
+    return assignment
 
 
-def _sampled_lineups(function: Reference, agents: list[Agent], names: list[str]) -> list[Lineup]:
-    lineups = [ask_policy_map(function, agents, episode) for episode in _SAMPLED_EPISODES]
-    for episode, lineup in reversed(list(zip(_SAMPLED_EPISODES, lineups))):
-        if ask_policy_map(function, agents, episode) != lineup:
+def _sampled_assignments(function: Reference, agents: list[Agent], names: list[str]) -> list[PolicyAssignment]:
+    assignments = [ask_policy_map(function, agents, episode) for episode in _SAMPLED_EPISODES]
+    for episode, assignment in reversed(list(zip(_SAMPLED_EPISODES, assignments))):
+        if ask_policy_map(function, agents, episode) != assignment:
             problem = f"gave two answers for episode {episode}, so the run could not be repeated."
             raise SettingError("policy_map", f"{problem} Draw from random.Random(episode), and keep no state.")
-        for agent, name in lineup.items():
+        for agent, name in assignment.items():
             if name not in names:
                 hint = suggestion(name, names) or " Add it to one of them."
                 raise SettingError("policy_map", f"gives {agent} {name!r}, which is not in policies or scripted.{hint}")
-    return list({tuple(lineup.values()): lineup for lineup in lineups}.values())
+    return list({tuple(assignment.values()): assignment for assignment in assignments}.values())
 
 
 def _named_teams(patterns: Iterable[str | Iterable[str]], agents: list[Agent]) -> list[list[Agent]]:
@@ -153,12 +152,12 @@ def _named_teams(patterns: Iterable[str | Iterable[str]], agents: list[Agent]) -
     return teams
 
 
-def _default_teams(lineup: Lineup) -> list[list[Agent]]:
+def _default_teams(assignment: PolicyAssignment) -> list[list[Agent]]:
     """The agents of each player; or, if one plays them all, each agent on its own."""
-    players = dict.fromkeys(lineup.values())
+    players = dict.fromkeys(assignment.values())
     if len(players) == 1:
-        return [[agent] for agent in lineup]
-    return [[agent for agent in lineup if lineup[agent] == player] for player in players]
+        return [[agent] for agent in assignment]
+    return [[agent for agent in assignment if assignment[agent] == player] for player in players]
 
 
 def _matching(key: str, pattern: str, agents: list[Agent]) -> list[Agent]:

@@ -20,12 +20,12 @@ class CollectRequest:
     steps: range  # step n falls to env n % num_envs
     weights: dict[str, Tree]  # by player; normalisers count as weights
     live: dict[str, Tree]  # by player: its acting settings, [env]
-    lineups: list[dict[Agent, str]]  # who plays each agent. Every new episode draws one
+    assignments: list[dict[Agent, str]]  # who plays each agent. Every new episode draws one
     env_settings: dict[str, Any]  # the `env_config` values that have changed since the envs were made
 
     def state(self) -> State:
         steps, acting = [self.steps.start, self.steps.stop], {"weights": self.weights, "live": self.live}
-        return {"steps": steps, **acting, "lineups": self.lineups, "env_settings": self.env_settings}
+        return {"steps": steps, **acting, "lineups": self.assignments, "env_settings": self.env_settings}
 
     @classmethod
     def from_state(cls, state: State) -> "CollectRequest":

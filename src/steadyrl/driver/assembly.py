@@ -22,7 +22,7 @@ from steadyrl.hooks.notices import Notices, Warnings
 from steadyrl.hooks.records import Records
 from steadyrl.hooks.remote_control import RemoteControl
 from steadyrl.hooks.scripted import ScriptedScores
-from steadyrl.hooks.self_play import SelfPlay, past_roles
+from steadyrl.hooks.self_play import SelfPlay, past_actor_specs
 from steadyrl.hooks.terminal import Terminal
 from steadyrl.hooks.video import Camera, Videos
 from steadyrl.learning.learner import Learner
@@ -47,7 +47,7 @@ def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, EnvPool]:
 
 def build_run(plan: Plan, env_pool: EnvPool) -> Run:
     settings, pace, timeline = plan.settings, plan.pace, plan.timeline()
-    slots, storage = pace.num_envs * len(plan.lineup), Storage(settings.numerics.device)
+    slots, storage = pace.num_envs * len(plan.assignment), Storage(settings.numerics.device)
     learners = {
         name: Learner(
             name, own, settings.numerics, storage, seed=settings.seed, slots=slots, collect_steps=pace.collect_steps
@@ -56,9 +56,11 @@ def build_run(plan: Plan, env_pool: EnvPool) -> Run:
     }
     for name, learner in learners.items():
         learner.use(timeline.at(name, 0))
-    run = Run(pace, env_pool, learners, timeline, plan.lineup)
-    roles = plan.roles(_live_names(run), learns=True, greedy=False)
-    env_pool.cast(roles | (past_roles(roles, plan.lineup, plan.seating.teams) if settings.self_play else {}))
+    run = Run(pace, env_pool, learners, timeline, plan.assignment)
+    actor_specs = plan.actor_specs(_live_names(run), learns=True, greedy=False)
+    env_pool.set_actors(
+        actor_specs | (past_actor_specs(actor_specs, plan.assignment, plan.seating.teams) if settings.self_play else {})
+    )
     return run
 
 
@@ -80,7 +82,7 @@ def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack, trust_code: bool =
     matchmaker = Matchmaker(
         settings, plan.seating, run.learners, bool(plan.settings.numerics.compile), trust_code=trust_code
     )
-    evaluator.seat(matchmaker.match(plan.roles(_live_names(run), learns=False, greedy=not settings.sample)))
+    evaluator.seat(matchmaker.match(plan.actor_specs(_live_names(run), learns=False, greedy=not settings.sample)))
     return evaluator
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from steadyrl.collect.lineups import Lineup
-from steadyrl.collect.players import NetworkRole, Role
+from steadyrl.collect.actors import ActorSpec, NetworkActorSpec, PolicyAssignment
 from steadyrl.config.seating import Seating
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import InputError, SettingError, suggestion
@@ -27,22 +26,22 @@ class Matchmaker:
     code: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what a saved opponent cannot import
     trust_code: bool = False
 
-    def match(self, roles: Mapping[str, Role]) -> Match:
-        """`roles` are those of the run's own players."""
+    def match(self, actor_specs: Mapping[str, ActorSpec]) -> Match:
+        """`actor_specs` are those of the run's own players."""
         opponent, policy = self.settings.opponent, self.settings.policy
         if opponent is None:
             if policy is not None:
                 raise SettingError("evaluation.policy", f"would have no effect without {_KEY}. Set that too.")
-            return Match(dict(roles), self.seating.lineups)
+            return Match(dict(actor_specs), self.seating.assignments)
         sides = self._sides()
         agents = [agent for agent in self.seating.spaces if any(agent not in side for side in sides)]
-        against = self._opponent(opponent, agents, roles)
-        lineups = [
-            {agent: side.get(agent) or against.lineups[0][agent] for agent in self.seating.spaces} for side in sides
+        against = self._opponent(opponent, agents, actor_specs)
+        assignments = [
+            {agent: side.get(agent) or against.assignments[0][agent] for agent in self.seating.spaces} for side in sides
         ]
-        return Match({**roles, **against.roles}, lineups, against.weights, against.live, against.copies)
+        return Match({**actor_specs, **against.actor_specs}, assignments, against.weights, against.live, against.copies)
 
-    def _sides(self) -> list[Lineup]:
+    def _sides(self) -> list[PolicyAssignment]:
         """Each team that is to be scored, with the players that it has in training."""
         wanted = [name for name in self.policies if name != self.settings.opponent] or list(self.policies)
         if (policy := self.settings.policy) is not None:
@@ -51,17 +50,19 @@ class Matchmaker:
             wanted = [policy]
         if len(self.seating.teams) < 2:
             raise SettingError(_KEY, "needs an env with two or more agents, or teams. Remove it.")
-        sides = [{agent: home[agent] for agent in team} for home in self.seating.lineups for team in self.seating.teams]
+        sides = [
+            {agent: home[agent] for agent in team} for home in self.seating.assignments for team in self.seating.teams
+        ]
         distinct = {tuple(side.items()): side for side in sides}.values()
         return [side for side in distinct if any(name in wanted for name in side.values())]
 
-    def _opponent(self, opponent: str, agents: list[Agent], roles: Mapping[str, Role]) -> Match:
-        lineup, scripts = dict.fromkeys(agents, OPPONENT), self.seating.players.scripts
+    def _opponent(self, opponent: str, agents: list[Agent], actor_specs: Mapping[str, ActorSpec]) -> Match:
+        assignment, scripts = dict.fromkeys(agents, OPPONENT), self.seating.players.scripts
         if opponent in scripts:
-            return Match({OPPONENT: self.seating.script_role(scripts[opponent], agents)}, [lineup])
-        if isinstance(own := roles.get(opponent), NetworkRole):
-            return Match({OPPONENT: self._role(own, agents)}, [lineup], copies={OPPONENT: opponent})
-        reproducible = all(it.reproducible for it in roles.values() if isinstance(it, NetworkRole))
+            return Match({OPPONENT: self.seating.script_actor_spec(scripts[opponent], agents)}, [assignment])
+        if isinstance(own := actor_specs.get(opponent), NetworkActorSpec):
+            return Match({OPPONENT: self._actor_spec(own, agents)}, [assignment], copies={OPPONENT: opponent})
+        reproducible = all(it.reproducible for it in actor_specs.values() if isinstance(it, NetworkActorSpec))
         return self._saved_opponent(self._read(opponent), agents, reproducible)
 
     def _read(self, opponent: str) -> State:
@@ -85,13 +86,15 @@ class Matchmaker:
             if name not in names:
                 raise SettingError(_KEY, f"has no policy for {own[0]}. Choose a run that trained one.")
             saved, player = read_policy(state, name, self.code), f"{OPPONENT} {name}"
-            role = NetworkRole(own, saved.blueprint, list(saved.live), self.compiled, reproducible=reproducible)
-            match.roles[player] = self._role(role, own)
+            actor_spec = NetworkActorSpec(
+                own, saved.blueprint, list(saved.live), self.compiled, reproducible=reproducible
+            )
+            match.actor_specs[player] = self._actor_spec(actor_spec, own)
             match.weights[player], match.live[player] = Weights(saved.actor().algorithm).snapshot(), saved.live
         return match
 
-    def _role(self, role: NetworkRole, agents: list[Agent]) -> NetworkRole:
+    def _actor_spec(self, actor_spec: NetworkActorSpec, agents: list[Agent]) -> NetworkActorSpec:
         for agent in agents:
-            if not fits(self.seating.spaces[agent], role.blueprint.spaces):
+            if not fits(self.seating.spaces[agent], actor_spec.blueprint.spaces):
                 raise SettingError(_KEY, f"cannot play {agent}: it was trained on other spaces. Choose another.")
-        return replace(role, agents=agents, compiled=self.compiled, learns=False, greedy=not self.settings.sample)
+        return replace(actor_spec, agents=agents, compiled=self.compiled, learns=False, greedy=not self.settings.sample)

@@ -55,7 +55,7 @@ def policies_state(run: Run) -> State:
             "tensors": learner.policy_arrays(),
             "live": {key: float(by_env[-1]) for key, by_env in live.items()},
         }
-    state = {"format_version": FORMAT_VERSION, "steps": run.steps, "policies": policies, "lineup": run.lineup}
+    state = {"format_version": FORMAT_VERSION, "steps": run.steps, "policies": policies, "lineup": run.assignment}
     return state | {"statistics": of_observations(run.env_pool.statistics)}
 
 

@@ -9,10 +9,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
+from steadyrl.collect.actors import ActorSpec, PolicyAssignment
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import EnvPool
-from steadyrl.collect.lineups import Lineup
-from steadyrl.collect.players import Role
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
@@ -72,8 +71,8 @@ class EvaluationSettings(Settings):
 class Match:
     """Who plays in an evaluation. `weights` and `live` are those of the players that were loaded for it."""
 
-    roles: dict[str, Role]
-    lineups: list[Lineup]
+    actor_specs: dict[str, ActorSpec]
+    assignments: list[PolicyAssignment]
     weights: dict[str, Tree] = field(default_factory=dict)
     live: dict[str, Mapping[str, float]] = field(default_factory=dict)
     copies: dict[str, str] = field(default_factory=dict)  # players that take the weights of one of the run's policies
@@ -105,13 +104,13 @@ class Evaluator:
 
     def seat(self, match: Match) -> None:
         self.match = match
-        self.env_pool.cast(match.roles)
+        self.env_pool.set_actors(match.actor_specs)
 
     def score(
         self, weights: dict[str, Tree], live: Mapping[str, Mapping[str, float]], statistics: State
     ) -> dict[str, Any]:
         """Takes the weights and acting settings of the run's own policies, and its normalising wrappers' statistics."""
-        match, lineups, policies = self.match, self.match.lineups, list(weights)
+        match, assignments, policies = self.match, self.match.assignments, list(weights)
         weights = weights | match.weights | {copy: weights[name] for copy, name in match.copies.items()}
         live = {**live, **match.live, **{copy: live[name] for copy, name in match.copies.items()}}
         self.events = []
@@ -124,7 +123,7 @@ class Evaluator:
         played, start = [], 0
         while not start or not self.env_pool.idle:
             steps = range(start, start := start + width * _TICKS_AN_ORDER)
-            self.env_pool.submit(CollectRequest(steps, weights, rows, lineups, {}))
+            self.env_pool.submit(CollectRequest(steps, weights, rows, assignments, {}))
             result = self.env_pool.take()
             played += [it for it in result.episodes if it.number * width + it.env < episodes]
             self.events += result.events
@@ -135,7 +134,7 @@ class Evaluator:
         if not finite:
             raise RunError(f"No episode of the evaluation can be scored. {_NON_FINITE}")
         left_out = {"non_finite_episodes": len(played) - len(finite)} if len(finite) < len(played) else {}
-        return _scores(finite, lineups, policies) | left_out
+        return _scores(finite, assignments, policies) | left_out
 
 
 class Evaluation(Hook):
@@ -249,7 +248,7 @@ def curriculum_note(changing: Iterable[str], settings: EvaluationSettings) -> st
     return f"{names} changes in training, but is evaluated at its first value. Set evaluation.env_config.{keys[0]}."
 
 
-def _scores(played: list[Episode], lineups: list[Lineup], policies: list[str]) -> dict[str, Any]:
+def _scores(played: list[Episode], assignments: list[PolicyAssignment], policies: list[str]) -> dict[str, Any]:
     """Against an opponent, the figures at the top are those of the side that is scored."""
     tally, by_side = Tally(len(played)), Tally(len(played))
     tally.add(played)
@@ -257,7 +256,9 @@ def _scores(played: list[Episode], lineups: list[Lineup], policies: list[str]) -
         sides = {agent: OPPONENT if it.startswith(OPPONENT) else _SCORED for agent, it in episode.players.items()}
         by_side.add([episode._replace(players=sides)])
     scores: dict[str, Any] = {"episodes": len(played), **by_side.measure(_SCORED), "policies": {}}
-    for name in dict.fromkeys(it for lineup in lineups for it in lineup.values() if not it.startswith(OPPONENT)):
+    for name in dict.fromkeys(
+        it for assignment in assignments for it in assignment.values() if not it.startswith(OPPONENT)
+    ):
         scores.setdefault("policies" if name in policies else "scripted", {})[name] = tally.measure(name)
     return scores
 

@@ -12,8 +12,7 @@ from fractions import Fraction
 
 from pydantic import Field
 
-from steadyrl.collect.lineups import Lineup
-from steadyrl.collect.players import NetworkRole, Role
+from steadyrl.collect.actors import ActorSpec, NetworkActorSpec, PolicyAssignment
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
@@ -44,11 +43,17 @@ class _Snapshot:
     weights: dict[str, Tree] = field(repr=False)
 
 
-def past_roles(roles: Mapping[str, Role], home: Lineup, teams: list[list[Agent]]) -> dict[str, Role]:
+def past_actor_specs(
+    actor_specs: Mapping[str, ActorSpec], home: PolicyAssignment, teams: list[list[Agent]]
+) -> dict[str, ActorSpec]:
     """The players on the benches. Refuses a lineup in which policies have nobody to meet."""
-    policies = {name: role for name, role in roles.items() if isinstance(role, NetworkRole)}
+    policies = {
+        name: actor_spec for name, actor_spec in actor_specs.items() if isinstance(actor_spec, NetworkActorSpec)
+    }
     _learning_teams(home, teams, policies)
-    return {past: replace(role, learns=False) for name, role in policies.items() for past in _past_players(name)}
+    return {
+        past: replace(actor_spec, learns=False) for name, actor_spec in policies.items() for past in _past_players(name)
+    }
 
 
 class SelfPlay(Hook):
@@ -57,7 +62,9 @@ class SelfPlay(Hook):
     def __init__(self, settings: SelfPlaySettings, run: Run, teams: list[list[Agent]], seed: int) -> None:
         self._settings, self._seed = settings, seed
         self._teams = {"+".join(team): team for team in teams}
-        self._lineups = [_lineups(run.lineup, teams, run.learners, settings.latest, bench) for bench in _BENCHES]
+        self._assignments = [
+            _assignments(run.assignment, teams, run.learners, settings.latest, bench) for bench in _BENCHES
+        ]
         self._bench_of = {past: bench for name in run.learners for bench, past in enumerate(_past_players(name))}
         self._pool: list[_Snapshot] = []
         self._benches: list[_Snapshot] = []
@@ -75,7 +82,7 @@ class SelfPlay(Hook):
             self._open, self._closed_at, self._moved_on = 1 - self._open, request.steps.start, set()
             draw = derive_seed(self._seed, "opponent", request.steps.start)
             self._benches[self._open] = self._pool[draw % len(self._pool)]
-        request.lineups = self._lineups[self._open]
+        request.assignments = self._assignments[self._open]
         for name in run.learners:
             for past, snapshot in zip(_past_players(name), self._benches):
                 request.weights[past], request.live[past] = snapshot.weights[name], request.live[name]
@@ -133,14 +140,16 @@ class SelfPlay(Hook):
             self._against_past.add([match])
 
 
-def _learning_teams(home: Lineup, teams: Iterable[list[Agent]], policies: Names[str]) -> list[list[Agent]]:
+def _learning_teams(home: PolicyAssignment, teams: Iterable[list[Agent]], policies: Names[str]) -> list[list[Agent]]:
     found = [team for team in teams if any(home[agent] in policies for agent in team)]
     if len(found) < 2:
         raise SettingError("self_play", "needs two or more agents, or teams, that are played by policies. Remove it.")
     return found
 
 
-def _lineups(home: Lineup, teams: list[list[Agent]], policies: Names[str], latest: float, bench: int) -> list[Lineup]:
+def _assignments(
+    home: PolicyAssignment, teams: list[list[Agent]], policies: Names[str], latest: float, bench: int
+) -> list[PolicyAssignment]:
     """Each episode draws one, so each is listed as often as its share asks."""
     past = {agent: _past_players(name)[bench] if name in policies else name for agent, name in home.items()}
     against_past = [past | {agent: home[agent] for agent in team} for team in _learning_teams(home, teams, policies)]
