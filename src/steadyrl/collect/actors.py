@@ -164,7 +164,7 @@ class ActionNoise:
 
 
 def choose_assignment(
-    spec: EnvGroupSpec, assignments: Sequence[PolicyAssignment], episode: int, seats: Container[tuple[Agent, str]]
+    spec: EnvGroupSpec, assignments: Sequence[PolicyAssignment], episode: int, buffers: Container[tuple[Agent, str]]
 ) -> PolicyAssignment:
     """Training draws one. A set number of episodes takes them in turn, so that each has an equal share."""
     if spec.policy_map is None:
@@ -172,7 +172,7 @@ def choose_assignment(
         return assignments[draw % len(assignments)]
     assignment = ask_policy_map(spec.policy_map, assignments[0], episode)
     for agent, name in assignment.items():
-        if (agent, name) not in seats:
+        if (agent, name) not in buffers:
             problem = f"gives {agent} {name!r} in episode {episode}, which is no player with that agent's spaces."
             raise SettingError("policy_map", f"{problem} Return one that is.")
     return assignment

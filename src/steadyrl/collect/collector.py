@@ -70,7 +70,7 @@ class Collector:
         for name, actor_spec in actor_specs.items():
             for agent, actor in actor_spec.actors(self._group.spec.num_envs, self._group.envs.device).items():
                 self._actors[name] = actor  # one with weights is the same for all its agents
-                self._referee.add_seat(agent, name, actor, keeps_rows=actor_spec.learns)
+                self._referee.add_actor(agent, name, actor, keeps_rows=actor_spec.learns)
         self._arrays = self._group.arrays() | self._referee.arrays()
 
     def restart(self, episode: int, env_settings: dict[str, Any]) -> Progress:

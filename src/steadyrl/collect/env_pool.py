@@ -13,7 +13,7 @@ from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import EnvInfo, Share
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.faults import FaultLog, GaveUp
-from steadyrl.collect.merge import as_rollouts, join_rows, splice_rows
+from steadyrl.collect.rollout_buffer import as_rollouts, join_rows, splice_rows
 from steadyrl.collect.worker_handle import WorkerHandle
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode

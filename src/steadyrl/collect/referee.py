@@ -7,8 +7,8 @@ import numpy as np
 
 from steadyrl.collect.actors import ActionNoise, BatchActor, choose_assignment
 from steadyrl.collect.env_group import EnvGroup
+from steadyrl.collect.rollout_buffer import AgentView, RolloutBuffer
 from steadyrl.collect.scoreboard import Scoreboard
-from steadyrl.collect.seat import AgentView, Seat
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
 from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.tree import Tree, concatenate, under
@@ -24,31 +24,31 @@ class Referee:
             )
             for index, (agent, time_step) in enumerate(group.time_steps.items())
         }
-        self._seats: dict[tuple[Agent, str], Seat] = {}
+        self._buffers: dict[tuple[Agent, str], RolloutBuffer] = {}
         self._scores = Scoreboard(group)
         self._was_asked_for_a_limit = self._spec.source.max_episode_steps not in (None, self._spec.source.time_limit)
-        self._seated = np.zeros(count, bool)
+        self._assigned = np.zeros(count, bool)
         self._busy = np.zeros(count, bool)  # false once an env has played its last episode
         self._lost = np.zeros(count, np.int8)  # episodes to pass over, from this one, when the next order begins
         self.restart()
 
-    def add_seat(self, agent: Agent, name: str, actor: BatchActor, *, keeps_rows: bool) -> None:
+    def add_actor(self, agent: Agent, name: str, actor: BatchActor, *, keeps_rows: bool) -> None:
         envs = self._group.numbers
         noise = ActionNoise(actor.noise, self._spec.seed, agent, envs, self._spec.num_envs)
-        self._seats[agent, name] = Seat(actor, self._agents[agent], envs, noise, keeps_rows=keeps_rows)
+        self._buffers[agent, name] = RolloutBuffer(actor, self._agents[agent], envs, noise, keeps_rows=keeps_rows)
 
     def arrays(self) -> Tree:
         """Its part of the bookmarks: the arrays themselves."""
         arrays: Tree = {"returns": self._scores.returns, "took_part": self._scores.took_part}
-        arrays |= {"seated": self._seated, "busy": self._busy, "lost": self._lost}
+        arrays |= {"seated": self._assigned, "busy": self._busy, "lost": self._lost}
         arrays |= {f"earned/{index}": view.earned for index, view in enumerate(self._agents.values())}
-        for (agent, name), seat in self._seats.items():
-            arrays |= under(f"seat/{agent}/{name}", seat.arrays())
+        for (agent, name), buffer in self._buffers.items():
+            arrays |= under(f"seat/{agent}/{name}", buffer.arrays())
         return arrays
 
     def restart(self) -> None:
         """Every env is at the start of an episode, whose players the next order seats."""
-        self._seated[:], self._lost[:] = False, 0
+        self._assigned[:], self._lost[:] = False, 0
         self._busy[:] = self._numbers < (self._spec.episodes or self._spec.num_envs)
 
     def abandon(self, envs: list[int]) -> None:
@@ -58,7 +58,7 @@ class Referee:
     def play(self, request: CollectRequest) -> float:
         """Takes the order's steps, a tick being one step of every env. Returns the seconds spent acting."""
         self._begin(request)
-        group, seats, width = self._group, list(self._seats.values()), self._spec.num_envs
+        group, buffers, width = self._group, list(self._buffers.values()), self._spec.num_envs
         numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._scores.returns
         whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()
         everything, every_env = np.ones(len(numbers), bool), list(range(len(numbers)))
@@ -72,8 +72,8 @@ class Referee:
                 if not which:
                     continue
             before = time.perf_counter()
-            for seat in seats:
-                seat.act(tick, stepping)
+            for buffer in buffers:
+                buffer.act(tick, stepping)
             acting += time.perf_counter() - before
             group.step(which, stepping)
             if group.mender.cut:
@@ -88,8 +88,8 @@ class Referee:
     def results(self) -> tuple[dict[str, Tree], list[Episode]]:
         """Of the order just played: the rows of each player that keeps any, and the episodes that ended."""
         rows: dict[str, list[Tree]] = {}
-        for (_, name), seat in self._seats.items():
-            rows.setdefault(name, []).extend(seat.end_collection())
+        for (_, name), buffer in self._buffers.items():
+            rows.setdefault(name, []).extend(buffer.end_collection())
         return {name: concatenate(own) for name, own in rows.items() if own}, self._scores.episodes
 
     def left_out(self) -> dict[str, str]:
@@ -98,12 +98,12 @@ class Referee:
 
     def _begin(self, request: CollectRequest) -> None:
         self._scores.episodes, envs = [], self._group.numbers
-        for (_, name), seat in self._seats.items():
-            for key, values in seat.live.items():
+        for (_, name), buffer in self._buffers.items():
+            for key, values in buffer.live.items():
                 values[:] = request.live[name][key][envs.start : envs.stop]
-            seat.begin_collection()
-        if np.count_nonzero(self._seated) < len(envs):
-            self._seat_players((~self._seated).nonzero()[0], request)
+            buffer.begin_collection()
+        if np.count_nonzero(self._assigned) < len(envs):
+            self._assign_actors((~self._assigned).nonzero()[0], request)
         if len(lost := self._lost.nonzero()[0]):
             self._truncate(lost)
             self._end_turns()
@@ -116,9 +116,9 @@ class Referee:
         envs, self._group.mender.cut = np.array(self._group.mender.cut), []
         for time_step in self._time_steps:
             time_step.end[envs] = TRUNCATED
-        for seat in self._seats.values():
-            seat.take_back(envs)
-            seat.end(envs)
+        for buffer in self._buffers.values():
+            buffer.take_back(envs)
+            buffer.end(envs)
         for time_step in self._time_steps:
             time_step.end[envs], time_step.reward[envs], time_step.due[envs] = 0, 0, False
         self._start_episodes(envs, request)
@@ -141,7 +141,7 @@ class Referee:
             self._scores.look_for_early_truncation(over)
         self._end_turns()
         for env in over.tolist():
-            players = {agent: name for (agent, name), seat in self._seats.items() if seat.playing[env]}
+            players = {agent: name for (agent, name), buffer in self._buffers.items() if buffer.playing[env]}
             self._scores.close(env, tick, players)
         if len(over):
             self._start_episodes(over, request)
@@ -155,8 +155,8 @@ class Referee:
             time_step.due[envs] = False
 
     def _end_turns(self) -> None:
-        for (agent, _), seat in self._seats.items():
-            seat.end(self._agents[agent].time_step.end.nonzero()[0])
+        for (agent, _), buffer in self._buffers.items():
+            buffer.end(self._agents[agent].time_step.end.nonzero()[0])
         for time_step in self._time_steps:
             time_step.end[:] = 0
 
@@ -166,16 +166,16 @@ class Referee:
             self._busy[envs] = self._group.serial_numbers(envs) < self._spec.episodes
             envs = envs[self._busy[envs]]
         self._group.reset(envs, request.env_settings)
-        self._seat_players(envs, request)
+        self._assign_actors(envs, request)
 
-    def _seat_players(self, envs: np.ndarray, request: CollectRequest) -> None:
+    def _assign_actors(self, envs: np.ndarray, request: CollectRequest) -> None:
         assignments = request.assignments * len(envs)
         if len(request.assignments) > 1 or self._spec.policy_map:
             episodes = self._group.serial_numbers(envs).tolist()
             assignments = [
-                choose_assignment(self._spec, request.assignments, episode, self._seats) for episode in episodes
+                choose_assignment(self._spec, request.assignments, episode, self._buffers) for episode in episodes
             ]
-        for (agent, name), seat in self._seats.items():
-            seat.sit_down(envs, np.array([assignment[agent] == name for assignment in assignments], bool))
-        self._seated[envs] = True
+        for (agent, name), buffer in self._buffers.items():
+            buffer.begin_episodes(envs, np.array([assignment[agent] == name for assignment in assignments], bool))
+        self._assigned[envs] = True
         self._scores.open(envs)

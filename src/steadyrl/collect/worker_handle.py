@@ -11,7 +11,7 @@ from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import Collector, Share
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp, Unrestored, report_unclosed
-from steadyrl.collect.merge import splice_rows
+from steadyrl.collect.rollout_buffer import splice_rows
 from steadyrl.core.envs import SharedRandomness
 from steadyrl.core.experience import CollectRequest
 from steadyrl.workers import Pool, Worker

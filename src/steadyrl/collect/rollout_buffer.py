@@ -1,12 +1,14 @@
-"""One player as one agent, in all of a worker's envs: it takes the turns, and keeps the rows of the rollout."""
+"""The rows that one actor writes as one agent, and how all of them are merged into rollouts in env order."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from steadyrl.collect.actors import ActionNoise, BatchActor
-from steadyrl.core.envs import TRUNCATED, TimeStep
-from steadyrl.core.tree import Tree, concatenate, section, take, under
+from steadyrl.core.envs import ONGOING, TRUNCATED, TimeStep
+from steadyrl.core.experience import Rollout
+from steadyrl.core.tree import Tree, concatenate, nest, section, take, under
 
 Copies = list[tuple[np.ndarray, np.ndarray]]  # (to, from)
 
@@ -21,7 +23,7 @@ class AgentView:
     earned: np.ndarray  # since the agent's last row
 
 
-class Seat:
+class RolloutBuffer:
     def __init__(
         self, actor: BatchActor, agent: AgentView, envs: range, noise: ActionNoise, *, keeps_rows: bool
     ) -> None:
@@ -49,7 +51,7 @@ class Seat:
         waiting = under("waiting", self._waiting_row)
         return {"playing": self.playing, "open": self._open} | under("memory", self._memory) | waiting
 
-    def sit_down(self, envs: np.ndarray, playing: np.ndarray) -> None:
+    def begin_episodes(self, envs: np.ndarray, playing: np.ndarray) -> None:
         self.playing[envs], self._open[envs] = playing, False
         for memory in self._memory.values():
             memory[envs] = 0
@@ -136,3 +138,41 @@ def _tile_starts(envs: range, tile: int) -> range:
 
 def _zeros_like(array: np.ndarray, rows: int) -> np.ndarray:
     return np.zeros((rows, *array.shape[1:]), array.dtype)
+
+
+def join_rows(shares: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:
+    players = sorted({name for share in shares for name in share})
+    return {name: concatenate([share[name] for share in shares if name in share]) for name in players}
+
+
+def as_rollouts(rows: Mapping[str, Tree]) -> dict[str, Rollout]:
+    return {name: _rollout(own) for name, own in rows.items()}
+
+
+def splice_rows(pieces: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:
+    """The rows of consecutive collections of the same envs, as one collection would have written them."""
+    players = sorted({name for piece in pieces for name in piece})
+    return {name: _spliced([piece[name] for piece in pieces if name in piece]) for name in players}
+
+
+def _spliced(pieces: list[Tree]) -> Tree:
+    """A slot's last row in one piece is the same turn as its first in the next, unless its episode ended there."""
+    rows = concatenate(pieces)
+    order = rows["slot"].argsort(kind="stable")
+    piece = np.repeat(np.arange(len(pieces)), [len(own["slot"]) for own in pieces])[order]
+    slot, end = rows["slot"][order], rows["end"][order]
+    repeats = (slot[1:] == slot[:-1]) & (piece[1:] != piece[:-1]) & (end[:-1] == ONGOING)
+    first, last = order[np.append(True, ~repeats)], order[np.append(~repeats, True)]
+    return take(rows, last) | {"earned": rows["earned"][first]}
+
+
+def _rollout(rows: Tree) -> Rollout:
+    columns = nest(take(rows, rows["slot"].argsort(kind="stable")))
+    slot, end = columns["slot"], columns["end"]
+    acted, reward = np.zeros(len(slot), bool), np.zeros(len(slot))
+    acted[:-1] = (slot[:-1] == slot[1:]) & (end[:-1] == ONGOING)
+    np.copyto(reward[:-1], columns["earned"][1:], where=acted[:-1])
+    for action in columns["action"].values():
+        action[~acted] = 0  # what is left there depends on who else was acting
+    memory, extras = columns.get("memory", {}), columns.get("extras", {})
+    return Rollout(slot, acted, end, columns["obs"], memory, columns["action"], extras, reward)
