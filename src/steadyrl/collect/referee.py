@@ -7,8 +7,8 @@ import numpy as np
 
 from steadyrl.collect.actors import ActionNoise, BatchActor, choose_assignment
 from steadyrl.collect.env_group import EnvGroup
+from steadyrl.collect.episodes import EpisodeTracker
 from steadyrl.collect.rollout_buffer import AgentView, RolloutBuffer
-from steadyrl.collect.scoreboard import Scoreboard
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
 from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.tree import Tree, concatenate, under
@@ -25,7 +25,7 @@ class Referee:
             for index, (agent, time_step) in enumerate(group.time_steps.items())
         }
         self._buffers: dict[tuple[Agent, str], RolloutBuffer] = {}
-        self._scores = Scoreboard(group)
+        self._episodes = EpisodeTracker(group)
         self._was_asked_for_a_limit = self._spec.source.max_episode_steps not in (None, self._spec.source.time_limit)
         self._assigned = np.zeros(count, bool)
         self._busy = np.zeros(count, bool)  # false once an env has played its last episode
@@ -39,7 +39,7 @@ class Referee:
 
     def arrays(self) -> Tree:
         """Its part of the bookmarks: the arrays themselves."""
-        arrays: Tree = {"returns": self._scores.returns, "took_part": self._scores.took_part}
+        arrays: Tree = {"returns": self._episodes.returns, "took_part": self._episodes.took_part}
         arrays |= {"seated": self._assigned, "busy": self._busy, "lost": self._lost}
         arrays |= {f"earned/{index}": view.earned for index, view in enumerate(self._agents.values())}
         for (agent, name), buffer in self._buffers.items():
@@ -59,7 +59,7 @@ class Referee:
         """Takes the order's steps, a tick being one step of every env. Returns the seconds spent acting."""
         self._begin(request)
         group, buffers, width = self._group, list(self._buffers.values()), self._spec.num_envs
-        numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._scores.returns
+        numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._episodes.returns
         whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()
         everything, every_env = np.ones(len(numbers), bool), list(range(len(numbers)))
         rewards = [(view.time_step.reward, view.earned, returns[:, i]) for i, view in enumerate(self._agents.values())]
@@ -90,14 +90,14 @@ class Referee:
         rows: dict[str, list[Tree]] = {}
         for (_, name), buffer in self._buffers.items():
             rows.setdefault(name, []).extend(buffer.end_collection())
-        return {name: concatenate(own) for name, own in rows.items() if own}, self._scores.episodes
+        return {name: concatenate(own) for name, own in rows.items() if own}, self._episodes.episodes
 
     def left_out(self) -> dict[str, str]:
-        self._scores.look_at_open_episode()
-        return dict(self._scores.left_out)
+        self._episodes.look_at_open_episode()
+        return dict(self._episodes.left_out)
 
     def _begin(self, request: CollectRequest) -> None:
-        self._scores.episodes, envs = [], self._group.numbers
+        self._episodes.episodes, envs = [], self._group.numbers
         for (_, name), buffer in self._buffers.items():
             for key, values in buffer.live.items():
                 values[:] = request.live[name][key][envs.start : envs.stop]
@@ -134,15 +134,15 @@ class Referee:
             return
         over = (self._busy & ~self._anyone_due()).nonzero()[0]
         if len(time_steps) > 1:
-            self._scores.took_part |= np.array([time_step.due for time_step in time_steps]).T
+            self._episodes.took_part |= np.array([time_step.due for time_step in time_steps]).T
             for time_step in time_steps:  # an env may drop an agent without a word
                 time_step.end[over] = np.maximum(time_step.end[over], TERMINATED)
         if self._was_asked_for_a_limit:
-            self._scores.look_for_early_truncation(over)
+            self._episodes.look_for_early_truncation(over)
         self._end_turns()
         for env in over.tolist():
             players = {agent: name for (agent, name), buffer in self._buffers.items() if buffer.playing[env]}
-            self._scores.close(env, tick, players)
+            self._episodes.close(env, tick, players)
         if len(over):
             self._start_episodes(over, request)
 
@@ -178,4 +178,4 @@ class Referee:
         for (agent, name), buffer in self._buffers.items():
             buffer.begin_episodes(envs, np.array([assignment[agent] == name for assignment in assignments], bool))
         self._assigned[envs] = True
-        self._scores.open(envs)
+        self._episodes.open(envs)

@@ -1,4 +1,4 @@
-"""The user's callbacks. Those on an episode's end run beside the env: see `collect/episode_callbacks.py`."""
+"""The user's callbacks. Those on an episode's end run beside the env: see `collect/episodes.py`."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
