@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from steadyrl.collect.actors import ActorSpec, BatchActor
-from steadyrl.collect.bookmarks import Bookmarks, Progress
 from steadyrl.collect.env_group import EnvGroup, EnvGroupSpec
 from steadyrl.collect.faults import Unrestored
 from steadyrl.collect.referee import Referee
+from steadyrl.collect.snapshots import EnvSnapshot, SnapshotUpdate
 from steadyrl.core.envs import Agent
 from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.spaces import Spaces
@@ -37,7 +37,7 @@ class Share:
 
     rows: dict[str, Tree]  # by player
     episodes: list[Episode]
-    progress: Progress
+    progress: SnapshotUpdate
     seconds: dict[str, float]
     why_eager: str | None
     events: list[dict[str, Any]]
@@ -73,7 +73,7 @@ class Collector:
                 self._referee.add_actor(agent, name, actor, keeps_rows=actor_spec.learns)
         self._arrays = self._group.arrays() | self._referee.arrays()
 
-    def restart(self, episode: int, env_settings: dict[str, Any]) -> Progress:
+    def restart(self, episode: int, env_settings: dict[str, Any]) -> SnapshotUpdate:
         """Starts this episode in every env."""
         self._group.episode[:] = episode
         self._group.mender.log.forget_streaks()
@@ -89,12 +89,12 @@ class Collector:
         with self._group.envs.in_use():
             self._group.use_statistics(statistics)
 
-    def restore(self, bookmarks: Bookmarks, replay: bool = True) -> dict[int, Unrestored]:
+    def restore(self, snapshot: EnvSnapshot, replay: bool = True) -> dict[int, Unrestored]:
         """Returns the numbers of the envs that could not be brought back, with the reason."""
         with torch_threads(1), self._group.envs.in_use():
-            lost = self._group.mender.restore(bookmarks, replay=replay)
+            lost = self._group.mender.restore(snapshot, replay=replay)
         for path, array in self._arrays.items():
-            array[...] = bookmarks.arrays[path]
+            array[...] = snapshot.arrays[path]
         self._referee.abandon(list(lost))
         return {self._group.numbers[env]: reason for env, reason in lost.items()}
 
@@ -115,8 +115,8 @@ class Collector:
     def close(self) -> None:
         self._group.envs.close()
 
-    def _progress(self) -> Progress:
+    def _progress(self) -> SnapshotUpdate:
         notes = {env: self._group.notes[env] for env in self._group.changed_notes}
         self._group.changed_notes.clear()
         arrays = {path: array.copy() for path, array in self._arrays.items()}
-        return Progress(arrays, notes, self._group.mender.take_tape())
+        return SnapshotUpdate(arrays, notes, self._group.mender.take_action_log())

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.collect.bookmarks import ATTRIBUTES, TAPED
 from steadyrl.collect.mending import Mender
-from steadyrl.collect.tape import Tape
+from steadyrl.collect.snapshots import ATTRIBUTES, LOGGED, ActionLog
 from steadyrl.core.envs import EnvError
 from steadyrl.core.references import Reference
 from steadyrl.core.streams import derive_seed
@@ -56,7 +55,7 @@ class EnvGroup:
         if self.envs.lockstep:
             spec, envs = replace(spec, num_envs=self.envs.count, lockstep=True), range(self.envs.count)
         self.spec, self.numbers, self._numbers = spec, envs, np.array(envs)
-        self.episode, self.length, self.taped = np.zeros((3, len(envs)), np.int64)
+        self.episode, self.length, self.logged = np.zeros((3, len(envs)), np.int64)
         self.notes: list[dict[str, Any]] = [{} for _ in envs]
         self.changed_notes: set[int] = set()
         self._without_state: set[int] = set()
@@ -76,12 +75,12 @@ class EnvGroup:
             self._unplayed = {path: it.copy() for path, it in self.arrays().items() if path.startswith("turn/")}
             self._as_opened = set(range(len(envs)))
         self.actions = {agent: time_step.spaces.action.zeros(len(envs)) for agent, time_step in self.time_steps.items()}
-        self.tape = Tape(self.time_steps, self.actions)
+        self.action_log = ActionLog(self.time_steps, self.actions)
         self.mender = Mender(self)
 
     def arrays(self) -> Tree:
         """Its part of the bookmarks: the arrays themselves."""
-        arrays = {"episode": self.episode, "length": self.length, TAPED: self.taped}
+        arrays = {"episode": self.episode, "length": self.length, LOGGED: self.logged}
         for index, time_step in enumerate(self.time_steps.values()):
             arrays |= under(f"turn/{index}", {"due": time_step.due} | under("obs", time_step.obs))
         return arrays
@@ -95,7 +94,7 @@ class EnvGroup:
             self.begin(envs, settings)
         except EnvError as error:
             self.mender.finish_reset(error, envs, settings)
-        self.length[envs] = self.taped[envs] = 0
+        self.length[envs] = self.logged[envs] = 0
         self._note_attributes(envs)
 
     def start_over(self) -> None:
@@ -134,9 +133,9 @@ class EnvGroup:
             self.envs.step(which, self.actions)
         except EnvError as error:
             self.mender.finish_step(error, which)
-        self.tape.record(stepping)
+        self.action_log.record(stepping)
         self.length += stepping
-        self.taped += stepping
+        self.logged += stepping
 
     def save_env_states(self) -> None:
         """An env that keeps something across resets must be saved after each, and a long replay is cut short."""
@@ -144,14 +143,14 @@ class EnvGroup:
             return
         for env in range(len(self.notes)):
             most = _STEPS_BETWEEN_STATES if self.envs.can_replay(env) else 1
-            if "state" not in self.notes[env] or self.taped[env] >= most:
+            if "state" not in self.notes[env] or self.logged[env] >= most:
                 if (state := self.envs.get_state(env)) is None:
                     self._without_state.add(env)
                 else:
                     due = [bool(time_step.due[env]) for time_step in self.time_steps.values()]
                     note = {key: value for key, value in self.notes[env].items() if key != ATTRIBUTES}
                     self._note(env, note | {"state": state, "due": due})
-                    self.taped[env] = 0
+                    self.logged[env] = 0
 
     def rebuild(self, env: int) -> None:
         self._as_opened.discard(env)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from steadyrl.collect.actors import ActorSpec
-from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import EnvInfo, Share
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.faults import FaultLog, GaveUp
 from steadyrl.collect.rollout_buffer import as_rollouts, join_rows, splice_rows
+from steadyrl.collect.snapshots import EnvSnapshot, SnapshotStore
 from steadyrl.collect.worker_handle import WorkerHandle
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
@@ -72,10 +72,10 @@ class EnvPool:
         self._collected = Collected()
         self._log.forget_streaks()
         for handle in self._handles:
-            handle.ledger = Ledger(len(handle.envs))
+            handle.store = SnapshotStore(len(handle.envs))
         answers = self._going_on(lambda: self._call_all("restart", episode, env_settings or {}))
         for handle, progress in zip(self._handles, answers):
-            handle.ledger.record(progress)
+            handle.store.record(progress)
 
     def use_statistics(self, statistics: State) -> None:
         """For an evaluation's normalising wrappers, from the next `restart` on."""
@@ -91,9 +91,7 @@ class EnvPool:
     @property
     def idle(self) -> bool:
         """Whether every env has played its last episode."""
-        return not any(
-            (own := handle.ledger.bookmarks()) is None or own.arrays["busy"].any() for handle in self._handles
-        )
+        return not any((own := handle.store.snapshot()) is None or own.arrays["busy"].any() for handle in self._handles)
 
     def submit(self, request: CollectRequest) -> None:
         self._requests.append(request)
@@ -117,9 +115,9 @@ class EnvPool:
         return earlier + self._log.take()
 
     def state(self) -> State:
-        bookmarks = self._bookmarks()
+        snapshot = self._snapshot()
         state = {
-            "bookmarks": bookmarks and bookmarks.state(),
+            "bookmarks": snapshot and snapshot.state(),
             "orders": [request.state() for request in self._requests],
         }
         if self._collected.steps:
@@ -132,9 +130,9 @@ class EnvPool:
         if self.statistics and self.spec.lockstep:  # a vector has no bookmarks that hold them
             self._call_all("use_statistics", self.statistics)
         if state["bookmarks"]:
-            bookmarks = Bookmarks.from_state(state["bookmarks"])
+            snapshot = EnvSnapshot.from_state(state["bookmarks"])
             for handle in self._handles:
-                handle.ledger = Ledger(len(handle.envs), bookmarks.select(handle.envs))
+                handle.store = SnapshotStore(len(handle.envs), snapshot.select(handle.envs))
         if "collected" in state:
             self._collected, self._earlier_events = Collected.from_state(state["collected"]), list(state["events"])
         self._requests.extend(map(CollectRequest.from_state, state["orders"]))
@@ -189,19 +187,19 @@ class EnvPool:
                 raise
 
     def _start_afresh(self, workers: int) -> None:
-        bookmarks = self._bookmarks()
+        snapshot = self._snapshot()
         for handle in self._handles:
             handle.worker.kill()
-        self._handles = self._share_out(workers, bookmarks)
+        self._handles = self._share_out(workers, snapshot)
         self.set_actors(self._actor_specs)
         self._catch_up()
 
     def _catch_up(self) -> None:
-        marked = [(handle, bookmarks) for handle in self._handles if (bookmarks := handle.ledger.bookmarks())]
-        for handle, bookmarks in marked:
-            handle.worker.submit("restore", bookmarks)
-        for handle, bookmarks in marked:
-            handle.await_restoring(bookmarks)
+        saved = [(handle, snapshot) for handle in self._handles if (snapshot := handle.store.snapshot())]
+        for handle, snapshot in saved:
+            handle.worker.submit("restore", snapshot)
+        for handle, snapshot in saved:
+            handle.await_restoring(snapshot)
         self._sent.clear()
         self._send_ahead(workers_are_new=True)
 
@@ -223,17 +221,16 @@ class EnvPool:
         for handle in self._handles:
             handle.worker.submit("collect", shared)
 
-    def _share_out(self, workers: int, bookmarks: Bookmarks | None) -> list[WorkerHandle]:
+    def _share_out(self, workers: int, snapshot: EnvSnapshot | None) -> list[WorkerHandle]:
         borders = [self.spec.num_envs * index // workers for index in range(workers + 1)]
         ranges = itertools.starmap(range, itertools.pairwise(borders))
         return [
-            WorkerHandle(self._pool, self.spec, envs, self._log, bookmarks and bookmarks.select(envs))
-            for envs in ranges
+            WorkerHandle(self._pool, self.spec, envs, self._log, snapshot and snapshot.select(envs)) for envs in ranges
         ]
 
-    def _bookmarks(self) -> Bookmarks | None:
-        parts = [part for handle in self._handles if (part := handle.ledger.bookmarks())]
-        return Bookmarks.join(parts) if parts else None
+    def _snapshot(self) -> EnvSnapshot | None:
+        parts = [part for handle in self._handles if (part := handle.store.snapshot())]
+        return EnvSnapshot.join(parts) if parts else None
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
         for handle in self._handles:

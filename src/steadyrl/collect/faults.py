@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from steadyrl.collect.bookmarks import MAX_REPLAY
+from steadyrl.collect.snapshots import MAX_REPLAY
 from steadyrl.core.envs import EnvError
 from steadyrl.core.errors import RunError, SteadyError
 from steadyrl.core.references import user_traceback

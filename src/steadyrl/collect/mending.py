@@ -9,9 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from steadyrl.collect.bookmarks import MAX_REPLAY, TAPED, Bookmarks, Ledger, Progress, attributes_in
 from steadyrl.collect.faults import REPLAY_TRIES, TRIES, FaultLog, Unrestored
-from steadyrl.collect.tape import FINGERPRINT, Tape
+from steadyrl.collect.snapshots import (
+    FINGERPRINT,
+    LOGGED,
+    MAX_REPLAY,
+    ActionLog,
+    EnvSnapshot,
+    SnapshotStore,
+    SnapshotUpdate,
+    attributes_in,
+)
 from steadyrl.core.envs import EnvError
 from steadyrl.core.tree import State, Tree, concatenate, take
 
@@ -30,30 +38,30 @@ class Mender:
         self._first = spec.first_number + group.numbers.start
         self.log = FaultLog(spec.max_faults, training=spec.episodes is None)
         self.cut: list[int] = []  # envs whose latest step was never taken, and whose episodes cannot go on
-        self._history = Ledger(len(group.numbers))
+        self._history = SnapshotStore(len(group.numbers))
         self._unsent: list[Tree] = []
         self._in_a_row: Counter[int] = Counter()
         self._quiet_until = 0.0
         self._restored = False  # whether the latest rewind put attributes back
         self._lost_attributes: list[str] = []  # and those that it could not
 
-    def take_tape(self) -> Tree:
+    def take_action_log(self) -> Tree:
         """The steps since the last call."""
-        self._keep_tape()
-        tapes, self._unsent = self._unsent, []
-        return concatenate(tapes)
+        self._keep_action_log()
+        action_logs, self._unsent = self._unsent, []
+        return concatenate(action_logs)
 
-    def restore(self, bookmarks: Bookmarks, *, replay: bool) -> dict[int, Unrestored]:
+    def restore(self, snapshot: EnvSnapshot, *, replay: bool) -> dict[int, Unrestored]:
         """Brings the envs to their bookmarks. Returns those that could not be, with the reason."""
         group, lost = self._group, {}
-        group.episode[:] = bookmarks.arrays["episode"]
+        group.episode[:] = snapshot.arrays["episode"]
         self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
-        for env in bookmarks.arrays["busy"].nonzero()[0].tolist():
-            reason = self._bring_back(env, bookmarks.select(range(env, env + 1))) if replay else Unrestored("failing")
+        for env in snapshot.arrays["busy"].nonzero()[0].tolist():
+            reason = self._bring_back(env, snapshot.select(range(env, env + 1))) if replay else Unrestored("failing")
             if reason:
                 lost[env] = reason
-        group.notes, group.changed_notes = list(bookmarks.notes), set()
-        self._history = Ledger(len(group.numbers), bookmarks)
+        group.notes, group.changed_notes = list(snapshot.notes), set()
+        self._history = SnapshotStore(len(group.numbers), snapshot)
         return lost
 
     def finish_step(self, error: EnvError, which: list[int]) -> None:
@@ -83,16 +91,16 @@ class Mender:
 
     def _step_again(self, env: int, error: EnvError) -> None:
         group = self._group
-        self._keep_tape()
-        history = self._history.bookmarks()
+        self._keep_action_log()
+        history = self._history.snapshot()
         assert history is not None
-        tape = history.select(range(env, env + 1)).tape
-        mark = Bookmarks(take(group.arrays(), np.array([env])), [group.notes[env]], tape)
+        action_log = history.select(range(env, env + 1)).action_log
+        snapshot = EnvSnapshot(take(group.arrays(), np.array([env])), [group.notes[env]], action_log)
         number, episode, length = self._first + env, group.episode.item(env), group.length.item(env)
         for left in reversed(range(TRIES)):
             self._rebuild(env, error)
             self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
-            if reason := self._bring_back(env, mark if left else mark.with_new_env(0)):
+            if reason := self._bring_back(env, snapshot if left else snapshot.with_new_env(0)):
                 self.log.cut(reason, {number: episode})
                 break
             try:
@@ -104,7 +112,7 @@ class Mender:
             self.log.drop(error, number, episode, length)
             self._rebuild(env, error)
         for path, array in group.arrays().items():
-            array[env] = mark.arrays[path][0]
+            array[env] = snapshot.arrays[path][0]
         self.cut.append(env)
 
     def _reset_again(self, env: int, error: EnvError, settings: Mapping[str, Any]) -> None:
@@ -132,41 +140,41 @@ class Mender:
             except EnvError as again:
                 error, counts = again, True
 
-    def _bring_back(self, env: int, mark: Bookmarks) -> Unrestored | None:
-        """Returns why it could not be done. `mark` is of this env alone."""
-        group, (note,) = self._group, mark.notes
-        reason = self._try_to_bring_back(env, mark)
+    def _bring_back(self, env: int, snapshot: EnvSnapshot) -> Unrestored | None:
+        """Returns why it could not be done. `snapshot` is of this env alone."""
+        group, (note,) = self._group, snapshot.notes
+        reason = self._try_to_bring_back(env, snapshot)
         if reason and self._restored and group.envs.rebuildable:  # they may name things that went with the old env
             try:
                 group.rebuild(env)
             except EnvError as error:
                 self._rebuild(env, error)
-            reason = self._try_to_bring_back(env, mark.with_new_env(0))
+            reason = self._try_to_bring_back(env, snapshot.with_new_env(0))
         if not reason:
             group.notes[env] = note
             self.log.lose_attributes(self._first + env, self._lost_attributes)
-        group.length[env], group.taped[env] = mark.arrays["length"][0], mark.arrays[TAPED][0]
+        group.length[env], group.logged[env] = snapshot.arrays["length"][0], snapshot.arrays[LOGGED][0]
         for time_step in group.time_steps.values():
             time_step.end[env] = 0
         return reason
 
-    def _try_to_bring_back(self, env: int, mark: Bookmarks) -> Unrestored | None:
+    def _try_to_bring_back(self, env: int, snapshot: EnvSnapshot) -> Unrestored | None:
         for _ in range(REPLAY_TRIES):
             try:
-                return self._rewind(env, mark) or self._replay(env, mark)
+                return self._rewind(env, snapshot) or self._replay(env, snapshot)
             except EnvError as error:
                 if not self._group.envs.rebuildable:
                     raise
                 self._rebuild(env, error, counts=False)
         return Unrestored("failing")
 
-    def _rewind(self, env: int, mark: Bookmarks) -> Unrestored | None:
+    def _rewind(self, env: int, snapshot: EnvSnapshot) -> Unrestored | None:
         """Brings an env to the start of its tape."""
-        group, (note,), taped = self._group, mark.notes, mark.arrays[TAPED][0]
+        group, (note,), logged = self._group, snapshot.notes, snapshot.arrays[LOGGED][0]
         self._restored, self._lost_attributes = False, []
         if not group.envs.can_replay(env) and "state" not in note:
             return Unrestored("vector" if group.envs.lockstep else "forbidden")
-        if taped > MAX_REPLAY:
+        if logged > MAX_REPLAY:
             return Unrestored("too_long")
         group.begin(np.array([env]), note.get("settings", {}))
         if "state" in note:
@@ -175,13 +183,13 @@ class Mender:
                 self._lost_attributes = list(group.envs.differences(env, wrappers))
             for time_step, due in zip(group.time_steps.values(), note["due"]):
                 time_step.due[env] = due
-            return None if group.envs.can_replay(env) or not taped else Unrestored("forbidden")
+            return None if group.envs.can_replay(env) or not logged else Unrestored("forbidden")
         if saved_attributes := attributes_in(note):
             self._restore_attributes(env, saved_attributes, note.get("settings", {}))
-        if mark.arrays["length"][0]:
+        if snapshot.arrays["length"][0]:
             return None  # the bookmark's observation is a later one, so the replay will tell
         for index, time_step in enumerate(group.time_steps.values()):
-            saved = (mark.arrays[f"turn/{index}/obs/{key}"][0] for key in time_step.obs)
+            saved = (snapshot.arrays[f"turn/{index}/obs/{key}"][0] for key in time_step.obs)
             if time_step.due[env] and any(
                 a[env].tobytes() != b.tobytes() for a, b in zip(time_step.obs.values(), saved)
             ):
@@ -198,31 +206,34 @@ class Mender:
             differences = {name: True for name, matters in envs.differences(env, saved).items() if matters}
         self._lost_attributes = list(differences)
 
-    def _replay(self, env: int, mark: Bookmarks) -> Unrestored | None:
-        group, steps, row = self._group, int(mark.arrays[TAPED][0]), slice(env, env + 1)
+    def _replay(self, env: int, snapshot: EnvSnapshot) -> Unrestored | None:
+        group, steps, row = self._group, int(snapshot.arrays[LOGGED][0]), slice(env, env + 1)
         actions = {agent: {key: it.copy() for key, it in own.items()} for agent, own in group.actions.items()}
         time_steps = {
             agent: replace(it, obs=_rows(it.obs, row), due=it.due[row], reward=it.reward[row], end=it.end[row])
             for agent, it in group.time_steps.items()
         }
-        tape, stepped = Tape(time_steps, {agent: _rows(own, row) for agent, own in actions.items()}), np.ones(1, bool)
+        action_log, stepped = (
+            ActionLog(time_steps, {agent: _rows(own, row) for agent, own in actions.items()}),
+            np.ones(1, bool),
+        )
         for step in range(steps):
-            for path, array in tape.actions.items():
-                array[0] = mark.tape[path][step]
+            for path, array in action_log.actions.items():
+                array[0] = snapshot.action_log[path][step]
             group.envs.step([env], actions)
-            tape.record(stepped)
-            if tape.take()[FINGERPRINT][0, 0] != mark.tape[FINGERPRINT][step]:
-                place = mark.arrays["length"][0] - steps + step + 1
+            action_log.record(stepped)
+            if action_log.take()[FINGERPRINT][0, 0] != snapshot.action_log[FINGERPRINT][step]:
+                place = snapshot.arrays["length"][0] - steps + step + 1
                 return Unrestored("other_path", int(place))
             if time.monotonic() > self._quiet_until:
                 self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
                 _log.warning(f"Bringing env {self._first + env} back: {step + 1:,} of {steps:,} steps replayed.")
         return None
 
-    def _keep_tape(self) -> None:
-        self._unsent.append(tape := self._group.tape.take())
+    def _keep_action_log(self) -> None:
+        self._unsent.append(action_log := self._group.action_log.take())
         if self._group.envs.rebuildable:
-            self._history.record(Progress({TAPED: self._group.taped.copy()}, {}, tape))
+            self._history.record(SnapshotUpdate({LOGGED: self._group.logged.copy()}, {}, action_log))
 
 
 def _rows(tree: Tree, rows: slice) -> Tree:

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from steadyrl.collect.actors import ActorSpec
-from steadyrl.collect.bookmarks import Bookmarks, Ledger
 from steadyrl.collect.collector import Collector, Share
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp, Unrestored, report_unclosed
 from steadyrl.collect.rollout_buffer import splice_rows
+from steadyrl.collect.snapshots import EnvSnapshot, SnapshotStore
 from steadyrl.core.envs import SharedRandomness
 from steadyrl.core.experience import CollectRequest
 from steadyrl.workers import Pool, Worker
@@ -20,16 +20,16 @@ _PIECES_HELD = 64  # each has a closing row for every env, which splicing remove
 
 
 class WorkerHandle:
-    def __init__(self, pool: Pool, spec: EnvGroupSpec, envs: range, log: FaultLog, start: Bookmarks | None) -> None:
+    def __init__(self, pool: Pool, spec: EnvGroupSpec, envs: range, log: FaultLog, start: EnvSnapshot | None) -> None:
         self._pool, self.spec, self.envs, self._log = pool, spec, envs, log
-        self.ledger = Ledger(len(envs), start)
+        self.store = SnapshotStore(len(envs), start)
         self.actor_specs: Mapping[str, ActorSpec] = {}
-        self._draft: Ledger | None = None  # ahead of `ledger`, after a collection that was made step by step
+        self._draft: SnapshotStore | None = None  # ahead of `store`, after a collection that was made step by step
         self._in_a_row = 0
         self.worker = self._start_worker()
 
     def take_all(self, spec: EnvGroupSpec) -> None:
-        self.spec, self.envs, self.ledger = spec, range(spec.num_envs), Ledger(spec.num_envs)
+        self.spec, self.envs, self.store = spec, range(spec.num_envs), SnapshotStore(spec.num_envs)
 
     def answer(self, method: str, *arguments: Any) -> Any:
         """To the call just submitted, which needs no bookmarks. At start-up, a fault that comes back is a bug."""
@@ -47,12 +47,12 @@ class WorkerHandle:
                     raise
                 self._note(fault)
 
-    def await_restoring(self, bookmarks: Bookmarks) -> None:
+    def await_restoring(self, snapshot: EnvSnapshot) -> None:
         try:
-            self._note_lost(self.worker.result(), bookmarks)
+            self._note_lost(self.worker.result(), snapshot)
         except FAULTS as fault:
             self._note(fault)
-            self._revive(bookmarks)
+            self._revive(snapshot)
         self._in_a_row = 0
 
     def share(self, requests: Sequence[CollectRequest]) -> Share:
@@ -70,14 +70,14 @@ class WorkerHandle:
 
     def accept(self, share: Share) -> None:
         if self._draft:
-            self.ledger, self._draft = self._draft, None
+            self.store, self._draft = self._draft, None
         else:
-            self.ledger.record(share.progress)
+            self.store.record(share.progress)
 
     def _step_by_step(self, request: CollectRequest) -> Share:
         """A further fault then costs one step, not the whole collection, and one that comes back shows where it is."""
-        draft = Ledger(len(self.envs), self.ledger.bookmarks())
-        self._revive(draft.bookmarks())
+        draft = SnapshotStore(len(self.envs), self.store.snapshot())
+        self._revive(draft.snapshot())
         done: list[Share] = []
         for steps in self._pieces(request.steps):
             piece, tries = replace(request, steps=steps), 0
@@ -90,11 +90,11 @@ class WorkerHandle:
                     self.spec, tries = replace(self.spec, isolate_all=True), tries + 1
                 except FAULTS as fault:
                     if (tries := tries + 1) % TRIES == 0:
-                        draft = Ledger(len(self.envs), self._dropped(fault, steps, draft.bookmarks()))
-                    elif tries % TRIES == TRIES - 1 and (marks := draft.bookmarks()):
-                        draft = Ledger(len(self.envs), marks.with_new_env(self._env_of(steps)))
+                        draft = SnapshotStore(len(self.envs), self._dropped(fault, steps, draft.snapshot()))
+                    elif tries % TRIES == TRIES - 1 and (snapshot := draft.snapshot()):
+                        draft = SnapshotStore(len(self.envs), snapshot.with_new_env(self._env_of(steps)))
                     self._note(fault)
-                self._revive(draft.bookmarks())
+                self._revive(draft.snapshot())
             self._in_a_row = 0
             draft.record(share.progress)
             self._log.events += share.events
@@ -111,19 +111,19 @@ class WorkerHandle:
     def _env_of(self, steps: range) -> int:
         return steps.start % self.spec.num_envs - self.envs.start
 
-    def _dropped(self, fault: Fault, steps: range, bookmarks: Bookmarks | None) -> Bookmarks:
+    def _dropped(self, fault: Fault, steps: range, snapshot: EnvSnapshot | None) -> EnvSnapshot:
         """If dropping the episode has not helped, the fault lies in the reset that follows it."""
         env = self._env_of(steps)
         number = self.spec.first_number + self.envs[env]
-        if bookmarks is None:
+        if snapshot is None:
             self._log.drop(fault, number, 0, 0)
             raise GaveUp(str(fault), self._log.take())
-        episode, length, lost = (bookmarks.arrays[path].copy() for path in ("episode", "length", "lost"))
+        episode, length, lost = (snapshot.arrays[path].copy() for path in ("episode", "length", "lost"))
         self._log.drop(fault, number, episode.item(env) + lost.item(env), 0 if lost[env] else length.item(env))
         lost[env] += 1
-        return replace(bookmarks, arrays=bookmarks.arrays | {"lost": lost})
+        return replace(snapshot, arrays=snapshot.arrays | {"lost": lost})
 
-    def _revive(self, bookmarks: Bookmarks | None) -> None:
+    def _revive(self, snapshot: EnvSnapshot | None) -> None:
         replays = 0
         while True:
             try:
@@ -132,8 +132,8 @@ class WorkerHandle:
                 self._note(fault)
                 continue
             try:
-                if bookmarks:
-                    self._note_lost(self._call("restore", bookmarks, replays < REPLAY_TRIES), bookmarks)
+                if snapshot:
+                    self._note_lost(self._call("restore", snapshot, replays < REPLAY_TRIES), snapshot)
                 return
             except FAULTS as fault:
                 replays += 1
@@ -144,11 +144,11 @@ class WorkerHandle:
         self._in_a_row += counts
         self._log.restart(fault, self._in_a_row * counts)
 
-    def _note_lost(self, lost: Mapping[int, Unrestored], bookmarks: Bookmarks) -> None:
+    def _note_lost(self, lost: Mapping[int, Unrestored], snapshot: EnvSnapshot) -> None:
         by_reason: dict[Unrestored, dict[int, int]] = {}
         for env, reason in lost.items():
-            if not bookmarks.arrays["lost"][row := env - self.envs.start]:
-                by_reason.setdefault(reason, {})[self.spec.first_number + env] = bookmarks.arrays["episode"].item(row)
+            if not snapshot.arrays["lost"][row := env - self.envs.start]:
+                by_reason.setdefault(reason, {})[self.spec.first_number + env] = snapshot.arrays["episode"].item(row)
         for reason, episodes in by_reason.items():
             self._log.cut(reason, episodes)
 

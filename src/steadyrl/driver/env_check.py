@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from steadyrl.collect.bookmarks import ATTRIBUTES
+from steadyrl.collect.snapshots import ATTRIBUTES
 from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
 from steadyrl.core.errors import RunError
@@ -35,10 +35,10 @@ def check_env(config: Config) -> list[Event]:
     try:
         with _opened(config) as (plan, run):
             run.hooks = [trial := _Trial(plan, run)]
-            bookmarks = _play(plan, run)
+            snapshots = _play(plan, run)
             trial.conclude(run)
         with _opened(config) as (_, fresh):
-            trial.tell(_replay(fresh, bookmarks))
+            trial.tell(_replay(fresh, snapshots))
     except RunError as error:
         return [as_event(Finding("env_error", str(error), severity="error"))]
     return ranked(trial.found)
@@ -55,20 +55,20 @@ def _play(plan: Plan, run: Run) -> list[State]:
     """Phases start at one step of each env and grow, so that a slow env keeps to the time. Returns some bookmarks."""
     run.timeline.changes = [Change(steps=0, set={FROZEN: True})]
     width, ticks, deadline = plan.pace.num_envs, 1, time.monotonic() + _SECONDS
-    bookmarks: list[State] = []
+    snapshots: list[State] = []
     while run.steps < (_STEPS if run.tally.episodes or plan.env_spec.max_episode_steps else _ENDLESS_STEPS * width):
         run.pace = replace(plan.pace, collect_steps=ticks * width, policy_lag=0)
         run.phase()
-        bookmarks = [*bookmarks[1 - _REPLAYS :], run.env_pool.state()]
+        snapshots = [*snapshots[1 - _REPLAYS :], run.env_pool.state()]
         if time.monotonic() > deadline:
             break
         ticks = min(2 * ticks + 1, _MOST_TICKS - 1)  # odd, so that phases seldom end where episodes do
-    return bookmarks
+    return snapshots
 
 
-def _replay(run: Run, bookmarks: list[State]) -> Finding | None:
+def _replay(run: Run, snapshots: list[State]) -> Finding | None:
     deadline = time.monotonic() + _SECONDS
-    for state in bookmarks:
+    for state in snapshots:
         for note in state["bookmarks"]["notes"]:  # the seed alone must do
             note.pop(ATTRIBUTES, None)
         run.env_pool.restore(state)
