@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from steadyrl.collect.env_pool import EnvPool
 from steadyrl.core.clock import Clock
 from steadyrl.core.envs import Agent
+from steadyrl.core.episode_stats import EpisodeStats
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import CollectRequest, CollectResult
-from steadyrl.core.tally import Tally
 from steadyrl.core.timeline import Timeline
 from steadyrl.core.tree import State
 from steadyrl.learning.learner import Learner
@@ -79,7 +79,7 @@ class Run:
             assignment,
         )
         scored = {name: learner.algorithm.scored_envs(pace.num_envs) for name, learner in learners.items()}
-        self.tally, self.clock = Tally(pace.episode_window, scored), Clock()
+        self.episode_stats, self.clock = EpisodeStats(pace.episode_window, scored), Clock()
         self.hooks: Sequence[Hook] = ()
         self.steps = self._requested_steps = self._earlier_steps = 0
         self.exact = True  # no state has been lost
@@ -100,7 +100,7 @@ class Run:
             learner.learn(result.rollouts.get(name), result.steps, self.timeline.at(name, self.steps))
         self.clock.spend(result.seconds)
         self.clock.spend({"collecting": collected - started, "learning": time.perf_counter() - collected})
-        self.tally.add(result.episodes)
+        self.episode_stats.add(result.episodes)
         for event in result.events:
             self.emit(**event)
         self.notify("on_phase", result)
@@ -115,11 +115,17 @@ class Run:
 
     def measure(self, *, for_limits: bool = False) -> Row:
         """For limits, only full windows count, and only the latest phase, so that reports cannot move a stop."""
-        row = {"steps": self.steps, "episodes": self.tally.episodes, **self.tally.measure(full_only=for_limits)}
+        row = {
+            "steps": self.steps,
+            "episodes": self.episode_stats.episodes,
+            **self.episode_stats.measure(full_only=for_limits),
+        }
         row |= {"evaluation": None, "policies": {}, "time": self.clock.measure(self.steps)}
         for name, learner in self.learners.items():
             statistics = learner.statistics.latest if for_limits else learner.statistics.since_report()
-            row["policies"][name] = self.tally.measure(name, full_only=for_limits) | learner.report() | statistics
+            row["policies"][name] = (
+                self.episode_stats.measure(name, full_only=for_limits) | learner.report() | statistics
+            )
         self.notify("on_measure", row)
         return row
 
@@ -163,7 +169,7 @@ class Run:
             "steps": self.steps,
             "ordered_steps": self._requested_steps,
             "exact": self.exact,
-            "tally": self.tally.state(),
+            "tally": self.episode_stats.state(),
             "clock": self.clock.state(),
             "timeline": self.timeline.state(),
             "backend": self.env_pool.state(),
@@ -182,7 +188,7 @@ class Run:
         self.steps = self._earlier_steps = state["steps"]
         self._requested_steps = state["ordered_steps"] if same_envs else self.steps
         self.exact = state["exact"]
-        self.tally.restore(state["tally"])
+        self.episode_stats.restore(state["tally"])
         self.clock.restore(state["clock"], self.steps)
         self.timeline.restore(state["timeline"])
         losses = [loss for name, learner in self.learners.items() for loss in learner.restore(state["learners"][name])]
@@ -196,7 +202,7 @@ class Run:
             self.env_pool.restore(state["backend"])
         else:
             settings = {k: it for k, it in self.timeline.env_settings_at(self.steps).items() if k not in overridden}
-            self.env_pool.restart(self.tally.episodes // self.pace.num_envs + 1, settings)
+            self.env_pool.restart(self.episode_stats.episodes // self.pace.num_envs + 1, settings)
             for learner in self.learners.values():
                 learner.forget_open_episodes()
         for key in unclaimed:

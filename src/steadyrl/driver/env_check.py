@@ -56,7 +56,9 @@ def _play(plan: Plan, run: Run) -> list[State]:
     run.timeline.changes = [Change(steps=0, set={FROZEN: True})]
     width, ticks, deadline = plan.pace.num_envs, 1, time.monotonic() + _SECONDS
     snapshots: list[State] = []
-    while run.steps < (_STEPS if run.tally.episodes or plan.env_spec.max_episode_steps else _ENDLESS_STEPS * width):
+    while run.steps < (
+        _STEPS if run.episode_stats.episodes or plan.env_spec.max_episode_steps else _ENDLESS_STEPS * width
+    ):
         run.pace = replace(plan.pace, collect_steps=ticks * width, policy_lag=0)
         run.phase()
         snapshots = [*snapshots[1 - _REPLAYS :], run.env_pool.state()]
@@ -116,7 +118,7 @@ class _Trial(Hook):
             policies[name] = {"health": (evidence.report(least_rows=1) or {}) | {"dead": dead}}
         self._examiner.add_row({"steps": 0, "policies": policies})
         self.found += self._examiner.examine()
-        if not run.tally.episodes and not self._plan.env_spec.max_episode_steps:
+        if not run.episode_stats.episodes and not self._plan.env_spec.max_episode_steps:
             each = run.steps // run.pace.num_envs
             self.tell(replace(endless(each), severity="warning" if each >= _ENDLESS_STEPS else "note"))
         self.tell(self._speed())

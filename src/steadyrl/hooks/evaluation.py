@@ -13,12 +13,12 @@ from steadyrl.collect.actors import ActorSpec, PolicyAssignment
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import EnvPool
 from steadyrl.core.envs import Agent
+from steadyrl.core.episode_stats import EpisodeStats
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
 from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
-from steadyrl.core.tally import Tally
 from steadyrl.core.tree import State, Tree, dotted
 from steadyrl.loop import Event, Hook, Row, Run
 from steadyrl.runs.folder import RunFolder
@@ -200,7 +200,7 @@ class Evaluation(Hook):
     def _is_promising(self, run: Run) -> bool:
         if (least := self._settings.from_return) is None:
             return True
-        return (now := run.tally.measure()["return_mean"]) is not None and now >= least
+        return (now := run.episode_stats.measure()["return_mean"]) is not None and now >= least
 
     def _keep_if_best(self, run: Run, metrics: dict[str, Any], policies: State) -> bool:
         by, mode = self._settings.best_by, self._settings.best_mode
@@ -250,8 +250,8 @@ def curriculum_note(changing: Iterable[str], settings: EvaluationSettings) -> st
 
 def _scores(played: list[Episode], assignments: list[PolicyAssignment], policies: list[str]) -> dict[str, Any]:
     """Against an opponent, the figures at the top are those of the side that is scored."""
-    tally, by_side = Tally(len(played)), Tally(len(played))
-    tally.add(played)
+    episode_stats, by_side = EpisodeStats(len(played)), EpisodeStats(len(played))
+    episode_stats.add(played)
     for episode in played:
         sides = {agent: OPPONENT if it.startswith(OPPONENT) else _SCORED for agent, it in episode.players.items()}
         by_side.add([episode._replace(players=sides)])
@@ -259,7 +259,7 @@ def _scores(played: list[Episode], assignments: list[PolicyAssignment], policies
     for name in dict.fromkeys(
         it for assignment in assignments for it in assignment.values() if not it.startswith(OPPONENT)
     ):
-        scores.setdefault("policies" if name in policies else "scripted", {})[name] = tally.measure(name)
+        scores.setdefault("policies" if name in policies else "scripted", {})[name] = episode_stats.measure(name)
     return scores
 
 

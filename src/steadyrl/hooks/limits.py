@@ -95,7 +95,7 @@ class Limits(Hook):
 
     def on_report(self, run: Run, row: Row) -> None:
         if self._on_metrics:
-            of_episodes = run.tally.measure()["custom"]
+            of_episodes = run.episode_stats.measure()["custom"]
             self._added = {f"custom.{name}": it for name, it in row["custom"].items() if name not in of_episodes}
             self._stop_if_reached(run, self._added)
 
@@ -119,7 +119,9 @@ class Limits(Hook):
 
     def _warn_of_unseen(self, run: Run, now: Mapping[str, Any]) -> None:
         self._unseen -= now.keys()
-        ripe = run.tally.episodes >= 5 * run.pace.episode_window and all(it.updates for it in run.learners.values())
+        ripe = run.episode_stats.episodes >= 5 * run.pace.episode_window and all(
+            it.updates for it in run.learners.values()
+        )
         ripe &= run.steps >= run.pace.report_every + run.pace.collect_steps  # a callback may add it to reports
         for metric in sorted(self._unseen) if ripe else ():
             if not metric.startswith("evaluation.") or "evaluation.steps" in now:

@@ -91,9 +91,11 @@ class Saving(Hook):
             "status": status,
             "reason": reason and self._folder.secrets().scrubbed(reason),
             "steps": run.steps,
-            "episodes": run.tally.episodes,
+            "episodes": run.episode_stats.episodes,
         }
-        summary |= {key: it for key, it in run.tally.measure().items() if key in ("return_mean", "success_rate")}
+        summary |= {
+            key: it for key, it in run.episode_stats.measure().items() if key in ("return_mean", "success_rate")
+        }
         summary |= {"exact": run.exact, "seconds": round(run.clock.seconds, 3), "policies": policies}
         if status != "running":
             summary["findings"] = recorded(self._folder.events.read())

@@ -11,4 +11,4 @@ class ScriptedScores(Hook):
 
     def on_measure(self, run: Run, row: Row) -> None:
         """Limits read these too, so they wait for a full window."""
-        row["scripted"] = {name: run.tally.measure(name, full_only=True) for name in self._names}
+        row["scripted"] = {name: run.episode_stats.measure(name, full_only=True) for name in self._names}

@@ -14,11 +14,11 @@ from pydantic import Field
 
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec, PolicyAssignment
 from steadyrl.core.envs import Agent
+from steadyrl.core.episode_stats import OUTCOMES, EpisodeStats, outcomes
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
 from steadyrl.core.settings import Settings
 from steadyrl.core.streams import derive_seed
-from steadyrl.core.tally import OUTCOMES, Tally, outcomes
 from steadyrl.core.tree import State, Tree
 from steadyrl.loop import Hook, Row, Run
 
@@ -72,7 +72,7 @@ class SelfPlay(Hook):
         self._closed_at = 0  # the step from which the other has had no new episode
         self._moved_on: set[int] = set()  # the envs that have ended an episode since
         self._rating = 0.0
-        self._against_past, self._by_team = Tally(run.pace.episode_window), Tally(run.pace.episode_window)
+        self._against_past, self._by_team = EpisodeStats(run.pace.episode_window), EpisodeStats(run.pace.episode_window)
 
     def on_request(self, run: Run, request: CollectRequest) -> None:
         if not self._pool:
@@ -122,8 +122,8 @@ class SelfPlay(Hook):
         self._benches = [_Snapshot(**it) for it in state["benches"]]
         self._open, self._closed_at, self._moved_on = state["open"], state["closed_at"], set(state["moved_on"])
         self._rating = state["rating"]
-        for tally, own in zip((self._against_past, self._by_team), state["tallies"]):
-            tally.restore(own)
+        for episode_stats, own in zip((self._against_past, self._by_team), state["tallies"]):
+            episode_stats.restore(own)
 
     def _take_snapshot(self, run: Run) -> None:
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}

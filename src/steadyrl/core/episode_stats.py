@@ -14,7 +14,7 @@ _REPORTS_SUCCESS = "is_success"
 OUTCOMES = "win", "draw", "loss"
 
 
-class Tally:
+class EpisodeStats:
     """Each figure has a window of its own, so a metric that only some episodes report is still a mean of `window`."""
 
     def __init__(self, window: int, scored_envs: Mapping[str, range] | None = None) -> None:
