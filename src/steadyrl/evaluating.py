@@ -20,7 +20,7 @@ from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
 from steadyrl.core.provenance import is_users
 from steadyrl.core.references import holds, is_loadable
-from steadyrl.core.timeline import ENV_CONFIG
+from steadyrl.core.schedules import ENV_CONFIG
 from steadyrl.core.validation import located
 from steadyrl.driver.assembly import pool_for
 from steadyrl.driver.edited_code import edited_modules

@@ -11,7 +11,7 @@ from steadyrl.core.envs import Agent
 from steadyrl.core.episode_stats import EpisodeStats
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import CollectRequest, CollectResult
-from steadyrl.core.timeline import Timeline
+from steadyrl.core.schedules import Schedules
 from steadyrl.core.tree import State
 from steadyrl.learning.learner import Learner
 
@@ -68,14 +68,14 @@ class Run:
         pace: Pace,
         env_pool: EnvPool,
         learners: dict[str, Learner],
-        timeline: Timeline,
+        schedules: Schedules,
         assignment: dict[Agent, str],
     ) -> None:
-        self.pace, self.env_pool, self.learners, self.timeline, self.assignment = (
+        self.pace, self.env_pool, self.learners, self.schedules, self.assignment = (
             pace,
             env_pool,
             learners,
-            timeline,
+            schedules,
             assignment,
         )
         scored = {name: learner.algorithm.scored_envs(pace.num_envs) for name, learner in learners.items()}
@@ -97,7 +97,7 @@ class Run:
         collected, self.whole = time.perf_counter(), False
         self._earlier_steps, self.steps = self.steps, result.steps.stop
         for name, learner in self.learners.items():
-            learner.learn(result.rollouts.get(name), result.steps, self.timeline.at(name, self.steps))
+            learner.learn(result.rollouts.get(name), result.steps, self.schedules.at(name, self.steps))
         self.clock.spend(result.seconds)
         self.clock.spend({"collecting": collected - started, "learning": time.perf_counter() - collected})
         self.episode_stats.add(result.episodes)
@@ -138,7 +138,7 @@ class Run:
         return row
 
     def apply_changes(self) -> None:
-        for change in self.timeline.advance(self.steps):
+        for change in self.schedules.advance(self.steps):
             what = ", ".join(f"{path} = {value}" for path, value in change.set.items())
             whose = f" for {change.policy}" if change.policy else ""
             self.emit("set", f"Set {what}{whose}.", changes=change.set, policy=change.policy)
@@ -171,7 +171,7 @@ class Run:
             "exact": self.exact,
             "tally": self.episode_stats.state(),
             "clock": self.clock.state(),
-            "timeline": self.timeline.state(),
+            "timeline": self.schedules.state(),
             "backend": self.env_pool.state(),
             "learners": {name: learner.state() for name, learner in self.learners.items()},
             "hooks": self.hooks_state(),
@@ -190,10 +190,10 @@ class Run:
         self.exact = state["exact"]
         self.episode_stats.restore(state["tally"])
         self.clock.restore(state["clock"], self.steps)
-        self.timeline.restore(state["timeline"])
+        self.schedules.restore(state["timeline"])
         losses = [loss for name, learner in self.learners.items() for loss in learner.restore(state["learners"][name])]
         for name, learner in self.learners.items():
-            learner.use(self.timeline.at(name, self.steps))
+            learner.use(self.schedules.at(name, self.steps))
         unclaimed = {key: own for key, own in state["hooks"].items() if own is not None}
         for hook in self.hooks:
             if hook.key in unclaimed:
@@ -201,7 +201,7 @@ class Run:
         if same_envs:
             self.env_pool.restore(state["backend"])
         else:
-            settings = {k: it for k, it in self.timeline.env_settings_at(self.steps).items() if k not in overridden}
+            settings = {k: it for k, it in self.schedules.env_settings_at(self.steps).items() if k not in overridden}
             self.env_pool.restart(self.episode_stats.episodes // self.pace.num_envs + 1, settings)
             for learner in self.learners.values():
                 learner.forget_open_episodes()
@@ -216,12 +216,12 @@ class Run:
         start = self._requested_steps
         self._requested_steps += self.pace.collect_steps
         request = CollectRequest(
-            range(start, self._requested_steps), {}, {}, [self.assignment], self.timeline.env_settings_at(start)
+            range(start, self._requested_steps), {}, {}, [self.assignment], self.schedules.env_settings_at(start)
         )
         for name, learner in self.learners.items():
             request.weights[name] = learner.weights.snapshot()
             request.live[name] = learner.algorithm.acting_settings(
-                self.timeline.at(name, start), start, self.pace.num_envs
+                self.schedules.at(name, start), start, self.pace.num_envs
             )
         self.notify("on_request", request)
         return request

@@ -14,7 +14,7 @@ from steadyrl.config.config import Config, ConfigSource, document_of, resource_o
 from steadyrl.config.storing import stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
-from steadyrl.core.timeline import FROZEN
+from steadyrl.core.schedules import FROZEN
 from steadyrl.driver.initial_weights import load_weights
 from steadyrl.driver.session import Session
 from steadyrl.driver.start import Start

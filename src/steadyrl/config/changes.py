@@ -13,8 +13,7 @@ from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, NeedsResume, SettingError, suggestion
-from steadyrl.core.settings import Mutability
-from steadyrl.core.timeline import (
+from steadyrl.core.schedules import (
     ALGORITHM,
     ENV_ARGUMENTS,
     ENV_CONFIG,
@@ -23,6 +22,7 @@ from steadyrl.core.timeline import (
     is_env_schedule,
     stored_env_value,
 )
+from steadyrl.core.settings import Mutability
 from steadyrl.core.tree import dotted
 from steadyrl.core.validation import validate
 from steadyrl.envs.source import check_reconfigurable
@@ -52,13 +52,13 @@ def read_changes(
 
 def refuse_without_effect(plan: Plan, changes: Sequence[Change], steps: int) -> None:
     """Judged by the settings as they are once these changes have followed those that are due by `steps`."""
-    timeline = plan.with_changes([*(it for it in plan.settings.changes if it.steps <= steps), *changes]).timeline()
-    timeline.advance(steps)
+    schedules = plan.with_changes([*(it for it in plan.settings.changes if it.steps <= steps), *changes]).schedules()
+    schedules.advance(steps)
     for change in changes:
         for path in (path for path in change.set if path.startswith(ALGORITHM)):
             name, reasons = path.removeprefix(ALGORITHM), []
             for policy, blueprint in plan.blueprints.items():
-                if change.policy in (None, policy) and name in (now := timeline.at(policy, steps)):
+                if change.policy in (None, policy) and name in (now := schedules.at(policy, steps)):
                     others = {key: it for key, it in now.items() if key not in (name, FROZEN)}
                     settings = _with_values(blueprint.settings, others)
                     reasons.append(unused_keys(replace(blueprint, settings=settings)).get(path))

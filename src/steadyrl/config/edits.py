@@ -15,8 +15,8 @@ from steadyrl.config.stored_code import with_names
 from steadyrl.config.storing import holds_objects, plain, stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.references import Reference
+from steadyrl.core.schedules import ALGORITHM, ENV_ARGUMENTS
 from steadyrl.core.settings import Mutability
-from steadyrl.core.timeline import ALGORITHM, ENV_ARGUMENTS
 from steadyrl.core.values import has_mark, is_same, mark, to_stored
 
 _ON_BY_PRESENCE = ("loggers", "self_play")  # so even an empty section says something, and each is compared whole

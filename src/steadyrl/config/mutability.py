@@ -7,8 +7,8 @@ from steadyrl.config.policies import PolicyConfig
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.errors import SettingError
+from steadyrl.core.schedules import FROZEN
 from steadyrl.core.settings import Mutability
-from steadyrl.core.timeline import FROZEN
 
 
 def mutability(key: str, policies: Mapping[str, PolicyConfig]) -> Mutability:

@@ -19,8 +19,8 @@ from steadyrl.config.seating import Seating
 from steadyrl.config.vectors import check_vector, whole_ticks
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
+from steadyrl.core.schedules import Change, Schedules
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.timeline import Change, Timeline
 from steadyrl.core.tree import State, dotted, merged
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
@@ -69,9 +69,9 @@ class Plan:
     def with_changes(self, changes: Iterable[Change]) -> "Plan":
         return replace(self, settings=self.settings.model_copy(update={"changes": tuple(changes)}))
 
-    def timeline(self) -> Timeline:
+    def schedules(self) -> Schedules:
         hyperparameters = {name: blueprint.settings for name, blueprint in self.blueprints.items()}
-        return Timeline(hyperparameters, self.env_schedules, self.settings.changes)
+        return Schedules(hyperparameters, self.env_schedules, self.settings.changes)
 
     def actor_specs(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, ActorSpec]:
         compiled, reproducible = bool(self.settings.numerics.compile), self.settings.numerics.reproducible

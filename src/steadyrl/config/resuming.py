@@ -11,8 +11,8 @@ from steadyrl.config.numerics import has_device
 from steadyrl.config.schema import POLICY_SECTIONS, ResourceSettings
 from steadyrl.config.storing import holds_objects
 from steadyrl.core.documents import Document
+from steadyrl.core.schedules import ENV_CONFIG
 from steadyrl.core.settings import Mutability
-from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.tree import dotted
 from steadyrl.core.validation import located, validate
 from steadyrl.envs.wrappers import with_paths_from

@@ -8,9 +8,9 @@ from pydantic import Field, PositiveFloat, field_validator
 
 from steadyrl.core.annotations import conform
 from steadyrl.core.references import Code
+from steadyrl.core.schedules import Change
 from steadyrl.core.settings import Fixed, Free, RestartsEnvs, Settings
 from steadyrl.core.spaces import SpaceSettings
-from steadyrl.core.timeline import Change
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.envs.timed import CLOSE_TIMEOUT
 from steadyrl.envs.wrappers import as_list

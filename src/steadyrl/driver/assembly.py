@@ -46,7 +46,7 @@ def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, EnvPool]:
 
 
 def build_run(plan: Plan, env_pool: EnvPool) -> Run:
-    settings, pace, timeline = plan.settings, plan.pace, plan.timeline()
+    settings, pace, schedules = plan.settings, plan.pace, plan.schedules()
     slots, storage = pace.num_envs * len(plan.assignment), Storage(settings.numerics.device)
     learners = {
         name: Learner(
@@ -55,8 +55,8 @@ def build_run(plan: Plan, env_pool: EnvPool) -> Run:
         for name, own in plan.blueprints.items()
     }
     for name, learner in learners.items():
-        learner.use(timeline.at(name, 0))
-    run = Run(pace, env_pool, learners, timeline, plan.assignment)
+        learner.use(schedules.at(name, 0))
+    run = Run(pace, env_pool, learners, schedules, plan.assignment)
     actor_specs = plan.actor_specs(_live_names(run), learns=True, greedy=False)
     env_pool.set_actors(
         actor_specs | (past_actor_specs(actor_specs, plan.assignment, plan.seating.teams) if settings.self_play else {})
@@ -137,7 +137,7 @@ def _players_hooks(plan: Plan, run: Run) -> list[Hook]:
 
 def _live_names(run: Run) -> dict[str, list[str]]:
     return {
-        name: list(it.algorithm.acting_settings(run.timeline.at(name, 0), 0, 1)) for name, it in run.learners.items()
+        name: list(it.algorithm.acting_settings(run.schedules.at(name, 0), 0, 1)) for name, it in run.learners.items()
     }
 
 

@@ -12,7 +12,7 @@ from steadyrl.config.config import Config
 from steadyrl.config.plan import Plan
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import CollectResult
-from steadyrl.core.timeline import FROZEN, Change
+from steadyrl.core.schedules import FROZEN, Change
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
 from steadyrl.doctor import incidents, probe
@@ -53,7 +53,7 @@ def _opened(config: Config) -> Iterator[tuple[Plan, Run]]:
 
 def _play(plan: Plan, run: Run) -> list[State]:
     """Phases start at one step of each env and grow, so that a slow env keeps to the time. Returns some bookmarks."""
-    run.timeline.changes = [Change(steps=0, set={FROZEN: True})]
+    run.schedules.changes = [Change(steps=0, set={FROZEN: True})]
     width, ticks, deadline = plan.pace.num_envs, 1, time.monotonic() + _SECONDS
     snapshots: list[State] = []
     while run.steps < (

@@ -10,9 +10,9 @@ from steadyrl.config.mutability import fixed_setting, mutability, refuse_fixed
 from steadyrl.config.numerics import machine
 from steadyrl.config.plan import Plan
 from steadyrl.core.errors import Damaged, InputError, SettingError
+from steadyrl.core.schedules import ENV_CONFIG
 from steadyrl.core.secrets import Secrets
 from steadyrl.core.settings import Mutability
-from steadyrl.core.timeline import ENV_CONFIG
 from steadyrl.core.tree import State
 from steadyrl.core.values import is_same, to_stored
 from steadyrl.driver.edited_code import code_digests, edits_since

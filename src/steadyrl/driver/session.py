@@ -19,8 +19,8 @@ from steadyrl.config.stored_code import code_in
 from steadyrl.config.storing import keep_copy
 from steadyrl.core.documents import to_yaml
 from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.schedules import Change
 from steadyrl.core.secrets import Secrets
-from steadyrl.core.timeline import Change
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
 from steadyrl.core.yaml_reader import MAX_SIZE, TOO_LARGE
@@ -171,9 +171,9 @@ class Session:
         refuse_without_effect(self.plan, changes, self.run.steps)
         if self._finishing:  # a run that went on would not have made the closing report, nor this change
             return []
-        timeline = self.run.timeline
-        self._record(self.plan.with_changes(timeline.with_changes(changes)))  # on disk before it applies
-        timeline.changes = list(self.plan.settings.changes)
+        schedules = self.run.schedules
+        self._record(self.plan.with_changes(schedules.with_changes(changes)))  # on disk before it applies
+        schedules.changes = list(self.plan.settings.changes)
         self.run.apply_changes()
         return changes
 

@@ -9,7 +9,7 @@ from steadyrl.core.envs import numbers_in
 from steadyrl.core.errors import InputError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import CollectResult
 from steadyrl.core.references import Reference, name_of, parameters_of, user_traceback
-from steadyrl.core.timeline import FROZEN
+from steadyrl.core.schedules import FROZEN
 from steadyrl.core.tree import State, numbered
 from steadyrl.core.values import to_stored
 from steadyrl.loop import Event, Hook, Row, Run

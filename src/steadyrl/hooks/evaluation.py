@@ -156,7 +156,7 @@ class Evaluation(Hook):
     def on_phase(self, run: Run, result: CollectResult) -> None:
         if not run.reached(self._settings.every) or not self._is_promising(run):
             return
-        if not self._warned and (note := curriculum_note(run.timeline.env_settings_at(run.steps), self._settings)):
+        if not self._warned and (note := curriculum_note(run.schedules.env_settings_at(run.steps), self._settings)):
             self._warned = True
             run.emit("evaluation_level", note, warning=True)
         policies = self._policies(run)

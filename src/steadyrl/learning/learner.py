@@ -13,8 +13,8 @@ from torch import Tensor
 
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
+from steadyrl.core.schedules import FROZEN
 from steadyrl.core.streams import derive_seed, draw_noise, stream
-from steadyrl.core.timeline import FROZEN
 from steadyrl.core.tree import State, Tree, nest, under
 from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
 from steadyrl.learning.guards import Incidents, screened

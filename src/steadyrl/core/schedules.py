@@ -23,7 +23,7 @@ class Change(Settings):
     edited: bool = Field(False, description="It came from an edit to a repeated `train --resume`.")
 
 
-class Timeline:
+class Schedules:
     """The only place where a changeable setting lives. The update, the actors and the report all read it."""
 
     def __init__(
