@@ -102,12 +102,12 @@ def evaluate(
     with pool_for(resources) as pool, located(config._document):
         evaluator = Evaluator(pool, resources.workers, env_spec_of(config), settings)
         seating = Seating.of(config._settings, config._players, saved, evaluator.agents)
-        trained = {agent: it.blueprint.spaces for name, it in saved.items() for agent in seating.agents_of(name)}
+        trained = {agent: it.policy_spec.spaces for name, it in saved.items() for agent in seating.agents_of(name)}
         evaluator.check(evaluator.agents | trained)
         actor_specs = {
             name: NetworkActorSpec(
                 seating.agents_of(name),
-                own.blueprint,
+                own.policy_spec,
                 list(own.live),
                 compiled=bool(config.numerics.compile),
                 learns=False,

@@ -28,7 +28,7 @@ class Policy:
     """Takes observations as the env gives them, and gives actions as the env takes them. It never changes."""
 
     def __init__(self, saved: SavedPolicy, seed: int | None) -> None:
-        self._actor, self._spaces = saved.actor(), saved.blueprint.spaces
+        self._actor, self._spaces = saved.actor(), saved.policy_spec.spaces
         self._live = {key: np.full(1, value, np.float32) for key, value in saved.live.items()}
         self._generator = np.random.default_rng(seed)
         self.observation_space = self._spaces.own_observation.to_gymnasium()

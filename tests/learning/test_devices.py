@@ -35,8 +35,8 @@ CONFIGS = {
 
 
 def learn_apart(patch, memory):
-    def learner(name, blueprint, numerics, storage, **others):
-        return Learner(name, blueprint, numerics.model_copy(update={"device": APART}), Storage(APART), **others)
+    def learner(name, policy_spec, numerics, storage, **others):
+        return Learner(name, policy_spec, numerics.model_copy(update={"device": APART}), Storage(APART), **others)
 
     patch.setattr(columns, "total_memory", lambda device: memory)
     patch.setattr(assembly, "Learner", learner)

@@ -16,7 +16,7 @@ from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Reference, user_traceback
 from steadyrl.core.streams import NoiseSpec, derive_seed, draw_noise, stream
 from steadyrl.core.tree import Tree, nest, under
-from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.program import Program, Tensors, without_gradients
 from steadyrl.nets.state_codec import unpacked
 from steadyrl.nets.torch_settings import torch_settings
@@ -58,7 +58,7 @@ class ActorSpec(Protocol):
 @dataclass(frozen=True)
 class NetworkActorSpec:
     agents: Sequence[Agent]
-    blueprint: Blueprint
+    policy_spec: PolicySpec
     live_names: Sequence[str]
     compiled: bool
     learns: bool = True
@@ -79,26 +79,26 @@ class NetworkActor:
             device, compiled=actor_spec.compiled, reproducible=actor_spec.reproducible
         )
         with torch_settings(device, reproducible=actor_spec.reproducible):
-            self._actor = actor_spec.blueprint.build().to(device)
+            self._actor = actor_spec.policy_spec.build().to(device)
             self._weights = Weights(self._actor.algorithm)
             self._actor.guard_code(device, follows_script=False)
         self._in_use = partial(self._actor.in_use, device, reproducible=actor_spec.reproducible)
         parameters = sum(group.vector.numel() for group in self._weights.groups.values())
         fitting = (
             _IMAGE_TILE
-            if actor_spec.blueprint.spaces.has_images
+            if actor_spec.policy_spec.spaces.has_images
             else max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters))
         )
         self.tile = min(num_envs, fitting) if device == "cpu" else num_envs
         self.noise = {} if actor_spec.greedy else self._actor.algorithm.acting_noise
         noise = {name: np.zeros((self.tile, *shape), np.float32) for name, (_, shape) in self.noise.items()}
-        inputs = under("obs", actor_spec.blueprint.spaces.blank_observations(self.tile))
+        inputs = under("obs", actor_spec.policy_spec.spaces.blank_observations(self.tile))
         inputs |= under("memory", self._actor.blank_memory(self.tile)) | under("noise", noise)
         inputs |= under("live", {name: np.zeros(self.tile, np.float32) for name in actor_spec.live_names})
         with self._in_use():
             self._program = Program(self._decide, inputs, compiled=compiled, device=device, guard=self._actor.guard)
             if self._actor.guard:
-                self._refuse_draws(actor_spec.blueprint, inputs, device)
+                self._refuse_draws(actor_spec.policy_spec, inputs, device)
         self.inputs, self.outputs = self._program.inputs, self._program.outputs
 
     @property
@@ -122,13 +122,13 @@ class NetworkActor:
         with torch.no_grad() if self._actor.guard else without_gradients():
             return self._actor.forward(inputs)
 
-    def _refuse_draws(self, blueprint: Blueprint, inputs: Tree, device: str) -> None:
+    def _refuse_draws(self, policy_spec: PolicySpec, inputs: Tree, device: str) -> None:
         assert self._actor.guard is not None
         with self._actor.guard.on_trial() as effects:
             self._decide(nest({path: torch.tensor(array, device=device) for path, array in inputs.items()}))
         for source in effects.draws + effects.generators:
             raise SettingError(
-                blueprint.code[-1].key,
+                policy_spec.code[-1].key,
                 f"draws from {source} while acting, so the result would depend on the workers. Take the random numbers "
                 "from the noise that `act` or `sample` is given.",
             )

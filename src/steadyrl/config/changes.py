@@ -32,8 +32,8 @@ from steadyrl.nets.algorithm import AlgorithmSettings
 def read_changes(
     plan: Plan, asked: Mapping[str, Any], policy: str | None, steps: int, *, edited: bool = False
 ) -> list[Change]:
-    if policy is not None and policy not in plan.blueprints:
-        raise InputError(f"There is no policy {policy!r}. The policies are: {', '.join(plan.blueprints)}.")
+    if policy is not None and policy not in plan.policy_specs:
+        raise InputError(f"There is no policy {policy!r}. The policies are: {', '.join(plan.policy_specs)}.")
     by_policy: dict[str | None, dict[str, Any]] = {}
     for name, value in by_path(Document.of(asked).data).items():
         owner, path = split_policy(name, plan.policies)
@@ -57,11 +57,11 @@ def refuse_without_effect(plan: Plan, changes: Sequence[Change], steps: int) -> 
     for change in changes:
         for path in (path for path in change.set if path.startswith(ALGORITHM)):
             name, reasons = path.removeprefix(ALGORITHM), []
-            for policy, blueprint in plan.blueprints.items():
+            for policy, policy_spec in plan.policy_specs.items():
                 if change.policy in (None, policy) and name in (now := schedules.at(policy, steps)):
                     others = {key: it for key, it in now.items() if key not in (name, FROZEN)}
-                    settings = _with_values(blueprint.settings, others)
-                    reasons.append(unused_keys(replace(blueprint, settings=settings)).get(path))
+                    settings = _with_values(policy_spec.settings, others)
+                    reasons.append(unused_keys(replace(policy_spec, settings=settings)).get(path))
             if all(reasons):
                 raise SettingError(path, f"would have no effect, since {reasons[0]}.")
 
@@ -72,7 +72,7 @@ def by_path(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _live_paths(plan: Plan) -> set[str]:
-    return {ALGORITHM + name for own in plan.blueprints.values() for name, _ in own.settings.live_settings()}
+    return {ALGORITHM + name for own in plan.policy_specs.values() for name, _ in own.settings.live_settings()}
 
 
 def _full_path(plan: Plan, name: str) -> str:
@@ -80,8 +80,8 @@ def _full_path(plan: Plan, name: str) -> str:
     live = _live_paths(plan) | {FROZEN}
     top = {key: value for key, value in plan.settings if key not in (*POLICY_SECTIONS, "policies")}
     known = live | set(dotted(plain(top, stored_name))) | {f"stop.{limit}" for limit in ("steps", "minutes")}
-    for blueprint in plan.blueprints.values():
-        known |= set(dotted(plain(sections_of(blueprint), stored_name)))
+    for policy_spec in plan.policy_specs.values():
+        known |= set(dotted(plain(sections_of(policy_spec), stored_name)))
     if name in known or name.startswith((ENV_CONFIG, "stop.")):
         return name
     matches = sorted(path for path in known if path.endswith(f".{name}"))
@@ -104,9 +104,9 @@ def _checked(plan: Plan, path: str, value: Any, owner: str | None) -> Any:
     if mutability(path, plan.policies) is not Mutability.LIVE:
         raise _not_live(plan, path, value, owner)
     name, checked = path.removeprefix(ALGORITHM), []
-    for policy, blueprint in plan.blueprints.items():
-        if owner in (None, policy) and name in dict(blueprint.settings.live_settings()):
-            checked.append(dict(_with_values(blueprint.settings, {name: value}).live_settings())[name])
+    for policy, policy_spec in plan.policy_specs.items():
+        if owner in (None, policy) and name in dict(policy_spec.settings.live_settings()):
+            checked.append(dict(_with_values(policy_spec.settings, {name: value}).live_settings())[name])
     if not checked:
         raise SettingError(path, f"would have no effect, since {owner} does not use it.")
     return plain(checked[0], stored_name)
@@ -127,12 +127,12 @@ def _not_live(plan: Plan, path: str, value: Any, owner: str | None) -> SettingEr
 def _changes_the_networks(plan: Plan, path: str, value: Any, owner: str | None) -> bool:
     """No field can declare it for `model.config`, or for a setting that adds a network only when it is not null."""
     section, _, rest = path.partition(".")
-    for name, blueprint in plan.blueprints.items() if section in POLICY_SECTIONS else ():
+    for name, policy_spec in plan.policy_specs.items() if section in POLICY_SECTIONS else ():
         policy = plan.policies[name]
         if owner in (None, name) and rest.partition(".")[0] in policy.classes[section].model_fields:
-            given = Document.of(plain(sections_of(blueprint), lambda it: it)).overridden({path: value}).data
-            changed = replace(policy, given=given).blueprint(blueprint.spaces, {})
-            tensors = (it.build().algorithm.state_dict() for it in (blueprint, changed))
+            given = Document.of(plain(sections_of(policy_spec), lambda it: it)).overridden({path: value}).data
+            changed = replace(policy, given=given).policy_spec(policy_spec.spaces, {})
+            tensors = (it.build().algorithm.state_dict() for it in (policy_spec, changed))
             before, after = ({key: getattr(it, "shape", None) for key, it in own.items()} for own in tensors)
             if before != after:
                 return True

@@ -7,7 +7,7 @@ from typing import Any
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
 from steadyrl.config.mutability import fixed_setting, mutability
-from steadyrl.config.plan import Plan, blueprint_of
+from steadyrl.config.plan import Plan, policy_spec_of
 from steadyrl.config.policies import DEFAULT_POLICY, unused_keys
 from steadyrl.config.resuming import OPPONENT, changed_mid_run, names_a_file, seen_from
 from steadyrl.config.schema import POLICY_SECTIONS
@@ -41,17 +41,17 @@ class Edits:
     def live_changes(self, plan: Plan, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """`overrides`, and the default of each deleted key that can change mid-run, which follows the env's spaces."""
         found = dict(overrides)
-        for name, blueprint in plan.blueprints.items() if self._deleted_live else ():
-            fresh = blueprint_of(self._given, name, blueprint.spaces, plan.pace.collect_steps)
+        for name, policy_spec in plan.policy_specs.items() if self._deleted_live else ():
+            fresh = policy_spec_of(self._given, name, policy_spec.spaces, plan.pace.collect_steps)
             for setting, default in fresh.settings.live_settings():
                 key = _owner(self._given, name) + (path := ALGORITHM + setting)
                 is_edit = key in self._deleted_live and not _is_same(default, self._before.get(key))
-                if is_edit and path not in unused_keys(blueprint):
+                if is_edit and path not in unused_keys(policy_spec):
                     found[key] = default
         # A new `lr` clears the separate rates, which the config may still have.
-        for name, blueprint in plan.blueprints.items():
+        for name, policy_spec in plan.policy_specs.items():
             if (section := _owner(self._given, name) + ALGORITHM) + "lr" in found:
-                rates = (section + rate for rate in blueprint.settings.separate_rates())
+                rates = (section + rate for rate in policy_spec.settings.separate_rates())
                 found |= {key: self._said[key] for key in rates if key in self._said}
         return found
 

@@ -7,7 +7,7 @@ from typing import Any
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
-from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.observation_specs import Evidence, Kind, ObservationSpec, completed, with_kind
 from steadyrl.nets.observations import ObservationSettings, Preprocessor, select_keys
 
@@ -54,11 +54,11 @@ class SpecResolver:
         return settings.model_copy(update={"specs": specs})
 
 
-def describe_observations(blueprint: Blueprint, *, has_critic: bool) -> Iterator[str]:
+def describe_observations(policy_spec: PolicySpec, *, has_critic: bool) -> Iterator[str]:
     """A line for each key."""
-    settings, observations = blueprint.observations, Preprocessor(blueprint.spaces, blueprint.observations)
-    actor = blueprint.model.keys_of("actor", observations)
-    critic = blueprint.model.keys_of("critic", observations) if has_critic else actor
+    settings, observations = policy_spec.observations, Preprocessor(policy_spec.spaces, policy_spec.observations)
+    actor = policy_spec.model.keys_of("actor", observations)
+    critic = policy_spec.model.keys_of("critic", observations) if has_critic else actor
     for key, spec in settings.specs.items():
         part, frames = observations.parts[key], spec.frame_stack or settings.frame_stack
         readers = [role for role, keys in (("actor", actor), ("critic", critic)) if key in keys]

@@ -26,7 +26,7 @@ from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
 from steadyrl.learning.replay.memory import check_memory
 from steadyrl.loop import Pace
-from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.observation_specs import Kind
 from steadyrl.nets.observations import ObservationSettings
@@ -38,11 +38,11 @@ _UNCONVERTED_KINDS: tuple[tuple[Kind, ...], ...] = ((), ("categories",), ("categ
 
 @dataclass(frozen=True)
 class Plan:
-    settings: RunSettings  # its policy sections are as the user gave them: see `blueprints`
+    settings: RunSettings  # its policy sections are as the user gave them: see `policy_specs`
     env_spec: EnvGroupSpec
     env_info: EnvInfo
     policies: dict[str, PolicyConfig]
-    blueprints: dict[str, Blueprint]
+    policy_specs: dict[str, PolicySpec]
     seating: Seating
     pace: Pace
     limits: list[Limit]
@@ -57,29 +57,29 @@ class Plan:
     @cached_property
     def resolved(self) -> Resolved:
         code = {"env": self.env_spec.source.named} | self.seating.players.resolved()
-        return written_out(dict(self.settings) | code, self.blueprints)
+        return written_out(dict(self.settings) | code, self.policy_specs)
 
     def describe_observations(self) -> list[str]:
         return [
-            f"Observation {line}" + f" (for {name})" * (len(self.blueprints) > 1)
-            for name, blueprint in self.blueprints.items()
-            for line in describe_observations(blueprint, has_critic=has_own_critic(blueprint))
+            f"Observation {line}" + f" (for {name})" * (len(self.policy_specs) > 1)
+            for name, policy_spec in self.policy_specs.items()
+            for line in describe_observations(policy_spec, has_critic=has_own_critic(policy_spec))
         ]
 
     def with_changes(self, changes: Iterable[Change]) -> "Plan":
         return replace(self, settings=self.settings.model_copy(update={"changes": tuple(changes)}))
 
     def schedules(self) -> Schedules:
-        hyperparameters = {name: blueprint.settings for name, blueprint in self.blueprints.items()}
+        hyperparameters = {name: policy_spec.settings for name, policy_spec in self.policy_specs.items()}
         return Schedules(hyperparameters, self.env_schedules, self.settings.changes)
 
     def actor_specs(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, ActorSpec]:
         compiled, reproducible = bool(self.settings.numerics.compile), self.settings.numerics.reproducible
         return self.seating.script_actor_specs() | {
             name: NetworkActorSpec(
-                self.seating.agents_of(name), blueprint, live_names[name], compiled, learns, greedy, reproducible
+                self.seating.agents_of(name), policy_spec, live_names[name], compiled, learns, greedy, reproducible
             )
-            for name, blueprint in self.blueprints.items()
+            for name, policy_spec in self.policy_specs.items()
         }
 
 
@@ -111,21 +111,21 @@ def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None 
     vector_notes = check_vector(settings, env_info)
     pace = _pace(settings, suggested, env_spec.num_envs, env_info.vector_size)
 
-    blueprints = {
-        name: blueprint_of(config, name, own, pace.collect_steps, hints[name]) for name, own in spaces.items()
+    policy_specs = {
+        name: policy_spec_of(config, name, own, pace.collect_steps, hints[name]) for name, own in spaces.items()
     }
     if settings.central_critic:
-        check_central_critic(blueprints.values())
-    _refuse_unused_keys(config, blueprints)
+        check_central_critic(policy_specs.values())
+    _refuse_unused_keys(config, policy_specs)
     for key in config._env_schedules:
         check_configurable(env_info, key)
     algorithms = []
     for name, policy in config._policies.items():
         with policy.placing_errors():
-            blueprints[name], algorithm = _tried_out(config, name, spaces[name], pace.collect_steps, hints[name])
+            policy_specs[name], algorithm = _tried_out(config, name, spaces[name], pace.collect_steps, hints[name])
             algorithm.check(pace.collect_steps * seating.most_seats(name))
-            check_memory(blueprints[name], blueprints.values())
-            _check_readers(blueprints[name])
+            check_memory(policy_specs[name], policy_specs.values())
+            _check_readers(policy_specs[name])
         algorithms.append(algorithm)
     numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=pace.policy_lag > 0)
 
@@ -142,18 +142,27 @@ def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None 
     settings, env_spec = settings.model_copy(update=resolved), replace(env_spec, num_envs=pace.num_envs)
     notes += vector_notes + _wrapper_notes(env_info)
     return Plan(
-        settings, env_spec, env_info, config._policies, blueprints, seating, pace, limits, config._env_schedules, notes
+        settings,
+        env_spec,
+        env_info,
+        config._policies,
+        policy_specs,
+        seating,
+        pace,
+        limits,
+        config._env_schedules,
+        notes,
     )
 
 
-def blueprint_of(
+def policy_spec_of(
     config: Config, name: str, spaces: Spaces, collect_steps: int, hints: Hints | None = None
-) -> Blueprint:
+) -> PolicySpec:
     """One policy's sections, over the defaults of its algorithm, over those of the env."""
     policy, of_env = config._policies[name], {"observations": {"frame_stack": config._source.frame_stack}}
     defaults = merged(of_env, policy.algorithm.defaults(spaces, collect_steps))
     defaults = with_central_critic(defaults, spaces) if config.central_critic else defaults
-    return policy.blueprint(spaces, defaults, hints)
+    return policy.policy_spec(spaces, defaults, hints)
 
 
 def _hints(name: str, spaces: Spaces, env_info: EnvInfo, initial_policies: State | None) -> Hints:
@@ -176,24 +185,24 @@ def _pace(settings: RunSettings, suggested: list[dict[str, Any]], num_envs: int,
     return Pace(vector_size or num_envs, steps, lag, settings.report_every, settings.episode_window)
 
 
-def _tried_out(config: Config, name: str, spaces: Spaces, steps: int, hints: Hints) -> tuple[Blueprint, Algorithm]:
+def _tried_out(config: Config, name: str, spaces: Spaces, steps: int, hints: Hints) -> tuple[PolicySpec, Algorithm]:
     """The networks' size decides `numerics`, which the learners need before they can build their own.
 
     A user's module gets floats, unless it fails on those and takes what `nn.Embedding` and attention masks do.
     """
     failures: list[tuple[ObservationSettings, SettingError]] = []
     for unconverted in _UNCONVERTED_KINDS:
-        blueprint = blueprint_of(config, name, spaces, steps, replace(hints, unconverted=unconverted))
-        if all(blueprint.observations != tried for tried, _ in failures):
+        policy_spec = policy_spec_of(config, name, spaces, steps, replace(hints, unconverted=unconverted))
+        if all(policy_spec.observations != tried for tried, _ in failures):
             try:
-                return blueprint, blueprint.build().algorithm
+                return policy_spec, policy_spec.build().algorithm
             except SettingError as error:
-                failures.append((blueprint.observations, error))
+                failures.append((policy_spec.observations, error))
     raise failures[0][1]
 
 
-def _check_readers(blueprint: Blueprint) -> None:
-    for key, spec in () if has_own_critic(blueprint) else blueprint.observations.specs.items():
+def _check_readers(policy_spec: PolicySpec) -> None:
+    for key, spec in () if has_own_critic(policy_spec) else policy_spec.observations.specs.items():
         if len(set(spec.read_by or ())) == 1:
             problem = "cannot be honoured, since one network both acts and estimates values."
             raise SettingError(
@@ -237,9 +246,9 @@ def check_configurable(env_info: EnvInfo, name: str) -> None:
         raise SettingError(key, f"cannot change mid-run, since the env's reconfigure takes only {taken}. Add it there.")
 
 
-def _refuse_unused_keys(config: Config, blueprints: dict[str, Blueprint]) -> None:
+def _refuse_unused_keys(config: Config, policy_specs: dict[str, PolicySpec]) -> None:
     """A key at the top level is in use if any policy uses it."""
-    policies, unused = config._policies, {name: unused_keys(blueprint) for name, blueprint in blueprints.items()}
+    policies, unused = config._policies, {name: unused_keys(policy_spec) for name, policy_spec in policy_specs.items()}
     for name, policy in policies.items():
         for path in (path for path, value in dotted(policy.given).items() if value is not None):
             if config._document.is_recorded(f"policies.{name}.{path}" if path in policy.own_keys else path):

@@ -16,7 +16,7 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import dotted, merged
 from steadyrl.core.validation import validate
 from steadyrl.nets.actions import ActionSettings
-from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.observations import ObservationSettings
 
@@ -70,11 +70,11 @@ class PolicyConfig:
             own_model = bool(given["model"].encoder or given["model"].custom)
             return SpecResolver(spaces, given["observations"], hints, own_model=own_model)
 
-    def blueprint(self, spaces: Spaces, defaults: Mapping[str, Any], hints: Hints | None = None) -> Blueprint:
+    def policy_spec(self, spaces: Spaces, defaults: Mapping[str, Any], hints: Hints | None = None) -> PolicySpec:
         resolver, sections = self.spec_resolver(spaces, hints or Hints()), self.sections(defaults)
         with self.placing_errors():
             sections["observations"] = resolver.resolve(sections["observations"])
-        return Blueprint(resolver.spaces, self.reference, *sections.values())
+        return PolicySpec(resolver.spaces, self.reference, *sections.values())
 
     @contextmanager
     def placing_errors(self) -> Iterator[None]:
@@ -116,19 +116,21 @@ def read_policies(settings: RunSettings, scripted: Collection[str], folder: Path
     return {name: PolicyConfig.read(name, top, own.get(name, {}), folder) for name in names}
 
 
-def unused_keys(blueprint: Blueprint) -> dict[str, str]:
-    sections = sections_of(blueprint).items()
-    unused = {f"{name}.{key}": why for name, own in sections for key, why in own.unused(blueprint.spaces).items()}
-    return unused if blueprint.settings.guards else unused | {"model.log_std_bounds": "algorithm.guards is false"}
+def unused_keys(policy_spec: PolicySpec) -> dict[str, str]:
+    sections = sections_of(policy_spec).items()
+    unused = {f"{name}.{key}": why for name, own in sections for key, why in own.unused(policy_spec.spaces).items()}
+    return unused if policy_spec.settings.guards else unused | {"model.log_std_bounds": "algorithm.guards is false"}
 
 
-def has_own_critic(blueprint: Blueprint) -> bool:
+def has_own_critic(policy_spec: PolicySpec) -> bool:
     """One that can read other keys than the actor."""
-    return hasattr(blueprint.model, "critic_keys") and "model.critic_keys" not in unused_keys(blueprint)
+    return hasattr(policy_spec.model, "critic_keys") and "model.critic_keys" not in unused_keys(policy_spec)
 
 
-def sections_of(blueprint: Blueprint) -> dict[str, Any]:
-    return dict(zip(POLICY_SECTIONS, (blueprint.settings, blueprint.model, blueprint.observations, blueprint.actions)))
+def sections_of(policy_spec: PolicySpec) -> dict[str, Any]:
+    return dict(
+        zip(POLICY_SECTIONS, (policy_spec.settings, policy_spec.model, policy_spec.observations, policy_spec.actions))
+    )
 
 
 def _algorithm_name(section: Mapping[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from steadyrl.config.policies import DEFAULT_POLICY, sections_of, unused_keys
 from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.references import Reference
-from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.actor import PolicySpec
 
 
 class Resolved(NamedTuple):
@@ -15,7 +15,7 @@ class Resolved(NamedTuple):
     references: list[Reference]  # the user's code that it names
 
 
-def written_out(settings: Mapping[str, Any], blueprints: Mapping[str, Blueprint]) -> Resolved:
+def written_out(settings: Mapping[str, Any], policy_specs: Mapping[str, PolicySpec]) -> Resolved:
     references: list[Reference] = []
 
     def name(reference: Reference) -> str:
@@ -23,19 +23,19 @@ def written_out(settings: Mapping[str, Any], blueprints: Mapping[str, Blueprint]
         return stored_name(reference)
 
     data = plain({key: it for key, it in settings.items() if key not in (*POLICY_SECTIONS, "policies")}, name)
-    policies = {policy: policy_sections(blueprint, name) for policy, blueprint in blueprints.items()}
+    policies = {policy: policy_sections(policy_spec, name) for policy, policy_spec in policy_specs.items()}
     # With several policies each is written out whole, so that none can inherit what is another's.
     sections = policies[DEFAULT_POLICY] if list(policies) == [DEFAULT_POLICY] else {"policies": policies}
     last = {key: data.pop(key) for key in ("numerics", "resources", "changes")}
     return Resolved({key: it for key, it in (data | sections | last).items() if it not in ({}, [])}, references)
 
 
-def policy_sections(blueprint: Blueprint, reference: Callable[[Reference], Any]) -> dict[str, Any]:
+def policy_sections(policy_spec: PolicySpec, reference: Callable[[Reference], Any]) -> dict[str, Any]:
     """Every key that has an effect."""
-    sections = plain(sections_of(blueprint), reference)
+    sections = plain(sections_of(policy_spec), reference)
     specs = sections["observations"]["specs"]
     specs |= {key: {name: it for name, it in spec.items() if it is not None} for key, spec in specs.items()}
-    for path in unused_keys(blueprint):
+    for path in unused_keys(policy_spec):
         *parents, key = path.split(".")
         section = sections
         for parent in parents:

@@ -42,7 +42,7 @@ class Doctor(Hook):
         self._enabled, self._agents, self._folder = settings.enabled, agents, folder
         self._examiner, self._blow_up = Examiner(config, settings), BlowUp(folder, policies)
         watched = run.learners.items() if settings.enabled else ()
-        self._evidence = {name: Evidence(it.observations, it.blueprint.actions) for name, it in watched}
+        self._evidence = {name: Evidence(it.observations, it.policy_spec.actions) for name, it in watched}
         self._dead: dict[str, Any] = {}  # by policy, until the next row
         self._next_probe = _FIRST_PROBE
         self._skipped = dict.fromkeys(run.learners, 0)
@@ -59,7 +59,7 @@ class Doctor(Hook):
             if learner.incidents.is_stuck:  # it stopped for that, and is being given another try
                 learner.incidents.forgive()
             if self._enabled and not run.steps:
-                seen = probe.made_up_observations(learner.blueprint.spaces)
+                seen = probe.made_up_observations(learner.policy_spec.spaces)
                 with learner.on_trial():
                     health = {"dead": probe.dead_parts(learner.algorithm, seen, real=False)}
                 chart = self._examiner.chart(name, {"steps": 0, "policies": {name: {"health": health}}})

@@ -52,7 +52,7 @@ def build_run(plan: Plan, env_pool: EnvPool) -> Run:
         name: Learner(
             name, own, settings.numerics, storage, seed=settings.seed, slots=slots, collect_steps=pace.collect_steps
         )
-        for name, own in plan.blueprints.items()
+        for name, own in plan.policy_specs.items()
     }
     for name, learner in learners.items():
         learner.use(schedules.at(name, 0))

@@ -36,22 +36,22 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     span = "In the first" if limit is None else "Up to"
     yield f"{span} {phases * size:,} steps: {phases:,} phases of {size:,}, over {plan.pace.num_envs} envs."
     yield from plan.describe_observations()
-    for name, blueprint in plan.blueprints.items():
-        algorithm, agents = blueprint.build().algorithm, len(plan.seating.agents_of(name))
+    for name, policy_spec in plan.policy_specs.items():
+        algorithm, agents = policy_spec.build().algorithm, len(plan.seating.agents_of(name))
         trained = sum(it.numel() for it in algorithm.parameters() if it.requires_grad)
-        row = sum(rows.nbytes for rows in blueprint.spaces.blank_observations(1).values())
+        row = sum(rows.nbytes for rows in policy_spec.spaces.blank_observations(1).values())
         memory = {
             # Each trained parameter also has a gradient and Adam's two averages.
             "networks and optimiser": sum(it.nbytes for it in algorithm.state_dict().values()) + 3 * 4 * trained,
             "observations being collected": row
-            * blueprint.observations.frame_stack
+            * policy_spec.observations.frame_stack
             * size
             * agents
             * (1 + plan.pace.policy_lag),
         }
         updates, buffers = algorithm.forecast(phases, size, size * agents)
         memory |= buffers
-        whose = f"{name}: " if len(plan.blueprints) > 1 else ""
+        whose = f"{name}: " if len(plan.policy_specs) > 1 else ""
         yield f"{whose}{updates or 'Updates as the algorithm decides'}, of {trained:,} parameters."
         parts = ", ".join(f"{_bytes(count)} for {part}" for part, count in memory.items())
         yield f"{whose}Memory: {_bytes(sum(memory.values()))}, besides Python, torch and the envs: {parts}."

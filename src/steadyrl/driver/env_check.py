@@ -86,8 +86,8 @@ def _replay(run: Run, snapshots: list[State]) -> Finding | None:
 class _Trial(Hook):
     def __init__(self, plan: Plan, run: Run) -> None:
         self._plan, self._examiner = plan, Examiner(plan.resolved.data, plan.settings.doctor)
-        self._evidence = {name: Evidence(it.observations, it.blueprint.actions) for name, it in run.learners.items()}
-        self._samples = {name: probe.made_up_observations(it.blueprint.spaces) for name, it in run.learners.items()}
+        self._evidence = {name: Evidence(it.observations, it.policy_spec.actions) for name, it in run.learners.items()}
+        self._samples = {name: probe.made_up_observations(it.policy_spec.spaces) for name, it in run.learners.items()}
         self._step_seconds: list[float] = []  # of each phase
         self.found: list[Event] = []
 

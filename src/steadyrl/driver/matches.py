@@ -87,7 +87,7 @@ class Matchmaker:
                 raise SettingError(_KEY, f"has no policy for {own[0]}. Choose a run that trained one.")
             saved, player = read_policy(state, name, self.code), f"{OPPONENT} {name}"
             actor_spec = NetworkActorSpec(
-                own, saved.blueprint, list(saved.live), self.compiled, reproducible=reproducible
+                own, saved.policy_spec, list(saved.live), self.compiled, reproducible=reproducible
             )
             match.actor_specs[player] = self._actor_spec(actor_spec, own)
             match.weights[player], match.live[player] = Weights(saved.actor().algorithm).snapshot(), saved.live
@@ -95,6 +95,6 @@ class Matchmaker:
 
     def _actor_spec(self, actor_spec: NetworkActorSpec, agents: list[Agent]) -> NetworkActorSpec:
         for agent in agents:
-            if not fits(self.seating.spaces[agent], actor_spec.blueprint.spaces):
+            if not fits(self.seating.spaces[agent], actor_spec.policy_spec.spaces):
                 raise SettingError(_KEY, f"cannot play {agent}: it was trained on other spaces. Choose another.")
         return replace(actor_spec, agents=agents, compiled=self.compiled, learns=False, greedy=not self.settings.sample)

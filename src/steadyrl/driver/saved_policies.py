@@ -16,7 +16,7 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.statistics import of_observations
 from steadyrl.loop import Run
-from steadyrl.nets.actor import Actor, Blueprint
+from steadyrl.nets.actor import Actor, PolicySpec
 from steadyrl.runs.files import refuse_newer
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.migrations import FORMAT_VERSION, upgraded_policies
@@ -32,13 +32,13 @@ Checkpoint = str | int  # "last", "best" or a step
 
 @dataclass(frozen=True)
 class SavedPolicy:
-    blueprint: Blueprint
+    policy_spec: PolicySpec
     tensors: Tree
     live: dict[str, float]  # the acting settings of the least exploring env
     statistics: State  # of the env's wrappers that normalised its observations
 
     def actor(self) -> Actor:
-        actor = self.blueprint.build()
+        actor = self.policy_spec.build()
         actor.load(self.tensors)
         return actor
 
@@ -47,10 +47,10 @@ def policies_state(run: Run) -> State:
     policies = {}
     for name, learner in run.learners.items():
         live = learner.algorithm.acting_settings(run.schedules.at(name, run.steps), run.steps, run.pace.num_envs)
-        config = policy_sections(learner.blueprint, _with_source)
+        config = policy_sections(learner.policy_spec, _with_source)
         config["algorithm"] = {key: it for key, it in config["algorithm"].items() if key not in _CODE_FOR_LEARNING}
         policies[name] = {
-            "spaces": learner.blueprint.spaces.state(),
+            "spaces": learner.policy_spec.spaces.state(),
             "config": config,
             "tensors": learner.policy_arrays(),
             "live": {key: float(by_env[-1]) for key, by_env in live.items()},
@@ -98,8 +98,8 @@ def read_policy(state: State, name: str | None, given: Mapping[str, Callable[...
     if source := state.get(_UNTRUSTED):
         refuse_foreign(_stored_code(sections), *source)
     config = PolicyConfig.read(name or names[0], sections, {}, Path.cwd())
-    blueprint = config.blueprint(Spaces.from_state(saved["spaces"]), {})
-    return SavedPolicy(blueprint, saved["tensors"], saved["live"], state.get("statistics", {}))
+    policy_spec = config.policy_spec(Spaces.from_state(saved["spaces"]), {})
+    return SavedPolicy(policy_spec, saved["tensors"], saved["live"], state.get("statistics", {}))
 
 
 def _from_run(run: RunFolder, checkpoint: Checkpoint) -> State:

@@ -27,7 +27,7 @@ from steadyrl.learning.users_code import (
     state_of_networks,
     warnings_about,
 )
-from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import HOST, Storage, as_array_on_host, copy_to_host, fetch, overwrite
 from steadyrl.nets.generators import generators_seeded
@@ -48,7 +48,7 @@ class Learner:
     def __init__(
         self,
         name: str,
-        blueprint: Blueprint,
+        policy_spec: PolicySpec,
         numerics: Numerics,
         storage: Storage,
         *,
@@ -56,20 +56,20 @@ class Learner:
         slots: int,
         collect_steps: int,
     ) -> None:
-        self.blueprint, self._numerics, self._threads = blueprint, numerics, int(numerics.threads)
+        self.policy_spec, self._numerics, self._threads = policy_spec, numerics, int(numerics.threads)
         self.storage, self._seed = storage, derive_seed(seed, "policy", name)
-        self._another = partial(Learner, name, blueprint, seed=seed, slots=slots, collect_steps=collect_steps)
+        self._another = partial(Learner, name, policy_spec, seed=seed, slots=slots, collect_steps=collect_steps)
         self._generator = stream(seed, "learning", name)
-        self._live_names = [name for name, _ in blueprint.settings.live_settings()]
+        self._live_names = [name for name, _ in policy_spec.settings.live_settings()]
         self._values: LiveValues = {}
         self._programs: dict[Stages, Program] = {}  # one for each combination of due stages
         self._passes: list[Program] = []
         self._unchecked: str | None = None  # why the device could not be compared with the CPU
         with self._torch_settings():
-            self.algorithm = blueprint.build(self._seed).algorithm.to(numerics.device)
+            self.algorithm = policy_spec.build(self._seed).algorithm.to(numerics.device)
             self.weights, self._training = Weights(self.algorithm), TrainingMode(self.algorithm)
             self._tensors = {name: it.detach() for name, it in stored_tensors(self.algorithm).items()}
-            self._python = python = state_of_networks(blueprint, self.algorithm, numerics.device)
+            self._python = python = state_of_networks(policy_spec, self.algorithm, numerics.device)
             self._guard = LearningGuard(python) if python else None
             live = torch.zeros(len(self._live_names), device=numerics.device)
             self._live = as_array_on_host(live)
@@ -216,7 +216,7 @@ class Learner:
         return torch_settings(numerics.device, reproducible=numerics.reproducible, tf32=numerics.precision == "tf32")
 
     def _admit(self, rollout: Rollout | None) -> Rollout | None:
-        settings, self.incidents.spoilt = self.blueprint.settings, []
+        settings, self.incidents.spoilt = self.policy_spec.settings, []
         if rollout is not None and settings.guards:
             rollout, self.incidents.spoilt = screened(rollout)
         if rollout is not None and settings.reward_scale != 1:
@@ -313,7 +313,7 @@ class Learner:
             # Only batch norm can tell: over an image, one row is enough for it.
             if "more than 1 value per channel" not in str(error) or len(fetch(batch)["weight"]) > 1:
                 raise
-            key = "minibatch_size" if hasattr(self.blueprint.settings, "minibatch_size") else "batch_size"
+            key = "minibatch_size" if hasattr(self.policy_spec.settings, "minibatch_size") else "batch_size"
             problem = "is 1, but the model has batch norm, which needs more than one row to learn from."
             raise SettingError(f"algorithm.{key}", f"{problem} Raise it, or use layer norm.") from None
 

@@ -10,7 +10,7 @@ from steadyrl.core.experience import Feed
 from steadyrl.core.references import Reference
 from steadyrl.core.tree import Tree
 from steadyrl.learning.update import Update
-from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import Algorithm, FeedContext
 from steadyrl.nets.custom import is_users
 from steadyrl.nets.python_state import PythonState
@@ -20,11 +20,11 @@ from steadyrl.nets.state_codec import packed
 _MOST_NAMED = 8
 
 
-def state_of_networks(blueprint: Blueprint, algorithm: Algorithm, device: str) -> PythonState | None:
+def state_of_networks(policy_spec: PolicySpec, algorithm: Algorithm, device: str) -> PythonState | None:
     """And of the losses. None if all of that is our own code."""
-    named = {key: it for key, it in blueprint.settings if isinstance(it, Reference)}
+    named = {key: it for key, it in policy_spec.settings if isinstance(it, Reference)}
     losses = {key: reference.load() for key, reference in named.items() if key not in ("name", "optimizer")}
-    packages = blueprint.packages | set(map(package_of, losses.values()))
+    packages = policy_spec.packages | set(map(package_of, losses.values()))
     sees_all = losses or package_of(type(algorithm)) != "steadyrl"
     untouched = [] if sees_all else [module for module in algorithm.modules() if not is_users(module)]
     return PythonState(algorithm, packages, losses, untouched=untouched, device=device) if packages else None

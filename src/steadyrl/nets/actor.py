@@ -108,7 +108,7 @@ def stack_frames(obs: dict[str, Any], memory: dict[str, Any], concatenate: Any =
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PolicySpec:
     """All that it takes to build a policy's networks, in any process."""
 
     spaces: Spaces

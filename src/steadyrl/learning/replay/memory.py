@@ -11,7 +11,7 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.learning.replay.feed import FeedSettings, ReplaySettings
 from steadyrl.learning.replay.ring import row_bytes
 from steadyrl.learning.replay.transitions import example_row
-from steadyrl.nets.actor import Blueprint
+from steadyrl.nets.actor import PolicySpec
 
 _LINK_BYTES, _PRIORITY_BYTES = 17, 5
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -22,7 +22,7 @@ def replay_bytes(spaces: Spaces, settings: ReplaySettings) -> int:
     return settings.capacity * row
 
 
-def check_memory(policy: Blueprint, policies: Iterable[Blueprint]) -> None:
+def check_memory(policy: PolicySpec, policies: Iterable[PolicySpec]) -> None:
     """Refuses `policy` if the replay of all `policies` does not fit together, and its own is the largest."""
     if not isinstance(policy.settings, FeedSettings):
         return
