@@ -8,10 +8,10 @@ import numpy as np
 import psutil
 from gymnasium.spaces import Box, Discrete
 
+from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed
 from steadyrl.core.experience import Rollout
 from steadyrl.core.spaces import Spaces
 from steadyrl.envs.atari import make_atari
-from steadyrl.learning.replay.feed import FeedSettings, Replay
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import fetch
 
@@ -24,7 +24,7 @@ def filled(spaces, frames, frame_stack, capacity):
         name="dqn", batch_size=BATCH, n_step=3, learning_starts=0, replay={"capacity": capacity, "prioritized": True}
     )
     generator, rows = np.random.default_rng(0), len(frames)
-    replay = Replay(spaces, frame_stack, settings, FeedContext(generator, 1, rows, None))
+    replay = ReplayFeed(spaces, frame_stack, settings, FeedContext(generator, 1, rows, None))
     live = dict(settings.live_settings()) | {"replay.importance_exponent": 0.4}
     acted, action = np.arange(rows) < rows - 1, {"discrete": np.zeros((rows, 1), int)}
     episode = Rollout(np.zeros(rows, int), acted, ~acted * 1, {"obs": frames}, {}, action, {}, np.zeros(rows))

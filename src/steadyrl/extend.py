@@ -1,10 +1,10 @@
 """What an algorithm or a check of your own is written with. These names are public, like those of `steadyrl` itself."""
 
 from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings
+from steadyrl.buffers.epochs import Epochs
 from steadyrl.core.settings import LearningRate, Live, Scheduled
 from steadyrl.doctor.chart import Chart
 from steadyrl.doctor.findings import Finding
-from steadyrl.learning.epochs import Epochs
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, Loss, UpdateStage
 from steadyrl.nets.encoders import Encoder, Head, ModelSettings
 

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from steadyrl.buffers.epochs import Epochs
 from steadyrl.core.envs import TERMINATED, TRUNCATED
 from steadyrl.core.experience import Rollout
 from steadyrl.learning.adam import Adam
-from steadyrl.learning.epochs import Epochs
 from steadyrl.learning.returns import generalized_advantages
 from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
 from steadyrl.nets.columns import fetch

@@ -6,8 +6,8 @@ from support.envs import AnySpaces, Walk
 from support.games import TakeTurns
 
 import steadyrl as rl
+from steadyrl.buffers import memory
 from steadyrl.core.errors import InputError
-from steadyrl.learning.replay import memory
 
 
 def test_a_capacity_that_cannot_fit_is_refused_with_its_size(tmp_path):

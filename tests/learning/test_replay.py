@@ -8,11 +8,11 @@ from gymnasium import spaces as gym
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed
+from steadyrl.buffers.samplers import SumTree
 from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED
 from steadyrl.core.experience import Rollout
 from steadyrl.core.spaces import MASK, Spaces
-from steadyrl.learning.replay.feed import FeedSettings, Replay
-from steadyrl.learning.replay.sum_tree import SumTree
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import fetch
 from steadyrl.runs.checkpoints import Checkpoints
@@ -61,7 +61,7 @@ class Feed:
         keys = {"name": "test", "learning_starts": 0, "gamma": 0.5, "batch_size": 512, **keys}
         self.settings, self.generator, self.steps = FeedSettings(**keys), np.random.default_rng(0), 0
         context = FeedContext(self.generator, slots, 1, None)
-        self.replay = Replay(spaces, stack, self.settings, context, actor_priorities=actor_priorities)
+        self.replay = ReplayFeed(spaces, stack, self.settings, context, actor_priorities=actor_priorities)
         self.live = dict(self.settings.live_settings()) | {"replay.importance_exponent": 0.4}
 
     def phase(self, by_slot=None, steps=1):

@@ -13,13 +13,13 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon_greedy, exploration_noise
+from steadyrl.buffers.replay import ACTED_Q
+from steadyrl.buffers.replay_feed import BEST_Q, ReplayFeed
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import LiveValues
 from steadyrl.core.settings import Fixed, Live, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree
-from steadyrl.learning.replay.feed import BEST_Q, Replay
-from steadyrl.learning.replay.transitions import ACTED_Q
 from steadyrl.nets.actions import DISCRETE
 from steadyrl.nets.algorithm import Decision, FeedContext, Loss
 from steadyrl.nets.distributions import masked
@@ -198,9 +198,9 @@ class ApeX(DQN):
         config["algorithm"] |= {"epsilon": 0.4, "replay": replay}
         return config | {"policy_lag": 1}
 
-    def feed(self, context: FeedContext) -> Replay:
+    def feed(self, context: FeedContext) -> ReplayFeed:
         ranked = self.settings.replay.prioritized
-        return Replay(self.spaces, self.frame_stack, self.settings, context, actor_priorities=ranked)
+        return ReplayFeed(self.spaces, self.frame_stack, self.settings, context, actor_priorities=ranked)
 
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
         rungs = np.arange(num_envs) / (num_envs - 1) if num_envs > 1 else np.array([0.5])

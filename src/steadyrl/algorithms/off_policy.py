@@ -19,14 +19,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from steadyrl.buffers.memory import replay_bytes
+from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import LiveValues
 from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
-from steadyrl.learning.replay.feed import FeedSettings, Replay
-from steadyrl.learning.replay.memory import replay_bytes
 from steadyrl.nets.actions import is_bounded
 from steadyrl.nets.algorithm import Algorithm, FeedContext
 from steadyrl.nets.distributions import masked
@@ -65,8 +65,8 @@ class OffPolicy(Algorithm):
         replay = {"replay when full": replay_bytes(self.spaces, settings.replay)}
         return f"{int(owed + 1e-6):,} updates in batches of {settings.batch_size:,}", replay
 
-    def feed(self, context: FeedContext) -> Replay:
-        return Replay(self.spaces, self.frame_stack, self.settings, context)
+    def feed(self, context: FeedContext) -> ReplayFeed:
+        return ReplayFeed(self.spaces, self.frame_stack, self.settings, context)
 
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
         epsilon = 1.0 if step < self.settings.learning_starts else live["epsilon"]

@@ -15,12 +15,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
+from steadyrl.buffers.epochs import Epochs
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import State, Tree, under
-from steadyrl.learning.epochs import Epochs
 from steadyrl.learning.returns import generalized_advantages
 from steadyrl.nets.actor import stack_frames
 from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings, UserActorCritic

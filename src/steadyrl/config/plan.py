@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from steadyrl.buffers.memory import check_memory
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.collector import EnvInfo
 from steadyrl.collect.env_group import EnvGroupSpec
@@ -24,7 +25,6 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, dotted, merged
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
-from steadyrl.learning.replay.memory import check_memory
 from steadyrl.loop import Pace
 from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import Algorithm

@@ -6,14 +6,14 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from steadyrl.buffers.replay import ACTED_Q, ReplayBuffer, example_row
+from steadyrl.buffers.samplers import Prioritized, Uniform
 from steadyrl.core.envs import TERMINATED
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.settings import Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
-from steadyrl.learning.replay.samplers import Prioritized, Uniform
-from steadyrl.learning.replay.transitions import ACTED_Q, Transitions, example_row
 from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
 
 BEST_Q = "best_q"  # an actor's own estimate for the best action
@@ -54,7 +54,7 @@ class FeedSettings(AlgorithmSettings):
     replay: ReplaySettings = ReplaySettings()
 
 
-class Replay:
+class ReplayFeed:
     """With `actor_priorities`, rollouts carry the extras `ACTED_Q` and `BEST_Q`, which give first priorities."""
 
     def __init__(
@@ -68,8 +68,8 @@ class Replay:
     ) -> None:
         self._settings, self._actor_priorities, replay = settings, actor_priorities, settings.replay
         example = example_row(spaces, with_q=actor_priorities)
-        self._transitions = Transitions(example, replay.capacity, context.slots, frame_stack, context.storage)
-        common = (self._transitions, context.generator, settings.batch_size)
+        self._buffer = ReplayBuffer(example, replay.capacity, context.slots, frame_stack, context.storage)
+        common = (self._buffer, context.generator, settings.batch_size)
         self._sampler = (
             Prioritized(*common, replay.priority_exponent, replay.priority_floor)
             if replay.prioritized
@@ -82,9 +82,9 @@ class Replay:
         self._counted = self._random_share = 0.0
 
     def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Batch]:
-        settings, transitions, self._counted = self._settings, self._transitions, 0.0
+        settings, buffer, self._counted = self._settings, self._buffer, 0.0
         if rollout is not None and len(rollout.slot):
-            numbers, places = transitions.add(rollout)
+            numbers, places = buffer.add(rollout)
             self._sampler.admit(places)
             if self._actor_priorities:
                 self._rank_by_acted_values(rollout, numbers, live["gamma"])
@@ -100,7 +100,7 @@ class Replay:
         self._counted = count / len(steps)
         for update in range(1, count + 1):
             self._drawn, weight = self._sampler.draw(live["replay.importance_exponent"])
-            batch = transitions.gather(
+            batch = buffer.gather(
                 self._drawn, settings.n_step, live["gamma"], settings.reward_clip, settings.bootstrap_terminations
             )
             # Updates stand at even steps through the phase, so that its length does not move the syncs.
@@ -120,7 +120,7 @@ class Replay:
             self._sampler.rank(spoilt, np.zeros(len(spoilt)))
 
     def skip(self) -> None:
-        self._transitions.break_off()
+        self._buffer.break_off()
         self._synced = None
 
     def statistics(self) -> dict[str, float]:
@@ -128,13 +128,13 @@ class Replay:
             "counted_updates_per_step": self._counted,
             "counted_samples_per_step": self._counted * self._settings.batch_size,
             "random_start_share": self._random_share,
-            "replay_size_max": len(self._transitions.ring),
+            "replay_size_max": len(self._buffer.ring),
         }
 
     def state(self) -> State:
         saved = self._settings.replay.save
         return {
-            "transitions": self._transitions.state(with_rows=saved),
+            "transitions": self._buffer.state(with_rows=saved),
             "sampler": self._sampler.state() if saved else {},
             "filled": self._filled,
             "owed": self._owed,
@@ -143,7 +143,7 @@ class Replay:
 
     def restore(self, state: State) -> list[str]:
         self._filled, self._owed, self._synced = state["filled"], state["owed"], state["synced"]
-        lost = self._transitions.restore(state["transitions"])
+        lost = self._buffer.restore(state["transitions"])
         self._sampler.restore(state["sampler"])
         if lost:
             self._filled, self._synced = 0, None
@@ -151,7 +151,7 @@ class Replay:
         return [f"{what} It refills for {wait:,} steps before learning goes on." for what in lost]
 
     def _has_transitions(self) -> bool:
-        ring, usable = self._transitions.ring, self._transitions.usable
+        ring, usable = self._buffer.ring, self._buffer.usable
         return bool(usable[(ring.count - 1) % ring.capacity] or usable[usable.argmax()])
 
     def _sync(self, step: int, live: LiveValues) -> float:
@@ -163,18 +163,18 @@ class Replay:
 
     def _rank_by_acted_values(self, rollout: Rollout, numbers: np.ndarray, gamma: float) -> None:
         """A window's error is known once its last row has been acted on, or has ended the episode."""
-        settings, transitions, ring = self._settings, self._transitions, self._transitions.ring
+        settings, buffer, ring = self._settings, self._buffer, self._buffer.ring
         ended = (rollout.end == TERMINATED) & (not settings.bootstrap_terminations)
         known = ((rollout.acted | ended) & (numbers >= ring.first)).nonzero()[0]
         ended, places = ended.take(known), numbers.take(known) % ring.capacity
         target = np.where(ended, 0, rollout.extras[BEST_Q].take(known))
         any_ended, held = ended.any(), True
         for length in range(1, settings.n_step + 1):
-            held = held & transitions.usable.take(places)
-            target = transitions.rewards(places, settings.reward_clip) + gamma * target
+            held = held & buffer.usable.take(places)
+            target = buffer.rewards(places, settings.reward_clip) + gamma * target
             if length == settings.n_step or any_ended:
                 whole = held if length == settings.n_step else held & ended
                 errors = target - ring.columns[ACTED_Q].take(places)
                 whole = whole & np.isfinite(errors)
                 self._sampler.rank(places[whole], errors[whole])
-            places = transitions.previous.take(places)
+            places = buffer.previous.take(places)

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from steadyrl.buffers.ring import Ring, row_bytes
 from steadyrl.core.envs import ONGOING, TERMINATED
 from steadyrl.core.errors import Damaged
 from steadyrl.core.experience import Batch, Rollout
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import State, Tree, section, under
-from steadyrl.learning.replay.ring import Ring, row_bytes
 from steadyrl.nets.actions import CONTINUOUS, DISCRETE
 from steadyrl.nets.columns import Rows, Storage
 
@@ -32,7 +32,7 @@ def example_row(spaces: Spaces, *, with_q: bool) -> Tree:
     return row | ({ACTED_Q: np.zeros(1, np.float32)} if with_q else {})
 
 
-class Transitions:
+class ReplayBuffer:
     def __init__(self, example: Tree, capacity: int, slots: int, frame_stack: int, storage: Storage) -> None:
         obs = under("obs", section("obs", example))  # the other columns are small, and the host reads them
         device = storage.place("Replay's observations", (capacity + 1) * row_bytes(obs))

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 
+from steadyrl.buffers.replay import example_row
+from steadyrl.buffers.replay_feed import FeedSettings, ReplaySettings
+from steadyrl.buffers.ring import row_bytes
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
-from steadyrl.learning.replay.feed import FeedSettings, ReplaySettings
-from steadyrl.learning.replay.ring import row_bytes
-from steadyrl.learning.replay.transitions import example_row
 from steadyrl.nets.actor import PolicySpec
 
 _LINK_BYTES, _PRIORITY_BYTES = 17, 5
