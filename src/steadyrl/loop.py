@@ -29,7 +29,7 @@ class Hook:
     def on_request(self, run: "Run", request: CollectRequest) -> None:
         """May add players, and change who plays whom."""
 
-    def on_phase(self, run: "Run", result: CollectResult) -> None: ...
+    def on_iteration(self, run: "Run", result: CollectResult) -> None: ...
 
     def on_measure(self, run: "Run", row: Row) -> None:
         """May add to the row. Limits measure too, so this must change nothing else."""
@@ -54,7 +54,7 @@ class Hook:
 
 
 @dataclass(frozen=True)
-class Pace:
+class LoopSettings:
     num_envs: int
     collect_steps: int
     policy_lag: int
@@ -65,21 +65,21 @@ class Pace:
 class Run:
     def __init__(
         self,
-        pace: Pace,
+        loop_settings: LoopSettings,
         env_pool: EnvPool,
         learners: dict[str, Learner],
         schedules: Schedules,
         assignment: dict[Agent, str],
     ) -> None:
-        self.pace, self.env_pool, self.learners, self.schedules, self.assignment = (
-            pace,
+        self.loop_settings, self.env_pool, self.learners, self.schedules, self.assignment = (
+            loop_settings,
             env_pool,
             learners,
             schedules,
             assignment,
         )
-        scored = {name: learner.algorithm.scored_envs(pace.num_envs) for name, learner in learners.items()}
-        self.episode_stats, self.clock = EpisodeStats(pace.episode_window, scored), Clock()
+        scored = {name: learner.algorithm.scored_envs(loop_settings.num_envs) for name, learner in learners.items()}
+        self.episode_stats, self.clock = EpisodeStats(loop_settings.episode_window, scored), Clock()
         self.hooks: Sequence[Hook] = ()
         self.steps = self._requested_steps = self._earlier_steps = 0
         self.exact = True  # no state has been lost
@@ -87,10 +87,10 @@ class Run:
         self.stop_reason: str | None = None
         self.failure: Exception | None = None  # why it cannot go on
 
-    def phase(self) -> Row | None:
+    def iterate(self) -> Row | None:
         """Collects, learns, and tells the hooks. Returns the report, if one fell due."""
         self.apply_changes()
-        while self.env_pool.pending <= self.pace.policy_lag:
+        while self.env_pool.pending <= self.loop_settings.policy_lag:
             self.env_pool.submit(self._next_request())
         started = time.perf_counter()
         result = self.env_pool.take()
@@ -103,8 +103,8 @@ class Run:
         self.episode_stats.add(result.episodes)
         for event in result.events:
             self.emit(**event)
-        self.notify("on_phase", result)
-        row = self.report() if self.reached(self.pace.report_every) else None
+        self.notify("on_iteration", result)
+        row = self.report() if self.reached(self.loop_settings.report_every) else None
         self.notify("on_settled")
         self.whole = True
         return row
@@ -202,7 +202,7 @@ class Run:
             self.env_pool.restore(state["backend"])
         else:
             settings = {k: it for k, it in self.schedules.env_settings_at(self.steps).items() if k not in overridden}
-            self.env_pool.restart(self.episode_stats.episodes // self.pace.num_envs + 1, settings)
+            self.env_pool.restart(self.episode_stats.episodes // self.loop_settings.num_envs + 1, settings)
             for learner in self.learners.values():
                 learner.forget_open_episodes()
         for key in unclaimed:
@@ -214,14 +214,14 @@ class Run:
 
     def _next_request(self) -> CollectRequest:
         start = self._requested_steps
-        self._requested_steps += self.pace.collect_steps
+        self._requested_steps += self.loop_settings.collect_steps
         request = CollectRequest(
             range(start, self._requested_steps), {}, {}, [self.assignment], self.schedules.env_settings_at(start)
         )
         for name, learner in self.learners.items():
             request.weights[name] = learner.weights.snapshot()
             request.live[name] = learner.algorithm.acting_settings(
-                self.schedules.at(name, start), start, self.pace.num_envs
+                self.schedules.at(name, start), start, self.loop_settings.num_envs
             )
         self.notify("on_request", request)
         return request

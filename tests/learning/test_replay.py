@@ -64,7 +64,7 @@ class Feed:
         self.replay = ReplayFeed(spaces, stack, self.settings, context, actor_priorities=actor_priorities)
         self.live = dict(self.settings.live_settings()) | {"replay.importance_exponent": 0.4}
 
-    def phase(self, by_slot=None, steps=1):
+    def iterate(self, by_slot=None, steps=1):
         self.steps += steps
         rollout = rollout_of(by_slot) if by_slot else None
         return list(map(fetch, self.replay.batches(rollout, range(self.steps - steps, self.steps), self.live)))

@@ -36,7 +36,7 @@ def history(monkeypatch):
     def noting(self, event, *details):
         notify(self, event, *details)
         orders.extend(details if event == "on_request" else [])
-        episodes.extend(details[0].episodes if event == "on_phase" else [])
+        episodes.extend(details[0].episodes if event == "on_iteration" else [])
 
     monkeypatch.setattr(Run, "notify", noting)
     return orders, episodes

@@ -55,9 +55,9 @@ class OffPolicy(Algorithm):
                 f"is {capacity:,}, less than one batch or one collection. Raise it to {least:,} or more.",
             )
 
-    def forecast(self, phases: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
-        settings, stride = self.settings, steps * -(-phases // 100_000)
-        ends = [*range(stride, phases * steps, stride), phases * steps]
+    def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
+        settings, stride = self.settings, steps * -(-iterations // 100_000)
+        ends = [*range(stride, iterations * steps, stride), iterations * steps]
         owed = sum(
             value_at(settings.updates_per_step, end) * max(0, end - max(start, settings.learning_starts))
             for start, end in zip([0, *ends], ends)

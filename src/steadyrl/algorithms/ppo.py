@@ -107,9 +107,9 @@ class PPO(Algorithm):
         config["algorithm"]["minibatch_size"] = min(config["algorithm"]["minibatch_size"], collect_steps or math.inf)
         return config
 
-    def forecast(self, phases: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
+    def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
         settings, size = self.settings, self.settings.minibatch_size
-        epochs = sum(round(value_at(settings.epochs, steps * phase)) for phase in range(1, phases + 1))
+        epochs = sum(round(value_at(settings.epochs, steps * iteration)) for iteration in range(1, iterations + 1))
         bound = "" if settings.target_kl is None else "At most "
         return f"{bound}{epochs * -(-transitions // size):,} updates in minibatches of {size:,}", {}
 

@@ -42,7 +42,7 @@ class Edits:
         """`overrides`, and the default of each deleted key that can change mid-run, which follows the env's spaces."""
         found = dict(overrides)
         for name, policy_spec in plan.policy_specs.items() if self._deleted_live else ():
-            fresh = policy_spec_of(self._given, name, policy_spec.spaces, plan.pace.collect_steps)
+            fresh = policy_spec_of(self._given, name, policy_spec.spaces, plan.loop_settings.collect_steps)
             for setting, default in fresh.settings.live_settings():
                 key = _owner(self._given, name) + (path := ALGORITHM + setting)
                 is_edit = key in self._deleted_live and not _is_same(default, self._before.get(key))

@@ -25,7 +25,7 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, dotted, merged
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
-from steadyrl.loop import Pace
+from steadyrl.loop import LoopSettings
 from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.observation_specs import Kind
@@ -44,7 +44,7 @@ class Plan:
     policies: dict[str, PolicyConfig]
     policy_specs: dict[str, PolicySpec]
     seating: Seating
-    pace: Pace
+    loop_settings: LoopSettings
     limits: list[Limit]
     env_schedules: dict[str, Any]
     notes: list[dict[str, Any]]  # events that say how something was resolved
@@ -109,10 +109,11 @@ def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None 
     }
     suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in config._policies.items()]
     vector_notes = check_vector(settings, env_info)
-    pace = _pace(settings, suggested, env_spec.num_envs, env_info.vector_size)
+    loop_settings = _loop_settings(settings, suggested, env_spec.num_envs, env_info.vector_size)
 
     policy_specs = {
-        name: policy_spec_of(config, name, own, pace.collect_steps, hints[name]) for name, own in spaces.items()
+        name: policy_spec_of(config, name, own, loop_settings.collect_steps, hints[name])
+        for name, own in spaces.items()
     }
     if settings.central_critic:
         check_central_critic(policy_specs.values())
@@ -122,15 +123,17 @@ def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None 
     algorithms = []
     for name, policy in config._policies.items():
         with policy.placing_errors():
-            policy_specs[name], algorithm = _tried_out(config, name, spaces[name], pace.collect_steps, hints[name])
-            algorithm.check(pace.collect_steps * seating.most_seats(name))
+            policy_specs[name], algorithm = _tried_out(
+                config, name, spaces[name], loop_settings.collect_steps, hints[name]
+            )
+            algorithm.check(loop_settings.collect_steps * seating.most_seats(name))
             check_memory(policy_specs[name], policy_specs.values())
             _check_readers(policy_specs[name])
         algorithms.append(algorithm)
-    numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=pace.policy_lag > 0)
+    numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=loop_settings.policy_lag > 0)
 
     stop, limits = _stop(config, suggested, spaces.values())
-    resolved = vars(pace) | {
+    resolved = vars(loop_settings) | {
         "max_episode_steps": env_spec.max_episode_steps,
         "stop": stop,
         "numerics": numerics,
@@ -139,7 +142,7 @@ def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None 
         "doctor": settings.doctor.located(folder),
         "evaluation": config._evaluation_from(folder),
     }
-    settings, env_spec = settings.model_copy(update=resolved), replace(env_spec, num_envs=pace.num_envs)
+    settings, env_spec = settings.model_copy(update=resolved), replace(env_spec, num_envs=loop_settings.num_envs)
     notes += vector_notes + _wrapper_notes(env_info)
     return Plan(
         settings,
@@ -148,7 +151,7 @@ def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None 
         config._policies,
         policy_specs,
         seating,
-        pace,
+        loop_settings,
         limits,
         config._env_schedules,
         notes,
@@ -178,11 +181,13 @@ def _hints(name: str, spaces: Spaces, env_info: EnvInfo, initial_policies: State
     return Hints(first, source["config"]["observations"]["specs"])
 
 
-def _pace(settings: RunSettings, suggested: list[dict[str, Any]], num_envs: int, vector_size: int | None) -> Pace:
+def _loop_settings(
+    settings: RunSettings, suggested: list[dict[str, Any]], num_envs: int, vector_size: int | None
+) -> LoopSettings:
     steps = max(own.get("collect_steps", 1024) for own in suggested)
     steps = settings.collect_steps or (whole_ticks(steps, num_envs, vector_size) if vector_size else steps)
     lag = max(own.get("policy_lag", 0) for own in suggested) if settings.policy_lag is None else settings.policy_lag
-    return Pace(vector_size or num_envs, steps, lag, settings.report_every, settings.episode_window)
+    return LoopSettings(vector_size or num_envs, steps, lag, settings.report_every, settings.episode_window)
 
 
 def _tried_out(config: Config, name: str, spaces: Spaces, steps: int, hints: Hints) -> tuple[PolicySpec, Algorithm]:

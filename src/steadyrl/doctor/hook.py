@@ -66,14 +66,14 @@ class Doctor(Hook):
                 for finding in dead_parameters(chart):
                     self._tell(run, finding, name)
 
-    def on_phase(self, run: Run, result: CollectResult) -> None:
+    def on_iteration(self, run: Run, result: CollectResult) -> None:
         for name, evidence in self._evidence.items():
             if (rollout := result.rollouts.get(name)) is not None:
                 evidence.add(rollout)
         for name, learner in run.learners.items():
             if learner.incidents.spoilt or self._starved[name]:
                 self._note_spoilt(run, name, result)
-            if learner.skipped_updates != self._skipped[name] or learner.incidents.idle_phases:
+            if learner.skipped_updates != self._skipped[name] or learner.incidents.idle_iterations:
                 self._note_skipped(run, name, learner, result.steps)
         if self._enabled and run.steps >= self._next_probe:
             self._next_probe = run.steps * _PROBE_GROWTH
@@ -112,7 +112,7 @@ class Doctor(Hook):
             return
         starved, self._starved[name] = self._starved[name], 0
         for spoilt in run.learners[name].incidents.spoilt:
-            finding = incidents.spoilt_by_env(spoilt, rollout, result.steps, run.pace.num_envs, self._agents)
+            finding = incidents.spoilt_by_env(spoilt, rollout, result.steps, run.loop_settings.num_envs, self._agents)
             self._tell(run, finding, name)
             if spoilt.key == REWARD and len(spoilt.rows) == np.count_nonzero(rollout.acted):
                 self._starved[name] = starved + len(result.steps)
@@ -132,7 +132,7 @@ class Doctor(Hook):
                 "Each was stopped by the KL limit before it began, as happens when a model's dropout or batch norm "
                 "changes its policy. Try: algorithm.target_kl=null"
             )
-            what = f"No update of the policy {name} could be applied in {learner.incidents.idle_phases:,} phases."
+            what = f"No update of the policy {name} could be applied in {learner.incidents.idle_iterations:,} phases."
             cause = f"In the last, {as_event(finding)['message']}" if count else halted
             run.fail(f"{what} The weights are finite, and the run is saved. {cause}")
 

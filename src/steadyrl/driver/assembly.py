@@ -46,17 +46,23 @@ def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, EnvPool]:
 
 
 def build_run(plan: Plan, env_pool: EnvPool) -> Run:
-    settings, pace, schedules = plan.settings, plan.pace, plan.schedules()
-    slots, storage = pace.num_envs * len(plan.assignment), Storage(settings.numerics.device)
+    settings, loop_settings, schedules = plan.settings, plan.loop_settings, plan.schedules()
+    slots, storage = loop_settings.num_envs * len(plan.assignment), Storage(settings.numerics.device)
     learners = {
         name: Learner(
-            name, own, settings.numerics, storage, seed=settings.seed, slots=slots, collect_steps=pace.collect_steps
+            name,
+            own,
+            settings.numerics,
+            storage,
+            seed=settings.seed,
+            slots=slots,
+            collect_steps=loop_settings.collect_steps,
         )
         for name, own in plan.policy_specs.items()
     }
     for name, learner in learners.items():
         learner.use(schedules.at(name, 0))
-    run = Run(pace, env_pool, learners, schedules, plan.assignment)
+    run = Run(loop_settings, env_pool, learners, schedules, plan.assignment)
     actor_specs = plan.actor_specs(_live_names(run), learns=True, greedy=False)
     env_pool.set_actors(
         actor_specs | (past_actor_specs(actor_specs, plan.assignment, plan.seating.teams) if settings.self_play else {})
@@ -75,7 +81,7 @@ def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack, trust_code: bool =
         return None
     if settings.video:
         Camera(plan.env_spec, settings).check()
-    resources = evaluation_resources(plan.settings.resources, plan.pace.policy_lag)
+    resources = evaluation_resources(plan.settings.resources, plan.loop_settings.policy_lag)
     pool = cleanup.enter_context(pool_for(resources))
     evaluator = Evaluator(pool, resources.workers, plan.env_spec, settings)
     evaluator.check(plan.env_info.agents)
@@ -143,11 +149,11 @@ def _live_names(run: Run) -> dict[str, list[str]]:
 
 def _introduction(plan: Plan, run: Run, folder: RunFolder) -> list[str]:
     settings, numerics = plan.settings, plan.settings.numerics
-    workers = min(settings.resources.workers, 1 if plan.env_info.vector_size else plan.pace.num_envs)
+    workers = min(settings.resources.workers, 1 if plan.env_info.vector_size else plan.loop_settings.num_envs)
     where = f"on {workers} worker{'s' * (workers > 1)}" if workers else "in this process"
     env = plan.env_spec.source.title
     lines = [
-        f"{env}: {plan.pace.num_envs} envs {where}, {plan.pace.collect_steps:,} steps a phase, seed {settings.seed}"
+        f"{env}: {plan.loop_settings.num_envs} envs {where}, {plan.loop_settings.collect_steps:,} steps a phase, seed {settings.seed}"
     ]
     lines += plan.describe_observations()
     for name, learner in run.learners.items():

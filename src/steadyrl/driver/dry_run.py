@@ -30,11 +30,11 @@ def _with_original(text: str, copy: str, original: str) -> str:
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:
-    size = plan.pace.collect_steps
+    size = plan.loop_settings.collect_steps
     limit = next((limit.value for limit in plan.limits if limit.metric == "steps"), None)
-    phases = int(-(-(limit or 1_000_000) // size))
+    iterations = int(-(-(limit or 1_000_000) // size))
     span = "In the first" if limit is None else "Up to"
-    yield f"{span} {phases * size:,} steps: {phases:,} phases of {size:,}, over {plan.pace.num_envs} envs."
+    yield f"{span} {iterations * size:,} steps: {iterations:,} phases of {size:,}, over {plan.loop_settings.num_envs} envs."
     yield from plan.describe_observations()
     for name, policy_spec in plan.policy_specs.items():
         algorithm, agents = policy_spec.build().algorithm, len(plan.seating.agents_of(name))
@@ -47,9 +47,9 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             * policy_spec.observations.frame_stack
             * size
             * agents
-            * (1 + plan.pace.policy_lag),
+            * (1 + plan.loop_settings.policy_lag),
         }
-        updates, buffers = algorithm.forecast(phases, size, size * agents)
+        updates, buffers = algorithm.forecast(iterations, size, size * agents)
         memory |= buffers
         whose = f"{name}: " if len(plan.policy_specs) > 1 else ""
         yield f"{whose}{updates or 'Updates as the algorithm decides'}, of {trained:,} parameters."

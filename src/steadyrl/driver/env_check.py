@@ -54,13 +54,13 @@ def _opened(config: Config) -> Iterator[tuple[Plan, Run]]:
 def _play(plan: Plan, run: Run) -> list[State]:
     """Phases start at one step of each env and grow, so that a slow env keeps to the time. Returns some bookmarks."""
     run.schedules.changes = [Change(steps=0, set={FROZEN: True})]
-    width, ticks, deadline = plan.pace.num_envs, 1, time.monotonic() + _SECONDS
+    width, ticks, deadline = plan.loop_settings.num_envs, 1, time.monotonic() + _SECONDS
     snapshots: list[State] = []
     while run.steps < (
         _STEPS if run.episode_stats.episodes or plan.env_spec.max_episode_steps else _ENDLESS_STEPS * width
     ):
-        run.pace = replace(plan.pace, collect_steps=ticks * width, policy_lag=0)
-        run.phase()
+        run.loop_settings = replace(plan.loop_settings, collect_steps=ticks * width, policy_lag=0)
+        run.iterate()
         snapshots = [*snapshots[1 - _REPLAYS :], run.env_pool.state()]
         if time.monotonic() > deadline:
             break
@@ -91,7 +91,7 @@ class _Trial(Hook):
         self._step_seconds: list[float] = []  # of each phase
         self.found: list[Event] = []
 
-    def on_phase(self, run: Run, result: CollectResult) -> None:
+    def on_iteration(self, run: Run, result: CollectResult) -> None:
         self._step_seconds.append(result.seconds["envs"] / len(result.steps))
         for name, rollout in result.rollouts.items():
             self._evidence[name].add(rollout)
@@ -99,7 +99,9 @@ class _Trial(Hook):
             run.learners[name].observations.update(rollout.obs, rollout.acted, 0)
             for spoilt in run.learners[name].incidents.spoilt:
                 agents = list(self._plan.env_info.agents)
-                self.tell(incidents.spoilt_by_env(spoilt, rollout, result.steps, run.pace.num_envs, agents), name)
+                self.tell(
+                    incidents.spoilt_by_env(spoilt, rollout, result.steps, run.loop_settings.num_envs, agents), name
+                )
         for code, what in result.habits.items():
             self.tell(incidents.habit(code, what))
 
@@ -119,7 +121,7 @@ class _Trial(Hook):
         self._examiner.add_row({"steps": 0, "policies": policies})
         self.found += self._examiner.examine()
         if not run.episode_stats.episodes and not self._plan.env_spec.max_episode_steps:
-            each = run.steps // run.pace.num_envs
+            each = run.steps // run.loop_settings.num_envs
             self.tell(replace(endless(each), severity="warning" if each >= _ENDLESS_STEPS else "note"))
         self.tell(self._speed())
 
@@ -128,15 +130,21 @@ class _Trial(Hook):
             self.found.append(told)
 
     def _speed(self) -> Finding:
-        pace, cores = self._plan.pace, os.cpu_count() or 1
-        workers = 1 if self._plan.env_info.vector_size else min(self._plan.settings.resources.workers, pace.num_envs)
+        loop_settings, cores = self._plan.loop_settings, os.cpu_count() or 1
+        workers = (
+            1 if self._plan.env_info.vector_size else min(self._plan.settings.resources.workers, loop_settings.num_envs)
+        )
         each = statistics.median(self._step_seconds[len(self._step_seconds) // 2 :]) * max(1, workers)
-        useful = min(pace.num_envs, pace.collect_steps, int(each * pace.collect_steps / _WORKER_SECONDS))
+        useful = min(
+            loop_settings.num_envs,
+            loop_settings.collect_steps,
+            int(each * loop_settings.collect_steps / _WORKER_SECONDS),
+        )
         problem = f"One process takes {1 / each:,.0f} steps of the env a second."
         if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._plan.env_info.vector_size:
-            why = f"With {pace.num_envs} envs and {pace.collect_steps:,} steps a phase, workers would gain nothing."
+            why = f"With {loop_settings.num_envs} envs and {loop_settings.collect_steps:,} steps a phase, workers would gain nothing."
             why = "A vector env steps in one process." if self._plan.env_info.vector_size else why
             return Finding("env_speed", problem, why, severity="note")
-        why = f"With {pace.num_envs} envs, {min(useful, cores)} workers are worth using on these {cores} cores"
+        why = f"With {loop_settings.num_envs} envs, {min(useful, cores)} workers are worth using on these {cores} cores"
         why += f", and up to {useful} on more, or if the env mostly waits." if useful > cores else "."
         return Finding("env_speed", problem, why, {"resources.workers": min(useful, cores)}, severity="note")

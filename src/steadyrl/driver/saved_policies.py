@@ -46,7 +46,9 @@ class SavedPolicy:
 def policies_state(run: Run) -> State:
     policies = {}
     for name, learner in run.learners.items():
-        live = learner.algorithm.acting_settings(run.schedules.at(name, run.steps), run.steps, run.pace.num_envs)
+        live = learner.algorithm.acting_settings(
+            run.schedules.at(name, run.steps), run.steps, run.loop_settings.num_envs
+        )
         config = policy_sections(learner.policy_spec, _with_source)
         config["algorithm"] = {key: it for key, it in config["algorithm"].items() if key not in _CODE_FOR_LEARNING}
         policies[name] = {

@@ -182,7 +182,7 @@ class Session:
         while row is None and self.run.stop_reason is None:
             self.interrupts.raise_if_received()
             self._phase_started = self.run.clock.seconds
-            row = self.run.phase()
+            row = self.run.iterate()
             if self.run.failure:
                 raise self.run.failure
         self._reported_steps = row["steps"] if row else self._reported_steps
@@ -241,7 +241,7 @@ class Session:
     def _announce(self) -> None:
         for note in self.plan.notes:
             self.run.emit(**note)
-        workers, envs = self.plan.settings.resources.workers, self.plan.pace.num_envs
+        workers, envs = self.plan.settings.resources.workers, self.plan.loop_settings.num_envs
         if not workers and self.plan.settings.resources.backend == "ray" and not self.run.steps:
             self.run.emit("no_workers", "Ray is not used, since there are no workers. Add --workers N.", warning=True)
         if workers > envs:

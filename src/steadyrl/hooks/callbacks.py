@@ -62,7 +62,7 @@ class Callbacks(Hook):
         for name in self._unclaimed:
             run.emit("state_unclaimed", f"The checkpoint has state for the callback {name}, which is gone.", key=name)
 
-    def on_phase(self, run: Run, result: CollectResult) -> None:
+    def on_iteration(self, run: Run, result: CollectResult) -> None:
         for episode in result.episodes:
             for method, arguments, policy in episode.requests:
                 try:

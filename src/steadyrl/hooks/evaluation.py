@@ -153,7 +153,7 @@ class Evaluation(Hook):
     def on_start(self, run: Run) -> None:
         self._best = (_stored_best(self._best_path) or {}).get("best", {}).get("score", -math.inf)
 
-    def on_phase(self, run: Run, result: CollectResult) -> None:
+    def on_iteration(self, run: Run, result: CollectResult) -> None:
         if not run.reached(self._settings.every) or not self._is_promising(run):
             return
         if not self._warned and (note := curriculum_note(run.schedules.env_settings_at(run.steps), self._settings)):

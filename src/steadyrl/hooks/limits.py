@@ -90,7 +90,7 @@ class Limits(Hook):
     def on_start(self, run: Run) -> None:
         self._check(run)
 
-    def on_phase(self, run: Run, result: CollectResult) -> None:
+    def on_iteration(self, run: Run, result: CollectResult) -> None:
         self._check(run)
 
     def on_report(self, run: Run, row: Row) -> None:
@@ -119,10 +119,12 @@ class Limits(Hook):
 
     def _warn_of_unseen(self, run: Run, now: Mapping[str, Any]) -> None:
         self._unseen -= now.keys()
-        ripe = run.episode_stats.episodes >= 5 * run.pace.episode_window and all(
+        ripe = run.episode_stats.episodes >= 5 * run.loop_settings.episode_window and all(
             it.updates for it in run.learners.values()
         )
-        ripe &= run.steps >= run.pace.report_every + run.pace.collect_steps  # a callback may add it to reports
+        ripe &= (
+            run.steps >= run.loop_settings.report_every + run.loop_settings.collect_steps
+        )  # a callback may add it to reports
         for metric in sorted(self._unseen) if ripe else ():
             if not metric.startswith("evaluation.") or "evaluation.steps" in now:
                 self._unseen.remove(metric)

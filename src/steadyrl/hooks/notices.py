@@ -12,7 +12,7 @@ class Notices(Hook):
     def __init__(self) -> None:
         self._said: set[str] = set()
 
-    def on_phase(self, run: Run, result: CollectResult) -> None:
+    def on_iteration(self, run: Run, result: CollectResult) -> None:
         for name, learner in run.learners.items():
             if learner.why_eager:
                 self._say(run, "eager", f"The update of {name} runs eagerly, which is slower: {learner.why_eager}")

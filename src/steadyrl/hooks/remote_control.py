@@ -17,7 +17,7 @@ class RemoteControl(Hook):
     def __init__(self, folder: RunFolder, setter: Setter) -> None:
         self._folder, self._setter, self._looked_at = folder, setter, 0.0
 
-    def on_phase(self, run: Run, collection: CollectResult) -> None:
+    def on_iteration(self, run: Run, collection: CollectResult) -> None:
         if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return
         self._looked_at = time.monotonic()

@@ -72,13 +72,16 @@ class SelfPlay(Hook):
         self._closed_at = 0  # the step from which the other has had no new episode
         self._moved_on: set[int] = set()  # the envs that have ended an episode since
         self._rating = 0.0
-        self._against_past, self._by_team = EpisodeStats(run.pace.episode_window), EpisodeStats(run.pace.episode_window)
+        self._against_past, self._by_team = (
+            EpisodeStats(run.loop_settings.episode_window),
+            EpisodeStats(run.loop_settings.episode_window),
+        )
 
     def on_request(self, run: Run, request: CollectRequest) -> None:
         if not self._pool:
             self._take_snapshot(run)
             self._benches = self._pool * len(_BENCHES)
-        if self._moved_on.issuperset(range(run.pace.num_envs)):
+        if self._moved_on.issuperset(range(run.loop_settings.num_envs)):
             self._open, self._closed_at, self._moved_on = 1 - self._open, request.steps.start, set()
             draw = derive_seed(self._seed, "opponent", request.steps.start)
             self._benches[self._open] = self._pool[draw % len(self._pool)]
@@ -87,7 +90,7 @@ class SelfPlay(Hook):
             for past, snapshot in zip(_past_players(name), self._benches):
                 request.weights[past], request.live[past] = snapshot.weights[name], request.live[name]
 
-    def on_phase(self, run: Run, result: CollectResult) -> None:
+    def on_iteration(self, run: Run, result: CollectResult) -> None:
         self._moved_on |= {episode.env for episode in result.episodes if episode.step >= self._closed_at}
         for episode in result.episodes:
             self._score(episode)

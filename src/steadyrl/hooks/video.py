@@ -72,7 +72,7 @@ class Videos(Hook):
         if event["kind"] == "evaluation":
             self._evaluated_at = run.steps
 
-    def on_phase(self, run: Run, result: CollectResult) -> None:
+    def on_iteration(self, run: Run, result: CollectResult) -> None:
         if self._evaluated_at != run.steps:
             return
         file = f"videos/step-{run.steps:010d}.mp4"

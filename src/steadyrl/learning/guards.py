@@ -9,7 +9,7 @@ from steadyrl.core.tree import State, Tree
 from steadyrl.nets.columns import fetch
 
 REWARD = ""  # in the place of an observation's key
-_IDLE_PHASES, _IDLE_UPDATES = 3, 100
+_IDLE_ITERATIONS, _IDLE_UPDATES = 3, 100
 _UPDATES_IN_A_HALT = 10  # a halt costs the rest of its phase
 
 
@@ -43,7 +43,7 @@ class Incidents:
         self.steepest = -1.0  # the greatest gradient norm since `forget_batch`; infinite if an update was not finite
         self.batch: Tree = {}  # the one that gave it
         self._unfetched: Batch = {}
-        self.idle_phases = self._idle_updates = 0
+        self.idle_iterations = self._idle_updates = 0
 
     def note_batch(self, batch: Batch, gradient_norm: float) -> None:
         if gradient_norm > self.steepest:
@@ -52,25 +52,25 @@ class Incidents:
     def forget_batch(self) -> None:
         self.steepest, self.batch = -1.0, {}
 
-    def note_phase(self, applied: int, skipped: int, halted: int) -> None:
+    def note_iteration(self, applied: int, skipped: int, halted: int) -> None:
         if self._unfetched:  # the next phase may overwrite its rows
             self.batch, self._unfetched = fetch(self._unfetched), {}
         if applied:
             self.forgive()
         elif skipped or halted:
-            self.idle_phases += 1
+            self.idle_iterations += 1
             self._idle_updates += skipped + _UPDATES_IN_A_HALT * halted
 
     def forgive(self) -> None:
-        self.idle_phases = self._idle_updates = 0
+        self.idle_iterations = self._idle_updates = 0
 
     @property
     def is_stuck(self) -> bool:
         """Whether it has long tried to update, and never could."""
-        return self.idle_phases >= _IDLE_PHASES and self._idle_updates >= _IDLE_UPDATES
+        return self.idle_iterations >= _IDLE_ITERATIONS and self._idle_updates >= _IDLE_UPDATES
 
     def state(self) -> State:
-        return {"idle_phases": self.idle_phases, "idle_updates": self._idle_updates}
+        return {"idle_phases": self.idle_iterations, "idle_updates": self._idle_updates}
 
     def restore(self, state: State) -> None:
-        self.idle_phases, self._idle_updates = state["idle_phases"], state["idle_updates"]
+        self.idle_iterations, self._idle_updates = state["idle_phases"], state["idle_updates"]

@@ -245,7 +245,7 @@ class Learner:
             self._feed.feedback(outputs)
         self.updates += applied
         self.skipped_updates += skipped
-        self.incidents.note_phase(applied, skipped, halted)
+        self.incidents.note_iteration(applied, skipped, halted)
         self.statistics.add(rows, self._feed.statistics())
 
     def _run_update(self, stages: Stages, batch: Batch) -> Tree:

@@ -165,7 +165,7 @@ class Algorithm(nn.Module):
         """Parameters by the setting that holds their learning rate: `lr`, or a `LearningRate`."""
         return {"lr": [parameter for parameter in self.parameters() if parameter.requires_grad]}
 
-    def forecast(self, phases: int, steps: int, transitions: int) -> tuple[str | None, dict[str, int]]:
+    def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str | None, dict[str, int]]:
         """For a dry run of phases of this size: their updates in words, and the bytes of each large buffer."""
         return None, {}
 
