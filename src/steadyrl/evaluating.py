@@ -12,9 +12,9 @@ from typing import Any
 from steadyrl.collect.actors import NetworkActorSpec
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
-from steadyrl.config.plan import env_spec_of
+from steadyrl.config.policy_mapping import PolicyMapping
+from steadyrl.config.resolve import env_spec_of
 from steadyrl.config.resuming import seen_from
-from steadyrl.config.seating import Seating
 from steadyrl.config.stored_code import check_code, code_in, with_names
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
@@ -101,12 +101,14 @@ def evaluate(
 
     with pool_for(resources) as pool, located(config._document):
         evaluator = Evaluator(pool, resources.workers, env_spec_of(config), settings)
-        seating = Seating.of(config._settings, config._players, saved, evaluator.agents)
-        trained = {agent: it.policy_spec.spaces for name, it in saved.items() for agent in seating.agents_of(name)}
+        policy_mapping = PolicyMapping.of(config._settings, config._players, saved, evaluator.agents)
+        trained = {
+            agent: it.policy_spec.spaces for name, it in saved.items() for agent in policy_mapping.agents_of(name)
+        }
         evaluator.check(evaluator.agents | trained)
         actor_specs = {
             name: NetworkActorSpec(
-                seating.agents_of(name),
+                policy_mapping.agents_of(name),
                 own.policy_spec,
                 list(own.live),
                 compiled=bool(config.numerics.compile),
@@ -116,8 +118,8 @@ def evaluate(
             )
             for name, own in saved.items()
         }
-        matchmaker = Matchmaker(settings, seating, saved, bool(config.numerics.compile), code, trust_code)
-        evaluator.seat(matchmaker.match(seating.script_actor_specs() | actor_specs))
+        matchmaker = Matchmaker(settings, policy_mapping, saved, bool(config.numerics.compile), code, trust_code)
+        evaluator.seat(matchmaker.match(policy_mapping.script_actor_specs() | actor_specs))
         weights = {name: Weights(own.actor().algorithm).snapshot() for name, own in saved.items()}
         live = {name: own.live for name, own in saved.items()}
         statistics = next(iter(saved.values())).statistics

@@ -89,7 +89,7 @@ class Trainer:
     @property
     def config(self) -> Config:
         """The resolved config, as in the run's config.yaml."""
-        data, references = self._session.plan.resolved
+        data, references = self._session.resolved.written
         objects = {stored_name(it): it.target for it in references}
         return Config(Document(_with_objects(data, objects), self.out, {"": "config"}))
 

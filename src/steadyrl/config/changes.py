@@ -7,8 +7,8 @@ from typing import Any
 
 from steadyrl.config.config import check_env_schedule
 from steadyrl.config.mutability import fixed_setting, mutability, split_policy
-from steadyrl.config.plan import Plan, check_configurable
 from steadyrl.config.policies import sections_of, unused_keys
+from steadyrl.config.resolve import ResolvedConfig, check_configurable
 from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.documents import Document
@@ -30,34 +30,36 @@ from steadyrl.nets.algorithm import AlgorithmSettings
 
 
 def read_changes(
-    plan: Plan, asked: Mapping[str, Any], policy: str | None, steps: int, *, edited: bool = False
+    resolved: ResolvedConfig, asked: Mapping[str, Any], policy: str | None, steps: int, *, edited: bool = False
 ) -> list[Change]:
-    if policy is not None and policy not in plan.policy_specs:
-        raise InputError(f"There is no policy {policy!r}. The policies are: {', '.join(plan.policy_specs)}.")
+    if policy is not None and policy not in resolved.policy_specs:
+        raise InputError(f"There is no policy {policy!r}. The policies are: {', '.join(resolved.policy_specs)}.")
     by_policy: dict[str | None, dict[str, Any]] = {}
     for name, value in by_path(Document.of(asked).data).items():
-        owner, path = split_policy(name, plan.policies)
+        owner, path = split_policy(name, resolved.policies)
         if owner and policy not in (None, owner):
             raise SettingError(name, f"is for {owner}, but the change is for {policy}. Name one of them.")
         owner = owner or policy
-        path = _full_path(plan, path)
+        path = _full_path(resolved, path)
         if path.startswith(ENV_CONFIG) and owner:
             raise SettingError(path, "belongs to the env, not to a policy. Set it without naming one.")
-        by_policy.setdefault(owner, {})[path] = _checked(plan, path, value, owner)
+        by_policy.setdefault(owner, {})[path] = _checked(resolved, path, value, owner)
     if not by_policy:
         raise InputError("Nothing was given to set. Name a setting and its value, such as lr=1e-4.")
     owners = sorted(by_policy, key=lambda owner: owner is not None)  # one policy's value wins over everyone's
     return [Change(steps=steps, set=by_policy[owner], policy=owner, edited=edited) for owner in owners]
 
 
-def refuse_without_effect(plan: Plan, changes: Sequence[Change], steps: int) -> None:
+def refuse_without_effect(resolved: ResolvedConfig, changes: Sequence[Change], steps: int) -> None:
     """Judged by the settings as they are once these changes have followed those that are due by `steps`."""
-    schedules = plan.with_changes([*(it for it in plan.settings.changes if it.steps <= steps), *changes]).schedules()
+    schedules = resolved.with_changes(
+        [*(it for it in resolved.settings.changes if it.steps <= steps), *changes]
+    ).schedules()
     schedules.advance(steps)
     for change in changes:
         for path in (path for path in change.set if path.startswith(ALGORITHM)):
             name, reasons = path.removeprefix(ALGORITHM), []
-            for policy, policy_spec in plan.policy_specs.items():
+            for policy, policy_spec in resolved.policy_specs.items():
                 if change.policy in (None, policy) and name in (now := schedules.at(policy, steps)):
                     others = {key: it for key, it in now.items() if key not in (name, FROZEN)}
                     settings = _with_values(policy_spec.settings, others)
@@ -71,16 +73,16 @@ def by_path(data: Mapping[str, Any]) -> dict[str, Any]:
     return dotted(data, whole=lambda path, _: path.startswith(ENV_ARGUMENTS) or path == "wrappers")
 
 
-def _live_paths(plan: Plan) -> set[str]:
-    return {ALGORITHM + name for own in plan.policy_specs.values() for name, _ in own.settings.live_settings()}
+def _live_paths(resolved: ResolvedConfig) -> set[str]:
+    return {ALGORITHM + name for own in resolved.policy_specs.values() for name, _ in own.settings.live_settings()}
 
 
-def _full_path(plan: Plan, name: str) -> str:
+def _full_path(resolved: ResolvedConfig, name: str) -> str:
     """A bare name is short for the one path that ends in it."""
-    live = _live_paths(plan) | {FROZEN}
-    top = {key: value for key, value in plan.settings if key not in (*POLICY_SECTIONS, "policies")}
+    live = _live_paths(resolved) | {FROZEN}
+    top = {key: value for key, value in resolved.settings if key not in (*POLICY_SECTIONS, "policies")}
     known = live | set(dotted(plain(top, stored_name))) | {f"stop.{limit}" for limit in ("steps", "minutes")}
-    for policy_spec in plan.policy_specs.values():
+    for policy_spec in resolved.policy_specs.values():
         known |= set(dotted(plain(sections_of(policy_spec), stored_name)))
     if name in known or name.startswith((ENV_CONFIG, "stop.")):
         return name
@@ -94,17 +96,17 @@ def _full_path(plan: Plan, name: str) -> str:
     return matches[0]
 
 
-def _checked(plan: Plan, path: str, value: Any, owner: str | None) -> Any:
+def _checked(resolved: ResolvedConfig, path: str, value: Any, owner: str | None) -> Any:
     if path == FROZEN:
         if not isinstance(value, bool):
             raise SettingError(path, f"is {value!r}, but it must be true or false.")
         return value
     if path.startswith(ENV_CONFIG):
-        return _checked_for_env(plan, path, value)
-    if mutability(path, plan.policies) is not Mutability.LIVE:
-        raise _not_live(plan, path, value, owner)
+        return _checked_for_env(resolved, path, value)
+    if mutability(path, resolved.policies) is not Mutability.LIVE:
+        raise _not_live(resolved, path, value, owner)
     name, checked = path.removeprefix(ALGORITHM), []
-    for policy, policy_spec in plan.policy_specs.items():
+    for policy, policy_spec in resolved.policy_specs.items():
         if owner in (None, policy) and name in dict(policy_spec.settings.live_settings()):
             checked.append(dict(_with_values(policy_spec.settings, {name: value}).live_settings())[name])
     if not checked:
@@ -117,18 +119,18 @@ def _with_values(settings: AlgorithmSettings, values: Mapping[str, Any]) -> Algo
     return validate(type(settings), data, "algorithm")
 
 
-def _not_live(plan: Plan, path: str, value: Any, owner: str | None) -> SettingError:
+def _not_live(resolved: ResolvedConfig, path: str, value: Any, owner: str | None) -> SettingError:
     key = f"policies.{owner}.{path}" if owner and path.startswith(POLICY_SECTIONS) else path
-    if mutability(key, plan.policies) is Mutability.FIXED or _changes_the_networks(plan, path, value, owner):
+    if mutability(key, resolved.policies) is Mutability.FIXED or _changes_the_networks(resolved, path, value, owner):
         return fixed_setting(path)
     return NeedsResume(path, f"{key}={value if isinstance(value, str) else json.dumps(plain(value, stored_name))}")
 
 
-def _changes_the_networks(plan: Plan, path: str, value: Any, owner: str | None) -> bool:
+def _changes_the_networks(resolved: ResolvedConfig, path: str, value: Any, owner: str | None) -> bool:
     """No field can declare it for `model.config`, or for a setting that adds a network only when it is not null."""
     section, _, rest = path.partition(".")
-    for name, policy_spec in plan.policy_specs.items() if section in POLICY_SECTIONS else ():
-        policy = plan.policies[name]
+    for name, policy_spec in resolved.policy_specs.items() if section in POLICY_SECTIONS else ():
+        policy = resolved.policies[name]
         if owner in (None, name) and rest.partition(".")[0] in policy.classes[section].model_fields:
             given = Document.of(plain(sections_of(policy_spec), lambda it: it)).overridden({path: value}).data
             changed = replace(policy, given=given).policy_spec(policy_spec.spaces, {})
@@ -139,11 +141,11 @@ def _changes_the_networks(plan: Plan, path: str, value: Any, owner: str | None) 
     return False
 
 
-def _checked_for_env(plan: Plan, path: str, value: Any) -> Any:
+def _checked_for_env(resolved: ResolvedConfig, path: str, value: Any) -> Any:
     if "." in (key := path.removeprefix(ENV_CONFIG)):
         raise SettingError(path, f"is inside a value of the env's. Set {ENV_CONFIG}{key.partition('.')[0]} whole.")
-    check_configurable(plan.env_info, key)
-    check_reconfigurable(plan.env_spec.source, key)
+    check_configurable(resolved.env_info, key)
+    check_reconfigurable(resolved.env_spec.source, key)
     if is_env_schedule(value):
         check_env_schedule(path, value)
     return stored_env_value(path, value)

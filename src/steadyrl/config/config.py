@@ -8,8 +8,8 @@ from typing import Any
 
 from steadyrl.algorithms import BUILT_IN
 from steadyrl.config.policies import read_policies
+from steadyrl.config.policy_mapping import Players
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
-from steadyrl.config.seating import Players
 from steadyrl.config.stored_code import opened
 from steadyrl.config.storing import check_nothing_is_missing
 from steadyrl.core.documents import Document

@@ -7,8 +7,8 @@ from typing import Any
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
 from steadyrl.config.mutability import fixed_setting, mutability
-from steadyrl.config.plan import Plan, policy_spec_of
 from steadyrl.config.policies import DEFAULT_POLICY, unused_keys
+from steadyrl.config.resolve import ResolvedConfig, policy_spec_of
 from steadyrl.config.resuming import OPPONENT, changed_mid_run, names_a_file, seen_from
 from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.config.stored_code import with_names
@@ -38,18 +38,18 @@ class Edits:
         found = {key: value for key, value in self._said.items() if self._is_new(key, value)}
         return {key: seen_from(self._given._document.folder, key, value) for key, value in found.items()}
 
-    def live_changes(self, plan: Plan, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    def live_changes(self, resolved: ResolvedConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """`overrides`, and the default of each deleted key that can change mid-run, which follows the env's spaces."""
         found = dict(overrides)
-        for name, policy_spec in plan.policy_specs.items() if self._deleted_live else ():
-            fresh = policy_spec_of(self._given, name, policy_spec.spaces, plan.loop_settings.collect_steps)
+        for name, policy_spec in resolved.policy_specs.items() if self._deleted_live else ():
+            fresh = policy_spec_of(self._given, name, policy_spec.spaces, resolved.loop_settings.collect_steps)
             for setting, default in fresh.settings.live_settings():
                 key = _owner(self._given, name) + (path := ALGORITHM + setting)
                 is_edit = key in self._deleted_live and not _is_same(default, self._before.get(key))
                 if is_edit and path not in unused_keys(policy_spec):
                     found[key] = default
         # A new `lr` clears the separate rates, which the config may still have.
-        for name, policy_spec in plan.policy_specs.items():
+        for name, policy_spec in resolved.policy_specs.items():
             if (section := _owner(self._given, name) + ALGORITHM) + "lr" in found:
                 rates = (section + rate for rate in policy_spec.settings.separate_rates())
                 found |= {key: self._said[key] for key in rates if key in self._said}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from steadyrl.collect.env_pool import PRELOAD, EnvPool
 from steadyrl.config.config import Config
-from steadyrl.config.plan import Plan, env_spec_of, make_plan
+from steadyrl.config.resolve import ResolvedConfig, env_spec_of, resolve
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.errors import SettingError
@@ -32,7 +32,7 @@ from steadyrl.runs.folder import RunFolder
 from steadyrl.workers import Pool, Resources, open_pool
 
 
-def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, EnvPool]:
+def start_envs(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, EnvPool]:
     """The envs must exist before the plan can, since defaults follow their spaces."""
     config.loggers.check_installed()
     resources = config.resources
@@ -42,12 +42,12 @@ def start_envs(config: Config, cleanup: ExitStack) -> tuple[Plan, EnvPool]:
     initial = config.initial_weights and source_policies(
         config._document.folder / Path(config.initial_weights).expanduser()
     )
-    return make_plan(config, env_pool.env_info(), initial or None), env_pool
+    return resolve(config, env_pool.env_info(), initial or None), env_pool
 
 
-def build_run(plan: Plan, env_pool: EnvPool) -> Run:
-    settings, loop_settings, schedules = plan.settings, plan.loop_settings, plan.schedules()
-    slots, storage = loop_settings.num_envs * len(plan.assignment), Storage(settings.numerics.device)
+def build_run(resolved: ResolvedConfig, env_pool: EnvPool) -> Run:
+    settings, loop_settings, schedules = resolved.settings, resolved.loop_settings, resolved.schedules()
+    slots, storage = loop_settings.num_envs * len(resolved.assignment), Storage(settings.numerics.device)
     learners = {
         name: Learner(
             name,
@@ -58,21 +58,28 @@ def build_run(plan: Plan, env_pool: EnvPool) -> Run:
             slots=slots,
             collect_steps=loop_settings.collect_steps,
         )
-        for name, own in plan.policy_specs.items()
+        for name, own in resolved.policy_specs.items()
     }
     for name, learner in learners.items():
         learner.use(schedules.at(name, 0))
-    run = Run(loop_settings, env_pool, learners, schedules, plan.assignment)
-    actor_specs = plan.actor_specs(_live_names(run), learns=True, greedy=False)
+    run = Run(loop_settings, env_pool, learners, schedules, resolved.assignment)
+    actor_specs = resolved.actor_specs(_live_names(run), learns=True, greedy=False)
     env_pool.set_actors(
-        actor_specs | (past_actor_specs(actor_specs, plan.assignment, plan.seating.teams) if settings.self_play else {})
+        actor_specs
+        | (
+            past_actor_specs(actor_specs, resolved.assignment, resolved.policy_mapping.teams)
+            if settings.self_play
+            else {}
+        )
     )
     return run
 
 
-def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack, trust_code: bool = False) -> Evaluator | None:
+def build_evaluator(
+    resolved: ResolvedConfig, run: Run, cleanup: ExitStack, trust_code: bool = False
+) -> Evaluator | None:
     """It starts with the run, so that a mistake in its settings shows before any training is done."""
-    settings = plan.settings.evaluation
+    settings = resolved.settings.evaluation
     if settings.every is None:
         for key in ("video", "from_return"):
             if getattr(settings, key) is not type(settings).model_fields[key].default:
@@ -80,15 +87,15 @@ def build_evaluator(plan: Plan, run: Run, cleanup: ExitStack, trust_code: bool =
                 raise SettingError(f"evaluation.{key}", f"{problem} Set evaluation.every.")
         return None
     if settings.video:
-        Camera(plan.env_spec, settings).check()
-    resources = evaluation_resources(plan.settings.resources, plan.loop_settings.policy_lag)
+        Camera(resolved.env_spec, settings).check()
+    resources = evaluation_resources(resolved.settings.resources, resolved.loop_settings.policy_lag)
     pool = cleanup.enter_context(pool_for(resources))
-    evaluator = Evaluator(pool, resources.workers, plan.env_spec, settings)
-    evaluator.check(plan.env_info.agents)
+    evaluator = Evaluator(pool, resources.workers, resolved.env_spec, settings)
+    evaluator.check(resolved.env_info.agents)
     matchmaker = Matchmaker(
-        settings, plan.seating, run.learners, bool(plan.settings.numerics.compile), trust_code=trust_code
+        settings, resolved.policy_mapping, run.learners, bool(resolved.settings.numerics.compile), trust_code=trust_code
     )
-    evaluator.seat(matchmaker.match(plan.actor_specs(_live_names(run), learns=False, greedy=not settings.sample)))
+    evaluator.seat(matchmaker.match(resolved.actor_specs(_live_names(run), learns=False, greedy=not settings.sample)))
     return evaluator
 
 
@@ -102,25 +109,30 @@ def evaluation_resources(training: ResourceSettings, policy_lag: int) -> Resourc
 
 
 def build_hooks(
-    plan: Plan, run: Run, folder: RunFolder, evaluator: Evaluator | None, setter: Setter, *, verbose: bool
+    resolved: ResolvedConfig, run: Run, folder: RunFolder, evaluator: Evaluator | None, setter: Setter, *, verbose: bool
 ) -> list[Hook]:
     """In the order in which they hear of things: what adds to a row comes before what reads it."""
     hooks: list[Hook] = [
         Notices(),
-        *_players_hooks(plan, run),
-        Callbacks(plan.settings.callbacks, RunControl(run, setter, folder.path)),
+        *_players_hooks(resolved, run),
+        Callbacks(resolved.settings.callbacks, RunControl(run, setter, folder.path)),
         RemoteControl(folder, setter),
     ]
     if evaluator:
-        hooks.append(Evaluation(evaluator, plan.settings.evaluation, folder.best_policy_path, policies_state))
-    doctor = Doctor(plan.settings.doctor, plan.resolved.data, list(plan.env_info.agents), run, folder, policies_state)
-    hooks += [Limits(plan.limits), doctor, Records(folder)]
-    if evaluator and (evaluation := plan.settings.evaluation).video:
-        hooks.append(Videos(plan.env_spec, evaluation, evaluator.match, folder, policies_state))
-    hooks += [Logger(name, options, folder) for name, options in plan.settings.loggers]
+        hooks.append(Evaluation(evaluator, resolved.settings.evaluation, folder.best_policy_path, policies_state))
+    doctor = Doctor(
+        resolved.settings.doctor, resolved.written.data, list(resolved.env_info.agents), run, folder, policies_state
+    )
+    hooks += [Limits(resolved.limits), doctor, Records(folder)]
+    if evaluator and (evaluation := resolved.settings.evaluation).video:
+        hooks.append(Videos(resolved.env_spec, evaluation, evaluator.match, folder, policies_state))
+    hooks += [Logger(name, options, folder) for name, options in resolved.settings.loggers]
     if not verbose:
         return [*hooks, Warnings()]
-    return [*hooks, Terminal(_introduction(plan, run, folder), plan.limits, lambda: recorded(folder.events.read()))]
+    return [
+        *hooks,
+        Terminal(_introduction(resolved, run, folder), resolved.limits, lambda: recorded(folder.events.read())),
+    ]
 
 
 def pool_for(resources: ResourceSettings) -> Pool:
@@ -133,11 +145,13 @@ def pool_for(resources: ResourceSettings) -> Pool:
     )
 
 
-def _players_hooks(plan: Plan, run: Run) -> list[Hook]:
-    settings, scripted = plan.settings, plan.seating.seated_scripts()
+def _players_hooks(resolved: ResolvedConfig, run: Run) -> list[Hook]:
+    settings, scripted = resolved.settings, resolved.policy_mapping.playing_scripts()
     hooks: list[Hook] = [ScriptedScores(scripted)] if scripted else []
     return (
-        [*hooks, SelfPlay(settings.self_play, run, plan.seating.teams, settings.seed)] if settings.self_play else hooks
+        [*hooks, SelfPlay(settings.self_play, run, resolved.policy_mapping.teams, settings.seed)]
+        if settings.self_play
+        else hooks
     )
 
 
@@ -147,15 +161,15 @@ def _live_names(run: Run) -> dict[str, list[str]]:
     }
 
 
-def _introduction(plan: Plan, run: Run, folder: RunFolder) -> list[str]:
-    settings, numerics = plan.settings, plan.settings.numerics
-    workers = min(settings.resources.workers, 1 if plan.env_info.vector_size else plan.loop_settings.num_envs)
+def _introduction(resolved: ResolvedConfig, run: Run, folder: RunFolder) -> list[str]:
+    settings, numerics = resolved.settings, resolved.settings.numerics
+    workers = min(settings.resources.workers, 1 if resolved.env_info.vector_size else resolved.loop_settings.num_envs)
     where = f"on {workers} worker{'s' * (workers > 1)}" if workers else "in this process"
-    env = plan.env_spec.source.title
+    env = resolved.env_spec.source.title
     lines = [
-        f"{env}: {plan.loop_settings.num_envs} envs {where}, {plan.loop_settings.collect_steps:,} steps a phase, seed {settings.seed}"
+        f"{env}: {resolved.loop_settings.num_envs} envs {where}, {resolved.loop_settings.collect_steps:,} steps a phase, seed {settings.seed}"
     ]
-    lines += plan.describe_observations()
+    lines += resolved.describe_observations()
     for name, learner in run.learners.items():
         algorithm = learner.algorithm
         parameters = sum(group.vector.numel() for group in learner.weights.groups.values())
@@ -166,5 +180,5 @@ def _introduction(plan: Plan, run: Run, folder: RunFolder) -> list[str]:
         f"{numerics.threads} thread{'s' * (numerics.threads != 1)}" if numerics.device == "cpu" else numerics.device
     )
     lines.append(f"{'Compiled' if numerics.compile else 'Eager'}, {numerics.precision}, {threads}")
-    until = " or ".join(f"{limit.key[5:]} {limit.value:,.10g}" for limit in plan.limits) or "Ctrl-C"
+    until = " or ".join(f"{limit.key[5:]} {limit.value:,.10g}" for limit in resolved.limits) or "Ctrl-C"
     return [*lines, f"Until {until}, into {folder.shown_path}"]

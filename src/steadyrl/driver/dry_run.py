@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from steadyrl.config.config import Config
-from steadyrl.config.plan import Plan
+from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.storing import stored_name
 from steadyrl.core.documents import to_yaml
 from steadyrl.core.validation import located
@@ -14,9 +14,9 @@ from steadyrl.driver.assembly import start_envs
 def describe(config: Config) -> str:
     """YAML that can be trained from, with the plan in comments at its end."""
     with ExitStack() as cleanup, located(config._document):
-        plan, _ = start_envs(config, cleanup)
-        lines = list(_plan_lines(plan))
-    data, references = plan.resolved
+        resolved, _ = start_envs(config, cleanup)
+        lines = list(_plan_lines(resolved))
+    data, references = resolved.written
     text = to_yaml(data)
     for reference in references:  # a run names its own copy of a file, and there is none yet
         if reference.path is not None:
@@ -29,15 +29,15 @@ def _with_original(text: str, copy: str, original: str) -> str:
     return text.replace(old, new)
 
 
-def _plan_lines(plan: Plan) -> Iterator[str]:
-    size = plan.loop_settings.collect_steps
-    limit = next((limit.value for limit in plan.limits if limit.metric == "steps"), None)
+def _plan_lines(resolved: ResolvedConfig) -> Iterator[str]:
+    size = resolved.loop_settings.collect_steps
+    limit = next((limit.value for limit in resolved.limits if limit.metric == "steps"), None)
     iterations = int(-(-(limit or 1_000_000) // size))
     span = "In the first" if limit is None else "Up to"
-    yield f"{span} {iterations * size:,} steps: {iterations:,} phases of {size:,}, over {plan.loop_settings.num_envs} envs."
-    yield from plan.describe_observations()
-    for name, policy_spec in plan.policy_specs.items():
-        algorithm, agents = policy_spec.build().algorithm, len(plan.seating.agents_of(name))
+    yield f"{span} {iterations * size:,} steps: {iterations:,} phases of {size:,}, over {resolved.loop_settings.num_envs} envs."
+    yield from resolved.describe_observations()
+    for name, policy_spec in resolved.policy_specs.items():
+        algorithm, agents = policy_spec.build().algorithm, len(resolved.policy_mapping.agents_of(name))
         trained = sum(it.numel() for it in algorithm.parameters() if it.requires_grad)
         row = sum(rows.nbytes for rows in policy_spec.spaces.blank_observations(1).values())
         memory = {
@@ -47,15 +47,15 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             * policy_spec.observations.frame_stack
             * size
             * agents
-            * (1 + plan.loop_settings.policy_lag),
+            * (1 + resolved.loop_settings.policy_lag),
         }
         updates, buffers = algorithm.forecast(iterations, size, size * agents)
         memory |= buffers
-        whose = f"{name}: " if len(plan.policy_specs) > 1 else ""
+        whose = f"{name}: " if len(resolved.policy_specs) > 1 else ""
         yield f"{whose}{updates or 'Updates as the algorithm decides'}, of {trained:,} parameters."
         parts = ", ".join(f"{_bytes(count)} for {part}" for part, count in memory.items())
         yield f"{whose}Memory: {_bytes(sum(memory.values()))}, besides Python, torch and the envs: {parts}."
-    yield from (note["message"] for note in plan.notes)
+    yield from (note["message"] for note in resolved.notes)
 
 
 def _bytes(count: float) -> str:

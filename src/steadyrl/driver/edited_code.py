@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 
-from steadyrl.config.plan import Plan
+from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.stored_code import with_names
 from steadyrl.config.storing import changed_original, stored_name
 from steadyrl.core.errors import SettingError
@@ -25,10 +25,10 @@ _OWN, _LIBRARY = "own", "library"
 _KNOWN_BY_VERSION = ("steadyrl", "torch", "gymnasium")
 
 
-def code_digests(plan: Plan) -> State:
+def code_digests(resolved: ResolvedConfig) -> State:
     """By setting, then by module."""
     found: State = {}
-    for reference in (*plan.resolved.references, *_entry_point(plan.resolved.data["env"])):
+    for reference in (*resolved.written.references, *_entry_point(resolved.written.data["env"])):
         if reference.key != "doctor.checks":
             own = found.setdefault(reference.key, {_OWN: {}, _LIBRARY: {}})
             for kind, name, source in _sources(reference):
@@ -36,7 +36,7 @@ def code_digests(plan: Plan) -> State:
     return found
 
 
-def edits_since(before: State, now: State, plan: Plan, asked: Collection[str]) -> list[Event]:
+def edits_since(before: State, now: State, resolved: ResolvedConfig, asked: Collection[str]) -> list[Event]:
     """Refuses to go on with the user's edited modules, unless an override names the code again."""
     edited, upgraded = (_changed(before, now, kind) for kind in (_OWN, _LIBRARY))
     for name, keys in edited.items():
@@ -44,9 +44,9 @@ def edits_since(before: State, now: State, plan: Plan, asked: Collection[str]) -
             raise SettingError(
                 keys[0],
                 f"depends on {name}, which has changed since the run was saved, and the run holds no copy of it. "
-                f"Undo the edit, or name the code to go on with it: steadyrl resume RUN {_override(plan, keys[0])}",
+                f"Undo the edit, or name the code to go on with it: steadyrl resume RUN {_override(resolved, keys[0])}",
             )
-    events = [*_on_copies(plan.resolved.references)]
+    events = [*_on_copies(resolved.written.references)]
     if names := [*edited, *upgraded]:
         message = f"The code of {', '.join(names)} has changed, so the run no longer repeats from its config."
         events.append({"kind": "code_changed", "message": message, "exact": False, "keys": _keys(edited | upgraded)})
@@ -84,8 +84,8 @@ def _on_copies(references: list[Reference]) -> Iterator[Event]:
             yield {"kind": "code_changed", "message": f"{message} {remedy}", "warning": True}
 
 
-def _override(plan: Plan, key: str) -> str:
-    data, references = plan.resolved
+def _override(resolved: ResolvedConfig, key: str) -> str:
+    data, references = resolved.written
     targets = {stored_name(it): it.target for it in references if isinstance(it.target, str)}
     path, value = next(item for item in dotted(data).items() if f".{item[0]}".endswith(f".{key}") and item[1])
     value = with_names(value, lambda name: targets.get(name, name))

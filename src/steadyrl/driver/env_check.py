@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from steadyrl.collect.snapshots import ATTRIBUTES
 from steadyrl.config.config import Config
-from steadyrl.config.plan import Plan
+from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import CollectResult
 from steadyrl.core.schedules import FROZEN, Change
@@ -33,9 +33,9 @@ _FAST_STEP_SECONDS = 50e-6
 def check_env(config: Config) -> list[Event]:
     config = Config(config, {"numerics.compile": False, "numerics.device": "cpu"})
     try:
-        with _opened(config) as (plan, run):
-            run.hooks = [trial := _Trial(plan, run)]
-            snapshots = _play(plan, run)
+        with _opened(config) as (resolved, run):
+            run.hooks = [trial := _Trial(resolved, run)]
+            snapshots = _play(resolved, run)
             trial.conclude(run)
         with _opened(config) as (_, fresh):
             trial.tell(_replay(fresh, snapshots))
@@ -45,21 +45,21 @@ def check_env(config: Config) -> list[Event]:
 
 
 @contextmanager
-def _opened(config: Config) -> Iterator[tuple[Plan, Run]]:
+def _opened(config: Config) -> Iterator[tuple[ResolvedConfig, Run]]:
     with ExitStack() as cleanup, located(config._document):
-        plan, env_pool = start_envs(config, cleanup)
-        yield plan, build_run(plan, env_pool)
+        resolved, env_pool = start_envs(config, cleanup)
+        yield resolved, build_run(resolved, env_pool)
 
 
-def _play(plan: Plan, run: Run) -> list[State]:
+def _play(resolved: ResolvedConfig, run: Run) -> list[State]:
     """Phases start at one step of each env and grow, so that a slow env keeps to the time. Returns some bookmarks."""
     run.schedules.changes = [Change(steps=0, set={FROZEN: True})]
-    width, ticks, deadline = plan.loop_settings.num_envs, 1, time.monotonic() + _SECONDS
+    width, ticks, deadline = resolved.loop_settings.num_envs, 1, time.monotonic() + _SECONDS
     snapshots: list[State] = []
     while run.steps < (
-        _STEPS if run.episode_stats.episodes or plan.env_spec.max_episode_steps else _ENDLESS_STEPS * width
+        _STEPS if run.episode_stats.episodes or resolved.env_spec.max_episode_steps else _ENDLESS_STEPS * width
     ):
-        run.loop_settings = replace(plan.loop_settings, collect_steps=ticks * width, policy_lag=0)
+        run.loop_settings = replace(resolved.loop_settings, collect_steps=ticks * width, policy_lag=0)
         run.iterate()
         snapshots = [*snapshots[1 - _REPLAYS :], run.env_pool.state()]
         if time.monotonic() > deadline:
@@ -84,8 +84,8 @@ def _replay(run: Run, snapshots: list[State]) -> Finding | None:
 
 
 class _Trial(Hook):
-    def __init__(self, plan: Plan, run: Run) -> None:
-        self._plan, self._examiner = plan, Examiner(plan.resolved.data, plan.settings.doctor)
+    def __init__(self, resolved: ResolvedConfig, run: Run) -> None:
+        self._resolved, self._examiner = resolved, Examiner(resolved.written.data, resolved.settings.doctor)
         self._evidence = {name: Evidence(it.observations, it.policy_spec.actions) for name, it in run.learners.items()}
         self._samples = {name: probe.made_up_observations(it.policy_spec.spaces) for name, it in run.learners.items()}
         self._step_seconds: list[float] = []  # of each phase
@@ -98,7 +98,7 @@ class _Trial(Hook):
             self._samples[name] = probe.sample_of(rollout)
             run.learners[name].observations.update(rollout.obs, rollout.acted, 0)
             for spoilt in run.learners[name].incidents.spoilt:
-                agents = list(self._plan.env_info.agents)
+                agents = list(self._resolved.env_info.agents)
                 self.tell(
                     incidents.spoilt_by_env(spoilt, rollout, result.steps, run.loop_settings.num_envs, agents), name
                 )
@@ -120,7 +120,7 @@ class _Trial(Hook):
             policies[name] = {"health": (evidence.report(least_rows=1) or {}) | {"dead": dead}}
         self._examiner.add_row({"steps": 0, "policies": policies})
         self.found += self._examiner.examine()
-        if not run.episode_stats.episodes and not self._plan.env_spec.max_episode_steps:
+        if not run.episode_stats.episodes and not self._resolved.env_spec.max_episode_steps:
             each = run.steps // run.loop_settings.num_envs
             self.tell(replace(endless(each), severity="warning" if each >= _ENDLESS_STEPS else "note"))
         self.tell(self._speed())
@@ -130,9 +130,11 @@ class _Trial(Hook):
             self.found.append(told)
 
     def _speed(self) -> Finding:
-        loop_settings, cores = self._plan.loop_settings, os.cpu_count() or 1
+        loop_settings, cores = self._resolved.loop_settings, os.cpu_count() or 1
         workers = (
-            1 if self._plan.env_info.vector_size else min(self._plan.settings.resources.workers, loop_settings.num_envs)
+            1
+            if self._resolved.env_info.vector_size
+            else min(self._resolved.settings.resources.workers, loop_settings.num_envs)
         )
         each = statistics.median(self._step_seconds[len(self._step_seconds) // 2 :]) * max(1, workers)
         useful = min(
@@ -141,9 +143,9 @@ class _Trial(Hook):
             int(each * loop_settings.collect_steps / _WORKER_SECONDS),
         )
         problem = f"One process takes {1 / each:,.0f} steps of the env a second."
-        if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._plan.env_info.vector_size:
+        if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._resolved.env_info.vector_size:
             why = f"With {loop_settings.num_envs} envs and {loop_settings.collect_steps:,} steps a phase, workers would gain nothing."
-            why = "A vector env steps in one process." if self._plan.env_info.vector_size else why
+            why = "A vector env steps in one process." if self._resolved.env_info.vector_size else why
             return Finding("env_speed", problem, why, severity="note")
         why = f"With {loop_settings.num_envs} envs, {min(useful, cores)} workers are worth using on these {cores} cores"
         why += f", and up to {useful} on more, or if the env mostly waits." if useful > cores else "."

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec, PolicyAssignment
-from steadyrl.config.seating import Seating
+from steadyrl.config.policy_mapping import PolicyMapping
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.tree import State
@@ -20,7 +20,7 @@ _KEY = "evaluation.opponent"
 @dataclass(frozen=True)
 class Matchmaker:
     settings: EvaluationSettings
-    seating: Seating
+    policy_mapping: PolicyMapping
     policies: Collection[str]
     compiled: bool
     code: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what a saved opponent cannot import
@@ -32,12 +32,13 @@ class Matchmaker:
         if opponent is None:
             if policy is not None:
                 raise SettingError("evaluation.policy", f"would have no effect without {_KEY}. Set that too.")
-            return Match(dict(actor_specs), self.seating.assignments)
+            return Match(dict(actor_specs), self.policy_mapping.assignments)
         sides = self._sides()
-        agents = [agent for agent in self.seating.spaces if any(agent not in side for side in sides)]
+        agents = [agent for agent in self.policy_mapping.spaces if any(agent not in side for side in sides)]
         against = self._opponent(opponent, agents, actor_specs)
         assignments = [
-            {agent: side.get(agent) or against.assignments[0][agent] for agent in self.seating.spaces} for side in sides
+            {agent: side.get(agent) or against.assignments[0][agent] for agent in self.policy_mapping.spaces}
+            for side in sides
         ]
         return Match({**actor_specs, **against.actor_specs}, assignments, against.weights, against.live, against.copies)
 
@@ -48,18 +49,20 @@ class Matchmaker:
             if policy not in self.policies:
                 raise SettingError("evaluation.policy", f"is {policy!r}. Name one of: {', '.join(self.policies)}.")
             wanted = [policy]
-        if len(self.seating.teams) < 2:
+        if len(self.policy_mapping.teams) < 2:
             raise SettingError(_KEY, "needs an env with two or more agents, or teams. Remove it.")
         sides = [
-            {agent: home[agent] for agent in team} for home in self.seating.assignments for team in self.seating.teams
+            {agent: home[agent] for agent in team}
+            for home in self.policy_mapping.assignments
+            for team in self.policy_mapping.teams
         ]
         distinct = {tuple(side.items()): side for side in sides}.values()
         return [side for side in distinct if any(name in wanted for name in side.values())]
 
     def _opponent(self, opponent: str, agents: list[Agent], actor_specs: Mapping[str, ActorSpec]) -> Match:
-        assignment, scripts = dict.fromkeys(agents, OPPONENT), self.seating.players.scripts
+        assignment, scripts = dict.fromkeys(agents, OPPONENT), self.policy_mapping.players.scripts
         if opponent in scripts:
-            return Match({OPPONENT: self.seating.script_actor_spec(scripts[opponent], agents)}, [assignment])
+            return Match({OPPONENT: self.policy_mapping.script_actor_spec(scripts[opponent], agents)}, [assignment])
         if isinstance(own := actor_specs.get(opponent), NetworkActorSpec):
             return Match({OPPONENT: self._actor_spec(own, agents)}, [assignment], copies={OPPONENT: opponent})
         reproducible = all(it.reproducible for it in actor_specs.values() if isinstance(it, NetworkActorSpec))
@@ -68,7 +71,7 @@ class Matchmaker:
     def _read(self, opponent: str) -> State:
         run, checkpoint = split_checkpoint(opponent)
         if not Path(run).is_dir():
-            names = [*self.seating.players.scripts, *self.policies]
+            names = [*self.policy_mapping.players.scripts, *self.policies]
             hint = suggestion(Path(run).name, names) or f" Use {', '.join(names)}, or a run's folder."
             raise SettingError(_KEY, f"is {Path(run).name!r}, but there is no such player, and no folder {run}.{hint}")
         try:
@@ -95,6 +98,6 @@ class Matchmaker:
 
     def _actor_spec(self, actor_spec: NetworkActorSpec, agents: list[Agent]) -> NetworkActorSpec:
         for agent in agents:
-            if not fits(self.seating.spaces[agent], actor_spec.policy_spec.spaces):
+            if not fits(self.policy_mapping.spaces[agent], actor_spec.policy_spec.spaces):
                 raise SettingError(_KEY, f"cannot play {agent}: it was trained on other spaces. Choose another.")
         return replace(actor_spec, agents=agents, compiled=self.compiled, learns=False, greedy=not self.settings.sample)

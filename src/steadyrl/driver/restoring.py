@@ -8,7 +8,7 @@ from typing import Any
 from steadyrl.config.changes import by_path
 from steadyrl.config.mutability import fixed_setting, mutability, refuse_fixed
 from steadyrl.config.numerics import machine
-from steadyrl.config.plan import Plan
+from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.core.errors import Damaged, InputError, SettingError
 from steadyrl.core.schedules import ENV_CONFIG
 from steadyrl.core.secrets import Secrets
@@ -25,43 +25,52 @@ _EVALUATED_ON = ("env", "wrappers", "max_episode_steps", "policy_map", "scripted
 _HOW_EVALUATED = ("episodes", "sample", "seed", "max_episode_steps", "opponent", "policy", "best_by", "best_mode")
 
 
-def setup_of(plan: Plan) -> State:
+def setup_of(resolved: ResolvedConfig) -> State:
     """What a checkpoint keeps, for a resume to compare with its own."""
-    spaces = {agent: own.state() for agent, own in plan.env_info.agents.items()}
-    setup = {"config": json.dumps(plan.resolved.data), "machine": machine(plan.settings.numerics), "spaces": spaces}
-    return setup | {"code": code_digests(plan)}
+    spaces = {agent: own.state() for agent, own in resolved.env_info.agents.items()}
+    setup = {
+        "config": json.dumps(resolved.written.data),
+        "machine": machine(resolved.settings.numerics),
+        "spaces": spaces,
+    }
+    return setup | {"code": code_digests(resolved)}
 
 
 def restore(
-    run: Run, plan: Plan, folder: RunFolder, now: State, live_changes: Mapping[str, Any], asked: Collection[str]
+    run: Run,
+    resolved: ResolvedConfig,
+    folder: RunFolder,
+    now: State,
+    live_changes: Mapping[str, Any],
+    asked: Collection[str],
 ) -> None:
     """`now` is the plan's setup, and `asked` has the keys of the overrides."""
     if not folder.checkpoints.steps():
-        _start_again(folder, plan)
+        _start_again(folder, resolved)
         return
     steps, saved, problems = folder.checkpoints.latest()
     before = saved["setup"]
     changed = _changed(*(json.loads(it["config"]) | {"changes": None} for it in (before, now)))
-    changed = {key: it for key, it in changed.items() if mutability(key, plan.policies) is not Mutability.FREE}
+    changed = {key: it for key, it in changed.items() if mutability(key, resolved.policies) is not Mutability.FREE}
     if set(saved["run"]["learners"]) != set(run.learners) or list(before["spaces"]) != list(now["spaces"]):
         raise SettingError("policies", "and the env's agents cannot change in a run. Start a new one.")
-    refuse_fixed(changed, plan.policies)
+    refuse_fixed(changed, resolved.policies)
     if any(before["spaces"][agent]["masked"] != own["masked"] for agent, own in now["spaces"].items()):
         raise fixed_setting("spaces.action_mask")
-    code_events = edits_since(before.get("code", {}), now["code"], plan, asked)
+    code_events = edits_since(before.get("code", {}), now["code"], resolved, asked)
     for_envs = {key: value for key, value in live_changes.items() if key.startswith(ENV_CONFIG)}
     changed |= {key: ("what it was set to", to_stored(value)) for key, value in for_envs.items()}
-    same_envs = all(mutability(key, plan.policies) is not Mutability.RESTARTS_ENVS for key in changed)
+    same_envs = all(mutability(key, resolved.policies) is not Mutability.RESTARTS_ENVS for key in changed)
     run.restore(saved["run"], same_envs=same_envs, overridden=[key.removeprefix(ENV_CONFIG) for key in for_envs])
     folder.checkpoints.discard_after(steps)
     for problem in problems:
         run.emit("damaged_checkpoint", f"{problem} The checkpoint at step {steps:,} is used instead.", warning=True)
     _keep_later_policy(run, folder)
     edited = {key.partition(".")[0] for event in code_events for key in event.get("keys", ())}
-    _review_best(folder, plan, json.loads(before["config"]), is_edited=not edited.isdisjoint(_EVALUATED_ON))
+    _review_best(folder, resolved, json.loads(before["config"]), is_edited=not edited.isdisjoint(_EVALUATED_ON))
     run.emit("resume", "Resumed.")
     if changed:
-        hidden = Secrets(json.loads(before["config"]), plan.resolved.data).hidden
+        hidden = Secrets(json.loads(before["config"]), resolved.written.data).hidden
         told = ", ".join(f"{key} from {hidden(old, key)} to {hidden(new, key)}" for key, (old, new) in changed.items())
         cut = "" if same_envs else " Every env starts a new episode."
         run.emit(
@@ -75,14 +84,14 @@ def restore(
         run.emit(**event)
 
 
-def _start_again(folder: RunFolder, plan: Plan) -> None:
+def _start_again(folder: RunFolder, resolved: ResolvedConfig) -> None:
     """Only a run that was killed, or failed, before its first save."""
     if folder.policy_path.exists() or folder.read_summary().get("status") in ("finished", "stopped"):
         raise InputError(
             f"{folder.shown_path} has been trained, but its checkpoints/ are gone, so it cannot go on. Put them back, "
             f"or start from its policy, with another --out and initial_weights={folder.shown_path}"
         )
-    _review_best(folder, plan)
+    _review_best(folder, resolved)
     folder.metrics.truncate(0)
     folder.events.truncate(0)
 
@@ -96,11 +105,13 @@ def _keep_later_policy(run: Run, folder: RunFolder) -> None:
             run.emit("policy_kept", message)
 
 
-def _review_best(folder: RunFolder, plan: Plan, *earlier: Mapping[str, Any], is_edited: bool = False) -> None:
+def _review_best(
+    folder: RunFolder, resolved: ResolvedConfig, *earlier: Mapping[str, Any], is_edited: bool = False
+) -> None:
     """The best score counts only as long as policies are evaluated in the same way."""
     if folder.best_policy_path.exists():
         configs = [*earlier, *([folder.read_config().data] if folder.config_path.exists() else [])]
-        now = _evaluation_of(plan.resolved.data)
+        now = _evaluation_of(resolved.written.data)
         if is_edited or not all(is_same(_evaluation_of(config), now) for config in configs):
             forget_best_score(folder.best_policy_path)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.config.policies import PolicyConfig
-from steadyrl.config.resolved import policy_sections
 from steadyrl.config.stored_code import names_in_section
 from steadyrl.config.storing import stored_name
+from steadyrl.config.written import policy_sections
 from steadyrl.core.errors import InputError, suggestion
 from steadyrl.core.references import Reference
 from steadyrl.core.spaces import Spaces

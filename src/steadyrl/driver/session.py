@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from steadyrl.config.changes import read_changes, refuse_without_effect
 from steadyrl.config.config import Config
-from steadyrl.config.plan import Plan
+from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.stored_code import code_in
 from steadyrl.config.storing import keep_copy
 from steadyrl.core.documents import to_yaml
@@ -53,15 +53,17 @@ class Session:
             if isinstance(start.out, RunFolder):
                 cleanup.callback(start.out.close)
             evaluator = self._build(start.config, cleanup)
-            _check_early(self.plan, start)
-            if changes := start.live_changes(self.plan):
-                refuse_without_effect(self.plan, read_changes(self.plan, changes, None, sys.maxsize), sys.maxsize)
+            _check_early(self.resolved, start)
+            if changes := start.live_changes(self.resolved):
+                refuse_without_effect(
+                    self.resolved, read_changes(self.resolved, changes, None, sys.maxsize), sys.maxsize
+                )
             # Only now is the input known to be good, so only now is anything written.
             self._open_folder(start.out, cleanup)
-            setup = setup_of(self.plan)
+            setup = setup_of(self.resolved)
             self._add_hooks(evaluator, setup, verbose, cleanup)
             if isinstance(start.out, RunFolder):
-                restore(self.run, self.plan, self.folder, setup, changes, start.asked)
+                restore(self.run, self.resolved, self.folder, setup, changes, start.asked)
             self._begin(start, changes)
             self._cleanup = cleanup.pop_all()
         _OPEN[self.folder.path.resolve()] = self
@@ -124,23 +126,26 @@ class Session:
                 self._release()
 
     def _build(self, config: Config, cleanup: ExitStack) -> Evaluator | None:
-        plan, env_pool = start_envs(config, cleanup)
-        self.plan = plan.with_changes(_planned_changes(plan, is_new=not config._document.resolved))
-        self.run = build_run(self.plan, env_pool)
+        resolved, env_pool = start_envs(config, cleanup)
+        self.resolved = resolved.with_changes(_planned_changes(resolved, is_new=not config._document.resolved))
+        self.run = build_run(self.resolved, env_pool)
         if config.initial_weights:
             load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), self.run.learners)
-        return build_evaluator(self.plan, self.run, cleanup, config._document.trusted)
+        return build_evaluator(self.resolved, self.run, cleanup, config._document.trusted)
 
     def _open_folder(self, out: RunFolder | Path | None, cleanup: ExitStack) -> None:
         self.folder = out if isinstance(out, RunFolder) else RunFolder.create(out or self._fresh_path())
         cleanup.callback(self.folder.close)
-        if self.plan.settings.initial_weights and not self.folder.config_path.exists():
+        if self.resolved.settings.initial_weights and not self.folder.config_path.exists():
             keep_initial_weights(self.folder, self.run.learners)
 
     def _add_hooks(self, evaluator: Evaluator | None, setup: State, verbose: bool, cleanup: ExitStack) -> None:
-        self._saving = Saving(self.folder, self.plan.settings.checkpoint, setup, policies_state)
-        hooks = [*build_hooks(self.plan, self.run, self.folder, evaluator, self._change, verbose=verbose), self._saving]
-        minutes = self.plan.settings.resources.time_limit_minutes
+        self._saving = Saving(self.folder, self.resolved.settings.checkpoint, setup, policies_state)
+        hooks = [
+            *build_hooks(self.resolved, self.run, self.folder, evaluator, self._change, verbose=verbose),
+            self._saving,
+        ]
+        minutes = self.resolved.settings.resources.time_limit_minutes
         self._time_limit = TimeLimit(minutes, self._started, self.interrupts.request) if minutes else None
         hooks += [self._time_limit] if self._time_limit else []
         for hook in hooks:
@@ -157,7 +162,7 @@ class Session:
             self.interrupts.raise_if_received()
 
     def _begin(self, start: Start, changes: Mapping[str, Any]) -> None:
-        self._record(self.plan)
+        self._record(self.resolved)
         self._announce()
         self.run.apply_changes()
         if changes:
@@ -167,13 +172,13 @@ class Session:
         self.run.notify("on_start")
 
     def _change(self, asked: Mapping[str, Any], policy: str | None, edited: bool = False) -> list[Change]:
-        changes = read_changes(self.plan, asked, policy, self.run.steps, edited=edited)
-        refuse_without_effect(self.plan, changes, self.run.steps)
+        changes = read_changes(self.resolved, asked, policy, self.run.steps, edited=edited)
+        refuse_without_effect(self.resolved, changes, self.run.steps)
         if self._finishing:  # a run that went on would not have made the closing report, nor this change
             return []
         schedules = self.run.schedules
-        self._record(self.plan.with_changes(schedules.with_changes(changes)))  # on disk before it applies
-        schedules.changes = list(self.plan.settings.changes)
+        self._record(self.resolved.with_changes(schedules.with_changes(changes)))  # on disk before it applies
+        schedules.changes = list(self.resolved.settings.changes)
         self.run.apply_changes()
         return changes
 
@@ -230,45 +235,47 @@ class Session:
             self._release()
             raise InputError(f"Another trainer has opened the run since this one was interrupted. {remedy}")
 
-    def _record(self, plan: Plan) -> None:
-        for reference in plan.resolved.references:
+    def _record(self, resolved: ResolvedConfig) -> None:
+        for reference in resolved.written.references:
             keep_copy(reference, self.folder.code_path)
-        in_policies = [StoredCode.of(it) for it in plan.resolved.references if it.files]
-        remember([*code_in(plan.resolved.data, self.folder.path), *in_policies], self.folder.path)
-        self.folder.write_config(plan.resolved.data)
-        self.plan = plan
+        in_policies = [StoredCode.of(it) for it in resolved.written.references if it.files]
+        remember([*code_in(resolved.written.data, self.folder.path), *in_policies], self.folder.path)
+        self.folder.write_config(resolved.written.data)
+        self.resolved = resolved
 
     def _announce(self) -> None:
-        for note in self.plan.notes:
+        for note in self.resolved.notes:
             self.run.emit(**note)
-        workers, envs = self.plan.settings.resources.workers, self.plan.loop_settings.num_envs
-        if not workers and self.plan.settings.resources.backend == "ray" and not self.run.steps:
+        workers, envs = self.resolved.settings.resources.workers, self.resolved.loop_settings.num_envs
+        if not workers and self.resolved.settings.resources.backend == "ray" and not self.run.steps:
             self.run.emit("no_workers", "Ray is not used, since there are no workers. Add --workers N.", warning=True)
         if workers > envs:
             message = f"{workers} workers were asked for, but num_envs is {envs}, so only {envs} are used."
             self.run.emit("fewer_workers", f"{message} Raise num_envs to use more.", warning=True)
 
     def _fresh_path(self) -> Path:
-        title = Secrets(self.plan.resolved.data).scrubbed(self.plan.env_spec.source.title)  # loggers show the name
+        title = Secrets(self.resolved.written.data).scrubbed(
+            self.resolved.env_spec.source.title
+        )  # loggers show the name
         env = re.sub(r"[^\w.-]+", "", re.split("[:/]", title)[-1])
         name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))
         return next(path for path in paths if not path.exists())
 
 
-def _check_early(plan: Plan, start: Start) -> None:
+def _check_early(resolved: ResolvedConfig, start: Start) -> None:
     if not isinstance(start.out, RunFolder) or "evaluation.best_by" in start.asked:
-        plan.settings.evaluation.check_best_by()
-    if len(to_yaml(plan.resolved.data).encode()) > MAX_SIZE:
+        resolved.settings.evaluation.check_best_by()
+    if len(to_yaml(resolved.written.data).encode()) > MAX_SIZE:
         raise InputError(f"Written out, the config could not be read again: it {TOO_LARGE}")
 
 
-def _planned_changes(plan: Plan, *, is_new: bool) -> list[Change]:
+def _planned_changes(resolved: ResolvedConfig, *, is_new: bool) -> list[Change]:
     """Those in the config, in the form that the timeline reads: a person may have written them."""
     planned: list[Change] = []
-    for change in plan.settings.changes:
-        read = read_changes(plan, change.set, change.policy, change.steps, edited=change.edited)
+    for change in resolved.settings.changes:
+        read = read_changes(resolved, change.set, change.policy, change.steps, edited=change.edited)
         if is_new:
-            refuse_without_effect(plan.with_changes(planned), read, change.steps)
+            refuse_without_effect(resolved.with_changes(planned), read, change.steps)
         planned += read
     return planned

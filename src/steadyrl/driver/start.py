@@ -10,7 +10,7 @@ from typing import Any
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
 from steadyrl.config.edits import Edits, given_keys
-from steadyrl.config.plan import Plan
+from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.resuming import read_stored, resumed
 from steadyrl.config.stored_code import code_in
 from steadyrl.runs.folder import RunFolder
@@ -50,9 +50,9 @@ class Start:
             config, live = resumed(edits.stored, asked := edits.overrides())
             return cls(config, folder, given_keys(given), live, edits, frozenset(asked))
 
-    def live_changes(self, plan: Plan) -> Mapping[str, Any]:
+    def live_changes(self, resolved: ResolvedConfig) -> Mapping[str, Any]:
         """What is to be set at the checkpoint's step."""
-        return self.edits.live_changes(plan, self.live_overrides) if self.edits else self.live_overrides
+        return self.edits.live_changes(resolved, self.live_overrides) if self.edits else self.live_overrides
 
 
 def _code_of(config: Config) -> Iterator[StoredCode]:

@@ -14,10 +14,10 @@ from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
 from steadyrl.config.observations import Hints, describe_observations
 from steadyrl.config.policies import PolicyConfig, has_own_critic, unused_keys
-from steadyrl.config.resolved import Resolved, written_out
+from steadyrl.config.policy_mapping import PolicyMapping
 from steadyrl.config.schema import RunSettings
-from steadyrl.config.seating import Seating
 from steadyrl.config.vectors import check_vector, whole_ticks
+from steadyrl.config.written import WrittenConfig, written_out
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.schedules import Change, Schedules
@@ -37,13 +37,13 @@ _UNCONVERTED_KINDS: tuple[tuple[Kind, ...], ...] = ((), ("categories",), ("categ
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResolvedConfig:
     settings: RunSettings  # its policy sections are as the user gave them: see `policy_specs`
     env_spec: EnvGroupSpec
     env_info: EnvInfo
     policies: dict[str, PolicyConfig]
     policy_specs: dict[str, PolicySpec]
-    seating: Seating
+    policy_mapping: PolicyMapping
     loop_settings: LoopSettings
     limits: list[Limit]
     env_schedules: dict[str, Any]
@@ -52,11 +52,11 @@ class Plan:
     @property
     def assignment(self) -> dict[Agent, str]:
         """That of the first episode."""
-        return self.seating.assignments[0]
+        return self.policy_mapping.assignments[0]
 
     @cached_property
-    def resolved(self) -> Resolved:
-        code = {"env": self.env_spec.source.named} | self.seating.players.resolved()
+    def written(self) -> WrittenConfig:
+        code = {"env": self.env_spec.source.named} | self.policy_mapping.players.resolved()
         return written_out(dict(self.settings) | code, self.policy_specs)
 
     def describe_observations(self) -> list[str]:
@@ -66,7 +66,7 @@ class Plan:
             for line in describe_observations(policy_spec, has_critic=has_own_critic(policy_spec))
         ]
 
-    def with_changes(self, changes: Iterable[Change]) -> "Plan":
+    def with_changes(self, changes: Iterable[Change]) -> "ResolvedConfig":
         return replace(self, settings=self.settings.model_copy(update={"changes": tuple(changes)}))
 
     def schedules(self) -> Schedules:
@@ -75,9 +75,15 @@ class Plan:
 
     def actor_specs(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, ActorSpec]:
         compiled, reproducible = bool(self.settings.numerics.compile), self.settings.numerics.reproducible
-        return self.seating.script_actor_specs() | {
+        return self.policy_mapping.script_actor_specs() | {
             name: NetworkActorSpec(
-                self.seating.agents_of(name), policy_spec, live_names[name], compiled, learns, greedy, reproducible
+                self.policy_mapping.agents_of(name),
+                policy_spec,
+                live_names[name],
+                compiled,
+                learns,
+                greedy,
+                reproducible,
             )
             for name, policy_spec in self.policy_specs.items()
         }
@@ -98,13 +104,15 @@ def env_spec_of(config: Config) -> EnvGroupSpec:
     return replace(env_spec, timeouts=timeouts if resources.workers else None, max_faults=resources.max_faults)
 
 
-def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None = None) -> Plan:
+def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = None) -> ResolvedConfig:
     """`initial_policies` are those that `initial_weights` names."""
     settings, env_spec, folder = config._settings, env_spec_of(config), config._document.folder
-    seating = Seating.of(settings, config._players, config._policies, env_info.agents)
-    hints = {name: _hints(name, seating.spaces_of(name), env_info, initial_policies) for name in config._policies}
+    policy_mapping = PolicyMapping.of(settings, config._players, config._policies, env_info.agents)
+    hints = {
+        name: _hints(name, policy_mapping.spaces_of(name), env_info, initial_policies) for name in config._policies
+    }
     spaces = {
-        name: policy.spec_resolver(seating.spaces_of(name), hints[name]).spaces
+        name: policy.spec_resolver(policy_mapping.spaces_of(name), hints[name]).spaces
         for name, policy in config._policies.items()
     }
     suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in config._policies.items()]
@@ -126,14 +134,14 @@ def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None 
             policy_specs[name], algorithm = _tried_out(
                 config, name, spaces[name], loop_settings.collect_steps, hints[name]
             )
-            algorithm.check(loop_settings.collect_steps * seating.most_seats(name))
+            algorithm.check(loop_settings.collect_steps * policy_mapping.most_agents(name))
             check_memory(policy_specs[name], policy_specs.values())
             _check_readers(policy_specs[name])
         algorithms.append(algorithm)
     numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=loop_settings.policy_lag > 0)
 
     stop, limits = _stop(config, suggested, spaces.values())
-    resolved = vars(loop_settings) | {
+    decided = vars(loop_settings) | {
         "max_episode_steps": env_spec.max_episode_steps,
         "stop": stop,
         "numerics": numerics,
@@ -142,15 +150,15 @@ def make_plan(config: Config, env_info: EnvInfo, initial_policies: State | None 
         "doctor": settings.doctor.located(folder),
         "evaluation": config._evaluation_from(folder),
     }
-    settings, env_spec = settings.model_copy(update=resolved), replace(env_spec, num_envs=loop_settings.num_envs)
+    settings, env_spec = settings.model_copy(update=decided), replace(env_spec, num_envs=loop_settings.num_envs)
     notes += vector_notes + _wrapper_notes(env_info)
-    return Plan(
+    return ResolvedConfig(
         settings,
         env_spec,
         env_info,
         config._policies,
         policy_specs,
-        seating,
+        policy_mapping,
         loop_settings,
         limits,
         config._env_schedules,

@@ -49,7 +49,7 @@ class Players:
 
 
 @dataclass(frozen=True)
-class Seating:
+class PolicyMapping:
     players: Players
     spaces: Mapping[Agent, Spaces]
     assignments: list[PolicyAssignment]  # a mapping's one, or those that a function gave for a sample of episodes
@@ -58,17 +58,17 @@ class Seating:
     @classmethod
     def of(
         cls, settings: RunSettings, players: Players, policies: Collection[str], spaces: Mapping[Agent, Spaces]
-    ) -> "Seating":
+    ) -> "PolicyMapping":
         agents = list(spaces)
         if players.function:
             assignments = _sampled_assignments(players.function, agents, [*policies, *players.scripts])
         else:
             assignments = [_mapped_assignment(settings.policy_map, list(policies), agents)]  # type: ignore[arg-type]
         teams = _named_teams(settings.teams, agents) if settings.teams else _default_teams(assignments[0])
-        seating = cls(players, spaces, assignments, teams)
+        policy_mapping = cls(players, spaces, assignments, teams)
         for name in policies:
-            seating.spaces_of(name)
-        return seating
+            policy_mapping.spaces_of(name)
+        return policy_mapping
 
     def spaces_of(self, policy: str) -> Spaces:
         agents = self._seen_agents(policy)
@@ -88,10 +88,10 @@ class Seating:
         fitting = None if player in self.players.scripts else self.spaces_of(player)
         return [agent for agent, spaces in self.spaces.items() if fitting in (None, spaces)]
 
-    def most_seats(self, policy: str) -> int:
+    def most_agents(self, policy: str) -> int:
         return max(list(assignment.values()).count(policy) for assignment in self.assignments)
 
-    def seated_scripts(self) -> list[str]:
+    def playing_scripts(self) -> list[str]:
         return [name for name in self.players.scripts if self._seen_agents(name)]
 
     def script_actor_specs(self) -> dict[str, ActorSpec]:

@@ -1,4 +1,4 @@
-"""A plan written out: the config.yaml from which the run repeats."""
+"""A resolved config written out: the config.yaml from which the run repeats."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,12 +10,12 @@ from steadyrl.core.references import Reference
 from steadyrl.nets.actor import PolicySpec
 
 
-class Resolved(NamedTuple):
+class WrittenConfig(NamedTuple):
     data: dict[str, Any]
     references: list[Reference]  # the user's code that it names
 
 
-def written_out(settings: Mapping[str, Any], policy_specs: Mapping[str, PolicySpec]) -> Resolved:
+def written_out(settings: Mapping[str, Any], policy_specs: Mapping[str, PolicySpec]) -> WrittenConfig:
     references: list[Reference] = []
 
     def name(reference: Reference) -> str:
@@ -27,7 +27,7 @@ def written_out(settings: Mapping[str, Any], policy_specs: Mapping[str, PolicySp
     # With several policies each is written out whole, so that none can inherit what is another's.
     sections = policies[DEFAULT_POLICY] if list(policies) == [DEFAULT_POLICY] else {"policies": policies}
     last = {key: data.pop(key) for key in ("numerics", "resources", "changes")}
-    return Resolved({key: it for key, it in (data | sections | last).items() if it not in ({}, [])}, references)
+    return WrittenConfig({key: it for key, it in (data | sections | last).items() if it not in ({}, [])}, references)
 
 
 def policy_sections(policy_spec: PolicySpec, reference: Callable[[Reference], Any]) -> dict[str, Any]:
