@@ -116,8 +116,8 @@ class ReplayFeed:
         elif outputs["finite"]:
             self._sampler.rank(self._drawn, outputs["priority"])
         else:  # the transitions to blame would otherwise keep their priority, and spoil update after update
-            spoilt = self._drawn[~np.isfinite(outputs["priority"])]
-            self._sampler.rank(spoilt, np.zeros(len(spoilt)))
+            non_finite = self._drawn[~np.isfinite(outputs["priority"])]
+            self._sampler.rank(non_finite, np.zeros(len(non_finite)))
 
     def skip(self) -> None:
         self._buffer.break_off()

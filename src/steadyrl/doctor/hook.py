@@ -71,8 +71,8 @@ class Doctor(Hook):
             if (rollout := result.rollouts.get(name)) is not None:
                 evidence.add(rollout)
         for name, learner in run.learners.items():
-            if learner.incidents.spoilt or self._starved[name]:
-                self._note_spoilt(run, name, result)
+            if learner.incidents.non_finite or self._starved[name]:
+                self._note_non_finite(run, name, result)
             if learner.skipped_updates != self._skipped[name] or learner.incidents.idle_iterations:
                 self._note_skipped(run, name, learner, result.steps)
         if self._enabled and run.steps >= self._next_probe:
@@ -107,14 +107,16 @@ class Doctor(Hook):
         self._dead, self._next_probe = state["dead"], state["next_probe"]
         self._starved, self._blow_up.is_kept = state["starved"], state["blown_up"]
 
-    def _note_spoilt(self, run: Run, name: str, result: CollectResult) -> None:
+    def _note_non_finite(self, run: Run, name: str, result: CollectResult) -> None:
         if (rollout := result.rollouts.get(name)) is None:
             return
         starved, self._starved[name] = self._starved[name], 0
-        for spoilt in run.learners[name].incidents.spoilt:
-            finding = incidents.spoilt_by_env(spoilt, rollout, result.steps, run.loop_settings.num_envs, self._agents)
+        for non_finite in run.learners[name].incidents.non_finite:
+            finding = incidents.non_finite_from_env(
+                non_finite, rollout, result.steps, run.loop_settings.num_envs, self._agents
+            )
             self._tell(run, finding, name)
-            if spoilt.key == REWARD and len(spoilt.rows) == np.count_nonzero(rollout.acted):
+            if non_finite.key == REWARD and len(non_finite.rows) == np.count_nonzero(rollout.acted):
                 self._starved[name] = starved + len(result.steps)
                 if self._starved[name] >= _STARVED_STEPS:
                     what = f"No reward has been finite for {self._starved[name]:,} steps, so nothing can be learned."

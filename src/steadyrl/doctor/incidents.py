@@ -9,28 +9,32 @@ from steadyrl.doctor.checks.env import SEED_REMEDY, named
 from steadyrl.doctor.checks.rewards import slower
 from steadyrl.doctor.checks.stability import first_mover
 from steadyrl.doctor.findings import UPDATE, Finding
-from steadyrl.learning.guards import REWARD, Spoilt
+from steadyrl.learning.guards import REWARD, NonFinite
 
 
-def spoilt_by_env(spoilt: Spoilt, rollout: Rollout, steps: range, num_envs: int, agents: list[Agent]) -> Finding:
+def non_finite_from_env(
+    non_finite: NonFinite, rollout: Rollout, steps: range, num_envs: int, agents: list[Agent]
+) -> Finding:
     """Names the earliest value. An agent that took every step of its env shows which step that was."""
-    slots, turns_before = rollout.slot[spoilt.rows], np.cumsum(rollout.acted) - rollout.acted
-    turns = turns_before[spoilt.rows] - turns_before[np.searchsorted(rollout.slot, slots)]
+    slots, turns_before = rollout.slot[non_finite.rows], np.cumsum(rollout.acted) - rollout.acted
+    turns = turns_before[non_finite.rows] - turns_before[np.searchsorted(rollout.slot, slots)]
     first = int(turns.argmin())
-    row, (env, agent) = spoilt.rows[first], divmod(int(slots[first]), len(agents))
+    row, (env, agent) = non_finite.rows[first], divmod(int(slots[first]), len(agents))
     own_steps = steps[(env - steps.start) % num_envs :: num_envs]
-    turn = int(turns[first]) - (spoilt.key != REWARD)  # an observation comes from the turn before its row
+    turn = int(turns[first]) - (non_finite.key != REWARD)  # an observation comes from the turn before its row
     if np.count_nonzero(rollout.acted[rollout.slot == slots[first]]) != len(own_steps):
         when = f"between steps {steps.start:,} and {steps.stop:,}"
     elif turn < 0:
         when = f"in the reset before step {steps.start:,}"
     else:
-        is_reset = spoilt.key != REWARD and not rollout.acted[row - 1]
+        is_reset = non_finite.key != REWARD and not rollout.acted[row - 1]
         when = f"{'in the reset after' if is_reset else 'at'} step {own_steps[turn]:,}"
-    components = (~np.isfinite(spoilt.values[first])).nonzero()[0].tolist()
-    what = "the reward" if spoilt.key == REWARD else named(spoilt.key, components)
+    components = (~np.isfinite(non_finite.values[first])).nonzero()[0].tolist()
+    what = "the reward" if non_finite.key == REWARD else named(non_finite.key, components)
     whose = f" of {agents[agent]}" if len(agents) > 1 else ""
-    return non_finite_value(f"Env {env}", f"{what}{whose}", spoilt.values[first, components[0]], when, spoilt.key)
+    return non_finite_value(
+        f"Env {env}", f"{what}{whose}", non_finite.values[first, components[0]], when, non_finite.key
+    )
 
 
 def non_finite_value(env: str, what: str, value: float, when: str, key: str) -> Finding:

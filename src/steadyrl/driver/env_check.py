@@ -97,10 +97,13 @@ class _Trial(Hook):
             self._evidence[name].add(rollout)
             self._samples[name] = probe.sample_of(rollout)
             run.learners[name].observations.update(rollout.obs, rollout.acted, 0)
-            for spoilt in run.learners[name].incidents.spoilt:
+            for non_finite in run.learners[name].incidents.non_finite:
                 agents = list(self._resolved.env_info.agents)
                 self.tell(
-                    incidents.spoilt_by_env(spoilt, rollout, result.steps, run.loop_settings.num_envs, agents), name
+                    incidents.non_finite_from_env(
+                        non_finite, rollout, result.steps, run.loop_settings.num_envs, agents
+                    ),
+                    name,
                 )
         for code, what in result.habits.items():
             self.tell(incidents.habit(code, what))

@@ -14,7 +14,7 @@ _UPDATES_IN_A_HALT = 10  # a halt costs the rest of its phase
 
 
 @dataclass(frozen=True)
-class Spoilt:
+class NonFinite:
     """The values of one rollout, under one key, that the env gave as NaN or infinity."""
 
     key: str
@@ -22,24 +22,24 @@ class Spoilt:
     values: np.ndarray  # [spoilt row, component]
 
 
-def screened(rollout: Rollout) -> tuple[Rollout, list[Spoilt]]:
+def screened(rollout: Rollout) -> tuple[Rollout, list[NonFinite]]:
     """They become 0, which is also what the actor saw."""
-    spoilt, mended = [], {}
+    non_finite, zeroed = [], {}
     for key, array in (*rollout.obs.items(), (REWARD, rollout.reward)):
         if array.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(array)) != array.size:
             rows = (~finite.reshape(len(array), -1).all(1)).nonzero()[0]
-            spoilt.append(Spoilt(key, rows, array.reshape(len(array), -1)[rows]))
-            mended[key] = np.where(finite, array, 0)
-    if not spoilt:
-        return rollout, spoilt
-    return replace(rollout, reward=mended.pop(REWARD, rollout.reward), obs=rollout.obs | mended), spoilt
+            non_finite.append(NonFinite(key, rows, array.reshape(len(array), -1)[rows]))
+            zeroed[key] = np.where(finite, array, 0)
+    if not non_finite:
+        return rollout, non_finite
+    return replace(rollout, reward=zeroed.pop(REWARD, rollout.reward), obs=rollout.obs | zeroed), non_finite
 
 
 class Incidents:
     """What has gone wrong in a learner's updates."""
 
     def __init__(self) -> None:
-        self.spoilt: list[Spoilt] = []  # in the latest phase
+        self.non_finite: list[NonFinite] = []  # in the latest phase
         self.steepest = -1.0  # the greatest gradient norm since `forget_batch`; infinite if an update was not finite
         self.batch: Tree = {}  # the one that gave it
         self._unfetched: Batch = {}

@@ -216,9 +216,9 @@ class Learner:
         return torch_settings(numerics.device, reproducible=numerics.reproducible, tf32=numerics.precision == "tf32")
 
     def _admit(self, rollout: Rollout | None) -> Rollout | None:
-        settings, self.incidents.spoilt = self.policy_spec.settings, []
+        settings, self.incidents.non_finite = self.policy_spec.settings, []
         if rollout is not None and settings.guards:
-            rollout, self.incidents.spoilt = screened(rollout)
+            rollout, self.incidents.non_finite = screened(rollout)
         if rollout is not None and settings.reward_scale != 1:
             rollout = replace(rollout, reward=rollout.reward * settings.reward_scale)
         return rollout
