@@ -10,7 +10,7 @@ from support.envs import Walk
 from support.games import TakeTurns
 
 import steadyrl as rl
-from steadyrl.collect import faults, mending
+from steadyrl.collect import recovery
 from steadyrl.core.errors import InputError, RunError
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -178,7 +178,7 @@ def test_past_the_budget_the_run_is_saved_and_stops_with_the_cause(tmp_path, fau
 
 def test_the_pause_doubles_while_an_env_keeps_failing(tmp_path, monkeypatch):
     pauses = []
-    monkeypatch.setattr(faults.time, "sleep", pauses.append)
+    monkeypatch.setattr(recovery.time, "sleep", pauses.append)
     with pytest.raises(RunError, match="11 times in a row"):
         failing(tmp_path, step=0, episode=-2, times=ALWAYS)
     assert [pause for pause in pauses if pause] == [0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10]
@@ -206,7 +206,7 @@ def test_the_processes_that_an_inline_env_holds_end_with_it(tmp_path):
 
 def test_a_long_replay_shows_progress(tmp_path, monkeypatch, caplog):
     train(small(Walk), tmp_path / "run")
-    monkeypatch.setattr(mending, "_PROGRESS_SECONDS", -1)
+    monkeypatch.setattr(recovery, "_PROGRESS_SECONDS", -1)
     with caplog.at_level(logging.WARNING):
         rl.Trainer.resume(tmp_path / "run", {"stop.steps": 320}).close()
     assert "Bringing env 3 back: 20 of 27 steps replayed." in caplog.messages

@@ -8,27 +8,14 @@ from typing import Any
 import numpy as np
 
 from steadyrl.collect.actors import ActorSpec, BatchActor
-from steadyrl.collect.env_group import EnvGroup, EnvGroupSpec
-from steadyrl.collect.faults import Unrestored
+from steadyrl.collect.env_group import EnvGroup, EnvGroupSpec, EnvInfo
+from steadyrl.collect.recovery import EnvRecovery, Unrestored
 from steadyrl.collect.referee import Referee
 from steadyrl.collect.snapshots import EnvSnapshot, SnapshotUpdate
-from steadyrl.core.envs import Agent
 from steadyrl.core.experience import CollectRequest, Episode
-from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.habits import Habits
 from steadyrl.nets.program import torch_threads
-
-
-@dataclass(frozen=True)
-class EnvInfo:
-    agents: dict[Agent, Spaces]
-    configurable: bool
-    vector_size: int | None  # of an env that is a vector
-    resets_singly: bool
-    settable: list[str] | None
-    wrappers: tuple[str, ...]
-    first_observations: dict[Agent, Tree]  # of the first env, for the agents that begin
 
 
 @dataclass
@@ -50,21 +37,14 @@ class Collector:
     def __init__(self, spec: EnvGroupSpec, envs: range) -> None:
         with torch_threads(1):
             self._group = EnvGroup(spec, envs)
-        self._referee = Referee(self._group)
+        self._recovery = EnvRecovery(self._group)
+        self._referee = Referee(self._group, self._recovery)
         self._actors: dict[str, BatchActor] = {}
         self._arrays: Tree = {}  # all that the bookmarks copy
         self._habits = Habits(self._group.envs)
 
     def env_info(self) -> EnvInfo:
-        spaces = {agent: time_step.spaces for agent, time_step in self._group.time_steps.items()}
-        envs = self._group.envs
-        vector_size = envs.count if envs.lockstep else None
-        beginners = {agent: time_step for agent, time_step in self._group.time_steps.items() if time_step.due[0]}
-        first = {
-            agent: {key: it[0, ...].copy() for key, it in time_step.obs.items()}
-            for agent, time_step in beginners.items()
-        }
-        return EnvInfo(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers, first)
+        return self._group.info()
 
     def set_actors(self, actor_specs: Mapping[str, ActorSpec]) -> None:
         for name, actor_spec in actor_specs.items():
@@ -76,13 +56,13 @@ class Collector:
     def restart(self, episode: int, env_settings: dict[str, Any]) -> SnapshotUpdate:
         """Starts this episode in every env."""
         self._group.episode[:] = episode
-        self._group.mender.log.forget_streaks()
+        self._recovery.log.forget_streaks()
         self._referee.restart()
         with torch_threads(1), self._group.envs.in_use():
             if self._group.spec.episodes is None:
-                self._group.reset(np.arange(len(self._group.numbers)), env_settings)
+                self._recovery.reset(np.arange(len(self._group.numbers)), env_settings)
             else:
-                self._group.start_over()
+                self._group.start_over(self._recovery.reset)
         return self._progress()
 
     def use_statistics(self, statistics: State) -> None:
@@ -92,7 +72,7 @@ class Collector:
     def restore(self, snapshot: EnvSnapshot, replay: bool = True) -> dict[int, Unrestored]:
         """Returns the numbers of the envs that could not be brought back, with the reason."""
         with torch_threads(1), self._group.envs.in_use():
-            lost = self._group.mender.restore(snapshot, replay=replay)
+            lost = self._recovery.restore(snapshot, replay=replay)
         for path, array in self._arrays.items():
             array[...] = snapshot.arrays[path]
         self._referee.abandon(list(lost))
@@ -107,7 +87,7 @@ class Collector:
             self._group.save_env_states()
             habits, statistics = self._habits.look(), self._group.envs.statistics()
         rows, episodes = self._referee.results()
-        progress, events = self._progress(), self._group.mender.log.take()
+        progress, events = self._progress(), self._recovery.log.take()
         seconds = {"envs": time.perf_counter() - started - acting, "acting": acting}
         why_eager = next((actor.why_eager for actor in self._actors.values() if actor.why_eager), None)
         return Share(rows, episodes, progress, seconds, why_eager, events, habits, self._referee.left_out(), statistics)
@@ -119,4 +99,4 @@ class Collector:
         notes = {env: self._group.notes[env] for env in self._group.changed_notes}
         self._group.changed_notes.clear()
         arrays = {path: array.copy() for path, array in self._arrays.items()}
-        return SnapshotUpdate(arrays, notes, self._group.mender.take_action_log())
+        return SnapshotUpdate(arrays, notes, self._recovery.take_action_log())

@@ -1,16 +1,16 @@
 """A worker's envs and the episodes in them: starting them, stepping them, and saving their states."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from steadyrl.collect.mending import Mender
 from steadyrl.collect.snapshots import ATTRIBUTES, LOGGED, ActionLog
-from steadyrl.core.envs import EnvError
+from steadyrl.core.envs import Agent
 from steadyrl.core.references import Reference
+from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import State, Tree, under
 from steadyrl.core.values import from_stored
@@ -39,6 +39,17 @@ class EnvGroupSpec:
     lockstep: bool = False  # the envs are one vector, which is known only once it is made
     close_timeout: float = CLOSE_TIMEOUT
     statistics: State = field(default_factory=dict)  # training's, for the normalising wrappers of an evaluation
+
+
+@dataclass(frozen=True)
+class EnvInfo:
+    agents: dict[Agent, Spaces]
+    configurable: bool
+    vector_size: int | None  # of an env that is a vector
+    resets_singly: bool
+    settable: list[str] | None
+    wrappers: tuple[str, ...]
+    first_observations: dict[Agent, Tree]  # of the first env, for the agents that begin
 
 
 class EnvGroup:
@@ -76,7 +87,17 @@ class EnvGroup:
             self._as_opened = set(range(len(envs)))
         self.actions = {agent: time_step.spaces.action.zeros(len(envs)) for agent, time_step in self.time_steps.items()}
         self.action_log = ActionLog(self.time_steps, self.actions)
-        self.mender = Mender(self)
+
+    def info(self) -> EnvInfo:
+        spaces = {agent: time_step.spaces for agent, time_step in self.time_steps.items()}
+        envs = self.envs
+        vector_size = envs.count if envs.lockstep else None
+        beginners = {agent: time_step for agent, time_step in self.time_steps.items() if time_step.due[0]}
+        first = {
+            agent: {key: it[0, ...].copy() for key, it in time_step.obs.items()}
+            for agent, time_step in beginners.items()
+        }
+        return EnvInfo(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers, first)
 
     def arrays(self) -> Tree:
         """Its part of the bookmarks: the arrays themselves."""
@@ -88,26 +109,6 @@ class EnvGroup:
     def serial_numbers(self, envs: np.ndarray) -> np.ndarray:
         """Each env's current episode, counted over all envs."""
         return self.episode[envs] * self.spec.num_envs + self._numbers[envs]
-
-    def reset(self, envs: np.ndarray, settings: Mapping[str, Any]) -> None:
-        try:
-            self.begin(envs, settings)
-        except EnvError as error:
-            self.mender.finish_reset(error, envs, settings)
-        self.length[envs] = self.logged[envs] = 0
-        self._note_attributes(envs)
-
-    def start_over(self) -> None:
-        """Starts the first episodes again, with nothing left of those since."""
-        self.episode[:], envs = 0, np.arange(len(self.numbers))
-        played = [env for env in envs.tolist() if env not in self._as_opened and self.envs.can_replay(env)]
-        self.reset(envs, {})
-        if self.spec.lockstep:
-            self.envs.start_over(0, 0)
-            self.reset(envs, {})
-        for env in played:
-            self.envs.start_over(env, self._seeds(envs[env : env + 1])[0])
-        self._note_attributes(envs)
 
     def use_statistics(self, statistics: State) -> None:
         self.envs.use_statistics(statistics, frozen=self.spec.episodes is not None)
@@ -124,18 +125,32 @@ class EnvGroup:
                 self._note(env, {"settings": settings} if settings else {})
         self.envs.reset(which, self._seeds(envs))
 
-    def step(self, which: list[int], stepping: np.ndarray) -> None:
+    def step(self, which: list[int]) -> None:
+        """One try at a step."""
         if self._as_opened:
             self._as_opened.difference_update(which)
-        if self.spec.lockstep:  # an env that spends this step on its reset takes none
-            stepping = stepping & next(iter(self.time_steps.values())).due
-        try:
-            self.envs.step(which, self.actions)
-        except EnvError as error:
-            self.mender.finish_step(error, which)
-        self.action_log.record(stepping)
-        self.length += stepping
-        self.logged += stepping
+        self.envs.step(which, self.actions)
+
+    def log_step(self, stepped: np.ndarray) -> None:
+        self.action_log.record(stepped)
+        self.length += stepped
+        self.logged += stepped
+
+    def log_reset(self, envs: np.ndarray) -> None:
+        self.length[envs] = self.logged[envs] = 0
+        self._note_attributes(envs)
+
+    def start_over(self, reset: Callable[[np.ndarray, Mapping[str, Any]], None]) -> None:
+        """Starts the first episodes again, with nothing left of those since."""
+        self.episode[:], envs = 0, np.arange(len(self.numbers))
+        played = [env for env in envs.tolist() if env not in self._as_opened and self.envs.can_replay(env)]
+        reset(envs, {})
+        if self.spec.lockstep:
+            self.envs.start_over(0, 0)
+            reset(envs, {})
+        for env in played:
+            self.envs.start_over(env, self._seeds(envs[env : env + 1])[0])
+        self._note_attributes(envs)
 
     def save_env_states(self) -> None:
         """An env that keeps something across resets must be saved after each, and a long replay is cut short."""

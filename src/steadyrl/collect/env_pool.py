@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from steadyrl.collect.actors import ActorSpec
-from steadyrl.collect.collector import EnvInfo, Share
-from steadyrl.collect.env_group import EnvGroupSpec
-from steadyrl.collect.faults import FaultLog, GaveUp
+from steadyrl.collect.collector import Share
+from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
+from steadyrl.collect.recovery import FaultLog, TooManyFaults
 from steadyrl.collect.rollout_buffer import as_rollouts, join_rows, splice_rows
 from steadyrl.collect.snapshots import EnvSnapshot, SnapshotStore
 from steadyrl.collect.worker_handle import WorkerHandle
@@ -181,7 +181,7 @@ class EnvPool:
                 for handle in self._handles:  # the user will not wait for this work, so closing does not either
                     handle.worker.finish_seconds = CLOSE_SECONDS
                 raise
-            except GaveUp as error:
+            except TooManyFaults as error:
                 # The abandoned collection is undone, and with it whatever it lost.
                 self._log.events = [event | {"exact": True} for event in self._log.take() + error.events]
                 raise

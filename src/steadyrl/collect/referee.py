@@ -8,6 +8,7 @@ import numpy as np
 from steadyrl.collect.actors import ActionNoise, BatchActor, choose_assignment
 from steadyrl.collect.env_group import EnvGroup
 from steadyrl.collect.episodes import EpisodeTracker
+from steadyrl.collect.recovery import EnvRecovery
 from steadyrl.collect.rollout_buffer import AgentView, RolloutBuffer
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
 from steadyrl.core.experience import CollectRequest, Episode
@@ -15,7 +16,8 @@ from steadyrl.core.tree import Tree, concatenate, under
 
 
 class Referee:
-    def __init__(self, group: EnvGroup) -> None:
+    def __init__(self, group: EnvGroup, recovery: EnvRecovery) -> None:
+        self._recovery = recovery
         self._group, self._spec, self._numbers = group, group.spec, np.array(group.numbers)
         self._time_steps, count = list(group.time_steps.values()), len(group.numbers)
         self._agents = {
@@ -58,7 +60,7 @@ class Referee:
     def play(self, request: CollectRequest) -> float:
         """Takes the order's steps, a tick being one step of every env. Returns the seconds spent acting."""
         self._begin(request)
-        group, buffers, width = self._group, list(self._buffers.values()), self._spec.num_envs
+        buffers, width = list(self._buffers.values()), self._spec.num_envs
         numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._episodes.returns
         whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()
         everything, every_env = np.ones(len(numbers), bool), list(range(len(numbers)))
@@ -75,8 +77,8 @@ class Referee:
             for buffer in buffers:
                 buffer.act(tick, stepping)
             acting += time.perf_counter() - before
-            group.step(which, stepping)
-            if group.mender.cut:
+            self._recovery.step(which, stepping)
+            if self._recovery.cut:
                 self._cut(request)
             for reward, earned, total in rewards:
                 reward = reward if stepping is everything else np.where(stepping, reward, 0)
@@ -113,7 +115,7 @@ class Referee:
 
     def _cut(self, request: CollectRequest) -> None:
         """Ends, as truncations, the episodes whose latest step was never taken."""
-        envs, self._group.mender.cut = np.array(self._group.mender.cut), []
+        envs, self._recovery.cut = np.array(self._recovery.cut), []
         for time_step in self._time_steps:
             time_step.end[envs] = TRUNCATED
         for buffer in self._buffers.values():
@@ -165,7 +167,7 @@ class Referee:
         if self._spec.episodes is not None:
             self._busy[envs] = self._group.serial_numbers(envs) < self._spec.episodes
             envs = envs[self._busy[envs]]
-        self._group.reset(envs, request.env_settings)
+        self._recovery.reset(envs, request.env_settings)
         self._assign_actors(envs, request)
 
     def _assign_actors(self, envs: np.ndarray, request: CollectRequest) -> None:

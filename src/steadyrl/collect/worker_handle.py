@@ -9,7 +9,16 @@ from typing import Any
 from steadyrl.collect.actors import ActorSpec
 from steadyrl.collect.collector import Collector, Share
 from steadyrl.collect.env_group import EnvGroupSpec
-from steadyrl.collect.faults import FAULTS, REPLAY_TRIES, TRIES, Fault, FaultLog, GaveUp, Unrestored, report_unclosed
+from steadyrl.collect.recovery import (
+    FAULTS,
+    REPLAY_TRIES,
+    TRIES,
+    Fault,
+    FaultLog,
+    TooManyFaults,
+    Unrestored,
+    report_unclosed,
+)
 from steadyrl.collect.rollout_buffer import splice_rows
 from steadyrl.collect.snapshots import EnvSnapshot, SnapshotStore
 from steadyrl.core.envs import SharedRandomness
@@ -117,7 +126,7 @@ class WorkerHandle:
         number = self.spec.first_number + self.envs[env]
         if snapshot is None:
             self._log.drop(fault, number, 0, 0)
-            raise GaveUp(str(fault), self._log.take())
+            raise TooManyFaults(str(fault), self._log.take())
         episode, length, lost = (snapshot.arrays[path].copy() for path in ("episode", "length", "lost"))
         self._log.drop(fault, number, episode.item(env) + lost.item(env), 0 if lost[env] else length.item(env))
         lost[env] += 1

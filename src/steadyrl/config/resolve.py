@@ -7,8 +7,7 @@ from typing import Any
 
 from steadyrl.buffers.memory import check_memory
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
-from steadyrl.collect.collector import EnvInfo
-from steadyrl.collect.env_group import EnvGroupSpec
+from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.config.central_critic import check_central_critic, with_central_critic
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics

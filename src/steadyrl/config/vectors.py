@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from steadyrl.collect.collector import EnvInfo
+from steadyrl.collect.env_group import EnvInfo
 from steadyrl.config.schema import RunSettings
 from steadyrl.core.errors import SettingError
 

@@ -1,15 +1,15 @@
-"""Brings envs back by replay. One that raises is rebuilt right here, so that its neighbours do not feel it."""
+"""Restores envs by re-simulating their episodes, and decides how often to try again after a fault."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from steadyrl.collect.faults import REPLAY_TRIES, TRIES, FaultLog, Unrestored
+from steadyrl.collect.env_group import EnvGroup
 from steadyrl.collect.snapshots import (
     FINGERPRINT,
     LOGGED,
@@ -21,19 +21,145 @@ from steadyrl.collect.snapshots import (
     attributes_in,
 )
 from steadyrl.core.envs import EnvError
+from steadyrl.core.errors import RunError, SteadyError
+from steadyrl.core.references import user_traceback
 from steadyrl.core.tree import State, Tree, concatenate, take
+from steadyrl.workers import WorkerDied, WorkerError, WorkerTimeout, watchdog
 
-if TYPE_CHECKING:
-    from steadyrl.collect.env_group import EnvGroup
+Fault = EnvError | WorkerDied
+FAULTS = (EnvError, WorkerDied)
 
+TRIES = 3  # of one step or reset. After that its episode is dropped
+REPLAY_TRIES = 20  # a replay is many steps, each of which may fail
+_EARLY_STEPS = 10
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0  # seconds
 _PROGRESS_SECONDS = 5.0
 _log = logging.getLogger("steadyrl")
 
 
-class Mender:
-    """Envs that are not `rebuildable` pass their faults on to the driver, which replaces the whole worker."""
+class Unrestored(NamedTuple):
+    """Why an env could not be restored."""
 
-    def __init__(self, group: "EnvGroup") -> None:
+    cause: Literal["vector", "forbidden", "too_long", "failing", "other_start", "other_path"]
+    step: int = 0  # of its episode, at which it took the other path
+
+    def __str__(self) -> str:
+        return {
+            "vector": "it is a vector env",
+            "forbidden": "it forbids replay",
+            "too_long": f"it has no get_state(), and its episode is over {MAX_REPLAY:,} steps, the most to replay",
+            "failing": "it kept failing while it was replayed",
+            "other_start": "with the same seed it began its episode differently",
+            "other_path": f"with the same seed and actions it took another path, at step {self.step} of its episode",
+        }[self.cause]
+
+
+class TooManyFaults(RunError):
+    """The envs fail too often. `events` are the faults that led here."""
+
+    def __init__(self, message: str, events: list[dict[str, Any]]) -> None:
+        super().__init__(message, events)
+        self.message, self.events = message, events
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class FaultLog:
+    """Turns faults into events, and keeps to the budget. Envs are known by their `env_index`."""
+
+    def __init__(self, budget: int, *, training: bool) -> None:
+        self._budget, self._training = budget, training
+        self.events: list[dict[str, Any]] = []
+        self._latest = ""
+        self._streaks: dict[int, tuple[int, int]] = {}  # by env: its last lost episode, and how many in a row
+
+    def take(self) -> list[dict[str, Any]]:
+        events, self.events = self.events, []
+        return events
+
+    def restart(self, fault: Fault, in_a_row: int) -> None:
+        """Records a fault, and waits: twice as long for each one since the last step that succeeded."""
+        self._latest = _described(fault)
+        if in_a_row > self._budget:
+            raise self._over_budget(f"The env failed {in_a_row} times in a row")
+        where = {"env": fault.env} if isinstance(fault, EnvError) else {}
+        self.events.append(
+            {"kind": "restart", "message": f"Starting again. {self._latest}", "fault": self._latest, **where}
+        )
+        watchdog.rest()
+        if in_a_row > 1:
+            time.sleep(min(_FIRST_PAUSE * 2 ** min(in_a_row - 2, 20), _LONGEST_PAUSE))
+
+    def drop(self, fault: Fault, env: int, episode: int, length: int) -> None:
+        """The fault has come back `TRIES` times, after `length` steps of the episode."""
+        self._latest = _described(fault)
+        if self._training and not episode and length < _EARLY_STEPS:
+            remedy = "It does so every time, on one of its first steps. Correct the env; `steadyrl check-env` may help."
+            raise TooManyFaults(f"{self._latest}\n{remedy}", self.take())
+        message = f"Env {env} fails every time after {length} steps of episode {episode}, which is dropped."
+        self._lose("episode_dropped", f"{message} {self._latest}", {env: episode})
+
+    def cut(self, reason: Unrestored, episodes: Mapping[int, int]) -> None:
+        """`episodes` are by env."""
+        episodes = {env: it for env, it in episodes.items() if self._streaks.get(env, (None, 0))[0] != it}
+        if episodes:
+            others = f", like {len(episodes) - 1:,} more," if len(episodes) > 1 else ""
+            message = f"Env {min(episodes)}{others} cannot be brought back: {reason}."
+            details = {"problem": message, "reproducible": reason.cause not in ("other_start", "other_path")}
+            self._lose("episode_cut", f"{message} Its episode is cut short as a truncation.", episodes, **details)
+
+    def lose_attributes(self, env: int, names: Sequence[str]) -> None:
+        """The episode may go on, but later ones will not be those of an unbroken run."""
+        if names and not any(event["kind"] == "state_lost" for event in self.events):
+            problem = (
+                f"Env {env} keeps {', '.join(names[:5])} from one episode to the next, which could not be restored."
+            )
+            remedy = "Keep such state in plain attributes, or give the env get_state() and set_state(state)."
+            self.events.append({"kind": "state_lost", "env": env, "exact": False, "message": f"{problem} {remedy}"})
+
+    def forget_streaks(self) -> None:
+        self._streaks.clear()
+
+    def _lose(self, kind: str, message: str, episodes: Mapping[int, int], **details: Any) -> None:
+        self.events.append({"kind": kind, "env": min(episodes), "exact": False, "message": message, **details})
+        for env, episode in episodes.items():
+            last, count = self._streaks.get(env, (episode, 0))
+            count = count + 1 if episode - last <= 2 else 1  # dropping a reset skips a number
+            self._streaks[env] = episode, count
+            if count > self._budget:
+                raise self._over_budget(f"Env {env} lost {count} episodes, one close upon another")
+
+    def _over_budget(self, what: str) -> TooManyFaults:
+        remedy = "Mend the env, or raise that limit, and resume."
+        message = f"{what}, and resources.max_faults is {self._budget}. {remedy} The last fault:\n{self._latest}"
+        return TooManyFaults(message, self.take())
+
+
+def report_unclosed(worker: str, error: BaseException) -> None:
+    """The run is over and saved by now, so there is only the log to tell."""
+    if isinstance(error, WorkerTimeout):
+        problem = "was ended before its envs had closed. If they need longer, raise resources.close_timeout."
+        _log.warning(f"{worker} {problem}")
+    elif isinstance(error, WorkerError):
+        _log.warning(f"An env failed in close:\n{error.traceback.rstrip()}")
+    elif not isinstance(error, SteadyError):  # those have been reported, as the cause of the end
+        _log.warning(f"An env failed in close:\n{user_traceback(error)}")
+
+
+def _described(fault: Fault) -> str:
+    if isinstance(fault, WorkerDied) and watchdog.has_ended(fault):
+        fault = WorkerDied(fault.worker, "hung past resources.step_timeout or start_timeout", fault.output)
+    return str(fault)
+
+
+class EnvRecovery:
+    """Steps and resets an env group. An env that raises is rebuilt right here, so that its neighbours do not feel it.
+
+    Envs that are not `rebuildable` pass their faults on to the driver, which replaces the whole worker.
+    """
+
+    def __init__(self, group: EnvGroup) -> None:
         self._group, spec = group, group.spec
         self._first = spec.first_number + group.numbers.start
         self.log = FaultLog(spec.max_faults, training=spec.episodes is None)
@@ -44,6 +170,24 @@ class Mender:
         self._quiet_until = 0.0
         self._restored = False  # whether the latest rewind put attributes back
         self._lost_attributes: list[str] = []  # and those that it could not
+
+    def step(self, which: list[int], stepping: np.ndarray) -> None:
+        """`stepping` is `which` as a mask."""
+        group = self._group
+        if group.spec.lockstep:  # an env that spends this step on its reset takes none
+            stepping = stepping & next(iter(group.time_steps.values())).due
+        try:
+            group.step(which)
+        except EnvError as error:
+            self._finish_step(error, which)
+        group.log_step(stepping)
+
+    def reset(self, envs: np.ndarray, settings: Mapping[str, Any]) -> None:
+        try:
+            self._group.begin(envs, settings)
+        except EnvError as error:
+            self._finish_reset(error, envs, settings)
+        self._group.log_reset(envs)
 
     def take_action_log(self) -> Tree:
         """The steps since the last call."""
@@ -57,14 +201,14 @@ class Mender:
         group.episode[:] = snapshot.arrays["episode"]
         self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
         for env in snapshot.arrays["busy"].nonzero()[0].tolist():
-            reason = self._bring_back(env, snapshot.select(range(env, env + 1))) if replay else Unrestored("failing")
+            reason = self._restore_env(env, snapshot.select(range(env, env + 1))) if replay else Unrestored("failing")
             if reason:
                 lost[env] = reason
         group.notes, group.changed_notes = list(snapshot.notes), set()
         self._history = SnapshotStore(len(group.numbers), snapshot)
         return lost
 
-    def finish_step(self, error: EnvError, which: list[int]) -> None:
+    def _finish_step(self, error: EnvError, which: list[int]) -> None:
         """Takes the rest of a step that `error` broke off."""
         while True:
             self._step_again(env := self._failed_env(error), error)
@@ -74,7 +218,7 @@ class Mender:
             except EnvError as later:
                 error = later
 
-    def finish_reset(self, error: EnvError, envs: np.ndarray, settings: Mapping[str, Any]) -> None:
+    def _finish_reset(self, error: EnvError, envs: np.ndarray, settings: Mapping[str, Any]) -> None:
         while True:
             self._reset_again(env := self._failed_env(error), error, settings)
             envs = envs[envs > env] if error.doing == "reset" else envs[envs != env]
@@ -100,7 +244,7 @@ class Mender:
         for left in reversed(range(TRIES)):
             self._rebuild(env, error)
             self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
-            if reason := self._bring_back(env, snapshot if left else snapshot.with_new_env(0)):
+            if reason := self._restore_env(env, snapshot if left else snapshot.with_new_env(0)):
                 self.log.cut(reason, {number: episode})
                 break
             try:
@@ -140,16 +284,16 @@ class Mender:
             except EnvError as again:
                 error, counts = again, True
 
-    def _bring_back(self, env: int, snapshot: EnvSnapshot) -> Unrestored | None:
+    def _restore_env(self, env: int, snapshot: EnvSnapshot) -> Unrestored | None:
         """Returns why it could not be done. `snapshot` is of this env alone."""
         group, (note,) = self._group, snapshot.notes
-        reason = self._try_to_bring_back(env, snapshot)
+        reason = self._try_to_restore(env, snapshot)
         if reason and self._restored and group.envs.rebuildable:  # they may name things that went with the old env
             try:
                 group.rebuild(env)
             except EnvError as error:
                 self._rebuild(env, error)
-            reason = self._try_to_bring_back(env, snapshot.with_new_env(0))
+            reason = self._try_to_restore(env, snapshot.with_new_env(0))
         if not reason:
             group.notes[env] = note
             self.log.lose_attributes(self._first + env, self._lost_attributes)
@@ -158,7 +302,7 @@ class Mender:
             time_step.end[env] = 0
         return reason
 
-    def _try_to_bring_back(self, env: int, snapshot: EnvSnapshot) -> Unrestored | None:
+    def _try_to_restore(self, env: int, snapshot: EnvSnapshot) -> Unrestored | None:
         for _ in range(REPLAY_TRIES):
             try:
                 return self._rewind(env, snapshot) or self._replay(env, snapshot)
