@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from steadyrl.collect.actors import ActorSpec
-from steadyrl.collect.collector import Share
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.collect.recovery import FaultLog, TooManyFaults
 from steadyrl.collect.rollout_buffer import as_rollouts, join_rows, splice_rows
 from steadyrl.collect.snapshots import EnvSnapshot, SnapshotStore
+from steadyrl.collect.worker import WorkerResult
 from steadyrl.collect.worker_handle import WorkerHandle
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
@@ -22,7 +22,7 @@ from steadyrl.core.values import from_stored, to_stored
 from steadyrl.workers import NoRoom, Pool
 from steadyrl.workers.base import CLOSE_SECONDS
 
-PRELOAD = ("steadyrl.collect.collector",)
+PRELOAD = ("steadyrl.collect.worker",)
 T = TypeVar("T")
 PIECE_SECONDS = 60.0
 _GROWTH = 16  # from one piece to the next, since a few steps may not show how slow the env is
@@ -74,8 +74,8 @@ class EnvPool:
         for handle in self._handles:
             handle.store = SnapshotStore(len(handle.envs))
         answers = self._going_on(lambda: self._call_all("restart", episode, env_settings or {}))
-        for handle, progress in zip(self._handles, answers):
-            handle.store.record(progress)
+        for handle, snapshot_update in zip(self._handles, answers):
+            handle.store.record(snapshot_update)
 
     def use_statistics(self, statistics: State) -> None:
         """For an evaluation's normalising wrappers, from the next `restart` on."""
@@ -139,22 +139,22 @@ class EnvPool:
         self._catch_up()
 
     def _take_piece(self) -> None:
-        shares = self._going_on(self._await_shares)
+        results = self._going_on(self._await_results)
         self._in_step = False
         steps = self._sent.popleft().steps
-        self._sizer.measure(len(steps), self._collected.add(steps, shares)["envs"])
-        self.why_eager, self.statistics = shares[0].why_eager, shares[0].statistics
-        for handle, share in zip(self._handles, shares):
-            handle.accept(share)
-            self._log.events += share.events
-            if share.left_out and self.spec.episodes is None:
-                self._name(share.left_out)
+        self._sizer.measure(len(steps), self._collected.add(steps, results)["envs"])
+        self.why_eager, self.statistics = results[0].why_eager, results[0].statistics
+        for handle, result in zip(self._handles, results):
+            handle.accept(result)
+            self._log.events += result.events
+            if result.left_out and self.spec.episodes is None:
+                self._name(result.left_out)
         self._earlier_events += self._log.take()
         self._in_step = True
 
-    def _await_shares(self) -> list[Share]:
+    def _await_results(self) -> list[WorkerResult]:
         self._send_ahead()
-        return [handle.share(self._sent) for handle in self._handles]
+        return [handle.result(self._sent) for handle in self._handles]
 
     def _name(self, left_out: Mapping[str, str]) -> None:
         for name in sorted(left_out.keys() - self._named):
@@ -269,16 +269,16 @@ class Collected:
     seconds: dict[str, float] = field(default_factory=dict)
     habits: dict[str, str] = field(default_factory=dict)
 
-    def add(self, steps: range, shares: Sequence[Share]) -> dict[str, float]:
+    def add(self, steps: range, results: Sequence[WorkerResult]) -> dict[str, float]:
         """Returns the seconds that the slowest worker spent on it."""
         if len(self.rows) >= _PIECES_HELD:
             self.rows = [self.all_rows()]
         self.steps += len(steps)
-        self.rows.append(join_rows([share.rows for share in shares]))
-        self.episodes += sorted((episode for share in shares for episode in share.episodes), key=lambda it: it.step)
-        seconds = max((share.seconds for share in shares), key=lambda spent: sum(spent.values()))
+        self.rows.append(join_rows([result.rows for result in results]))
+        self.episodes += sorted((episode for result in results for episode in result.episodes), key=lambda it: it.step)
+        seconds = max((result.seconds for result in results), key=lambda spent: sum(spent.values()))
         self.seconds = {key: spent + self.seconds.get(key, 0.0) for key, spent in seconds.items()}
-        self.habits |= shares[0].habits
+        self.habits |= results[0].habits
         return seconds
 
     def all_rows(self) -> dict[str, Tree]:

@@ -140,9 +140,9 @@ def _zeros_like(array: np.ndarray, rows: int) -> np.ndarray:
     return np.zeros((rows, *array.shape[1:]), array.dtype)
 
 
-def join_rows(shares: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:
-    players = sorted({name for share in shares for name in share})
-    return {name: concatenate([share[name] for share in shares if name in share]) for name in players}
+def join_rows(results: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:
+    players = sorted({name for result in results for name in result})
+    return {name: concatenate([result[name] for result in results if name in result]) for name in players}
 
 
 def as_rollouts(rows: Mapping[str, Tree]) -> dict[str, Rollout]:

@@ -83,16 +83,16 @@ class SnapshotStore:
         self._action_logs: deque[Tree] = deque()
         self._ticks_kept = self._trim_at = 0
 
-    def record(self, progress: SnapshotUpdate) -> None:
-        self._arrays = progress.arrays
-        for env, note in progress.notes.items():
+    def record(self, snapshot_update: SnapshotUpdate) -> None:
+        self._arrays = snapshot_update.arrays
+        for env, note in snapshot_update.notes.items():
             self._notes[env] = note
-        self._action_logs.append(progress.action_log)
-        self._ticks_kept += len(progress.action_log[STEPPED]) or 1
+        self._action_logs.append(snapshot_update.action_log)
+        self._ticks_kept += len(snapshot_update.action_log[STEPPED]) or 1
         if self._ticks_kept > self._trim_at:
             self._start = self.snapshot()
             self._action_logs.clear()
-            self._ticks_kept, self._trim_at = 0, max(1024, int(progress.arrays[LOGGED].max()))
+            self._ticks_kept, self._trim_at = 0, max(1024, int(snapshot_update.arrays[LOGGED].max()))
 
     def snapshot(self) -> EnvSnapshot | None:
         """None before the first collection, when an env's place is simply its first reset."""

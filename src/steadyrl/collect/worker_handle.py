@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from steadyrl.collect.actors import ActorSpec
-from steadyrl.collect.collector import Collector, Share
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.recovery import (
     FAULTS,
@@ -21,6 +20,7 @@ from steadyrl.collect.recovery import (
 )
 from steadyrl.collect.rollout_buffer import splice_rows
 from steadyrl.collect.snapshots import EnvSnapshot, SnapshotStore
+from steadyrl.collect.worker import RolloutWorker, WorkerResult
 from steadyrl.core.envs import SharedRandomness
 from steadyrl.core.experience import CollectRequest
 from steadyrl.workers import Pool, Worker
@@ -64,7 +64,7 @@ class WorkerHandle:
             self._revive(snapshot)
         self._in_a_row = 0
 
-    def share(self, requests: Sequence[CollectRequest]) -> Share:
+    def result(self, requests: Sequence[CollectRequest]) -> WorkerResult:
         """Its part of the oldest order. The ledger moves only with `accept`."""
         try:
             return self.worker.result()
@@ -72,28 +72,28 @@ class WorkerHandle:
             self.spec = replace(self.spec, isolate_all=True)
         except FAULTS as fault:
             self._note(fault)
-        share = self._step_by_step(requests[0])
+        result = self._step_by_step(requests[0])
         for request in list(requests)[1:]:
             self.worker.submit("collect", request)
-        return share
+        return result
 
-    def accept(self, share: Share) -> None:
+    def accept(self, result: WorkerResult) -> None:
         if self._draft:
             self.store, self._draft = self._draft, None
         else:
-            self.store.record(share.progress)
+            self.store.record(result.snapshot_update)
 
-    def _step_by_step(self, request: CollectRequest) -> Share:
+    def _step_by_step(self, request: CollectRequest) -> WorkerResult:
         """A further fault then costs one step, not the whole collection, and one that comes back shows where it is."""
         draft = SnapshotStore(len(self.envs), self.store.snapshot())
         self._revive(draft.snapshot())
-        done: list[Share] = []
+        done: list[WorkerResult] = []
         for steps in self._pieces(request.steps):
             piece, tries = replace(request, steps=steps), 0
             while True:
                 try:
                     has_weights = done and not tries
-                    share = self._call("collect", replace(piece, weights={}) if has_weights else piece)
+                    result = self._call("collect", replace(piece, weights={}) if has_weights else piece)
                     break
                 except SharedRandomness:
                     self.spec, tries = replace(self.spec, isolate_all=True), tries + 1
@@ -105,9 +105,9 @@ class WorkerHandle:
                     self._note(fault)
                 self._revive(draft.snapshot())
             self._in_a_row = 0
-            draft.record(share.progress)
-            self._log.events += share.events
-            done = [_joined(done), share] if len(done) >= _PIECES_HELD else [*done, share]
+            draft.record(result.snapshot_update)
+            self._log.events += result.events
+            done = [_joined(done), result] if len(done) >= _PIECES_HELD else [*done, result]
         self._draft = draft
         return _joined(done)
 
@@ -170,7 +170,7 @@ class WorkerHandle:
     def _start_worker(self) -> Worker:
         first, last = (self.spec.first_number + env for env in (self.envs[0], self.envs[-1]))
         name = f"The worker of env {first}" if first == last else f"The worker of envs {first} to {last}"
-        worker = self._pool.start(partial(Collector, self.spec, self.envs), name=name)
+        worker = self._pool.start(partial(RolloutWorker, self.spec, self.envs), name=name)
         worker.finish_seconds = worker.close_seconds = self.spec.close_timeout
         worker.on_unclosed = partial(report_unclosed, name)
         return worker
@@ -180,7 +180,7 @@ class WorkerHandle:
         return self.worker.result()
 
 
-def _joined(pieces: list[Share]) -> Share:
+def _joined(pieces: list[WorkerResult]) -> WorkerResult:
     episodes = [episode for piece in pieces for episode in piece.episodes]
     seconds = {key: sum(piece.seconds[key] for piece in pieces) for key in pieces[0].seconds}
     rows = splice_rows([piece.rows for piece in pieces])

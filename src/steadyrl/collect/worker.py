@@ -1,23 +1,48 @@
-"""Plays an order out: it seats the players, calls their turns, steps the envs, and ends and starts episodes."""
+"""Steps a group of envs with their actors. It is only a cache: a result is a function of a request and a snapshot."""
 
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
-from steadyrl.collect.actors import ActionNoise, BatchActor, choose_assignment
-from steadyrl.collect.env_group import EnvGroup
+from steadyrl.collect.actors import ActionNoise, ActorSpec, BatchActor, choose_assignment
+from steadyrl.collect.env_group import EnvGroup, EnvGroupSpec, EnvInfo
 from steadyrl.collect.episodes import EpisodeTracker
-from steadyrl.collect.recovery import EnvRecovery
+from steadyrl.collect.recovery import EnvRecovery, Unrestored
 from steadyrl.collect.rollout_buffer import AgentView, RolloutBuffer
+from steadyrl.collect.snapshots import EnvSnapshot, SnapshotUpdate
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
 from steadyrl.core.experience import CollectRequest, Episode
-from steadyrl.core.tree import Tree, concatenate, under
+from steadyrl.core.tree import State, Tree, concatenate, under
+from steadyrl.envs.habits import Habits
+from steadyrl.nets.program import torch_threads
 
 
-class Referee:
-    def __init__(self, group: EnvGroup, recovery: EnvRecovery) -> None:
-        self._recovery = recovery
+@dataclass
+class WorkerResult:
+    """One worker's part of a collection."""
+
+    rows: dict[str, Tree]  # by player
+    episodes: list[Episode]
+    snapshot_update: SnapshotUpdate
+    seconds: dict[str, float]
+    why_eager: str | None
+    events: list[dict[str, Any]]
+    habits: dict[str, str]
+    left_out: dict[str, str]  # by name: why it is in no report
+    statistics: State
+
+
+class RolloutWorker:
+    def __init__(self, spec: EnvGroupSpec, envs: range) -> None:
+        with torch_threads(1):
+            group = EnvGroup(spec, envs)
+        self._recovery, self._habits = EnvRecovery(group), Habits(group.envs)
+        self._actors: dict[str, BatchActor] = {}
+        self._arrays: Tree = {}  # all that a snapshot copies
         self._group, self._spec, self._numbers = group, group.spec, np.array(group.numbers)
         self._time_steps, count = list(group.time_steps.values()), len(group.numbers)
         self._agents = {
@@ -32,32 +57,70 @@ class Referee:
         self._assigned = np.zeros(count, bool)
         self._busy = np.zeros(count, bool)  # false once an env has played its last episode
         self._lost = np.zeros(count, np.int8)  # episodes to pass over, from this one, when the next order begins
-        self.restart()
+        self._forget_episodes()
 
-    def add_actor(self, agent: Agent, name: str, actor: BatchActor, *, keeps_rows: bool) -> None:
-        envs = self._group.numbers
-        noise = ActionNoise(actor.noise, self._spec.seed, agent, envs, self._spec.num_envs)
-        self._buffers[agent, name] = RolloutBuffer(actor, self._agents[agent], envs, noise, keeps_rows=keeps_rows)
+    def env_info(self) -> EnvInfo:
+        return self._group.info()
 
-    def arrays(self) -> Tree:
-        """Its part of the bookmarks: the arrays themselves."""
-        arrays: Tree = {"returns": self._episodes.returns, "took_part": self._episodes.took_part}
-        arrays |= {"seated": self._assigned, "busy": self._busy, "lost": self._lost}
-        arrays |= {f"earned/{index}": view.earned for index, view in enumerate(self._agents.values())}
-        for (agent, name), buffer in self._buffers.items():
-            arrays |= under(f"seat/{agent}/{name}", buffer.arrays())
-        return arrays
+    def set_actors(self, actor_specs: Mapping[str, ActorSpec]) -> None:
+        envs, spec = self._group.numbers, self._spec
+        for name, actor_spec in actor_specs.items():
+            for agent, actor in actor_spec.actors(spec.num_envs, self._group.envs.device).items():
+                self._actors[name] = actor  # one with weights is the same for all its agents
+                noise, view = ActionNoise(actor.noise, spec.seed, agent, envs, spec.num_envs), self._agents[agent]
+                self._buffers[agent, name] = RolloutBuffer(actor, view, envs, noise, keeps_rows=actor_spec.learns)
+        self._arrays = self._group.arrays() | self._own_arrays()
 
-    def restart(self) -> None:
-        """Every env is at the start of an episode, whose players the next order seats."""
-        self._assigned[:], self._lost[:] = False, 0
-        self._busy[:] = self._numbers < (self._spec.episodes or self._spec.num_envs)
+    def collect(self, request: CollectRequest) -> WorkerResult:
+        started = time.perf_counter()
+        with torch_threads(1), self._group.envs.in_use():
+            for name, weights in request.weights.items():
+                self._actors[name].load(weights)
+            acting = self._take_steps(request)
+            self._group.save_env_states()
+            habits, statistics = self._habits.look(), self._group.envs.statistics()
+        self._episodes.look_at_open_episode()
+        return WorkerResult(
+            rows=self._rows(),
+            episodes=self._episodes.episodes,
+            snapshot_update=self._snapshot_update(),
+            seconds={"envs": time.perf_counter() - started - acting, "acting": acting},
+            why_eager=next((actor.why_eager for actor in self._actors.values() if actor.why_eager), None),
+            events=self._recovery.log.take(),
+            habits=habits,
+            left_out=dict(self._episodes.left_out),
+            statistics=statistics,
+        )
 
-    def abandon(self, envs: list[int]) -> None:
-        """Their episodes cannot go on, and are truncated when the next order begins."""
-        self._lost[envs] = np.maximum(self._lost[envs], 1)
+    def restart(self, episode: int, env_settings: dict[str, Any]) -> SnapshotUpdate:
+        """Starts this episode in every env."""
+        self._group.episode[:] = episode
+        self._recovery.log.forget_streaks()
+        self._forget_episodes()
+        with torch_threads(1), self._group.envs.in_use():
+            if self._group.spec.episodes is None:
+                self._recovery.reset(np.arange(len(self._group.numbers)), env_settings)
+            else:
+                self._group.start_over(self._recovery.reset)
+        return self._snapshot_update()
 
-    def play(self, request: CollectRequest) -> float:
+    def restore(self, snapshot: EnvSnapshot, replay: bool = True) -> dict[int, Unrestored]:
+        """Returns the numbers of the envs that could not be brought back, with the reason."""
+        with torch_threads(1), self._group.envs.in_use():
+            lost = self._recovery.restore(snapshot, replay=replay)
+        for path, array in self._arrays.items():
+            array[...] = snapshot.arrays[path]
+        self._lost[list(lost)] = np.maximum(self._lost[list(lost)], 1)  # truncated when the next request begins
+        return {self._group.numbers[env]: reason for env, reason in lost.items()}
+
+    def use_statistics(self, statistics: State) -> None:
+        with self._group.envs.in_use():
+            self._group.use_statistics(statistics)
+
+    def close(self) -> None:
+        self._group.envs.close()
+
+    def _take_steps(self, request: CollectRequest) -> float:
         """Takes the order's steps, a tick being one step of every env. Returns the seconds spent acting."""
         self._begin(request)
         buffers, width = list(self._buffers.values()), self._spec.num_envs
@@ -86,17 +149,6 @@ class Referee:
                 total += reward
             self._settle(tick, request)
         return acting
-
-    def results(self) -> tuple[dict[str, Tree], list[Episode]]:
-        """Of the order just played: the rows of each player that keeps any, and the episodes that ended."""
-        rows: dict[str, list[Tree]] = {}
-        for (_, name), buffer in self._buffers.items():
-            rows.setdefault(name, []).extend(buffer.end_collection())
-        return {name: concatenate(own) for name, own in rows.items() if own}, self._episodes.episodes
-
-    def left_out(self) -> dict[str, str]:
-        self._episodes.look_at_open_episode()
-        return dict(self._episodes.left_out)
 
     def _begin(self, request: CollectRequest) -> None:
         self._episodes.episodes, envs = [], self._group.numbers
@@ -181,3 +233,30 @@ class Referee:
             buffer.begin_episodes(envs, np.array([assignment[agent] == name for assignment in assignments], bool))
         self._assigned[envs] = True
         self._episodes.open(envs)
+
+    def _rows(self) -> dict[str, Tree]:
+        """By the name of each actor that keeps any."""
+        rows: dict[str, list[Tree]] = {}
+        for (_, name), buffer in self._buffers.items():
+            rows.setdefault(name, []).extend(buffer.end_collection())
+        return {name: concatenate(own) for name, own in rows.items() if own}
+
+    def _snapshot_update(self) -> SnapshotUpdate:
+        notes = {env: self._group.notes[env] for env in self._group.changed_notes}
+        self._group.changed_notes.clear()
+        arrays = {path: array.copy() for path, array in self._arrays.items()}
+        return SnapshotUpdate(arrays, notes, self._recovery.take_action_log())
+
+    def _own_arrays(self) -> Tree:
+        """Its part of the bookmarks: the arrays themselves."""
+        arrays: Tree = {"returns": self._episodes.returns, "took_part": self._episodes.took_part}
+        arrays |= {"seated": self._assigned, "busy": self._busy, "lost": self._lost}
+        arrays |= {f"earned/{index}": view.earned for index, view in enumerate(self._agents.values())}
+        for (agent, name), buffer in self._buffers.items():
+            arrays |= under(f"seat/{agent}/{name}", buffer.arrays())
+        return arrays
+
+    def _forget_episodes(self) -> None:
+        """Every env is at the start of an episode, whose players the next order seats."""
+        self._assigned[:], self._lost[:] = False, 0
+        self._busy[:] = self._numbers < (self._spec.episodes or self._spec.num_envs)
