@@ -24,8 +24,8 @@ from steadyrl.runs.folder import RunFolder
 from steadyrl.trainer import Trainer
 from steadyrl.tune import session
 from steadyrl.tune.domains import read_forms
-from steadyrl.tune.launch import carry_out
 from steadyrl.tune.plan import Plan, Task, find_function
+from steadyrl.tune.running import run_study
 from steadyrl.tune.settings import TuneSettings
 from steadyrl.tune.study import Study
 from steadyrl.tune.values import as_json, copy_of, lookup, rebuilt
@@ -51,7 +51,7 @@ def run(
         task = Task(trainable, [__name__], "steps", saves_itself=True, accepts=functools.partial(_accepts, document))
         plan = Plan(task, space, settings, document.folder)
         _check_early(plan, document)
-    study = carry_out(plan, out or default_out(source), verbose)
+    study = run_study(plan, out or default_out(source), verbose)
     if study.ranking:
         text = to_yaml(_as_data(plan.sampled_again(study.best), study.path, document.folder))
         with explaining_disk_errors(study.path / "best.yaml"):
