@@ -50,7 +50,7 @@ def ray_cost() -> None:
 
 
 def messages() -> None:
-    print(f"\nmessages: the driver's CPU time in a phase of {TICKS} steps a worker, with PPO's default network")
+    print(f"\nmessages: the driver's CPU time in an iteration of {TICKS} steps a worker, with PPO's default network")
     for backend in ("process", "ray"):
         cost = _measure("messages", backend, TICKS)
         serial = cost["worker"] + TICKS * cost["step"]

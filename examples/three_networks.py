@@ -1,4 +1,4 @@
-"""Separate networks for the action's mean, its log deviation and the value. One of them cannot learn."""
+"""Separate networks for the action's mean, its log standard deviation and the value. One of them cannot learn."""
 
 from torch import nn
 
@@ -13,7 +13,7 @@ class ThreeNetworks(nn.Module):
         self.mean = network(input_size, action_size)
         self.log_std = network(input_size, action_size)
         self.value = network(input_size, 1)
-        nn.init.constant_(self.log_std[-1].bias, 10)  # meant to start the deviation at 1
+        nn.init.constant_(self.log_std[-1].bias, 10)  # meant to start the standard deviation at 1
 
     def forward(self, obs):
         log_std = 2.5 * (self.log_std(obs).tanh() - 1)  # within [-5, 0]

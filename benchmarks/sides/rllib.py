@@ -1,4 +1,4 @@
-"""RLlib's PPO, with its extra work (the KL penalty, value clipping, a learnt deviation head) turned off."""
+"""RLlib's PPO, with its extra work (the KL penalty, value clipping, a learnt standard deviation head) turned off."""
 
 import math
 import pkgutil

@@ -1,4 +1,4 @@
-"""The one loop of every algorithm and back end. Whatever else a run does is a hook."""
+"""The one loop of every algorithm and backend. Whatever else a run does is a hook."""
 
 import time
 from collections.abc import Container, Sequence
@@ -20,7 +20,7 @@ Event = dict[str, Any]  # of events.jsonl
 
 
 class Hook:
-    """Reads the run between phases. It writes only through the run's timeline, `emit`, `stop` and `fail`."""
+    """Reads the run between iterations. It writes only through the run's schedules, `emit`, `stop` and `fail`."""
 
     key: ClassVar[str | None] = None  # of its state in a checkpoint, if it has any. Stored runs rely on it
 
@@ -37,7 +37,7 @@ class Hook:
     def on_report(self, run: "Run", row: Row) -> None: ...
 
     def on_settled(self, run: "Run") -> None:
-        """The phase and its report are over: the moment to save."""
+        """The iteration and its report are over: the moment to save."""
 
     def on_checkpoint(self, run: "Run") -> None: ...
 
@@ -83,7 +83,7 @@ class Run:
         self.hooks: Sequence[Hook] = ()
         self.steps = self._requested_steps = self._earlier_steps = 0
         self.exact = True  # no state has been lost
-        self.whole = True  # no phase is half done, so the run can be saved
+        self.whole = True  # no iteration is half done, so the run can be saved
         self.stop_reason: str | None = None
         self.failure: Exception | None = None  # why it cannot go on
 
@@ -110,11 +110,11 @@ class Run:
         return row
 
     def reached(self, every: int | None) -> bool:
-        """Whether the latest phase was the first to end at or after a multiple of `every`."""
+        """Whether the latest iteration was the first to end at or after a multiple of `every`."""
         return every is not None and self.steps // every > self._earlier_steps // every
 
     def measure(self, *, for_limits: bool = False) -> Row:
-        """For limits, only full windows count, and only the latest phase, so that reports cannot move a stop."""
+        """For limits, only full windows count, and only the latest iteration, so that reports cannot move a stop."""
         row = {
             "steps": self.steps,
             "episodes": self.episode_stats.episodes,
@@ -152,7 +152,7 @@ class Run:
         self.stop_reason = self.stop_reason or reason
 
     def fail(self, why: str | Exception) -> None:
-        """Ends the run with an error once the phase is over, so that it can be saved."""
+        """Ends the run with an error once the iteration is over, so that it can be saved."""
         self.failure = self.failure or (RunError(why) if isinstance(why, str) else why)
 
     def notify(self, event: str, *details: Any) -> None:
@@ -181,9 +181,9 @@ class Run:
         return {hook.key: hook.state() for hook in self.hooks if hook.key}
 
     def restore(self, state: State, *, same_envs: bool, overridden: Container[str] = ()) -> None:
-        """Without `same_envs` the bookmarks are of no use, and every env starts a new episode.
+        """Without `same_envs` the snapshots are of no use, and every env starts a new episode.
 
-        `overridden` names the env settings that the envs have just been made with, in the place of the timeline's.
+        `overridden` names the env settings that the envs have just been made with, in the place of the schedules'.
         """
         self.steps = self._earlier_steps = state["steps"]
         self._requested_steps = state["ordered_steps"] if same_envs else self.steps

@@ -105,7 +105,7 @@ class Trainer:
         return self._session.summary
 
     def set(self, changes: Mapping[str, Any] | None = None, /, *, policy: str | None = None, **by_name: Any) -> None:
-        """Changes settings from the next phase, for one policy or all: `set(lr=0)`, `set({"env_config.x": 2})`."""
+        """Changes settings from the next iteration, for one policy or all: `set(lr=0)`, `set({"env_config.x": 2})`."""
         self._session.set({**(changes or {}), **by_name}, policy)
 
     def freeze(self, policy: str | None = None) -> None:

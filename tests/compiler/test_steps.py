@@ -1,4 +1,4 @@
-"""Whole steps: state changed in place, real models, and the same bits every time."""
+"""Whole steps: state changed in place, real models, and bit-identical results every time."""
 
 import copy
 import random

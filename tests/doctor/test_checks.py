@@ -72,7 +72,9 @@ def test_actions_on_a_bound_are_a_note_until_the_means_run_away():
 def test_a_blow_up_says_when_it_began_and_which_signal_moved_first():
     found = findings(log_std_min=jump(-1, -5, 4), grad_norm=jump(1, 50, 5), kl_max=jump(0.02, 9))
     assert [(it["code"], it["began"]) for it in found] == [("kl_spike", 14_000)]
-    assert "first signal to move was the least log deviation, from -1 to -5 by step 10,000" in found[0]["message"]
+    assert (
+        "first signal to move was the least log standard deviation, from -1 to -5 by step 10,000" in found[0]["message"]
+    )
     assert found[0]["message"].endswith("Try: algorithm.lr=0.0003 algorithm.target_kl=0.05")
 
 

@@ -39,7 +39,7 @@ def test_a_library_run_is_silent_and_returns_the_rows_it_writes(tmp_path, capfd)
 @pytest.mark.parametrize(
     ("stop", "steps"),
     [
-        ({"return_mean": 3}, 128),  # the first phase ends 20 episodes, but the window is 30
+        ({"return_mean": 3}, 128),  # the first iteration ends 20 episodes, but the window is 30
         ({"length_mean": {"below": 3}}, 128),
         ({"episodes": 1}, 64),
         ({"policies.default.updates": 9}, 192),

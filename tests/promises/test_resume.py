@@ -142,7 +142,7 @@ def test_after_ctrl_c_the_trainer_is_still_usable(presses, tmp_path):
     trainer = rl.Trainer(small(Interrupting), out=tmp_path / "run")
     with pytest.raises(KeyboardInterrupt):
         trainer.run()
-    # The first press lets the phase finish; a second gives up its collection.
+    # The first press lets the iteration finish; a second gives up its collection.
     assert (summary(tmp_path / "run")["status"], trainer.steps) == ("interrupted", 128 if presses == 1 else 64)
     trainer.run()
     train(small(Walk), tmp_path / "whole")

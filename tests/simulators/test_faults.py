@@ -171,7 +171,7 @@ def test_past_the_budget_the_run_is_saved_and_stops_with_the_cause(tmp_path, fau
     run = tmp_path / "run"
     stopped = summary(run)
     assert stopped["status"] == "failed" and 0 < stopped["steps"] < 256 and events(run, "restart")
-    (tmp_path / "faults").write_text("\n" * ALWAYS)  # the simulator is mended
+    (tmp_path / "faults").write_text("\n" * ALWAYS)  # the simulator is recovered from
     assert rl.Trainer.resume(run).run()["steps"] == 256
     assert (outcome(run) == faultless) == stopped["exact"] == (step == 0)
 
@@ -209,7 +209,7 @@ def test_a_long_replay_shows_progress(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(recovery, "_PROGRESS_SECONDS", -1)
     with caplog.at_level(logging.WARNING):
         rl.Trainer.resume(tmp_path / "run", {"stop.steps": 320}).close()
-    assert "Bringing env 3 back: 20 of 27 steps replayed." in caplog.messages
+    assert "Restoring env 3: 20 of 27 steps replayed." in caplog.messages
 
 
 def test_a_timeout_needs_workers_but_does_not_hold_a_resume_to_them(tmp_path):

@@ -126,7 +126,7 @@ def test_a_crashed_run_resumes_from_its_checkpoint_under_the_hooks_new_env_confi
 
         def step(self, action):
             self.steps += 1
-            if self.start == 1 and self.steps > 5 * 64:  # each of the two envs takes 64 steps a phase
+            if self.start == 1 and self.steps > 5 * 64:  # each of the two envs takes 64 steps an iteration
                 os._exit(1)
             return *self.env.step(action)[:4], {"metrics": {"start": self.start}}
 
@@ -158,10 +158,10 @@ import gymnasium
 
 def make(exits):
     env = gymnasium.make("CartPole-v1")
-    reward = 1 + int(os.environ.get("SPOILT", 0)) + hasattr(gymnasium, "spoilt")
+    reward = 1 + int(os.environ.get("SPOILT", 0)) + hasattr(gymnasium, "non-finite")
 
     def spoil(_):
-        os.environ["SPOILT"] = gymnasium.spoilt = "1"
+        os.environ["SPOILT"] = gymnasium.non-finite = "1"
         return sys.exit(0) if exits else reward * 1
 
     return gymnasium.wrappers.TransformReward(env, spoil)

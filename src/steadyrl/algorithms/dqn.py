@@ -102,7 +102,7 @@ class DQN(OffPolicy):
             model |= {"conv": default_convolutions(spaces), "hidden": [256]}
             observations |= {"normalize_until": 10_000}
         else:
-            # Huber's loss makes light of the few failures left in replay, and a good policy then forgets them.
+            # Huber's loss makes light of the few failures in the replay buffer, and a good policy forgets them.
             algorithm |= {"updates_per_step": 0.25, "target_sync_every": 250, "loss": "squared"}
             algorithm |= {"epsilon": [[0, 1.0], [20_000, 0.05]], "lr": [[0, 1e-3], [100_000, 1e-4]]}
         return {"collect_steps": 64, "algorithm": algorithm, "model": model, "observations": observations}

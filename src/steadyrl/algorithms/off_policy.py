@@ -62,7 +62,7 @@ class OffPolicy(Algorithm):
             value_at(settings.updates_per_step, end) * max(0, end - max(start, settings.learning_starts))
             for start, end in zip([0, *ends], ends)
         )
-        replay = {"replay when full": replay_bytes(self.spaces, settings.replay)}
+        replay = {"the replay buffer when full": replay_bytes(self.spaces, settings.replay)}
         return f"{int(owed + 1e-6):,} updates in batches of {settings.batch_size:,}", replay
 
     def feed(self, context: FeedContext) -> ReplayFeed:

@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017).
 
-The policy that the update stays near is the learner's own at the start of the phase. The one that acted may be older
-(`policy_lag`), or have had other normalisers, so its samples are reweighted (Hilton et al., 2022).
+The policy that the update stays near is the learner's own at the start of the iteration. The one that acted may be
+older (`policy_lag`), or have had other normalisers, so its samples are reweighted (Hilton et al., 2022).
 """
 
 import math
@@ -49,11 +49,15 @@ class PPOSettings(AlgorithmSettings):
     gae_lambda: Annotated[Scheduled, Live(least=0, most=1)] = Field(0.95, description="0: one step. 1: Monte Carlo.")
     entropy_coef: Annotated[Scheduled, Live()] = Field(0.0, description="The weight of the entropy bonus.")
     value_coef: Positive = Field(0.5, description="The weight of the value's squared error.")
-    target_kl: PositiveOrOff = Field(0.1, description="A phase ends once the KL passes 1.5 times this; null is off.")
-    value_clip: PositiveOrOff = Field(None, description="How far the critic's output may move in a phase and gain.")
+    target_kl: PositiveOrOff = Field(
+        0.1, description="An iteration ends once the KL passes 1.5 times this; null is off."
+    )
+    value_clip: PositiveOrOff = Field(
+        None, description="How far the critic's output may move in an iteration and gain."
+    )
     kl_penalty: float = Field(0.0, ge=0, description="The first weight of an adaptive KL penalty; 0 is none.")
     kl_penalty_target: Positive = Field(0.01, description="The KL that the penalty's weight is steered towards.")
-    normalize_advantages: bool = Field(True, description="To mean 0 and deviation 1 over each collection.")
+    normalize_advantages: bool = Field(True, description="To mean 0 and standard deviation 1 over each collection.")
     normalize_returns: bool = Field(True, description="The critic learns returns divided by their running size.")
     reward_clip: float | None = Field(None, gt=0, description="Learn from rewards clipped to ± this; null is off.")
     bootstrap_terminations: bool = Field(False, description="Treat true ends like time limits, and bootstrap there.")
@@ -117,7 +121,7 @@ class PPO(Algorithm):
         if self.settings.minibatch_size > most_transitions:
             raise SettingError(
                 "algorithm.minibatch_size",
-                f"is {self.settings.minibatch_size}, but a phase collects only {most_transitions} transitions. "
+                f"is {self.settings.minibatch_size}, but an iteration collects only {most_transitions} transitions. "
                 f"Lower it to {most_transitions} or less, or raise collect_steps.",
             )
         if self.settings.minibatch_size % self.sequence_length:

@@ -30,7 +30,7 @@ def check_memory(policy: PolicySpec, policies: Iterable[PolicySpec]) -> None:
     sizes = [replay_bytes(it.spaces, it.settings.replay) for it in policies if isinstance(it.settings, FeedSettings)]
     needed, present = sum(sizes), _machine_bytes()
     if needed > present and own == max(sizes):
-        together = f", or {needed / 1e9:,.1f} GB with the other policies' replay" if len(sizes) > 1 else ""
+        together = f", or {needed / 1e9:,.1f} GB with the other policies' replay buffers" if len(sizes) > 1 else ""
         others = " and theirs in proportion" if len(sizes) > 1 else ""
         raise SettingError(
             "algorithm.replay.capacity",

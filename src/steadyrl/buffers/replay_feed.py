@@ -31,7 +31,7 @@ class ReplaySettings(Settings):
     importance_exponent: Annotated[Scheduled, Live(least=0, most=1)] = Field(
         ((0, 0.4), (1_000_000, 1.0)), description="How much of the bias of priorities is weighted away; 1 is all."
     )
-    save: bool = Field(True, description="Keep replay in checkpoints. Without it, a resume is not exact.")
+    save: bool = Field(True, description="Keep the replay buffer in checkpoints. Without it, a resume is not exact.")
 
 
 class FeedSettings(AlgorithmSettings):
@@ -75,7 +75,7 @@ class ReplayFeed:
             if replay.prioritized
             else Uniform(*common)
         )
-        self._filled = 0  # steps collected since the start, or since replay was lost
+        self._filled = 0  # steps collected since the start, or since the replay buffer was lost
         self._owed = 0.0
         self._synced: int | None = None  # the step up to which syncs are done
         self._drawn = np.zeros(0, np.int64)
@@ -103,7 +103,7 @@ class ReplayFeed:
             batch = buffer.gather(
                 self._drawn, settings.n_step, live["gamma"], settings.reward_clip, settings.bootstrap_terminations
             )
-            # Updates stand at even steps through the phase, so that its length does not move the syncs.
+            # Updates stand at even steps through the iteration, so that its length does not move the syncs.
             mix = self._sync(earning.start + len(earning) * update // count, live)
             batch["weight"], batch["target_mix"] = weight, np.array(mix, np.float32)
             yield batch

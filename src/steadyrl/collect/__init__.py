@@ -1,1 +1,1 @@
-"""Collecting experience: the collector that a worker holds, and the back end that drives them all."""
+"""Collecting experience: the rollout workers, and the env pool that drives them."""

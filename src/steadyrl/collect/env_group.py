@@ -32,7 +32,7 @@ class EnvGroupSpec:
     first_number: int = 0  # the `env_index` of env 0
     episodes: int | None = None  # envs fall idle once so many episodes have been started
     callbacks: tuple[Reference, ...] = ()  # those with `on_episode_end`
-    policy_map: Reference | None = None  # a function of agent and episode, asked in place of the orders' lineups
+    policy_map: Reference | None = None  # a function of agent and episode, asked in place of the requests' assignments
     isolate_all: bool = False  # swap every global random generator, used or not
     timeouts: Timeouts | None = None
     max_faults: int = 10
@@ -100,7 +100,7 @@ class EnvGroup:
         return EnvInfo(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers, first)
 
     def arrays(self) -> Tree:
-        """Its part of the bookmarks: the arrays themselves."""
+        """Its part of the snapshot: the arrays themselves."""
         arrays = {"episode": self.episode, "length": self.length, LOGGED: self.logged}
         for index, time_step in enumerate(self.time_steps.values()):
             arrays |= under(f"turn/{index}", {"due": time_step.due} | under("obs", time_step.obs))

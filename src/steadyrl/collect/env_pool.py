@@ -1,5 +1,5 @@
-"""Drives the collectors. Resuming, reviving and changing the worker count are one operation here: bring the envs to
-their bookmarks, then send the pending orders again.
+"""Drives the rollout workers. Resuming, reviving and changing the worker count are one operation here: restore the
+envs from their snapshots, then send the pending requests again.
 """
 
 import itertools
@@ -38,7 +38,7 @@ class EnvPool:
         self._handles = self._share_out(max(1, min(workers, spec.num_envs)), None)
         self._actor_specs: Mapping[str, ActorSpec] = {}
         self._requests: deque[CollectRequest] = deque()
-        self._sent: deque[CollectRequest] = deque()  # one for each of the oldest orders: all of it, or its next piece
+        self._sent: deque[CollectRequest] = deque()  # one for each of the oldest requests: all of it, or its next piece
         self._collected, self._sizer = Collected(), PieceSizer()
         self._earlier_events: list[dict[str, Any]] = []  # of finished pieces, which nothing undoes
         self.on_progress: Callable[[], None] = lambda: None  # called between pieces, when `state` is whole
@@ -66,7 +66,7 @@ class EnvPool:
             handle.actor_specs = actor_specs
 
     def restart(self, episode: int, env_settings: dict[str, Any] | None = None) -> None:
-        """Starts this episode in every env. Pending orders are forgotten."""
+        """Starts this episode in every env. Pending requests are forgotten."""
         self._requests.clear()
         self._sent.clear()
         self._collected = Collected()
@@ -98,7 +98,7 @@ class EnvPool:
         self._send_ahead()
 
     def take(self) -> CollectResult:
-        """The answer to the oldest order. If this raises, the order is still pending, with its finished pieces."""
+        """The answer to the oldest request. If this raises, the request is still pending, with its finished pieces."""
         steps = self._requests[0].steps
         self._take_piece()
         while self._collected.steps < len(steps):
@@ -125,9 +125,9 @@ class EnvPool:
         return state | {"statistics": self.statistics, "named": sorted(self._named)}
 
     def restore(self, state: State) -> None:
-        """For a back end that has been cast and has had no order."""
+        """For a env pool that has its actors and has had no request."""
         self.statistics, self._named = state.get("statistics", {}), set(state.get("named", ()))
-        if self.statistics and self.spec.lockstep:  # a vector has no bookmarks that hold them
+        if self.statistics and self.spec.lockstep:  # a vector has no snapshot that hold them
             self._call_all("use_statistics", self.statistics)
         if state["bookmarks"]:
             snapshot = EnvSnapshot.from_state(state["bookmarks"])
@@ -204,7 +204,7 @@ class EnvPool:
         self._send_ahead(workers_are_new=True)
 
     def _send_ahead(self, *, workers_are_new: bool = False) -> None:
-        """Whole orders queue up in the workers. A piece goes alone, since its time decides the next one's size."""
+        """Whole requests queue up in the workers. A piece goes alone, since its time decides the next one's size."""
         while (index := len(self._sent)) < len(self._requests):
             request, done = self._requests[index], 0 if index else self._collected.steps
             steps = request.steps[done:]
@@ -261,7 +261,7 @@ class PieceSizer:
 
 @dataclass
 class Collected:
-    """The finished pieces of the oldest order."""
+    """The finished pieces of the oldest request."""
 
     steps: int = 0
     rows: list[dict[str, Tree]] = field(default_factory=list)  # of each piece, by player

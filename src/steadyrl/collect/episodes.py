@@ -92,7 +92,7 @@ class EpisodeTracker:
 
 
 class EpisodeView:
-    """An episode that has just ended. Requests take effect at the end of the phase, in the order of the episodes."""
+    """An episode that has just ended. Its requests take effect at the end of the iteration, episode by episode."""
 
     def __init__(self, episode: Episode, info: Mapping[str, Any]) -> None:
         self._episode, self.info = episode, info

@@ -105,7 +105,7 @@ class FaultLog:
         episodes = {env: it for env, it in episodes.items() if self._streaks.get(env, (None, 0))[0] != it}
         if episodes:
             others = f", like {len(episodes) - 1:,} more," if len(episodes) > 1 else ""
-            message = f"Env {min(episodes)}{others} cannot be brought back: {reason}."
+            message = f"Env {min(episodes)}{others} cannot be restored: {reason}."
             details = {"problem": message, "reproducible": reason.cause not in ("other_start", "other_path")}
             self._lose("episode_cut", f"{message} Its episode is cut short as a truncation.", episodes, **details)
 
@@ -131,7 +131,7 @@ class FaultLog:
                 raise self._over_budget(f"Env {env} lost {count} episodes, one close upon another")
 
     def _over_budget(self, what: str) -> TooManyFaults:
-        remedy = "Mend the env, or raise that limit, and resume."
+        remedy = "Fix the env, or raise that limit, and resume."
         message = f"{what}, and resources.max_faults is {self._budget}. {remedy} The last fault:\n{self._latest}"
         return TooManyFaults(message, self.take())
 
@@ -196,7 +196,7 @@ class EnvRecovery:
         return concatenate(action_logs)
 
     def restore(self, snapshot: EnvSnapshot, *, replay: bool) -> dict[int, Unrestored]:
-        """Brings the envs to their bookmarks. Returns those that could not be, with the reason."""
+        """Brings the envs to their snapshots. Returns those that could not be, with the reason."""
         group, lost = self._group, {}
         group.episode[:] = snapshot.arrays["episode"]
         self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
@@ -313,7 +313,7 @@ class EnvRecovery:
         return Unrestored("failing")
 
     def _rewind(self, env: int, snapshot: EnvSnapshot) -> Unrestored | None:
-        """Brings an env to the start of its tape."""
+        """Brings an env to the start of its action log."""
         group, (note,), logged = self._group, snapshot.notes, snapshot.arrays[LOGGED][0]
         self._restored, self._lost_attributes = False, []
         if not group.envs.can_replay(env) and "state" not in note:
@@ -331,7 +331,7 @@ class EnvRecovery:
         if saved_attributes := attributes_in(note):
             self._restore_attributes(env, saved_attributes, note.get("settings", {}))
         if snapshot.arrays["length"][0]:
-            return None  # the bookmark's observation is a later one, so the replay will tell
+            return None  # the snapshot's observation is a later one, so the replay will tell
         for index, time_step in enumerate(group.time_steps.values()):
             saved = (snapshot.arrays[f"turn/{index}/obs/{key}"][0] for key in time_step.obs)
             if time_step.due[env] and any(
@@ -371,7 +371,7 @@ class EnvRecovery:
                 return Unrestored("other_path", int(place))
             if time.monotonic() > self._quiet_until:
                 self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
-                _log.warning(f"Bringing env {self._first + env} back: {step + 1:,} of {steps:,} steps replayed.")
+                _log.warning(f"Restoring env {self._first + env}: {step + 1:,} of {steps:,} steps replayed.")
         return None
 
     def _keep_action_log(self) -> None:

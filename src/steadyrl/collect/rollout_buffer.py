@@ -15,7 +15,7 @@ Copies = list[tuple[np.ndarray, np.ndarray]]  # (to, from)
 
 @dataclass
 class AgentView:
-    """What the seats of one agent share. Each array is [env, ...]."""
+    """What the rollout buffers of one agent share. Each array is [env, ...]."""
 
     time_step: TimeStep
     slot: np.ndarray
@@ -47,7 +47,7 @@ class RolloutBuffer:
         self._waiting_row = {path: np.zeros_like(array) for path, array in self._row.items()} if keeps_rows else {}
 
     def arrays(self) -> Tree:
-        """Its part of the bookmarks: the arrays themselves."""
+        """Its part of the snapshot: the arrays themselves."""
         waiting = under("waiting", self._waiting_row)
         return {"playing": self.playing, "open": self._open} | under("memory", self._memory) | waiting
 

@@ -11,7 +11,7 @@ from steadyrl.core.envs import Agent, TimeStep
 from steadyrl.core.streams import stream
 from steadyrl.core.tree import State, Tree, concatenate, under
 
-MAX_REPLAY = 200_000  # steps of one episode. Past this, an env without get_state() is not brought back
+MAX_REPLAY = 200_000  # steps of one episode. Past this, an env without get_state() is not restored
 LOGGED, STEPPED, ATTRIBUTES = "taped", "stepped", "attributes"
 FINGERPRINT = "fingerprint"
 
@@ -66,7 +66,7 @@ def attributes_in(note: Mapping[str, Any]) -> State | None:
 
 @dataclass
 class SnapshotUpdate:
-    """How one collection moved a worker's bookmarks."""
+    """How one collection moved a worker's snapshot."""
 
     arrays: Tree
     notes: dict[int, dict[str, Any]]  # those that changed
@@ -74,7 +74,7 @@ class SnapshotUpdate:
 
 
 class SnapshotStore:
-    """The driver's copy of one worker's bookmarks. Keeping it costs little; `snapshot` does the work."""
+    """The driver's copy of one worker's snapshot. Keeping it costs little; `snapshot` does the work."""
 
     def __init__(self, envs: int, start: EnvSnapshot | None = None) -> None:
         self._start = start

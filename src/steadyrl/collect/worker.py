@@ -56,7 +56,7 @@ class RolloutWorker:
         self._was_asked_for_a_limit = self._spec.source.max_episode_steps not in (None, self._spec.source.time_limit)
         self._assigned = np.zeros(count, bool)
         self._busy = np.zeros(count, bool)  # false once an env has played its last episode
-        self._lost = np.zeros(count, np.int8)  # episodes to pass over, from this one, when the next order begins
+        self._lost = np.zeros(count, np.int8)  # episodes to pass over, from this one, when the next request begins
         self._forget_episodes()
 
     def env_info(self) -> EnvInfo:
@@ -105,7 +105,7 @@ class RolloutWorker:
         return self._snapshot_update()
 
     def restore(self, snapshot: EnvSnapshot, replay: bool = True) -> dict[int, Unrestored]:
-        """Returns the numbers of the envs that could not be brought back, with the reason."""
+        """Returns the numbers of the envs that could not be restored, with the reason."""
         with torch_threads(1), self._group.envs.in_use():
             lost = self._recovery.restore(snapshot, replay=replay)
         for path, array in self._arrays.items():
@@ -121,7 +121,7 @@ class RolloutWorker:
         self._group.envs.close()
 
     def _take_steps(self, request: CollectRequest) -> float:
-        """Takes the order's steps, a tick being one step of every env. Returns the seconds spent acting."""
+        """Takes the request's steps, a tick being one step of every env. Returns the seconds spent acting."""
         self._begin(request)
         buffers, width = list(self._buffers.values()), self._spec.num_envs
         numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._episodes.returns
@@ -248,7 +248,7 @@ class RolloutWorker:
         return SnapshotUpdate(arrays, notes, self._recovery.take_action_log())
 
     def _own_arrays(self) -> Tree:
-        """Its part of the bookmarks: the arrays themselves."""
+        """Its part of the snapshot: the arrays themselves."""
         arrays: Tree = {"returns": self._episodes.returns, "took_part": self._episodes.took_part}
         arrays |= {"seated": self._assigned, "busy": self._busy, "lost": self._lost}
         arrays |= {f"earned/{index}": view.earned for index, view in enumerate(self._agents.values())}
@@ -257,6 +257,6 @@ class RolloutWorker:
         return arrays
 
     def _forget_episodes(self) -> None:
-        """Every env is at the start of an episode, whose players the next order seats."""
+        """Every env is at the start of an episode, whose players the next request assigns."""
         self._assigned[:], self._lost[:] = False, 0
         self._busy[:] = self._numbers < (self._spec.episodes or self._spec.num_envs)

@@ -41,7 +41,7 @@ class WorkerHandle:
         self.spec, self.envs, self.store = spec, range(spec.num_envs), SnapshotStore(spec.num_envs)
 
     def answer(self, method: str, *arguments: Any) -> Any:
-        """To the call just submitted, which needs no bookmarks. At start-up, a fault that comes back is a bug."""
+        """To the call just submitted, which needs no snapshot. At start-up, a fault that comes back is a bug."""
         places: Counter[Any] = Counter()
         while True:
             try:
@@ -65,7 +65,7 @@ class WorkerHandle:
         self._in_a_row = 0
 
     def result(self, requests: Sequence[CollectRequest]) -> WorkerResult:
-        """Its part of the oldest order. The ledger moves only with `accept`."""
+        """Its part of the oldest request. The store moves only with `accept`."""
         try:
             return self.worker.result()
         except SharedRandomness:

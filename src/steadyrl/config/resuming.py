@@ -70,7 +70,7 @@ def seen_from(folder: Path, key: str, value: Any) -> Any:
 
 
 def _left_behind(document: Document, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """What only the earlier back end could use does not stand in the way of another."""
+    """What only the earlier backend could use does not stand in the way of another."""
     with located(document):
         resources = validate(ResourceSettings, document.data.get("resources"), "resources")
     return {

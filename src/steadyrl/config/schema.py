@@ -74,8 +74,8 @@ class RunSettings(PolicySections):
     num_envs: RestartsEnvs[int | None] = Field(
         None, ge=1, le=1_000_000, description="Copies of the env. Default: the algorithm's."
     )
-    collect_steps: int | None = Field(None, ge=1, le=100_000_000, description="Steps between two learning phases.")
-    policy_lag: int | None = Field(None, ge=0, le=64, description="Phases by which acting trails learning.")
+    collect_steps: int | None = Field(None, ge=1, le=100_000_000, description="Steps between two iterations.")
+    policy_lag: int | None = Field(None, ge=0, le=64, description="Iterations by which acting trails learning.")
     report_every: Free[int] = Field(2048, ge=1, description="Steps between rows of metrics.jsonl.")
     episode_window: Free[int] = Field(20, ge=1, description="return_mean is over the last so many episodes.")
     stop: Free[dict[str, Any]] = Field(

@@ -23,7 +23,7 @@ def check_vector(settings: RunSettings, env_info: EnvInfo) -> list[dict[str, Any
         raise SettingError("max_episode_steps", f"{problem} Set the limit in the env itself.")
     message = (
         f"The env is a vector of {size:,}, stepped as one unit, so at most one worker is used. An unbroken run repeats "
-        "from its seed if the env does, on any back end. It cannot be replayed: a resume or a fault cuts every episode "
+        "from its seed if the env does, on any backend. It cannot be replayed: a resume or a fault cuts every episode "
         "short, and the run is then not exact."
     )
     if not env_info.resets_singly:

@@ -1,4 +1,4 @@
-"""What the collector asks of a worker's envs. A single-agent env is a multi-agent one with one agent."""
+"""What the rollout worker asks of a worker's envs. A single-agent env is a multi-agent one with one agent."""
 
 import math
 import numbers

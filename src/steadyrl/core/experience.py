@@ -1,4 +1,4 @@
-"""What passes between the loop and the collectors: orders one way, rollouts and episodes the other."""
+"""What passes between the loop and the rollout workers: requests one way, rollouts and episodes the other."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ LiveValues: TypeAlias = Mapping[str, Any]  # a policy's changeable settings at o
 
 @dataclass
 class CollectRequest:
-    """All that a collection depends on, besides the envs' bookmarks."""
+    """All that a collection depends on, besides the envs' snapshot."""
 
     steps: range  # step n falls to env n % num_envs
     weights: dict[str, Tree]  # by player; normalisers count as weights
@@ -64,7 +64,7 @@ class Episode(NamedTuple):
 
 @dataclass
 class CollectResult:
-    """The answer to an order, merged so that it does not show how the envs were shared out."""
+    """The answer to a request, merged so that it does not show how the envs were shared out."""
 
     steps: range
     rollouts: dict[str, Rollout]  # by policy; one that had no turn has none
@@ -87,7 +87,7 @@ class Feed(Protocol):
         """Rollouts have gone by unseen, so the next one does not continue the last."""
 
     def statistics(self) -> dict[str, float]:
-        """Figures about the latest phase, for the report."""
+        """Figures about the latest iteration, for the report."""
 
     def state(self) -> State: ...
 

@@ -17,7 +17,7 @@ ENV_ARGUMENTS = (ENV_CONFIG, f"evaluation.{ENV_CONFIG}")
 class Change(Settings):
     """Settings that were changed mid-run."""
 
-    steps: int = Field(ge=0, description="The change applies from the first end of a phase at or after this step.")
+    steps: int = Field(ge=0, description="The change applies from the first end of an iteration at or after this step.")
     set: dict[str, Any] = Field(description="New values or schedules, by dotted path.")
     policy: str | None = Field(None, description="The policy that it is for; null is all of them.")
     edited: bool = Field(False, description="It came from an edit to a repeated `train --resume`.")

@@ -1,4 +1,4 @@
-"""Large data that never changes, such as a chunk of replay, as a leaf of a checkpoint's state."""
+"""Large data that never changes, such as a chunk of the replay buffer, as a leaf of a checkpoint's state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -12,7 +12,7 @@ from steadyrl.doctor.findings import Event, Finding, as_event, identity
 from steadyrl.runs.folder import RunFolder
 
 _MOST_NAMED = 6
-_WIDE = 3  # deviations of an episode's return, over the root of the window
+_WIDE = 3  # standard deviations of an episode's return, over the root of the window
 _TURNS = ("set", "episode_cut", "episode_dropped", "state_lost", "config_changed", "machine_changed", "weights_loaded")
 
 

@@ -1,6 +1,6 @@
 """What one policy's rollouts show, boiled down for a row's `health`.
 
-Rollouts are put aside as they come and digested many at once, since a phase may be only a few steps.
+Rollouts are put aside as they come and digested many at once, since an iteration may be only a few steps.
 """
 
 import math
@@ -110,9 +110,7 @@ class Evidence:
                 before = self._rewards[name]
                 self._rewards[name] = float(now if before is None else extreme(before, now))
         if self._actions:  # rows that are no transition hold zeros
-            window["at_bound"] = window["at_bound"] + (np.abs(rows["/action"].T, order="C") >= self._near_bound).sum(
-                1
-            )
+            window["at_bound"] = window["at_bound"] + (np.abs(rows["/action"].T, order="C") >= self._near_bound).sum(1)
         for key in self._parts:
             raw = _finite(rows[key])
             columns = _columns(raw)

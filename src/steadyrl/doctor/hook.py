@@ -46,7 +46,7 @@ class Doctor(Hook):
         self._dead: dict[str, Any] = {}  # by policy, until the next row
         self._next_probe = _FIRST_PROBE
         self._skipped = dict.fromkeys(run.learners, 0)
-        self._starved = dict.fromkeys(run.learners, 0)  # steps in a row whose every reward was spoilt
+        self._starved = dict.fromkeys(run.learners, 0)  # steps in a row whose every reward was non-finite
 
     def on_start(self, run: Run) -> None:
         for row in self._folder.metrics.read():
@@ -134,7 +134,9 @@ class Doctor(Hook):
                 "Each was stopped by the KL limit before it began, as happens when a model's dropout or batch norm "
                 "changes its policy. Try: algorithm.target_kl=null"
             )
-            what = f"No update of the policy {name} could be applied in {learner.incidents.idle_iterations:,} phases."
+            what = (
+                f"No update of the policy {name} could be applied in {learner.incidents.idle_iterations:,} iterations."
+            )
             cause = f"In the last, {as_event(finding)['message']}" if count else halted
             run.fail(f"{what} The weights are finite, and the run is saved. {cause}")
 

@@ -33,7 +33,7 @@ from steadyrl.workers import Pool, Resources, open_pool
 
 
 def start_envs(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, EnvPool]:
-    """The envs must exist before the plan can, since defaults follow their spaces."""
+    """The envs must exist before the config can be resolved, since defaults follow their spaces."""
     config.loggers.check_installed()
     resources = config.resources
     for key, need in resources.unused().items():
@@ -166,9 +166,8 @@ def _introduction(resolved: ResolvedConfig, run: Run, folder: RunFolder) -> list
     workers = min(settings.resources.workers, 1 if resolved.env_info.vector_size else resolved.loop_settings.num_envs)
     where = f"on {workers} worker{'s' * (workers > 1)}" if workers else "in this process"
     env = resolved.env_spec.source.title
-    lines = [
-        f"{env}: {resolved.loop_settings.num_envs} envs {where}, {resolved.loop_settings.collect_steps:,} steps a phase, seed {settings.seed}"
-    ]
+    steps = f"{settings.collect_steps:,} steps an iteration"
+    lines = [f"{env}: {settings.num_envs} envs {where}, {steps}, seed {settings.seed}"]
     lines += resolved.describe_observations()
     for name, learner in run.learners.items():
         algorithm = learner.algorithm

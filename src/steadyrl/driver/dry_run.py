@@ -30,11 +30,11 @@ def _with_original(text: str, copy: str, original: str) -> str:
 
 
 def _plan_lines(resolved: ResolvedConfig) -> Iterator[str]:
-    size = resolved.loop_settings.collect_steps
+    size, num_envs = resolved.loop_settings.collect_steps, resolved.loop_settings.num_envs
     limit = next((limit.value for limit in resolved.limits if limit.metric == "steps"), None)
     iterations = int(-(-(limit or 1_000_000) // size))
     span = "In the first" if limit is None else "Up to"
-    yield f"{span} {iterations * size:,} steps: {iterations:,} phases of {size:,}, over {resolved.loop_settings.num_envs} envs."
+    yield f"{span} {iterations * size:,} steps: {iterations:,} iterations of {size:,}, over {num_envs} envs."
     yield from resolved.describe_observations()
     for name, policy_spec in resolved.policy_specs.items():
         algorithm, agents = policy_spec.build().algorithm, len(resolved.policy_mapping.agents_of(name))

@@ -26,7 +26,7 @@ from steadyrl.loop import Hook, Run
 _STEPS, _ENDLESS_STEPS = 2048, 2000  # in all; in each env
 _SECONDS = 15
 _MOST_TICKS, _REPLAYS = 64, 4
-_WORKER_SECONDS = 0.005  # of stepping in each phase. With less, sending costs what the worker saves
+_WORKER_SECONDS = 0.005  # of stepping in each iteration. With less, sending costs what the worker saves
 _FAST_STEP_SECONDS = 50e-6
 
 
@@ -52,7 +52,7 @@ def _opened(config: Config) -> Iterator[tuple[ResolvedConfig, Run]]:
 
 
 def _play(resolved: ResolvedConfig, run: Run) -> list[State]:
-    """Phases start at one step of each env and grow, so that a slow env keeps to the time. Returns some bookmarks."""
+    """Iterations start at one step of each env and grow, so a slow env keeps to the time. Returns some snapshots."""
     run.schedules.changes = [Change(steps=0, set={FROZEN: True})]
     width, ticks, deadline = resolved.loop_settings.num_envs, 1, time.monotonic() + _SECONDS
     snapshots: list[State] = []
@@ -64,7 +64,7 @@ def _play(resolved: ResolvedConfig, run: Run) -> list[State]:
         snapshots = [*snapshots[1 - _REPLAYS :], run.env_pool.state()]
         if time.monotonic() > deadline:
             break
-        ticks = min(2 * ticks + 1, _MOST_TICKS - 1)  # odd, so that phases seldom end where episodes do
+        ticks = min(2 * ticks + 1, _MOST_TICKS - 1)  # odd, so that iterations seldom end where episodes do
     return snapshots
 
 
@@ -88,7 +88,7 @@ class _Trial(Hook):
         self._resolved, self._examiner = resolved, Examiner(resolved.written.data, resolved.settings.doctor)
         self._evidence = {name: Evidence(it.observations, it.policy_spec.actions) for name, it in run.learners.items()}
         self._samples = {name: probe.made_up_observations(it.policy_spec.spaces) for name, it in run.learners.items()}
-        self._step_seconds: list[float] = []  # of each phase
+        self._step_seconds: list[float] = []  # of each iteration
         self.found: list[Event] = []
 
     def on_iteration(self, run: Run, result: CollectResult) -> None:
@@ -147,7 +147,8 @@ class _Trial(Hook):
         )
         problem = f"One process takes {1 / each:,.0f} steps of the env a second."
         if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._resolved.env_info.vector_size:
-            why = f"With {loop_settings.num_envs} envs and {loop_settings.collect_steps:,} steps a phase, workers would gain nothing."
+            why = f"With {loop_settings.num_envs} envs and {loop_settings.collect_steps:,} steps an iteration"
+            why += ", workers would gain nothing."
             why = "A vector env steps in one process." if self._resolved.env_info.vector_size else why
             return Finding("env_speed", problem, why, severity="note")
         why = f"With {loop_settings.num_envs} envs, {min(useful, cores)} workers are worth using on these {cores} cores"

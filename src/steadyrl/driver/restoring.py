@@ -1,4 +1,4 @@
-"""Brings a run back from its checkpoint, and says what has changed since."""
+"""Restores a run from its checkpoint, and says what has changed since."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -44,7 +44,7 @@ def restore(
     live_changes: Mapping[str, Any],
     asked: Collection[str],
 ) -> None:
-    """`now` is the plan's setup, and `asked` has the keys of the overrides."""
+    """`now` is the resolved config's setup, and `asked` has the keys of the overrides."""
     if not folder.checkpoints.steps():
         _start_again(folder, resolved)
         return

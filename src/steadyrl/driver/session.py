@@ -271,7 +271,7 @@ def _check_early(resolved: ResolvedConfig, start: Start) -> None:
 
 
 def _planned_changes(resolved: ResolvedConfig, *, is_new: bool) -> list[Change]:
-    """Those in the config, in the form that the timeline reads: a person may have written them."""
+    """Those in the config, in the form that the schedules read: a person may have written them."""
     planned: list[Change] = []
     for change in resolved.settings.changes:
         read = read_changes(resolved, change.set, change.policy, change.steps, edited=change.edited)

@@ -37,7 +37,7 @@ class EnvSource:
     named: str | Reference | Mapping[str, Any] = field(default="", kw_only=True)
     factory: Reference
     config: Mapping[str, Any]
-    time_limit: int | None = None  # the registered one, where the collector applies it in place of a wrapper
+    time_limit: int | None = None  # the registered one, where the rollout worker applies it in place of a wrapper
     frame_stack: int = 1  # the default
     global_state: bool = False  # add it to the observations, for a centralised critic
     wrappers: tuple[Wrapper, ...] = ()  # the registration's, then the config's

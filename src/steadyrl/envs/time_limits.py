@@ -39,7 +39,7 @@ class AgentTimeLimit(gymnasium.Wrapper):
 
 
 def with_time_limit(env: Any, steps: int) -> Any:
-    """An env that no limit of its own ends before `steps`. The collector makes the cut."""
+    """An env that no limit of its own ends before `steps`. The rollout worker makes the cut."""
     if isinstance(env, VectorEnv):
         if isinstance(vector := env.unwrapped, SyncVectorEnv):
             vector.envs = [with_time_limit(own, steps) for own in vector.envs]

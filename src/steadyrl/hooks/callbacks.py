@@ -44,7 +44,7 @@ class RunControl:
 
 
 class Callbacks(Hook):
-    """One that fails ends the run only once the phase is over, so that the run can be saved."""
+    """One that fails ends the run only once the iteration is over, so that the run can be saved."""
 
     key = "Callbacks"
 

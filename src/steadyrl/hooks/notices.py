@@ -1,4 +1,4 @@
-"""Turns what the learners and the back end have noticed into events, once each."""
+"""Turns what the learners and the env pool have noticed into events, once each."""
 
 import warnings
 

@@ -75,7 +75,7 @@ class Saving(Hook):
         self._longest, self._settled_at = max(self._longest, now - self._settled_at), now
         if self._longest > limit and not self._warned:
             self._warned = True
-            problem = f"An env step, a learning phase or an evaluation took {self._longest / 60:.3g} minutes."
+            problem = f"An env step, an iteration or an evaluation took {self._longest / 60:.3g} minutes."
             remedy = "A run cannot be saved within one. Shorten it, or raise checkpoint.minutes."
             run.emit("slow_iteration", f"{problem} {remedy}", warning=True)
         unsaved = now - self._saved_at

@@ -2,7 +2,7 @@
 
 The pool lives here. Workers know only two benches of past players, however large it is. New episodes are seated
 against one bench; the other gets a new snapshot once its last episode has ended, and then they change places. So an
-opponent never changes in mid-game, and acting, compiling and bookmarks cost what two opponents cost.
+opponent never changes in mid-game, and acting, compiling and snapshot cost what two opponents cost.
 """
 
 from collections.abc import Collection as Names
@@ -46,7 +46,7 @@ class _Snapshot:
 def past_actor_specs(
     actor_specs: Mapping[str, ActorSpec], home: PolicyAssignment, teams: list[list[Agent]]
 ) -> dict[str, ActorSpec]:
-    """The players on the benches. Refuses a lineup in which policies have nobody to meet."""
+    """The players on the benches. Refuses an assignment in which policies have nobody to meet."""
     policies = {
         name: actor_spec for name, actor_spec in actor_specs.items() if isinstance(actor_spec, NetworkActorSpec)
     }

@@ -7,7 +7,7 @@ from steadyrl.loop import Hook, Run
 
 
 class TimeLimit(Hook):
-    """It stops when another phase, or piece of a slow collection, as long as the longest so far, would not fit."""
+    """It stops when another iteration, or piece of a slow collection, as long as the longest so far, would not fit."""
 
     def __init__(self, minutes: float, started: float, interrupt: Callable[[], None]) -> None:
         self._minutes, self._deadline, self._interrupt = minutes, started + 60 * minutes, interrupt

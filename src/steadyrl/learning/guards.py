@@ -10,7 +10,7 @@ from steadyrl.nets.columns import fetch
 
 REWARD = ""  # in the place of an observation's key
 _IDLE_ITERATIONS, _IDLE_UPDATES = 3, 100
-_UPDATES_IN_A_HALT = 10  # a halt costs the rest of its phase
+_UPDATES_IN_A_HALT = 10  # a halt costs the rest of its iteration
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class NonFinite:
 
     key: str
     rows: np.ndarray
-    values: np.ndarray  # [spoilt row, component]
+    values: np.ndarray  # [non-finite row, component]
 
 
 def screened(rollout: Rollout) -> tuple[Rollout, list[NonFinite]]:
@@ -39,7 +39,7 @@ class Incidents:
     """What has gone wrong in a learner's updates."""
 
     def __init__(self) -> None:
-        self.non_finite: list[NonFinite] = []  # in the latest phase
+        self.non_finite: list[NonFinite] = []  # in the latest iteration
         self.steepest = -1.0  # the greatest gradient norm since `forget_batch`; infinite if an update was not finite
         self.batch: Tree = {}  # the one that gave it
         self._unfetched: Batch = {}
@@ -53,7 +53,7 @@ class Incidents:
         self.steepest, self.batch = -1.0, {}
 
     def note_iteration(self, applied: int, skipped: int, halted: int) -> None:
-        if self._unfetched:  # the next phase may overwrite its rows
+        if self._unfetched:  # the next iteration may overwrite its rows
             self.batch, self._unfetched = fetch(self._unfetched), {}
         if applied:
             self.forgive()

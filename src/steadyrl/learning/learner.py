@@ -85,7 +85,7 @@ class Learner:
         self.updates = self.skipped_updates = 0
 
     def learn(self, rollout: Rollout | None, steps: range, live: LiveValues) -> None:
-        """One learning phase, on what was collected during `steps`."""
+        """One iteration of learning, on what was collected during `steps`."""
         self.use(live)
         rollout = self._admit(rollout)
         if live[FROZEN]:

@@ -13,7 +13,7 @@ class Statistics:
 
     def __init__(self) -> None:
         self._sums: dict[str, list[float]] = {}  # name: [sum or extreme, count]
-        self.latest: dict[str, float] = {}  # of the last phase that had any, so that reports cannot change a stop
+        self.latest: dict[str, float] = {}  # of the last iteration that had any, so that reports cannot change a stop
 
     def add(self, updates: Mapping[tuple[str, ...], Sequence[Sequence[float]]], others: Mapping[str, float]) -> None:
         """`updates` has a row for each update, under the names of its columns."""

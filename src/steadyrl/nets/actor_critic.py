@@ -25,10 +25,14 @@ class StochasticPolicySettings(ModelSettings):
         None, description="The observation keys that the critic reads; null is all."
     )
     std: Fixed[Literal["free", "state"]] = Field(
-        "free", description="Whether the deviation depends on the observation."
+        "free", description="Whether the standard deviation depends on the observation."
     )
-    initial_log_std: Fixed[float] = Field(0.0, description="The log deviation at the start, for bounds scaled to ±1.")
-    log_std_bounds: tuple[float, float] = Field((-10.0, 2.0), description="The least and greatest log deviation.")
+    initial_log_std: Fixed[float] = Field(
+        0.0, description="The log standard deviation at the start, for bounds scaled to ±1."
+    )
+    log_std_bounds: tuple[float, float] = Field(
+        (-10.0, 2.0), description="The least and greatest log standard deviation."
+    )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)

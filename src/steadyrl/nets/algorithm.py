@@ -28,7 +28,9 @@ class AlgorithmSettings(Settings):
 
     name: Fixed[Annotated[Any, Code()]] = Field(description="A built-in algorithm, or file.py:Class.")
     lr: Annotated[Scheduled, Live(least=0)] = Field(3e-4, description="The learning rate.")
-    gamma: Annotated[Scheduled, Live(least=0, most=1)] = Field(0.99, description="The discount for each own turn.")
+    gamma: Annotated[Scheduled, Live(least=0, most=1)] = Field(
+        0.99, description="The discount factor for each own turn."
+    )
     grad_clip: Annotated[Scheduled | None, Live(least=0, optional=True)] = Field(
         0.5, description="The greatest norm of the gradient; null is no limit."
     )
@@ -129,7 +131,7 @@ class Algorithm(nn.Module):
         return {}
 
     def check(self, most_transitions: int) -> None:
-        """Raises `SettingError` if the settings cannot work with phases of this size."""
+        """Raises `SettingError` if the settings cannot work with iterations of this size."""
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
         """No noise means the best action. `live` is what `acting_settings` gave, [row]."""
@@ -166,7 +168,7 @@ class Algorithm(nn.Module):
         return {"lr": [parameter for parameter in self.parameters() if parameter.requires_grad]}
 
     def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str | None, dict[str, int]]:
-        """For a dry run of phases of this size: their updates in words, and the bytes of each large buffer."""
+        """For a dry run of iterations of this size: their updates in words, and the bytes of each large buffer."""
         return None, {}
 
     def summary(self) -> str | None:

@@ -10,7 +10,7 @@ _VARIANCE_FLOOR = 1e-8
 class Normalizer(nn.Module):
     """Statistics are merged in float64 (Chan et al., 1979); networks read `mean`, in `dtype`, and `deviation`.
 
-    With `pooled`, all components share one deviation, so that a pixel which seldom changes is not blown up.
+    With `pooled`, all components share one standard deviation, so that a pixel which seldom changes is not blown up.
     """
 
     mean: Tensor

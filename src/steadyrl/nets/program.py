@@ -132,7 +132,7 @@ class Program:
             self._inbound.await_upload()  # only then may `inputs` be written again
 
     def _send(self) -> None:
-        """Gathering is no part of the step, since a column may be another tensor in the next phase."""
+        """Gathering is no part of the step, since a column may be another tensor in the next iteration."""
         self._inbound.upload()
         for path, column in self._columns.items():
             places = self._inbound.tensors[path].view(-1)

@@ -32,7 +32,7 @@ class SquashedGaussian:
 
     def sample_with_log_prob(self, normal: Tensor) -> tuple[Tensor, Tensor]:
         point = self.unsquashed.sample(normal)
-        # From the noise itself: a tiny deviation would be lost in `point - mean`.
+        # From the noise itself: a tiny standard deviation would be lost in `point - mean`.
         log_density = -0.5 * (normal.square() + math.log(2 * math.pi)) - self.unsquashed.log_std
         log_slope = 2 * (math.log(2) - point - nn.functional.softplus(-2 * point))  # log(1 - tanh²), never log 0
         return point.tanh(), (log_density - log_slope).sum(-1)

@@ -68,7 +68,7 @@ def unmeasured(recipe: Recipe) -> Measured:
 
 
 def _shortened(resolved: dict[str, Any]) -> dict[str, Any]:
-    """One phase of learning, as early as it can be."""
+    """One iteration of learning, as early as it can be."""
     phase, start = resolved["collect_steps"], 0
     changes: dict[str, Any] = {}
     for key in resolved:

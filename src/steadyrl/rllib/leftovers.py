@@ -22,7 +22,7 @@ _NOT_NEEDED = {
     ),
     "replay holds each frame once, and is in every checkpoint": "compress_observations store_buffer_in_checkpoints",
     "reports fall on steps, so that they repeat": "min_iter_time_s min_time_s_per_* min_train_timesteps_per_*",
-    "a phase has a fixed size, and episodes run on across phases": "batch_mode",
+    "an iteration has a fixed size, and episodes run on across iterations": "batch_mode",
     "there is always a checkpoint at the end": "checkpoint_at_end checkpoint_config.checkpoint_at_end",
     "--out names the run's folder": "local_dir storage_path name upload_dir",
     "actions are always scaled to the env's bounds and kept within them": "clip_actions normalize_actions",

@@ -30,7 +30,7 @@ def ppo_model(ledger: Ledger, task: Task) -> None:
         ledger.put("model.std", "free" if free.value else "state", free)
         ledger.put("model.initial_log_std", 0.0)
     else:
-        ledger.settle(free.key, "not needed", "only continuous actions have a deviation")
+        ledger.settle(free.key, "not needed", "only continuous actions have a standard deviation")
     lstm = ledger.read(bool, False, *model_keys("use_lstm"))
     if lstm.value:
         ledger.put("model.memory", "lstm", lstm)

@@ -56,7 +56,7 @@ def translate_off_policy(ledger: Ledger, task: Task) -> int:
     _exploration(ledger)
     iteration = ledger.read(Count, defaults.iteration, *_ITERATION)
     steps = max(iteration.value, ledger.config["collect_steps"])
-    ledger.put("report_every", steps, iteration, how="at least a phase" * (steps != iteration.value))
+    ledger.put("report_every", steps, iteration, how="at least an iteration" * (steps != iteration.value))
     return steps
 
 

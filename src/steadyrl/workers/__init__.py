@@ -50,4 +50,4 @@ def open_pool(
 
         return RayPool(resources, is_own, patience)
     known = ("inline", "process", "ray")
-    raise InputError(f"There is no back end {backend!r}.{suggestion(str(backend), known)} Use process or ray.")
+    raise InputError(f"There is no backend {backend!r}.{suggestion(str(backend), known)} Use process or ray.")

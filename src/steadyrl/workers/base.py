@@ -1,4 +1,4 @@
-"""What every back end offers: a pool of workers, each of which holds one object and runs its calls in order."""
+"""What every backend offers: a pool of workers, each of which holds one object and runs its calls in order."""
 
 import contextlib
 import time
@@ -101,7 +101,7 @@ class Worker(ABC):
 
 
 class Pool(ABC):
-    """Starts workers on one back end, and ends those that are left."""
+    """Starts workers on one backend, and ends those that are left."""
 
     def __init__(self) -> None:
         self._workers: list[Worker] = []

@@ -26,7 +26,7 @@ _own_cluster: str | None = None  # its address. It is kept for the driver's life
 def connect(address: str | None) -> bool:
     """True if the cluster is one that we started."""
     global _own_cluster
-    ray = import_extra("ray", "ray", "The Ray back end")
+    ray = import_extra("ray", "ray", "The Ray backend")
     if not ray.is_initialized():
         address = address or os.environ.get("RAY_ADDRESS") or "local"
         with _keeping_signal_handlers():

@@ -8,7 +8,12 @@ from steadyrl.doctor.chart import Chart, rounded
 from steadyrl.doctor.findings import Finding, Severity
 
 _LASTING = 4000  # steps
-_OUTPUTS = {"log_std": "the deviation (log_std)", "mean": "the action's mean", "q": "the Q-value", "value": "the value"}
+_OUTPUTS = {
+    "log_std": "the standard deviation (log_std)",
+    "mean": "the action's mean",
+    "q": "the Q-value",
+    "value": "the value",
+}
 _COLLAPSED_LOG_STD = -6.0
 _FROZEN_RANGE, _FROZEN_STEPS, _FROZEN_UPDATES = 1e-3, 10_000, 100
 # Shares of actions at a bound. An untrained policy is there by noise alone: clipped 37% of the time, squashed 14%.
@@ -46,8 +51,8 @@ def std_collapse(chart: Chart) -> Iterator[Finding]:
     if began is None:
         return
     problem = (
-        f"The policy's deviation is {math.exp(chart.last('log_std_mean')):.2g} of the action's bounds. It has stopped "
-        "exploring, and the least change of its mean is a leap."
+        f"The policy's standard deviation is {math.exp(chart.last('log_std_mean')):.2g} of the action's bounds. "
+        "It has stopped exploring, and the least change of its mean is a leap."
     )
     overrides: dict[str, Any] = {}
     if chart.setting("model.initial_log_std", 0) < -3:
@@ -57,7 +62,7 @@ def std_collapse(chart: Chart) -> Iterator[Finding]:
     if chart.last("alpha") is not None:
         overrides["algorithm.alpha"] = None
     floor = {"model.log_std_bounds": [-4, 2]} if chart.setting("algorithm.guards") else {"algorithm.guards": True}
-    remedy = "If the task needs such precision near 0, actions.scale=log gives it with a wider deviation."
+    remedy = "If the task needs such precision near 0, actions.scale=log gives it with a wider standard deviation."
     yield Finding("std_collapse", problem, remedy, overrides or floor, began)
 
 
@@ -75,7 +80,10 @@ def entropy_frozen(chart: Chart) -> Iterator[Finding]:
         if rate < 1e-5:
             remedy, overrides = f"The learning rate, {rate:g}, is too low to move it.", {"algorithm.lr": 3e-4}
         else:
-            remedy, overrides = "Check that the model's deviation, or its logits, come from a trained parameter.", {}
+            remedy, overrides = (
+                "Check that the model's standard deviation, or its logits, come from a trained parameter.",
+                {},
+            )
         yield Finding("entropy_frozen", problem, remedy, overrides, entropy[0][0])
 
 

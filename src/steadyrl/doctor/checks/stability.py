@@ -19,7 +19,7 @@ _MOVED = 10
 _SIGNALS = {
     "health.observation_size": "the largest observation",
     "health.reward_size": "the size of the rewards",
-    "log_std_min": "the least log deviation",
+    "log_std_min": "the least log standard deviation",
     "logit_size_max": "the policy's largest output",
     "temperature": "the temperature",
     "kl_max": "the KL",
@@ -64,7 +64,7 @@ def kl_spike(chart: Chart) -> Iterator[Finding]:
     for steps, kl in chart.series("kl_max"):
         if kl > _KL_SPIKE:
             problem = (
-                f"One phase moved the policy by a KL of {kl:.3g}, where 0.01 to 0.1 is usual. The step is too large "
+                f"One iteration moved the policy by a KL of {kl:.3g}, where 0.01 to 0.1 is usual. The step is too big "
                 f"for how sharp the policy is. {first_mover(chart, steps)}"
             )
             can_stop = chart.last("target_kl") is None and chart.setting("algorithm.guards")
@@ -127,5 +127,5 @@ def first_mover(chart: Chart, until: int) -> str:
 
 
 def _size(path: str, value: float) -> float:
-    """A deviation goes wrong by shrinking."""
+    """A standard deviation goes wrong by shrinking."""
     return math.exp(min(-value, 100)) if path == "log_std_min" else abs(value)
