@@ -50,3 +50,19 @@ def test_an_exception_in_a_hook_ends_the_run_with_that_iteration_saved(tmp_path,
     with rl.Trainer.resume(tmp_path / "broken") as trainer:
         assert trainer.steps == 128
         assert trainer.run()["policies"] == whole["policies"]
+
+
+class CountsEpisodes:
+    def __init__(self):
+        self.episodes = 0
+
+    def on_episode_end(self, env, episode):
+        self.episodes += 1
+
+
+def test_state_that_a_copy_of_a_callback_would_keep_to_itself_is_refused(tmp_path):
+    own = CountsEpisodes()
+    assert train(small(Walk, callbacks=[own]), tmp_path / "shared")["episodes"] == own.episodes > 0
+    for workers, callback in ((0, CountsEpisodes), (1, own)):
+        with pytest.raises(rl.InputError, match="on_episode_end changes its attributes"):
+            train(small(Walk, callbacks=[callback]), tmp_path / str(workers), workers=workers)

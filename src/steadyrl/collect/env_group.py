@@ -35,6 +35,7 @@ class EnvGroupSpec:
     policy_map: Reference | None = None  # a function of agent and episode, asked in place of the requests' assignments
     isolate_all: bool = False  # swap every global random generator, used or not
     timeouts: Timeouts | None = None
+    on_workers: bool = False  # in other processes than the trainer
     max_faults: int = 10
     lockstep: bool = False  # the envs are one vector, which is known only once it is made
     close_timeout: float = CLOSE_TIMEOUT

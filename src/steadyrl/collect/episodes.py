@@ -8,16 +8,18 @@ import numpy as np
 
 from steadyrl.collect.env_group import EnvGroup
 from steadyrl.core.envs import METRICS, SUCCESS, TRUNCATED, Agent, as_number, described, numbers_in
-from steadyrl.core.errors import RunError
+from steadyrl.core.errors import RunError, SettingError
 from steadyrl.core.experience import Episode
 from steadyrl.core.references import Reference, user_traceback
+from steadyrl.core.values import attributes_digest
 
+_CHECKED_EPISODES = 100  # of each worker
 _INFO = f"info[{METRICS!r}]"
 
 
 class EpisodeTracker:
     def __init__(self, group: EnvGroup) -> None:
-        self._group, self._callbacks = group, EpisodeCallbacks(group.spec.callbacks)
+        self._group, self._callbacks = group, EpisodeCallbacks(group.spec.callbacks, on_worker=group.spec.on_workers)
         self.returns = np.zeros((len(group.numbers), len(group.time_steps)))  # [env, agent]
         self.took_part = np.zeros(self.returns.shape, bool)
         self.episodes: list[Episode] = []
@@ -108,8 +110,11 @@ class EpisodeView:
 
 
 class EpisodeCallbacks:
-    def __init__(self, references: Sequence[Reference]) -> None:
+    def __init__(self, references: Sequence[Reference], *, on_worker: bool) -> None:
         self._callbacks = [reference.instance() for reference in references]
+        pairs = zip(references, self._callbacks)
+        self._copies = [(it, attributes_digest(it)) for given, it in pairs if on_worker or it is not given.load()]
+        self._checks_left = _CHECKED_EPISODES
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
@@ -123,4 +128,15 @@ class EpisodeCallbacks:
                 added |= callback.on_episode_end(env, view) or {}
             except Exception as error:
                 raise RunError(f"A callback failed in on_episode_end:\n{user_traceback(error)}") from None
+        if self._checks_left:
+            self._checks_left -= 1
+            self._refuse_kept_state()
         return added
+
+    def _refuse_kept_state(self) -> None:
+        """What a copy keeps would depend on the workers, and reach neither its other methods nor a resume."""
+        for callback, as_built in self._copies:
+            if attributes_digest(callback) != as_built:
+                problem = f"has {type(callback).__name__}, whose on_episode_end changes its attributes."
+                remedy = "Return the numbers instead, which reach on_report under custom, or keep them on the env."
+                raise SettingError("callbacks", f"{problem} It runs on a copy beside each env. {remedy}")

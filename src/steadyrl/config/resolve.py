@@ -99,7 +99,7 @@ def env_spec_of(config: Config) -> EnvGroupSpec:
     )
     resources = settings.resources
     timeouts = Timeouts(resources.step_timeout, resources.start_timeout) if resources.step_timeout else None
-    env_spec = replace(env_spec, close_timeout=resources.close_timeout)
+    env_spec = replace(env_spec, close_timeout=resources.close_timeout, on_workers=bool(resources.workers))
     return replace(env_spec, timeouts=timeouts if resources.workers else None, max_faults=resources.max_faults)
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import hashlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -203,3 +204,12 @@ def _build_named(key: str, found: Any, parts: list[Any]) -> Any:
     if key == "$namedtuple" and isinstance(found, type) and issubclass(found, tuple):
         return found(*parts)
     raise ValueError("it names no such thing, or is given mid-run")
+
+
+def attributes_digest(owner: Any) -> str:
+    """As far as they are plain data."""
+    try:
+        attributes = to_stored(dict(getattr(owner, "__dict__", {})))
+    except RecursionError:
+        attributes = None
+    return hashlib.sha256(repr(attributes).encode()).hexdigest()[:16]

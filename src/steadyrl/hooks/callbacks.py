@@ -1,6 +1,5 @@
 """The user's callbacks. Those on an episode's end run beside the env: see `collect/episodes.py`."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from steadyrl.core.experience import CollectResult
 from steadyrl.core.references import Reference, name_of, parameters_of, user_traceback
 from steadyrl.core.schedules import FROZEN
 from steadyrl.core.tree import State, numbered
-from steadyrl.core.values import to_stored
+from steadyrl.core.values import attributes_digest
 from steadyrl.loop import Event, Hook, Row, Run
 
 MOMENTS = ("on_episode_end", "on_report", "on_evaluation", "on_checkpoint")
@@ -50,7 +49,7 @@ class Callbacks(Hook):
 
     def __init__(self, references: Sequence[Reference], control: RunControl) -> None:
         self._callbacks = dict(zip(numbered(map(_name, references)), (it.instance() for it in references)))
-        self._as_given = {name: _digest(callback) for name, callback in self._callbacks.items()}
+        self._as_given = {name: attributes_digest(callback) for name, callback in self._callbacks.items()}
         self._control = control
         self._unclaimed: list[str] = []
         self._lost: list[str] = []
@@ -85,7 +84,7 @@ class Callbacks(Hook):
         for name, callback in self._callbacks.items():
             if hasattr(callback, "state_dict"):
                 states[name] = callback.state_dict()
-            elif (now := _digest(callback)) != self._as_given[name]:
+            elif (now := attributes_digest(callback)) != self._as_given[name]:
                 states[name] = {_UNSAVED: now}
         return states
 
@@ -127,15 +126,6 @@ def _name(reference: Reference) -> str:
     if not isinstance(target, str):
         target = name_of(target if isinstance(target, type) else type(target))
     return target.rpartition(":")[2]
-
-
-def _digest(callback: Any) -> str:
-    """Of its attributes, as far as they are plain data."""
-    try:
-        attributes = to_stored(dict(getattr(callback, "__dict__", {})))
-    except RecursionError:
-        attributes = None
-    return hashlib.sha256(repr(attributes).encode()).hexdigest()[:16]
 
 
 def check_callback(reference: Reference) -> None:
