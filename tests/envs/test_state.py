@@ -5,6 +5,7 @@ import copy
 import datetime
 import itertools
 import time
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -76,6 +77,15 @@ class Shared(Quiz):
     def take(self):
         Shared.taken += 1
         return Shared.taken / 2
+
+
+class Replaced(Quiz):
+    def __init__(self):
+        self.level = types.SimpleNamespace(number=0)
+
+    def take(self):
+        self.level = types.SimpleNamespace(number=self.level.number + 1)
+        return 1 + (self.level.number > 9)
 
 
 class Bonus(gym.Wrapper):
@@ -231,3 +241,27 @@ def test_a_new_emulator_plays_its_first_episode_like_its_later_ones(game):
         [env.reset(seed=1)[0], *(env.step(n % 3)[0] for n in range(60)), env._ale.getRAM()] for _ in range(2)
     )
     np.testing.assert_equal(first, second)
+
+
+def test_an_object_that_cannot_be_saved_is_named_though_its_loss_shows_only_later(tmp_path):
+    whole, resumed = whole_and_resumed(tmp_path, Replaced)
+    assert (whole["exact"], resumed["exact"]) == (True, False)
+    assert "Replaced.level" in events(tmp_path / "parts", "state_lost")[0]["message"]
+
+
+def test_an_evaluation_leaves_alone_what_the_env_shares_with_the_script(tmp_path):
+    curriculum, log = types.SimpleNamespace(level=1), []
+
+    class Follows(Quiz):
+        def __init__(self):
+            self.curriculum, self.log = curriculum, log
+
+        def take(self):
+            self.log.append(self.curriculum.level)
+            return self.curriculum.level
+
+    with rl.Trainer(small(Follows, evaluation={"every": 64, "episodes": 2}), out=tmp_path) as trainer:
+        while not trainer.done:
+            trainer.train()
+            curriculum.level += 1
+    assert (curriculum.level, set(log)) == (5, {1, 2, 3, 4})

@@ -98,7 +98,7 @@ def test_an_unclear_channel_axis_is_refused_until_it_is_named(tmp_path, shape):
         (Box(0, 255, (9, 8, 3), np.int32), 255, 255),
         (Box(0, 65_535, (9, 8, 1), np.uint16), 4000, 65_535),
         (Box(0, 1, (9, 8, 3), np.float32), 1, 1),
-        (Box(0, 255, (9, 8, 3), np.float32), 1, 1),  # rescaled by a wrapper that left the space alone
+        (Box(0, 255, (9, 8, 3), np.float32), 1, 255),  # a picture that fades in
         (Box(-np.inf, np.inf, (9, 8, 3), np.float32), 255, 255),
         (Box(0, 255, (9, 8, 3), np.uint8), 10, 1),  # category codes
         (Box(0, 10, (9, 8, 3), np.uint8), 10, 1),
@@ -110,6 +110,19 @@ def test_pixels_are_scaled_and_codes_are_not(tmp_path, space, brightest, divisor
     np.testing.assert_allclose(
         seen_by_a_module(tmp_path, space, picture), picture.transpose(2, 0, 1) / divisor, rtol=1e-6
     )
+
+
+def test_pixels_that_a_wrapper_has_rescaled_are_not_scaled_again(tmp_path):
+    picture = draw((9, 8, 3), 255, np.float32) / 255
+    np.testing.assert_array_equal(
+        seen_by_a_module(tmp_path, Box(0, 255, (9, 8, 3)), picture), picture.transpose(2, 0, 1)
+    )
+
+
+def test_codes_outside_the_declared_range_are_still_told_apart(tmp_path):
+    train(config_for(Box(0, 3, (2, 2), np.int8), np.int8([[0, 1], [2, 3]])), tmp_path)
+    policy = rl.load_policy(tmp_path)
+    assert len({policy.value([[0, 1], [2, code]]) for code in (-1, 3, 4, 5)}) == 4
 
 
 def test_frames_that_the_env_has_stacked_become_channels(tmp_path):

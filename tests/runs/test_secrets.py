@@ -103,3 +103,17 @@ def test_a_studys_report_has_none(tmp_path):
     tune.run(trial, space, metric="score", out=tmp_path)
     text = data_of(rl.make_report(tmp_path))
     assert ("were refused" in text, SECRET in text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"text": "user: me\n  password: hunter22\n"},
+        {"proxy": "me:hunter22@proxy.invalid:8080"},
+        {"dbpass": "hunter22"},
+        {"login": ("me", "hunter22")},
+    ],
+    ids=lambda it: next(iter(it)),
+)
+def test_a_password_is_found_in_its_less_usual_places(settings):
+    assert "hunter22" not in str(Secrets(settings).hidden(settings))

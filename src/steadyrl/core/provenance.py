@@ -1,7 +1,10 @@
 """Whose a file of code is, and which of the user's modules a piece of code imports. Nothing here runs any."""
 
 import ast
+import contextlib
+import dis
 import hashlib
+import importlib.util
 import os
 import re
 import sys
@@ -9,6 +12,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
+from types import CodeType, FunctionType
 
 _LIBRARIES = re.compile(r"/(site-packages|dist-packages|lib(64)?/python[\d.]+t?)/")
 
@@ -71,6 +75,21 @@ def imports_of(source: bytes, package: str = "") -> Iterator[str]:
             above = package.split(".")[: package.count(".") + 2 - node.level] if node.level else []
             base = ".".join(filter(None, [*above, node.module]))
             yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+
+
+def imported_in_body(function: FunctionType) -> Iterator[str]:
+    steps, package = instructions_of(function.__code__), function.__globals__.get("__package__")
+    for level, members, step in zip(steps, steps[1:], steps[2:]):
+        if step.opname == "IMPORT_NAME":
+            with contextlib.suppress(ImportError):
+                module = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                yield from [f"{module}.{member}" for member in members.argval or ()] or [module]
+
+
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    """With those of the functions within it."""
+    inner = [step for each in code.co_consts if isinstance(each, CodeType) for step in instructions_of(each)]
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"] + inner
 
 
 def digests_of(source: bytes) -> list[str]:

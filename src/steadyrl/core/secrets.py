@@ -8,8 +8,25 @@ from urllib.parse import unquote
 
 HIDDEN = "<hidden>"
 
-_ALWAYS = re.compile(r"passw(or)?d|passphrase|passcode|secret|credential|api_?key|authori[sz]ation|webhook")
-_AS_A_WORD = {"pass", "pwd", "pw", "pin", "auth", "oauth", "bearer", "cookie", "cookies", "creds", "dsn", "jwt", "pat"}
+_ALWAYS = re.compile(
+    r"passw(or)?d|(db|user|admin|smtp|proxy|ftp)(pass|pwd?)$|passphrase|passcode|secret|credential|api_?key|authori[sz]ation|webhook"
+)
+_AS_A_WORD = {
+    "pass",
+    "pwd",
+    "pw",
+    "pin",
+    "auth",
+    "oauth",
+    "bearer",
+    "cookie",
+    "cookies",
+    "creds",
+    "dsn",
+    "login",
+    "jwt",
+    "pat",
+}
 _KEY_OWNERS = "api|access|private|licen[sc]e|account|app|client|auth|ssh|signing|encryption|subscription|service|master"
 _AT_THE_END = re.compile(
     rf"(token|signature|(^|_)sig|session_?id|({_KEY_OWNERS})_?keys?(_id)?|(api|access)_tokens)(_?\d+)?$"
@@ -23,6 +40,7 @@ _SHORTEST = 4  # of a secret that is also looked for in other text
 _IN_TEXT = [
     re.compile(r"(://[^\s/:@]*:)([^\s/]+)(?=@)"),
     re.compile(r"(://[^\s/:@]*:)(?!\d+/)([^\s@]+)(?=@)"),
+    re.compile(r"((?<![^\s=])[\w.-]+:)([^\s/:@]+)(?=@[\w.-]+)"),  # a proxy or a remote, without a scheme
     re.compile(r"(://)([^\s/:@]{12,})(?=@)"),
     re.compile(r"\b((?:Bearer|Basic|Token) )((?=\S*[\d=_-])[\w.~+/=-]{8,})"),
     re.compile(r"(hooks\.slack\.com/services/|discord\.com/api/webhooks/)([\w/-]+)"),
@@ -34,7 +52,7 @@ _IN_TEXT = [
 _VALUE = r"""("[^"]*"|'[^']*'|[^\s&;,'"]+)"""
 _NAME = r"(?<![\w.-])([\w.-]{1,80})"
 _ASSIGNED = re.compile(rf"""(?=({_NAME}(?:["']?(?: ?= ?|: ?(?=["'])| from (?=\S+ to )))){_VALUE}(?: to {_VALUE})?)""")
-_FLAG_OR_HEADER = re.compile(rf"""(?=((?:(?<!\S)--([\w-]+) |^([\w-]+): (?:\w+ (?=\S+$))?)){_VALUE})""")
+_FLAG_OR_HEADER = re.compile(rf"""(?m)(?=((?:(?<!\S)--([\w-]+) |^ *([\w-]+): (?:\w+ (?=\S+$))?)){_VALUE})""")
 
 
 class Secrets:

@@ -5,6 +5,7 @@ before each reset, to be put back, and after it, to show whether that was needed
 """
 
 import datetime
+import functools
 import io
 import itertools
 import re
@@ -19,6 +20,7 @@ import gymnasium
 
 from steadyrl.core.tree import State
 from steadyrl.core.values import from_stored
+from steadyrl.envs.digests import HANDLE, LEAST_TIMESTAMP, MACHINERY, digest_of
 from steadyrl.envs.frozen import (
     CONTAINERS,
     SCALARS,
@@ -36,7 +38,6 @@ from steadyrl.envs.shared_state import SharedCounters
 
 MOST_BYTES = 4 << 20  # of one attribute that changes
 _SMALL_BYTES, _SMALL_ITEMS = 16 << 10, 256  # a larger one is copied only once it is seen to change
-_LEAST_TIMESTAMP = 10**9
 _DEEPEST, _MOST_HOLDERS, _SAMPLES = 5, 200, 16
 
 # These keep nothing across a seeded reset, and need not pay for the looking.
@@ -54,13 +55,9 @@ _STATELESS_WRAPPERS = (
     gymnasium.wrappers.OrderEnforcing,
     gymnasium.wrappers.PassiveEnvChecker,
 )
-# What belongs to this process would be wrong, or harmful, in another.
-_MACHINERY = re.compile(
-    r"(_?io|_?thread|threading|queue|asyncio|concurrent|subprocess|multiprocessing|socket|ssl|http|urllib3|requests"
-    r"|grpc|zmq|logging|tempfile|ctypes|mujoco|Box2D|pygame|matplotlib|pandas|tqdm|ray|wandb|unittest)(\.|$)"
-)
-_HANDLE = re.compile(r"(^|_)(pid|pgid|fd|port|handle|ptr|tmp|tmpdir|tempdir)s?(_|$)")
-_NO_STATE = (type, types.ModuleType, gymnasium.Space, gymnasium.envs.registration.EnvSpec)
+_NO_STATE = (type, types.ModuleType, functools.partial, gymnasium.envs.registration.EnvSpec)
+_OWN_SPACES = re.compile(r"(observation|obs|action|act|state)_?spaces?")
+_ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _UNWATCHED = {"metadata", "_metadata", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "_np_random_seed"}
 _ABSENT = object()
 
@@ -84,6 +81,7 @@ class _Slot:
     path: str
     first: Any  # the object that it first held
     watched: bool = True
+    copied: bool = True  # or else there is only its digest
     inner: "_Holder | None" = None
     held: Any = _ABSENT  # when it was last looked at, if it is large or no data
     marks: tuple[Any, Any] = (None, None)  # of a large value: a sample and a checksum
@@ -128,9 +126,9 @@ class Tracker:
         self._resets, self._has_just_reset = self._resets + 1, True
         if self._resets == 1:  # many envs finish building themselves only now
             self._start_looking()
-            self._first = self._capture() | self._shared.read()
+            self._first = self._capture(digests=True) | self._shared.read()
             return
-        after = self._noting_changes(self._capture() | self._shared.read())
+        after = self._noting_changes(self._capture(digests=True) | self._shared.read())
         before = self._of_changing(self._before)
         self.latest = Attributes(before, self._of_changing(after), list(self._rebound), list(self._unsaved))
 
@@ -138,7 +136,7 @@ class Tracker:
         """Just after the same reset: the attributes that are not as they were then, with the values that they had."""
         self._changing |= saved["after"].keys()
         self._has_just_reset = False
-        now = self._capture() | self._shared.read()
+        now = self._capture(digests=True) | self._shared.read()
         return {path: it for path, it in saved["after"].items() if not is_equal(it, plain(now.get(path)))}
 
     def restore(self, saved: State) -> None:
@@ -156,10 +154,13 @@ class Tracker:
         return changed | dict.fromkeys(path for path in new if path in self._large or self._has_default(path))
 
     def restore_as_built(self, paths: Collection[str]) -> None:
-        built = {path: it for path in paths if (it := self._as_built.get(path)) is not None}
-        self.restore(Attributes(built, rebound=list(self._rebound)).state())
-        for path in set(paths) - self._as_built.keys():
-            if self._has_default(path) and (found := self._locate(path)) and isinstance(found[0], dict):
+        """Only by binding the layers' own attributes anew: an object that they hold may be the script's too."""
+        own = [path for path in paths if is_direct(path)]
+        values = {path: it for path in own if (it := self._as_built.get(path)) is not None}
+        built = {path: it for path, it in values.items() if type(it) in SCALARS or path in self._rebound}
+        self.restore(Attributes({path: it for path, it in built.items() if not _is_generator(it)}, {}, own).state())
+        for path in set(own) - self._as_built.keys():
+            if self._has_default(path) and (found := self._locate(path)):
                 found[0].pop(found[1], None)
 
     def outside(self, layer: Any) -> State:
@@ -204,11 +205,14 @@ class Tracker:
     def _of_changing(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {path: values[path] for path in self._changing if path in values}
 
-    def _capture(self, *, every_generator: bool = False) -> dict[str, Any]:
+    def _capture(self, *, every_generator: bool = False, digests: bool = False) -> dict[str, Any]:
         found: dict[str, Any] = {}
+        self._uncopied: dict[str, Any] = {}
         for holder in self._holders:
             self._capture_into(found, holder, every_generator)
-        self._may_descend = False  # an object that comes later is an episode's own
+        self._may_descend = False  # an object that comes later is an episode's own, or shows in its digest
+        for path, value in self._uncopied.items() if digests else ():
+            found[path] = Frozen("digest", digest_of(value, self._ignored))
         return found
 
     def _capture_into(self, found: dict[str, Any], holder: _Holder, every_generator: bool) -> None:
@@ -229,18 +233,23 @@ class Tracker:
                 self._capture_into(found, slot.inner, every_generator)
                 continue
             try:
-                if (frozen := self._freeze(slot, value)) is not None:
+                if slot.copied and (frozen := self._freeze(slot, value)) is not None:
                     found[slot.path] = frozen
+                elif not slot.copied:
+                    self._uncopied[slot.path] = value
             except NotData:
                 slot.inner = self._look_inside(slot, value, holder.depth + 1)
                 if slot.inner:
                     self._capture_into(found, slot.inner, every_generator)
+                else:
+                    self._uncopied[slot.path] = value
 
     def _new_slot(self, holder: _Holder, key: Any, value: Any) -> _Slot:
         name = str(key)
         is_ignored = name in _UNWATCHED or name in self._ignored_names or id(value) in self._ignored or "/" in name
-        is_code = isinstance(value, _NO_STATE) or (callable(value) and not hasattr(value, "state_dict"))
-        return _Slot(f"{holder.path}/{name}", value, not (is_ignored or is_code or _HANDLE.search(name.lower())))
+        is_code = isinstance(value, _NO_STATE) or type(value) in _ROUTINES or _OWN_SPACES.search(name)
+        is_handle = HANDLE.search(name.lower()) and isinstance(value, int | str | PurePath | list | None)
+        return _Slot(f"{holder.path}/{name}", value, not (is_ignored or is_code or is_handle))
 
     def _look_inside(self, slot: _Slot, value: Any, depth: int) -> _Holder | None:
         if slot.held is value and self._has_just_reset and _is_cursor(value):  # it has outlived a reset
@@ -251,7 +260,7 @@ class Tracker:
         self._seen.add(id(value))
         if isinstance(value, dict | list):
             return _Holder(slot.path, value, depth) if len(value) <= _SMALL_ITEMS else None
-        if _MACHINERY.match(type(value).__module__) or not hasattr(value, "__dict__"):
+        if MACHINERY.match(type(value).__module__) or not type(value).__dictoffset__:
             return None
         if _is_stateless(value):
             return _Holder(slot.path, {"env": inner}, depth) if (inner := vars(value).get("env")) else None
@@ -273,7 +282,7 @@ class Tracker:
         is_same, slot.held = slot.held is value, value
         slot.rebindings += not is_same
         if slot.rebindings > max(3, self._resets // 2):  # each episode has its own
-            slot.watched = False
+            slot.copied = False
             return None
         if slot.path not in self._changing:
             is_due = self._resets & (self._resets - 1) == 0
@@ -304,11 +313,18 @@ class Tracker:
         return (items, key) if steps else None
 
 
+def is_direct(path: str) -> bool:
+    """Whether it is a layer's own attribute, and not a part of an object that the layer holds."""
+    return path.count("/") == 1
+
+
 def is_incidental(value: Any) -> bool:
     """Whether a saved value may differ between equal episodes, as times and made-up names do."""
     if type(value) is list and value[0] == "data" and value[1][0] == "stored":
         return isinstance(from_stored(value[1][1]), datetime.datetime | datetime.timedelta | PurePath)
-    return isinstance(value, float | str) or (type(value) is int and value > _LEAST_TIMESTAMP)
+    if type(value) is list and value[0] == "number":
+        value = value[1].item()
+    return isinstance(value, float | str) or (type(value) is int and value > LEAST_TIMESTAMP)
 
 
 def _item(items: Any, key: Any) -> Any:
@@ -335,7 +351,7 @@ def _sample(value: Any) -> Any:
         items = itertools.islice(value.values() if isinstance(value, dict) else value, _SAMPLES)
         return len(value), [it if type(it) in (int, str) else id(it) for it in items]
     if is_tensor(value):
-        return value._version
+        return None if value.is_inference() else value._version
     return value.flat[:: max(1, value.size // _SAMPLES)].tobytes()
 
 

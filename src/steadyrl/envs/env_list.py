@@ -13,7 +13,7 @@ from steadyrl.core.references import parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Misfit, Spaces, SpaceSettings, given_mask
 from steadyrl.core.tree import State, Tree
 from steadyrl.core.values import to_stored
-from steadyrl.envs.attributes import Tracker, is_incidental
+from steadyrl.envs.attributes import Tracker, is_direct, is_incidental
 from steadyrl.envs.children import end_children
 from steadyrl.envs.frozen import NotData
 from steadyrl.envs.layers import layers_of, offering, wrapper_names
@@ -114,7 +114,8 @@ class EnvList:
         if changed := tracker.since_first_reset():
             tracker.restore_as_built(changed)
             self.reset([env], [seed])
-            changed = {path: it for path, it in tracker.since_first_reset().items() if not is_incidental(it)}
+            changed = tracker.since_first_reset()
+            changed = {path: it for path, it in changed.items() if not (is_direct(path) and is_incidental(it))}
         if any(map(tracker.is_its_own, changed)) or (tracker.latest and tracker.latest.unsaved):
             self.rebuild(env)
             self.reset([env], [seed])

@@ -80,7 +80,7 @@ def freeze(value: Any, most_bytes: int) -> Any:
     if (state := _generator_state(value)) is not None:
         return Frozen("generator", pickle.dumps(state))
     if isinstance(value, enum.Enum):
-        return Frozen("enum", value.name)
+        return Frozen("enum", value.name) if value.name in type(value).__members__ else Frozen("digest", repr(value))
     if is_tensor(value):
         try:
             if value.nbytes > most_bytes:
@@ -105,7 +105,7 @@ def plain(frozen: Any) -> Any:
     if kind in ("array", "number", "tensor"):
         return [kind, np.frombuffer(content[2], content[0]).reshape(content[1])]
     try:
-        return [kind, content if kind == "enum" else _tagged(pickle.loads(content))]
+        return [kind, content if kind in ("enum", "digest") else _tagged(pickle.loads(content))]
     except (RecursionError, NotData):  # it holds itself, or something that only pickle knows
         return ["nothing", None]
 
@@ -121,7 +121,7 @@ def thawed(saved: Any, current: Any, *, in_place: bool) -> Any:
         return _with_state(current, _untagged(content))
     if kind == "enum":
         return type(current)[content] if isinstance(current, enum.Enum) else current
-    if kind == "nothing":
+    if kind in ("nothing", "digest"):
         return current
     value = content[()] if kind == "number" else content.copy()
     if kind == "tensor":

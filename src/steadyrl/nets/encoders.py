@@ -132,7 +132,7 @@ class _Inputs(nn.ModuleList):
 class _Codes(nn.Module):
     """Category codes [row, n, ...] as one-hot features [row, n × code, ...].
 
-    If the space allows more codes than `categories`, one more feature holds the size of those, so that none is lost.
+    One more feature holds the size of any other value, so that none is lost.
     """
 
     codes: Tensor
@@ -142,17 +142,14 @@ class _Codes(nn.Module):
         count, low, high = spec.categories or 1, float(part.low.min()), float(part.high.max())
         first = low if high - low < 2**24 else 0.0
         self._last, self._scale = first + count - 1, 1 / min(max(high - first, 1), 255)
-        self._has_others = low < first or high > self._last
         self._first = first
         self.register_buffer("codes", first + torch.arange(count, dtype=torch.float32), persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
         values = (values if values.dim() > 1 else values[:, None]).unsqueeze(2)
         features = (values == self.codes.view(-1, *[1] * (values.dim() - 3))).float()
-        if self._has_others:
-            is_other = (values < self._first) | (values > self._last)
-            features = torch.cat([features, torch.where(is_other, values * self._scale, 0.0)], 2)
-        return features.flatten(1, 2)
+        is_other = (values < self._first) | (values > self._last) | (values != values.floor())
+        return torch.cat([features, torch.where(is_other, values * self._scale, 0.0)], 2).flatten(1, 2)
 
 
 class Dense(nn.Sequential):

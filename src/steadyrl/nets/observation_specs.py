@@ -214,7 +214,7 @@ def _infer_channel_axis(evidence: Evidence) -> Literal["first", "last", "none"]:
 def _pixel_scale(evidence: Evidence) -> float:
     """Brings pixels to within ±1. A wrapper that rescales often leaves the declared bounds as they were."""
     declared, peak = max(map(abs, evidence.bounds)), evidence.peak
-    if not evidence.whole_numbers and peak is not None and 0 < peak <= 1:
+    if evidence.first is not None and (peak or 0) <= 1 and (evidence.first % 1).any():
         return 1.0
     if (peak or 0) <= declared <= max(_PIXEL_RANGES):
         return 1 / declared if evidence.whole_numbers or declared >= min(_PIXEL_RANGES) else 1.0

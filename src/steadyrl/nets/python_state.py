@@ -15,12 +15,12 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from steadyrl.core.tree import State
 from steadyrl.nets.columns import HOST
 from steadyrl.nets.generators import generators_kept
-from steadyrl.nets.reachable import GENERATORS, Namespace, Reachable, package_of
+from steadyrl.nets.reachable import GENERATORS, Namespace, Reachable, cached_objects, package_of
 from steadyrl.nets.registered import Registered, RequiresGrad
 from steadyrl.nets.snapshot import MISSING, Place, Snapshot, put
 from steadyrl.nets.state_codec import StateCodec, Unsaveable
@@ -134,7 +134,7 @@ class PythonState:
                 was_assigned, effects.draws = self.settle(), drawn()
                 for place in before.changes(thorough=True):
                     if self.is_scratch(place):
-                        effects.scratch[place] = self[place]
+                        effects.scratch[place] = tree_map(lambda it: it, self[place])  # its containers are rewound next
                     elif place.name != "training":
                         (effects.places if self._is_state(place) else effects.logs).append(place)
                 effects.generators = [str(it) for it in effects.places if isinstance(self[it], GENERATORS)]
@@ -209,7 +209,9 @@ def _fingerprint(value: Any) -> bytes | None:
         return None
     digest = hashlib.sha256()
     try:
-        pickle.dump(value, SimpleNamespace(write=digest.update))
+        pickle.dump(
+            cached_objects(value) if hasattr(type(value), "cache_info") else value, SimpleNamespace(write=digest.update)
+        )
     except Exception:
         return None
     return digest.digest()

@@ -2,6 +2,8 @@
 
 import dis
 import enum
+import gc
+import importlib
 import itertools
 import logging
 import random
@@ -23,6 +25,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from steadyrl.core.provenance import imported_in_body, module_file
 from steadyrl.core.settings import Settings
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -153,6 +156,8 @@ class Reachable:
             follow([value.fget, value.fset], "")
         elif isinstance(value, staticmethod | classmethod) or home in ("functools", "numpy"):
             follow([getattr(value, "__wrapped__", None), getattr(value, "func", None)], "")
+            if hasattr(type(value), "cache_info") and self._is_users(value.__wrapped__):
+                self._visit_cache(value, path, name)
         elif isinstance(value, _CONSTANT) or home in ("typing", "operator", "abc") or _needs_no_watching(value):
             pass
         elif self._is_users(type(value)) or isinstance(value, nn.Module) or home == "torch" or _is_plain(value):
@@ -180,6 +185,7 @@ class Reachable:
         self.read |= names.read
         self._appended |= names.appended
         self._named |= names.read | names.stored | names.appended
+        self._visit_imports(function)
         scope = function.__globals__
         new = [name for name in names.globals if (id(scope), name) not in self._globals]
         self._globals |= {(id(scope), name) for name in new}
@@ -194,6 +200,22 @@ class Reachable:
         if function.__defaults__ or function.__kwdefaults__:
             self._add_namespace(path, _Attributes(function, ["__defaults__", "__kwdefaults__"]), True, False)
         self._add_namespace(path, vars(function), True, True)
+
+    def _visit_cache(self, function: Any, path: str, name: str) -> None:
+        """What an `lru_cache` hands out again is shared state. Until it has been called, that cannot be seen."""
+        if not function.cache_info().currsize:
+            self._hide(function, path, name)
+        self._add_namespace(
+            f"{path}.cache", {str(at): it for at, it in enumerate(cached_objects(function))}, True, False
+        )
+
+    def _visit_imports(self, function: types.FunctionType) -> None:
+        """Those in its body. A module of the user's is imported now, as the function would do."""
+        for name in imported_in_body(function):
+            self._named.update(name.split("."))
+            for module in (name, name.rpartition(".")[0]):
+                if module and (file := module_file(module)) and self._is_users_module(module, str(file)):
+                    self._waiting.append((importlib.import_module(module), module, "", True))
 
     def _visit_module(self, module: types.ModuleType, path: str, name: str) -> None:
         if module.__name__ in _OUTSIDE_WORLD:
@@ -355,6 +377,15 @@ class _Cells(_Some):
 
     def __delitem__(self, name: str) -> None:
         del self.holder[name].cell_contents
+
+
+def cached_objects(function: Any) -> list[Any]:
+    """The results in an `lru_cache` that can change, other than tensors."""
+    held = [it for it in gc.get_referents(function) if it is not vars(function) and type(it) is not object]
+    table = next(it for it in reversed(held) if type(it) is dict)  # it comes after the results that it links to
+    unbounded = function.cache_parameters()["maxsize"] is None
+    results = table.values() if unbounded else [it for it in held if it is not table]
+    return [it for it in results if not isinstance(it, (*SCALARS, *_CONSTANT, tuple, Tensor, type, types.FunctionType))]
 
 
 def package_of(target: Any) -> str:

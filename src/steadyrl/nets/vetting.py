@@ -64,6 +64,9 @@ def vet_construction(key: str, module: nn.Module, build: Callable[[], nn.Module]
         name, remedy = str(place).partition(".")[2], "Keep it with self.register_buffer."
         if place.name == "_parameters":
             name, remedy = name.removesuffix("._parameters"), "Keep layers in attributes, or in an nn.ModuleList."
+        elif place.name == "_buffers":
+            name = ", ".join(key for key, it in value.items() if it is not None and it not in state.registered)
+            remedy = "Register it with persistent=True."
         problem = f"has a random `{name}` outside its state_dict, so workers and saved policies would have another."
         raise SettingError(key, f"{problem} {remedy}")
 

@@ -8,7 +8,6 @@ import copyreg
 import dis
 import functools
 import hashlib
-import importlib.util
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from steadyrl.core.provenance import imported_in_body, instructions_of
 from steadyrl.core.references import name_of
 from steadyrl.tune.checkpoints import to_tree
 from steadyrl.tune.sources import Sources, is_own
@@ -87,13 +87,13 @@ class Fingerprints:
 
     def _definition(self, function: FunctionType) -> list[Any]:
         self.names.update(_names_in(function.__code__))
-        imported = [self._sources.of_module(name) for name in _imported_in_its_body(function)]
+        imported = [self._sources.of_module(name) for name in imported_in_body(function)]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, imported]
 
 
 def _values_read(function: FunctionType) -> dict[str, Any]:
     """Of `args.lr` and `options["lr"]` only that entry counts: another, such as the number of trials, may change."""
-    steps, closure, read = _instructions(function.__code__), _closure(function), {}
+    steps, closure, read = instructions_of(function.__code__), _closure(function), {}
     scopes = {"LOAD_GLOBAL": function.__globals__, "LOAD_NAME": function.__globals__, "LOAD_DEREF": closure}
     for step, second, third in zip(steps, steps[1:], [*steps[2:], steps[-1]]):
         name = step.argval
@@ -111,18 +111,9 @@ def _values_read(function: FunctionType) -> dict[str, Any]:
     return read
 
 
-def _imported_in_its_body(function: FunctionType) -> Iterator[str]:
-    steps, package = _instructions(function.__code__), function.__globals__.get("__package__")
-    for level, members, step in zip(steps, steps[1:], steps[2:]):
-        if step.opname == "IMPORT_NAME":
-            with contextlib.suppress(ImportError):
-                module = importlib.util.resolve_name("." * level.argval + step.argval, package)
-                yield from [f"{module}.{member}" for member in members.argval or ()] or [module]
-
-
 def _names_in(code: CodeType) -> Iterator[str]:
     """Of variables, attributes, modules and keyword arguments, and the word `import` if it has that statement."""
-    for step in _instructions(code):
+    for step in instructions_of(code):
         if step.opcode in dis.hasname:
             yield from (step.argval, "import") if step.opname == "IMPORT_NAME" else (step.argval,)
     yield from (name for names in code.co_consts if type(names) is tuple for name in names if type(name) is str)
@@ -134,12 +125,6 @@ def _closure(function: FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # it has not been assigned yet
             values[name] = cell.cell_contents
     return values
-
-
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    """With those of the functions within it."""
-    inner = [step for each in code.co_consts if isinstance(each, CodeType) for step in _instructions(each)]
-    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"] + inner
 
 
 def _members(cls: type) -> dict[str, Any]:

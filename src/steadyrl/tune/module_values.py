@@ -1,74 +1,61 @@
 """What a script has set in its own modules, as by `settings.EPOCHS = 5`, which a trial's import would not bring."""
 
-import ast
 import sys
-from collections import Counter
-from collections.abc import Iterator, Set
-from pathlib import Path
-from typing import Any
+from collections.abc import Set
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from steadyrl.core.references import is_importable
-from steadyrl.tune.sources import Sources, own_modules
+from steadyrl.tune.sources import own_modules
 
-_SCALARS = (type(None), bool, int, float, str, bytes)
+_DATA = (type(None), bool, int, float, str, bytes, PurePath, np.generic, np.ndarray)
 _CONTAINERS = (dict, list, set)
+_DEEPEST = 32
 
 
-def changed(sources: Sources, names: Set[str]) -> dict[str, dict[str, Any]]:
-    """By module, those of `names` that it defines as a literal and that now hold something else.
+class Attributes(NamedTuple):
+    """Of a class or an object that holds settings."""
 
-    What a module computes or reassigns is its own state, which it builds again in the trial.
-    """
-    found: dict[str, dict[str, Any]] = {}
-    for module, file in own_modules():
-        if not names.isdisjoint(values := vars(sys.modules[module])) and is_importable(module):
-            for name, written in _literals(sources, file):
-                if name in names and name in values and _was_set(written, values[name]):
-                    found.setdefault(module, {})[name] = values[name]
-    return found
+    values: dict[str, Any]
 
 
-def restore(module: Any, values: dict[str, Any]) -> None:
+def current(names: Set[str]) -> dict[str, dict[str, Any]]:
+    """By module, the plain data under these names. Other objects are its own, which it builds again in the trial."""
+    modules = (name for name, _ in own_modules() if is_importable(name))
+    return {name: found for name in modules if (found := _data_in(sys.modules[name], names, name))}
+
+
+def restore(owner: Any, values: dict[str, Any]) -> None:
     for name, value in values.items():
-        written: Any = getattr(module, name, None)
-        if type(written) is type(value) and type(value) in _CONTAINERS:  # in place, since others may have imported it
+        written: Any = getattr(owner, name, None)
+        if isinstance(value, Attributes):
+            if written is not None:
+                restore(written, value.values)
+        elif type(written) is type(value) and type(value) in _CONTAINERS:  # in place, since others may have imported it
             written.clear()
             getattr(written, "extend" if type(value) is list else "update")(value)
         else:
-            setattr(module, name, value)
+            (setattr if isinstance(owner, type) else object.__setattr__)(
+                owner, name, value
+            )  # a dataclass may be frozen
 
 
-def _literals(sources: Sources, file: Path) -> Iterator[tuple[str, Any]]:
-    tree = sources.tree(file)
-    bindings = Counter(_bound_names(tree))
-    for node in tree.body:
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if isinstance(target, ast.Name) and bindings[target.id] == 1:
-                try:
-                    yield target.id, ast.literal_eval(node.value)
-                except (ValueError, TypeError):
-                    continue
+def _data_in(owner: Any, names: Set[str], module: str, depth: int = 0) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in vars(owner).items():
+        if name.startswith("__" if not depth else "_") or not (name in names or depth):
+            continue
+        home = (value if isinstance(value, type) else type(value)).__module__
+        if _is_plain(value):
+            found[name] = value
+        elif home in (module, "types", "argparse") and hasattr(value, "__dict__") and depth < 2:
+            found |= {name: Attributes(own)} if (own := _data_in(value, names, module, depth + 1)) else {}
+    return found
 
 
-def _bound_names(node: ast.AST, is_top: bool = True) -> Iterator[str]:
-    """Each time that the module's own code assigns a global."""
-    if isinstance(node, ast.Global):
-        yield from node.names
-    elif is_top and isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        yield node.id
-    is_top = is_top and not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-    for child in ast.iter_child_nodes(node):
-        yield from _bound_names(child, is_top)
-
-
-def _was_set(written: Any, value: Any) -> bool:
-    if not _is_plain(value):  # a container of objects is a registry, which the imports fill
-        return type(value) is not type(written)
-    return type(value) is not type(written) or value != written
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (*_CONTAINERS, tuple):
-        return all(map(_is_plain, value.items() if type(value) is dict else value))
-    return type(value) in _SCALARS
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    if type(value) in (*_CONTAINERS, tuple) and depth < _DEEPEST:
+        return all(_is_plain(it, depth + 1) for it in (value.items() if type(value) is dict else value))
+    return isinstance(value, _DATA) and type(value).__module__.partition(".")[0] in ("builtins", "pathlib", "numpy")
