@@ -71,7 +71,7 @@ class Feed:
 
     def set_errors(self, by_number):
         """Through a batch, as an update would."""
-        numbers = starts(self.phase()[0])
+        numbers = starts(self.iterate()[0])
         assert set(numbers) == set(by_number)
         self.replay.feedback({"finite": True, "priority": np.array([by_number[n] for n in numbers], np.float32)})
 
@@ -159,19 +159,19 @@ moves = st.lists(st.tuples(st.integers(-3, 3), st.sampled_from([ONGOING] * 5 + [
 
 @settings(derandomize=True, deadline=None, max_examples=120, database=None)
 @given(
-    phases=st.lists(st.tuples(st.dictionaries(st.integers(0, 2), moves, min_size=1), st.booleans()), max_size=12),
+    iterations=st.lists(st.tuples(st.dictionaries(st.integers(0, 2), moves, min_size=1), st.booleans()), max_size=12),
     capacity=st.integers(2, 30),
     stack=st.integers(1, 4),
     n_step=st.integers(1, 4),
     prioritized=st.booleans(),
 )
 def test_replay_holds_what_a_list_of_episodes_holds_through_wraps_and_resumes(
-    phases, capacity, stack, n_step, prioritized
+    iterations, capacity, stack, n_step, prioritized
 ):
     keys = {"slots": 3, "stack": stack, "n_step": n_step, "replay": {"capacity": capacity, "prioritized": prioritized}}
     feed, reference = Feed(**keys), Reference()
-    for by_slot, resume in phases:
-        batches = feed.phase({slot: reference.play(slot, by_slot[slot]) for slot in sorted(by_slot)})
+    for by_slot, resume in iterations:
+        batches = feed.iterate({slot: reference.play(slot, by_slot[slot]) for slot in sorted(by_slot)})
         assert (transitions_in(batches[0]) if batches else set()) == reference.transitions(capacity, stack, n_step)
         if resume:
             state, feed = feed.replay.state(), Feed(**keys)
@@ -190,37 +190,37 @@ def test_replay_holds_what_a_list_of_episodes_holds_through_wraps_and_resumes(
 )
 def test_n_step_targets(end, keys, targets):
     steps = [Step(1, reward=1), Step(2, reward=2), Step(3, reward=3), Step(4, end)]
-    (batch,) = Feed(n_step=3, **keys).phase({0: steps})
+    (batch,) = Feed(n_step=3, **keys).iterate({0: steps})
     assert dict(zip(starts(batch), batch["reward"] + 8 * batch["discount"])) == dict(enumerate(targets, 1))
 
 
 def test_no_transition_or_stack_bridges_rollouts_that_went_unseen():
     feed = Feed(stack=2, n_step=3)
-    feed.phase({0: chain(1, 2)})
+    feed.iterate({0: chain(1, 2)})
     feed.replay.skip()
-    (batch,) = feed.phase({0: chain(7, 9)})
+    (batch,) = feed.iterate({0: chain(7, 9)})
     assert {row[:2] for row in transitions_in(batch)} == {((0, 1), (1, 2)), ((7, 8), (8, 9))}
 
 
 def test_an_episode_cut_between_rollouts_does_not_run_into_the_next():
     feed = Feed(n_step=3)
-    feed.phase({0: chain(1, 2)})
-    (batch,) = feed.phase({0: [Step(2, TRUNCATED), *chain(5, 6)]})
+    feed.iterate({0: chain(1, 2)})
+    (batch,) = feed.iterate({0: [Step(2, TRUNCATED), *chain(5, 6)]})
     assert {row[:2] for row in transitions_in(batch)} == {((1,), (2,)), ((5,), (6,))}
 
 
 def test_a_new_transition_enters_at_the_greatest_priority():
     feed = Feed(batch_size=1300, replay={"prioritized": True, "priority_exponent": 1})
-    feed.phase({0: chain(1, 3)})
+    feed.iterate({0: chain(1, 3)})
     feed.set_errors({1: 1, 2: 6})
-    assert shares(feed.phase({0: chain(3, 4)})[0]) == pytest.approx({1: 1 / 13, 2: 6 / 13, 3: 6 / 13}, abs=2e-3)
+    assert shares(feed.iterate({0: chain(3, 4)})[0]) == pytest.approx({1: 1 / 13, 2: 6 / 13, 3: 6 / 13}, abs=2e-3)
 
 
 def test_chances_and_importance_weights_follow_the_formula():
     feed = Feed(batch_size=2000, replay={"prioritized": True})
-    feed.phase({0: chain(1, 5)})
+    feed.iterate({0: chain(1, 5)})
     feed.set_errors({1: 1, 2: 2, 3: 3, 4: 4})
-    (batch,) = feed.phase()
+    (batch,) = feed.iterate()
     assert shares(batch) == pytest.approx({1: 0.148, 2: 0.225, 3: 0.287, 4: 0.341}, abs=2e-3)
     weights = dict(zip(starts(batch), batch["weight"] * 2000))
     assert weights == pytest.approx({1: 1, 2: 0.847, 3: 0.768, 4: 0.717}, abs=1e-3)
@@ -228,9 +228,9 @@ def test_chances_and_importance_weights_follow_the_formula():
 
 def test_a_skipped_update_demotes_only_the_transitions_that_spoilt_it():
     feed = Feed(replay={"prioritized": True})
-    (batch,) = feed.phase({0: chain(1, 4)})
+    (batch,) = feed.iterate({0: chain(1, 4)})
     feed.replay.feedback({"finite": False, "priority": np.array([9, 1, np.nan])[np.array(starts(batch)) - 1]})
-    assert shares(feed.phase()[0]) == pytest.approx({1: 0.5, 2: 0.5}, abs=3e-3)
+    assert shares(feed.iterate()[0]) == pytest.approx({1: 0.5, 2: 0.5}, abs=3e-3)
 
 
 @pytest.mark.parametrize("steps_at_once", [1, 2, 4])
@@ -240,7 +240,7 @@ def test_first_priorities_are_the_n_step_errors_of_the_values_acted_on(steps_at_
     replay = {"prioritized": True, "priority_exponent": 1}
     feed = Feed(batch_size=2000, n_step=2, actor_priorities=True, replay=replay)
     for start in range(0, 4, steps_at_once):
-        (batch,) = feed.phase({0: steps[start : start + steps_at_once + 1]})
+        (batch,) = feed.iterate({0: steps[start : start + steps_at_once + 1]})
     # The targets are 1 + 1 + 12/4, 2 + 1.5 + 16/4, 3 + 2 and 4.
     assert shares(batch) == pytest.approx({1: 0.1, 2: 0.2, 3: 0.3, 4: 0.4}, abs=2e-3)
 
@@ -257,29 +257,29 @@ def test_the_sum_tree_finds_what_a_running_sum_finds(size):
         assert tree.find(np.array([0.0, 1.0])).tolist() == weights.nonzero()[0][[0, -1]].tolist()
 
 
-@pytest.mark.parametrize("phase", [1, 7, 10, 250])
+@pytest.mark.parametrize("iteration", [1, 7, 10, 250])
 @pytest.mark.parametrize("ratio", [0.1, 1 / 3, 2])
-def test_updates_are_owed_by_the_step_whatever_the_phase(phase, ratio):
+def test_updates_are_owed_by_the_step_whatever_the_iteration(iteration, ratio):
     feed = Feed(batch_size=1, updates_per_step=ratio, learning_starts=250)
-    updates = len(feed.phase({0: chain(1, 2)}, phase))
+    updates = len(feed.iterate({0: chain(1, 2)}, iteration))
     while feed.steps < 1750:
-        updates += len(feed.phase(steps=phase))
+        updates += len(feed.iterate(steps=iteration))
     assert updates == round(1500 * ratio)
 
 
-@pytest.mark.parametrize("phase", [10, 1002])
-def test_target_syncs_fall_on_the_same_updates_whatever_the_phase(phase):
+@pytest.mark.parametrize("iteration", [10, 1002])
+def test_target_syncs_fall_on_the_same_updates_whatever_the_iteration(iteration):
     feed = Feed(batch_size=1, updates_per_step=0.5, target_sync_every=501, tau=1)
-    batches = feed.phase({0: chain(1, 2)}, phase)
+    batches = feed.iterate({0: chain(1, 2)}, iteration)
     while feed.steps < 5010:
-        batches += feed.phase(steps=phase)
+        batches += feed.iterate(steps=iteration)
     synced = [2 * update for update, batch in enumerate(batches, 1) if batch["target_mix"]]
     assert synced == [501 * k + k % 2 for k in range(1, 11)]
 
 
 def test_syncs_that_fall_between_two_updates_add_up():
     feed = Feed(updates_per_step=0.25, target_sync_every=2, tau=0.5)
-    assert [batch["target_mix"] for batch in feed.phase({0: chain(1, 2)}, 8)] == [0.75, 0.75]
+    assert [batch["target_mix"] for batch in feed.iterate({0: chain(1, 2)}, 8)] == [0.75, 0.75]
 
 
 def test_memory_is_taken_as_replay_fills_and_each_frame_is_stored_once():
@@ -297,7 +297,7 @@ def test_memory_is_taken_as_replay_fills_and_each_frame_is_stored_once():
 def saved_three_times(folder, **keys):
     feed, checkpoints = Feed(**keys), Checkpoints(folder)
     for first in (1, 11, 21):
-        feed.phase({0: chain(first, first + 10)}, 10)
+        feed.iterate({0: chain(first, first + 10)}, 10)
         checkpoints.save(feed.steps, feed.replay.state(), keep=1)
         yield feed, checkpoints
 
@@ -315,7 +315,7 @@ def test_a_resumed_replay_draws_the_same_batches(tmp_path):
     checkpoints.save(feed.steps, feed.replay.state(), keep=1)
     other, lost = feed.resumed(checkpoints, **keys)
     assert lost == []
-    np.testing.assert_equal(other.phase({0: chain(31, 35)}), feed.phase({0: chain(31, 35)}))
+    np.testing.assert_equal(other.iterate({0: chain(31, 35)}), feed.iterate({0: chain(31, 35)}))
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
@@ -331,8 +331,8 @@ def test_a_damaged_segment_is_reported_and_replay_refills_before_learning(tmp_pa
 
     other, (lost,) = feed.resumed(checkpoints, **keys)
     assert "oldest 21 rows" in lost and "checksum" in lost and "refills for 5 steps" in lost
-    assert other.phase({0: chain(31, 36)}, 5) == []
-    assert set(starts(other.phase()[0])) == set(range(22, 36))
+    assert other.iterate({0: chain(31, 36)}, 5) == []
+    assert set(starts(other.iterate()[0])) == set(range(22, 36))
     checkpoints.save(other.steps, other.replay.state(), keep=1)
     assert other.resumed(checkpoints, **keys)[1] == []
 
@@ -343,8 +343,8 @@ def test_replay_that_was_left_out_is_reported_and_refilled(tmp_path):
     assert not list(tmp_path.glob("segments/*"))
     other, (lost,) = feed.resumed(checkpoints, **keys)
     assert "left out" in lost
-    assert other.phase({0: chain(31, 36)}, 5) == []
-    assert set(starts(other.phase()[0])) == set(range(32, 36))
+    assert other.iterate({0: chain(31, 36)}, 5) == []
+    assert set(starts(other.iterate()[0])) == set(range(32, 36))
 
 
 @pytest.mark.parametrize(
@@ -358,13 +358,13 @@ def test_a_resume_may_change_capacity_priorities_and_slots(tmp_path, keys, kept)
     *_, (feed, checkpoints) = saved_three_times(tmp_path, replay={"capacity": 15})
     other, lost = feed.resumed(checkpoints, **keys)
     assert lost == []
-    assert set(starts(other.phase()[0])) == set(kept)
+    assert set(starts(other.iterate()[0])) == set(kept)
 
 
 def test_stored_priorities_follow_a_changed_exponent(tmp_path):
     feed, checkpoints = Feed(replay={"prioritized": True, "priority_exponent": 0.5}), Checkpoints(tmp_path)
-    feed.phase({0: chain(1, 3)})
+    feed.iterate({0: chain(1, 3)})
     feed.set_errors({1: 1, 2: 3})
     checkpoints.save(1, feed.replay.state(), keep=1)
     other, _ = feed.resumed(checkpoints, replay={"prioritized": True, "priority_exponent": 1})
-    assert shares(other.phase()[0]) == pytest.approx({1: 0.25, 2: 0.75}, abs=3e-3)
+    assert shares(other.iterate()[0]) == pytest.approx({1: 0.25, 2: 0.75}, abs=3e-3)

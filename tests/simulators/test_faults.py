@@ -171,7 +171,7 @@ def test_past_the_budget_the_run_is_saved_and_stops_with_the_cause(tmp_path, fau
     run = tmp_path / "run"
     stopped = summary(run)
     assert stopped["status"] == "failed" and 0 < stopped["steps"] < 256 and events(run, "restart")
-    (tmp_path / "faults").write_text("\n" * ALWAYS)  # the simulator is recovered from
+    (tmp_path / "faults").write_text("\n" * ALWAYS)  # the simulator is fixed
     assert rl.Trainer.resume(run).run()["steps"] == 256
     assert (outcome(run) == faultless) == stopped["exact"] == (step == 0)
 

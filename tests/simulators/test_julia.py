@@ -27,7 +27,8 @@ function step!(board, action)
     println("Stepping")
     action == board.fatal && misbehave(board)
     board.time += 1
-    observe(board), [10, 20, 30][action], board.time == 3, false, Dict("metrics" => (number=board.number,))
+    info = Dict("metrics" => (number=board.number,), "is_success" => true)
+    observe(board), [10, 20, 30][action], board.time == 3, false, info
 end
 """
 PARTS = """
@@ -80,7 +81,7 @@ def test_settings_matrices_actions_masks_seeds_metrics_and_errors_cross_the_brid
         assert turn.obs["luck"][0] == turn.obs["luck"][2] != turn.obs["luck"][1]
         for _ in range(2):
             envs.step([1], {"agent": {"action": np.array([1, 1, 1])}})
-        assert turn.end.tolist() == [0, 1, 0] and turn.info[1] == {"metrics": {"number": 6}}
+        assert turn.end.tolist() == [0, 1, 0] and turn.info[1] == {"metrics": {"number": 6}, "is_success": True}
         with pytest.raises(EnvError, match=r"(?s)Env 7 failed in step.*DomainError.*misbehave.*board\.jl:4"):
             envs.step([0, 2], {"agent": {"action": np.array([1, 1, 2])}})
     finally:

@@ -46,7 +46,7 @@ def test_a_dry_run_foretells_the_config_and_the_updates_and_writes_nothing(algor
     assert f"# {updates} updates in" in told
     validator.validate(Document.read(tmp_path / "run" / "config.yaml").data)
     if algorithm is DQN:  # a million rows of four floats, an action, a reward and a few links
-        assert 28 <= float(re.search(r"([\d.]+) MB for replay", told)[1]) <= 60
+        assert 28 <= float(re.search(r"([\d.]+) MB for the replay buffer", told)[1]) <= 60
 
 
 def test_the_schema_accepts_the_examples(validator):

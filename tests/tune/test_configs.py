@@ -158,10 +158,10 @@ import gymnasium
 
 def make(exits):
     env = gymnasium.make("CartPole-v1")
-    reward = 1 + int(os.environ.get("SPOILT", 0)) + hasattr(gymnasium, "non-finite")
+    reward = 1 + int(os.environ.get("SPOILT", 0)) + hasattr(gymnasium, "spoilt")
 
     def spoil(_):
-        os.environ["SPOILT"] = gymnasium.non-finite = "1"
+        os.environ["SPOILT"] = gymnasium.spoilt = "1"
         return sys.exit(0) if exits else reward * 1
 
     return gymnasium.wrappers.TransformReward(env, spoil)

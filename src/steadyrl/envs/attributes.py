@@ -149,7 +149,9 @@ class Tracker:
 
     def since_first_reset(self) -> dict[str, Any]:
         """Just after the first reset has been repeated: what is not as it was then."""
-        changed = self.differences(Attributes({}, self._of_changing(self._first)).state())
+        reseeded = {path for path in self._rebound if path.endswith("/_np_random")}
+        first = {path: it for path, it in self._of_changing(self._first).items() if path not in reseeded}
+        changed = self.differences(Attributes({}, first).state())
         new = (self._capture().keys() & self._changing) - self._first.keys()
         return changed | dict.fromkeys(path for path in new if path in self._large or self._has_default(path))
 

@@ -31,7 +31,8 @@ def digest_of(value: Any, ignored: Container[int]) -> int:
             break
         value = waiting.popleft()
         if isinstance(value, int | float | np.number):
-            checksum = zlib.crc32(repr(value).encode() if abs(value) < LEAST_TIMESTAMP else b"", checksum)
+            is_time = abs(value.real) >= LEAST_TIMESTAMP
+            checksum = zlib.crc32(b"" if is_time else repr(value).encode(), checksum)
         elif isinstance(value, str | enum.Enum):
             checksum = zlib.crc32(ascii(value).encode() if len(str(value)) <= _LONGEST_WORD else b"", checksum)
         elif id(value) not in seen and id(value) not in ignored:

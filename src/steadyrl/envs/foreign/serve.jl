@@ -214,6 +214,7 @@ end
 step(request) = step(request["envs"].data, request["actions"], spaces[1], spaces[2])
 function step(which::Vector{Int64}, actions, observation_space, action_space)
     reply, rewards, terminated, truncated, metrics = shown(length(which)), Float64[], Bool[], Bool[], Any[]
+    successes = Any[]
     for row in eachindex(which)
         env = which[row] + 1
         enter(env)
@@ -225,17 +226,22 @@ function step(which::Vector{Int64}, actions, observation_space, action_space)
         push!(rewards, result[2])
         push!(terminated, result[3])
         push!(truncated, result[4])
-        push!(metrics, length(result) == 5 && (terminated[end] || truncated[end]) ? metrics_in(result[5]) : nothing)
+        info = length(result) == 5 && (terminated[end] || truncated[end]) ? result[5] : nothing
+        push!(metrics, metrics_in(info))
+        push!(successes, entry(info, :is_success, nothing))
     end
     reply["rewards"], reply["terminated"], reply["truncated"] = Wire(rewards), Wire(terminated), Wire(truncated)
     (true in terminated || true in truncated) && (reply["metrics"] = metrics)
+    any(!isnothing, successes) && (reply["successes"] = successes)
     reply
 end
 
 "Either the metrics themselves, or an `info` that holds them."
-metrics_in(info::NamedTuple) = get(info, :metrics, info)
-metrics_in(info::AbstractDict) = get(info, "metrics", get(info, :metrics, info))
-metrics_in(info) = nothing
+metrics_in(info) = entry(info, :metrics, info isa Union{NamedTuple,AbstractDict} ? info : nothing)
+
+entry(info::NamedTuple, key, default) = get(info, key, default)
+entry(info::AbstractDict, key, default) = get(info, string(key), get(info, key, default))
+entry(info, key, default) = default
 
 function answer(request::Dict{String,Any})
     try

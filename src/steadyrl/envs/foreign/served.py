@@ -86,4 +86,6 @@ class ServedEnvs(BatchEnvs):
         for row in ended.tolist():
             metrics, success = (reply[key][row] if key in reply else None for key in ("metrics", "successes"))
             success = metrics.get(SUCCESS) if success is None and isinstance(metrics, Mapping) else success
-            self.time_steps[AGENT].info[rows[row]] = {METRICS: metrics, SUCCESS: success}
+            self.time_steps[AGENT].info[rows[row]] = {METRICS: metrics} | (
+                {} if success is None else {SUCCESS: success}
+            )
