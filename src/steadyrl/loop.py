@@ -80,12 +80,21 @@ class Run:
         )
         scored = {name: learner.algorithm.scored_envs(loop_settings.num_envs) for name, learner in learners.items()}
         self.episode_stats, self.clock = EpisodeStats(loop_settings.episode_window, scored), Clock()
-        self.hooks: Sequence[Hook] = ()
+        self.use_hooks(())
         self.steps = self._requested_steps = self._earlier_steps = 0
         self.exact = True  # no state has been lost
         self.whole = True  # no iteration is half done, so the run can be saved
         self.stop_reason: str | None = None
         self.failure: Exception | None = None  # why it cannot go on
+
+    def use_hooks(self, hooks: Sequence[Hook]) -> None:
+        """An event goes only to those that handle it, since an iteration may take under a millisecond."""
+        self.hooks = hooks
+        self._handlers = {
+            event: [getattr(hook, event) for hook in hooks if getattr(type(hook), event) is not default]
+            for event, default in vars(Hook).items()
+            if event.startswith("on_")
+        }
 
     def iterate(self) -> Row | None:
         """Collects, learns, and tells the hooks. Returns the report, if one fell due."""
@@ -156,9 +165,9 @@ class Run:
         self.failure = self.failure or (RunError(why) if isinstance(why, str) else why)
 
     def notify(self, event: str, *details: Any) -> None:
-        for hook in self.hooks:
+        for handle in self._handlers[event]:
             try:
-                getattr(hook, event)(self, *details)
+                handle(self, *details)
             except Exception as error:
                 if self.whole:
                     raise

@@ -6,6 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from steadyrl.collect.actors import ActorSpec
@@ -27,6 +28,7 @@ T = TypeVar("T")
 PIECE_SECONDS = 60.0
 _GROWTH = 16  # from one piece to the next, since a few steps may not show how slow the env is
 _PIECES_HELD = 64
+_STEP = attrgetter("step")
 _EPISODE_KEYS = ("step", "env", "number", "length", "returns", "players", "metrics", "requests", "successes")
 
 
@@ -125,9 +127,9 @@ class EnvPool:
         return state | {"statistics": self.statistics, "named": sorted(self._named)}
 
     def restore(self, state: State) -> None:
-        """For a env pool that has its actors and has had no request."""
+        """For an env pool that has its actors and has had no request."""
         self.statistics, self._named = state.get("statistics", {}), set(state.get("named", ()))
-        if self.statistics and self.spec.lockstep:  # a vector has no snapshot that hold them
+        if self.statistics and self.spec.lockstep:  # a vector has no snapshot that holds them
             self._call_all("use_statistics", self.statistics)
         if state["bookmarks"]:
             snapshot = EnvSnapshot.from_state(state["bookmarks"])
@@ -275,9 +277,13 @@ class Collected:
             self.rows = [self.all_rows()]
         self.steps += len(steps)
         self.rows.append(join_rows([result.rows for result in results]))
-        self.episodes += sorted((episode for result in results for episode in result.episodes), key=lambda it: it.step)
-        seconds = max((result.seconds for result in results), key=lambda spent: sum(spent.values()))
-        self.seconds = {key: spent + self.seconds.get(key, 0.0) for key, spent in seconds.items()}
+        seconds, episodes = results[0].seconds, list(results[0].episodes)
+        for result in results[1:]:
+            episodes += result.episodes
+            seconds = max(seconds, result.seconds, key=lambda spent: sum(spent.values()))
+        self.episodes += sorted(episodes, key=_STEP)
+        for key, spent in seconds.items():
+            self.seconds[key] = spent + self.seconds.get(key, 0.0)
         self.habits |= results[0].habits
         return seconds
 

@@ -58,7 +58,8 @@ class EpisodeTracker:
         """Only between collections, and in one env, so that steps pay nothing for it."""
         if self._group.length[0]:
             for time_step in self._group.time_steps.values():
-                self._seen_on_the_way |= numbers_in(time_step.info[0].get(METRICS)).keys()
+                if (metrics := time_step.info[0].get(METRICS)) is not None:
+                    self._seen_on_the_way |= numbers_in(metrics).keys()
 
     def look_for_early_truncation(self, ended: np.ndarray) -> None:
         """A limit in the env's own code cannot be seen until it is reached."""

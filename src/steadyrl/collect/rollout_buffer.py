@@ -141,6 +141,8 @@ def _zeros_like(array: np.ndarray, rows: int) -> np.ndarray:
 
 
 def join_rows(results: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:
+    if len(results) == 1:
+        return dict(sorted(results[0].items()))
     players = sorted({name for result in results for name in result})
     return {name: concatenate([result[name] for result in results if name in result]) for name in players}
 

@@ -40,10 +40,13 @@ class Schedules:
         self._env = {name: stored_env_value(ENV_CONFIG + name, it) for name, it in env_schedules.items()}
         self.changes = sorted(changes, key=lambda change: change.steps)
         self._applied = 0
+        self._find_scheduled()
 
     def at(self, policy: str, step: int) -> dict[str, Any]:
-        settings = self._policies[policy]
-        return {name: value_at(value, step) if type(value) is tuple else value for name, value in settings.items()}
+        values = self._policies[policy].copy()
+        for name in self._scheduled[policy]:
+            values[name] = value_at(values[name], step)
+        return values
 
     def env_settings_at(self, step: int) -> dict[str, Any]:
         """In their stored form, since checkpoints hold them."""
@@ -89,6 +92,13 @@ class Schedules:
                     if name == "lr":
                         settings.update(dict.fromkeys(self._separate_rates[policy]))
                     settings[name] = tuple(map(tuple, value)) if isinstance(value, list | tuple) else value
+        self._find_scheduled()
+
+    def _find_scheduled(self) -> None:
+        self._scheduled = {
+            policy: [name for name, value in settings.items() if type(value) is tuple]
+            for policy, settings in self._policies.items()
+        }
 
 
 def _giving_way(waiting: Change, newer: Sequence[Change]) -> list[Change]:

@@ -34,7 +34,7 @@ def check_env(config: Config) -> list[Event]:
     config = Config(config, {"numerics.compile": False, "numerics.device": "cpu"})
     try:
         with _opened(config) as (resolved, run):
-            run.hooks = [trial := _Trial(resolved, run)]
+            run.use_hooks([trial := _Trial(resolved, run)])
             snapshots = _play(resolved, run)
             trial.conclude(run)
         with _opened(config) as (_, fresh):

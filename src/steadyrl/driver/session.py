@@ -150,7 +150,7 @@ class Session:
         hooks += [self._time_limit] if self._time_limit else []
         for hook in hooks:
             cleanup.callback(hook.close)
-        self.run.hooks = hooks
+        self.run.use_hooks(hooks)
         self.run.env_pool.on_progress = self._on_progress
 
     def _on_progress(self) -> None:

@@ -30,10 +30,11 @@ class _Torch:
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
-        self.seed = self._torch.default_generator.manual_seed
+        self._generator = self._torch.default_generator
+        self.seed = self._generator.manual_seed
 
     def get(self) -> bytes:
-        return self._torch.get_rng_state().numpy().tobytes()
+        return self._generator.get_state().numpy().tobytes()
 
     def set(self, state: bytes) -> None:
         self._torch.set_rng_state(self._torch.frombuffer(bytearray(state), dtype=self._torch.uint8))
@@ -74,25 +75,22 @@ class GlobalGenerators:
     @contextmanager
     def set_aside(self) -> Iterator[None]:
         """Gives the process its own generators back afterwards. Trainers on other threads wait meanwhile."""
-        with GENERATORS_LOCK:
-            yield from self._set_aside()
-
-    def _set_aside(self) -> Iterator[None]:
-        if self._probation <= 0:
+        if self._probation <= 0 and self._swapped:
             self._watched += [library for library in self._swapped if library.name not in self._used]
             self._swapped = [library for library in self._swapped if library.name in self._used]
-        numpy = get_bit_generator()
-        swapped, watched = [(it, it.get()) for it in self._swapped], [(it, it.get()) for it in self._watched]
-        try:
-            yield
-        finally:
-            set_bit_generator(numpy)
-            for library, state in swapped:
-                library.set(state)
-        for library, state in watched:
-            if library.get() != state:
-                library.set(state)
-                raise SharedRandomness(f"The envs began to draw from the global generator of {library.name}.")
+        with GENERATORS_LOCK:
+            numpy = get_bit_generator()
+            swapped, watched = [(it, it.get()) for it in self._swapped], [(it, it.get()) for it in self._watched]
+            try:
+                yield
+            finally:
+                set_bit_generator(numpy)
+                for library, state in swapped:
+                    library.set(state)
+            for library, state in watched:
+                if library.get() != state:
+                    library.set(state)
+                    raise SharedRandomness(f"The envs began to draw from the global generator of {library.name}.")
 
     def state(self, env: int) -> State:
         used = {name: state for name, state in self._states[env].items() if name in self._used}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -197,7 +197,7 @@ class Learner:
     def forget_open_episodes(self) -> None:
         self._feed.skip()
 
-    @property
+    @cached_property
     def observations(self) -> Preprocessor:
         return self.algorithm.normalizers["observations"]  # type: ignore[return-value]
 

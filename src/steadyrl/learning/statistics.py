@@ -1,11 +1,17 @@
 """What a learner's updates have shown since the last report."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from steadyrl.core.tree import State
 
 _EXTREMES: dict[str, Any] = {"_min": min, "_max": max}
+
+
+@cache
+def _extreme_of(name: str) -> Any:
+    return _EXTREMES.get(name[-4:])
 
 
 class Statistics:
@@ -21,12 +27,18 @@ class Statistics:
         for names, rows in updates.items():
             for name, values in zip(names, zip(*rows)):
                 columns[name] = columns.get(name, ()) + values
-        for name, values in (columns | {name: (value,) for name, value in others.items()}).items():
-            combine = _EXTREMES.get(name[-4:], sum)
-            part, count = combine(values), len(values) if combine is sum else 0
-            before = self._sums.get(name)
-            self._sums[name] = [combine((before[0], part)), before[1] + count] if before else [part, count]
-            self.latest[name] = part / (count or 1)
+        for name, value in others.items():
+            columns[name] = (value,)
+        sums, latest = self._sums, self.latest
+        for name, values in columns.items():
+            before = sums.get(name)
+            if extreme := _extreme_of(name):
+                latest[name] = part = float(extreme(values))
+                sums[name] = [extreme(before[0], part) if before else part, 0]
+            else:
+                part, count = sum(values), len(values)
+                latest[name] = part / count
+                sums[name] = [before[0] + part, before[1] + count] if before else [part, count]
 
     def since_report(self) -> dict[str, float]:
         return {name: total / (count or 1) for name, (total, count) in self._sums.items()}

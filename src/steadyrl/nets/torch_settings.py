@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,14 @@ from steadyrl.core.generators import GENERATORS_LOCK
 
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
+_NOTHING_TO_SET = nullcontext()
 _to_give_back: list[None] = []  # an entry for each setting that some thread has changed for now
 
 
-def torch_settings(device: str, *, reproducible: bool = True, tf32: bool = False) -> ExitStack:
+def torch_settings(device: str, *, reproducible: bool = True, tf32: bool = False) -> AbstractContextManager[Any]:
     """Those of a new process, such as a worker, whatever the script has set. On CUDA, also determinism and no TF32."""
+    if device == "cpu" and not tf32 and not _to_give_back and _are_untouched():
+        return _NOTHING_TO_SET
     with ExitStack() as stack:
         if _to_give_back:
             stack.enter_context(GENERATORS_LOCK)
@@ -39,6 +42,17 @@ def torch_settings(device: str, *, reproducible: bool = True, tf32: bool = False
 def prepare_cublas() -> None:
     """It reads this when it starts, and is deterministic only with it."""
     os.environ.setdefault(CUBLAS_WORKSPACE, ":4096:8")
+
+
+def _are_untouched() -> bool:
+    """The usual case, which is met at every iteration."""
+    return (
+        torch.get_default_dtype() is torch.float32
+        and _matmul_precision() == "highest"
+        and torch._C._get_mkldnn_enabled()
+        and not (torch._C._len_torch_function_stack() or torch.is_inference_mode_enabled())
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def _set_for_cuda(stack: ExitStack, reproducible: bool, tf32: bool) -> None:
