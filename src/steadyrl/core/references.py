@@ -1,7 +1,6 @@
 """Finds the user's code that a config names: `package.module:name`, `file.py:name`, or a callable itself."""
 
 import ast
-import hashlib
 import importlib
 import inspect
 import json
@@ -15,8 +14,6 @@ from dataclasses import dataclass, field
 from functools import cache, reduce
 from pathlib import Path
 from typing import Any
-
-from pydantic_core import core_schema
 
 from steadyrl.core.errors import SettingError, SteadyError, suggestion
 
@@ -112,7 +109,9 @@ class Code:
 
     or_mapping: bool = False
 
-    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema  # late, like hashlib: each loaded library slows the fork of every trial
+
         return core_schema.no_info_plain_validator_function(self._read)
 
     def _read(self, value: Any) -> Any:
@@ -218,6 +217,8 @@ def _runs_in_place(path: Path, files: Mapping[str, bytes]) -> bool:
 
 @cache
 def _run_file(path: Path, files: tuple[tuple[str, bytes], ...]) -> types.ModuleType:
+    import hashlib
+
     sources = dict(files)
     digest = hashlib.sha256(repr((str(path), files)).encode()).hexdigest()[:12]
     if not _runs_in_place(path, sources):

@@ -75,6 +75,14 @@ class Space:
         zero = {key: np.clip(np.zeros_like(part.low), part.low, part.high) for key, part in self.parts.items()}
         return {key: np.repeat(np.asarray(value)[None], rows, 0) for key, value in zero.items()}
 
+    @cached_property
+    def sole_array(self) -> tuple[str, np.dtype | None, tuple[int, ...]]:
+        """The key, dtype and shape of an observation that needs no reading. No dtype, if every one does."""
+        for key, part, shape, dtype, choices in self._readers:
+            if not (part.path or choices or self.paddings):
+                return key, dtype, shape
+        return "", None, ()
+
     def read(self, observation: Any, keys: Container[str] | None = None, *, acted_on: bool = True) -> Tree:
         """One observation's arrays, which may be the env's own. One that is not acted on may lie outside the space."""
         arrays: Tree = {}

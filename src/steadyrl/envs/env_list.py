@@ -194,11 +194,11 @@ class EnvList:
     def _show(self, time_step: TimeStep, env: int, observation: Any, info: Mapping[str, Any]) -> None:
         """Copies what an agent sees into its turn. Set `due` first."""
         time_step.info[env], time_step.given[env], spaces = info, observation, time_step.spaces
-        try:
-            for key, value in spaces.observation.read(observation, acted_on=time_step.due.item(env)).items():
-                time_step.obs[key][env] = value
-        except Misfit as error:
-            raise _Misuse(str(error)) from None
+        key, dtype, shape = spaces.observation.sole_array
+        if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
+            time_step.obs[key][env] = observation
+        else:
+            _show_parts(time_step, env, observation)
         if spaces.masked:
             if (mask := given_mask(observation, info)) is not None:
                 self._gave_masks.add(id(time_step.due))
@@ -219,6 +219,14 @@ def unpack(result: Any, names: str) -> tuple:
         got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
         raise _Misuse(f"It must return ({names}), but it returned {got}.")
     return tuple(result)
+
+
+def _show_parts(time_step: TimeStep, env: int, observation: Any) -> None:
+    try:
+        for key, value in time_step.spaces.observation.read(observation, acted_on=time_step.due.item(env)).items():
+            time_step.obs[key][env] = value
+    except Misfit as error:
+        raise _Misuse(str(error)) from None
 
 
 def _show_mask(time_step: TimeStep, env: int, mask: np.ndarray | None) -> None:

@@ -40,7 +40,7 @@ class SingleAgentEnvs(EnvList):
         if type(result) is not tuple or len(result) != 5:
             result = unpack(result, "observation, reward, terminated, truncated, info")
         observation, reward, terminated, truncated, info = result
-        time_step.reward[env] = reward.item() if hasattr(reward, "item") else reward
+        time_step.reward[env] = reward.item() if type(reward) is not float and hasattr(reward, "item") else reward
         time_step.end[env] = end = TERMINATED if terminated else TRUNCATED if truncated else ONGOING
         time_step.due[env] = not end
         if self._asks_for_masks and not terminated:

@@ -62,9 +62,11 @@ def strict_json(value: Any, indent: int | None = None) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if value is None or type(value) in (str, int, bool):
+        return value
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

@@ -5,12 +5,10 @@ from collections.abc import Set
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from steadyrl.core.references import is_importable
 from steadyrl.tune.sources import own_modules
 
-_DATA = (type(None), bool, int, float, str, bytes, PurePath, np.generic, np.ndarray)
+_DATA = (type(None), bool, int, float, str, bytes, PurePath)
 _CONTAINERS = (dict, list, set)
 _DEEPEST = 32
 
@@ -37,9 +35,8 @@ def restore(owner: Any, values: dict[str, Any]) -> None:
             written.clear()
             getattr(written, "extend" if type(value) is list else "update")(value)
         else:
-            (setattr if isinstance(owner, type) else object.__setattr__)(
-                owner, name, value
-            )  # a dataclass may be frozen
+            assign = setattr if isinstance(owner, type) else object.__setattr__  # a dataclass may be frozen
+            assign(owner, name, value)
 
 
 def _data_in(owner: Any, names: Set[str], module: str, depth: int = 0) -> dict[str, Any]:
@@ -58,4 +55,6 @@ def _data_in(owner: Any, names: Set[str], module: str, depth: int = 0) -> dict[s
 def _is_plain(value: Any, depth: int = 0) -> bool:
     if type(value) in (*_CONTAINERS, tuple) and depth < _DEEPEST:
         return all(_is_plain(it, depth + 1) for it in (value.items() if type(value) is dict else value))
-    return isinstance(value, _DATA) and type(value).__module__.partition(".")[0] in ("builtins", "pathlib", "numpy")
+    numpy = sys.modules.get("numpy")  # not imported here: each loaded library slows the fork of every trial
+    kinds = (*_DATA, numpy.generic, numpy.ndarray) if numpy else _DATA
+    return isinstance(value, kinds) and type(value).__module__.partition(".")[0] in ("builtins", "pathlib", "numpy")

@@ -79,7 +79,7 @@ class Supervisor:
         """None after `seconds` or a death, which the pipe may not show: a trial's own forks can keep it open."""
         deadline = time.monotonic() + seconds
         with contextlib.suppress(EOFError, OSError):
-            while not forking.is_readable(self._pipe, _POLL_SECONDS):
+            while not system.readable([self._pipe], _POLL_SECONDS):
                 if time.monotonic() > deadline or (self._template.poll() is not None and not self._pipe.poll()):
                     return None
             return Message(*marshal.loads(self._pipe.recv_bytes()))

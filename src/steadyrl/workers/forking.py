@@ -6,7 +6,6 @@ import ctypes
 import gc
 import io
 import os
-import select
 import signal
 import sys
 import threading
@@ -85,15 +84,6 @@ def exit_as_a_script_does() -> NoReturn:
         _flush_files()
     finally:
         os._exit(0)
-
-
-def is_readable(pipe: Any, seconds: float) -> bool:
-    """`pipe.poll`, which builds a selector for each call, at a fraction of the cost."""
-    if sys.platform != "linux":
-        return pipe.poll(seconds)
-    watcher = select.poll()
-    watcher.register(pipe.fileno(), select.POLLIN)
-    return bool(watcher.poll(1000 * seconds))
 
 
 def die_of(status: int) -> NoReturn:

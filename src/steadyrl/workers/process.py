@@ -171,7 +171,7 @@ def _wait(workers: Sequence[ProcessWorker], timeout: float | None) -> list[Proce
     deadline = None if timeout is None else time.monotonic() + timeout
     by_pipe: dict[Any, ProcessWorker] = {worker._channel.pipe: worker for worker in workers}
     while workers and not any(worker._ready() for worker in workers):
-        readable = connection.wait(by_pipe, None if deadline is None else max(0.0, deadline - time.monotonic()))
+        readable = system.readable(by_pipe, None if deadline is None else max(0.0, deadline - time.monotonic()))
         if not readable:
             break
         for pipe in readable:

@@ -12,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import uuid
 from dataclasses import dataclass
 from multiprocessing import connection
 from pathlib import Path
@@ -49,7 +48,7 @@ def main(handle: int) -> None:
             importlib.import_module(module)
     gc.freeze()  # or each worker's collector would touch, and so copy, every page
     # A worker's own server, as a trial has, is killed with it. So its folder lies within that of the outer one.
-    scratch = Path(os.environ.get(SCRATCH) or tempfile.gettempdir(), f"steadyrl-code-{uuid.uuid4().hex}")
+    scratch = Path(os.environ.get(SCRATCH) or tempfile.gettempdir(), f"steadyrl-code-{os.urandom(16).hex()}")
     os.environ[SCRATCH], tempfile.tempdir = str(scratch), None  # a worker looks TMPDIR up for itself
     forked = _Server(control, driver, method).serve()
     if forked:

@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import math
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing import connection, reduction
 from pathlib import Path
 from typing import Any
@@ -124,6 +125,16 @@ def receive_files(through: Any, count: int) -> tuple[Any, list[int]]:
         for file in files:
             os.set_inheritable(file, False)
     return open_pipe(handle), files
+
+
+def readable(pipes: Iterable[Any], seconds: float | None) -> list[Any]:
+    """`connection.wait`, which builds a selector for each call, at a fraction of the cost."""
+    if sys.platform != "linux":
+        return connection.wait(pipes, seconds)
+    watcher, by_number = select.poll(), {pipe.fileno(): pipe for pipe in pipes}
+    for number in by_number:
+        watcher.register(number, select.POLLIN)
+    return [by_number[number] for number, _ in watcher.poll(seconds and min(1000 * seconds, 2**31 - 1))]
 
 
 def ignore_job_signals() -> None:
