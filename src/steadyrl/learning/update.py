@@ -239,8 +239,12 @@ def _checked_stages(algorithm: Algorithm) -> Stages:
 
 def _flattened(group: ParameterGroup, gradients: dict[int, Tensor]) -> Tensor:
     """Zeros stand for a gradient that is missing. A sparse one, such as an embedding's, becomes dense."""
-    each = (gradients[id(it)] if id(it) in gradients else torch.zeros_like(it) for it in group.parameters)
-    return group.flatten([gradient.to_dense() if gradient.is_sparse else gradient for gradient in each])
+    return group.flatten(
+        [
+            torch.zeros_like(it) if (own := gradients.get(id(it))) is None else own.to_dense() if own.is_sparse else own
+            for it in group.parameters
+        ]
+    )
 
 
 def _joined(norms: list[Tensor]) -> Tensor:

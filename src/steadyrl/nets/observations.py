@@ -131,7 +131,8 @@ class _Numbers(nn.Module):
         self.normalizer = Normalizer(part.shape, pooled=spec.kind == "image", dtype=self._dtype) if normalize else None
 
     def forward(self, raw: Tensor) -> Tensor:
-        values = (raw if self.offset is None else raw.double() - self.offset).to(self._dtype)
+        values = raw if self.offset is None else raw.double() - self.offset
+        values = values if values.dtype is self._dtype else values.to(self._dtype)
         if self._scale != 1:
             values = values * self._scale
         if self.normalizer:
