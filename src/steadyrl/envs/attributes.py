@@ -155,12 +155,16 @@ class Tracker:
         new = (self._capture().keys() & self._changing) - self._first.keys()
         return changed | dict.fromkeys(path for path in new if path in self._large or self._has_default(path))
 
-    def restore_as_built(self, paths: Collection[str]) -> None:
-        """Only by binding the layers' own attributes anew: an object that they hold may be the script's too."""
-        own = [path for path in paths if is_direct(path)]
+    def restore_as_built(self, paths: Collection[str], *, deeply: bool = False) -> None:
+        """Only by binding the layers' own attributes anew, since an object that they hold may be the script's too.
+
+        `deeply` is for a vector, which cannot be built again, and whose envs lie below its own attributes.
+        """
+        own = [path for path in paths if deeply or is_direct(path)]
         values = {path: it for path in own if (it := self._as_built.get(path)) is not None}
-        built = {path: it for path, it in values.items() if type(it) in SCALARS or path in self._rebound}
-        self.restore(Attributes({path: it for path, it in built.items() if not _is_generator(it)}, {}, own).state())
+        rebound = [path for path, it in values.items() if type(it) in SCALARS or path in self._rebound]
+        built = values if deeply else {path: values[path] for path in rebound if not _is_generator(values[path])}
+        self.restore(Attributes(built, {}, rebound).state())
         for path in set(own) - self._as_built.keys():
             if self._has_default(path) and (found := self._locate(path)):
                 found[0].pop(found[1], None)

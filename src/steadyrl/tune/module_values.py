@@ -1,12 +1,13 @@
 """What a script has set in its own modules, as by `settings.EPOCHS = 5`, which a trial's import would not bring."""
 
+import ast
 import sys
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from steadyrl.core.references import is_importable
-from steadyrl.tune.sources import own_modules
+from steadyrl.tune.sources import Sources, own_modules
 
 _DATA = (type(None), bool, int, float, str, bytes, PurePath)
 _CONTAINERS = (dict, list, set)
@@ -19,10 +20,14 @@ class Attributes(NamedTuple):
     values: dict[str, Any]
 
 
-def current(names: Set[str]) -> dict[str, dict[str, Any]]:
+def current(sources: Sources, names: Set[str]) -> dict[str, dict[str, Any]]:
     """By module, the plain data under these names. Other objects are its own, which it builds again in the trial."""
-    modules = (name for name, _ in own_modules() if is_importable(name))
-    return {name: found for name in modules if (found := _data_in(sys.modules[name], names, name))}
+    modules = ((name, sys.modules[name], file) for name, file in own_modules() if is_importable(name))
+    return {
+        name: found
+        for name, module, file in modules
+        if (found := _data_in(module, names - _set_with_objects(sources.tree(file), vars(module)), name))
+    }
 
 
 def restore(owner: Any, values: dict[str, Any]) -> None:
@@ -37,6 +42,13 @@ def restore(owner: Any, values: dict[str, Any]) -> None:
         else:
             assign = setattr if isinstance(owner, type) else object.__setattr__  # a dataclass may be frozen
             assign(owner, name, value)
+
+
+def _set_with_objects(tree: ast.Module, values: Mapping[str, Any]) -> set[str]:
+    """Globals that one function assigns along with an object, such as the flag that says that it has been built."""
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    groups = ([name for it in ast.walk(own) if isinstance(it, ast.Global) for name in it.names] for own in functions)
+    return {name for group in groups if not all(_is_plain(values.get(it)) for it in group) for name in group}
 
 
 def _data_in(owner: Any, names: Set[str], module: str, depth: int = 0) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Plan:
         digest = Fingerprints(self.sources)
         self.fingerprints = self._fingerprints(digest, code_folder)
         self.sources.keep_imported()
-        self.module_values = module_values.current(digest.names)
+        self.module_values = module_values.current(self.sources, digest.names)
         for module, values in self.module_values.items():
             self.fingerprints |= {f"`{module}.{name}`": digest.of(value) for name, value in values.items()}
         self.late_imports = self._late_imports(digest)
