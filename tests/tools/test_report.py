@@ -33,7 +33,7 @@ def show(browser):
     context, trouble = browser.new_context(offline=True, viewport={"width": 1200, "height": 600}), []
     context.set_default_timeout(120_000)
     page = context.new_page()
-    page.on("pageerror", trouble.append)
+    page.on("pageerror", lambda it: trouble.append(it))
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
     page.on("request", lambda it: it.url.startswith(("file:", "data:", "blob:")) or trouble.append(it.url))
 
