@@ -36,7 +36,7 @@ THREE_NODES = """
 
     node = {"num_cpus": 1, "resources": {"licence": 1}}
     cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-    doomed, _ = cluster.add_node(**node), cluster.add_node(**node)
+    others = [cluster.add_node(**node), cluster.add_node(**node)]
     resources = {"workers": 3, "backend": "ray", "address": cluster.address, "custom": {"licence": 1}}
 
     with rl.Trainer(json.loads(sys.argv[1]) | {"resources": resources}, out="ray") as trainer:
@@ -44,7 +44,8 @@ THREE_NODES = """
         # Only a worker that cannot fit is given up on soon, however slow this machine is.
         living = lambda pool: sum(not worker.failure for worker in pool._workers)
         RayPool._patience = property(lambda pool: 0 if living(pool) > pool.capacity() else 120, lambda *_: None)
-        cluster.remove_node(doomed)
+        here = ray.get_runtime_context().get_node_id()  # an older Ray may attach the driver to any node
+        cluster.remove_node(next(other for other in others if other.node_id != here))
         trainer.train(), trainer.train()
     with pytest.raises(NoRoom, match="needs 1 CPU, 2 licence on one node"):
         rl.Trainer.resume("ray", {"resources.custom.licence": 2})
