@@ -50,7 +50,7 @@ class Supervisor:
             self._await_exit()
         return message.encoded(), not self._template
 
-    def _fork(self, pipe: Any) -> forking.Fork:
+    def _fork(self, pipe: Any) -> system.Fork:
         forking.prepare_to_fork()
         if not (pid := forking.fork()):
             try:
@@ -58,7 +58,7 @@ class Supervisor:
                 template.serve(pipe, self._trainable)
             finally:
                 os._exit(1)
-        return forking.Fork(pid)
+        return system.Fork(pid)
 
     def _spawn(self, pipe: Any) -> subprocess.Popen[bytes]:
         ours, theirs = connection.Pipe()

@@ -17,9 +17,7 @@ import psutil
 from steadyrl.workers import system
 
 _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
 _libc = None if sys.platform == "win32" else ctypes.CDLL(None)
-_prctl: Any = getattr(_libc, "prctl", None)
 _fflush: Any = getattr(_libc, "fflush", None)
 
 
@@ -28,28 +26,8 @@ def fork() -> int:
     handler = signal.getsignal(signal.SIGTERM)  # a worker's forks lose it
     if not (pid := os.fork()):
         signal.signal(signal.SIGTERM, handler)
-        _prctl(_PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
+        system.die_with_parent()
     return pid
-
-
-class Fork:
-    """A forked child, with Popen's `pid`, `poll` and `wait`."""
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self._status: int | None = None
-
-    def poll(self) -> int | None:
-        return self._reap(os.WNOHANG)
-
-    def wait(self) -> int | None:
-        return self._reap(0)
-
-    def _reap(self, options: int) -> int | None:
-        if self._status is None:
-            pid, status = os.waitpid(self.pid, options)
-            self._status = os.waitstatus_to_exitcode(status) if pid else None
-        return self._status
 
 
 def uncopied_resources() -> set[str]:

@@ -102,7 +102,7 @@ class _Server:
         pipe, files = system.receive_files(self._control, child.FILES)
         process: system.Fork | subprocess.Popen[bytes]
         if self._method == "fork":
-            process = system.Fork()
+            process = system.Fork(os.fork())
             if not process.pid:
                 for other in (self._control, *(worker.pipe for worker in self._children.values())):
                     other.close()

@@ -27,6 +27,7 @@ else:
 # What a terminal or a batch system sends to all of a job's processes. The driver saves, then ends its workers.
 JOB_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl: Any = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 def usable_cpus() -> int:
@@ -155,8 +156,12 @@ def become_worker() -> None:
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         if os.getpgrp() != os.getpid():
             os.setsid()
+    die_with_parent()
+
+
+def die_with_parent() -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 def go_on_in_a_child() -> None:
@@ -170,7 +175,7 @@ def go_on_in_a_child() -> None:
 def adopt_orphans() -> None:
     """On Linux, descendants whose parents die become this process's children, where they can still be found."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 @contextlib.contextmanager
@@ -206,11 +211,20 @@ def kill_tree(pid: int) -> None:
 
 
 class Fork:
-    """A forked child, with as much of Popen's interface as the server uses. `pid` is 0 in the child."""
+    """A forked child, with Popen's `pid`, `poll` and `wait`."""
 
-    def __init__(self) -> None:
-        self.pid = os.fork()
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._status: int | None = None
 
     def poll(self) -> int | None:
-        pid, status = os.waitpid(self.pid, os.WNOHANG)
-        return os.waitstatus_to_exitcode(status) if pid else None
+        return self._reap(os.WNOHANG)
+
+    def wait(self) -> int | None:
+        return self._reap(0)
+
+    def _reap(self, options: int) -> int | None:
+        if self._status is None:
+            pid, status = os.waitpid(self.pid, options)
+            self._status = os.waitstatus_to_exitcode(status) if pid else None
+        return self._status
