@@ -139,6 +139,14 @@ def test_what_the_script_set_in_its_modules_reaches_every_trial(project):
     assert results(learner.function) == [alone] * 3 == [{"epochs": 5, "options": {"a": 1}, "sum": 6}] * 3
 
 
+def test_a_module_that_has_left_the_path_travels_with_the_function(project, tmp_path, monkeypatch):
+    project("passing", "def function(config): return 3")
+    function = importlib.import_module("passing").function
+    assert results(function, trials=1) == [{"score": 3}]
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", str(tmp_path))])
+    assert results(function, trials=1) == [{"score": 3}]
+
+
 def test_a_module_is_otherwise_imported_once(project, tmp_path):
     project("counted", "with open('imports', 'a') as log:\n    log.write('x')\ndef function(config): pass")
     results(importlib.import_module("counted").function)

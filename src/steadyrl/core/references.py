@@ -122,14 +122,18 @@ class Code:
         raise ValueError("must be a class or a function, or name one as file.py:name or package.module:name")
 
 
-@cache
 def is_importable(module: str) -> bool:
     """Whether a worker could import a module that is loaded here. It never runs the script, and cannot find what
     pytest or a plug-in system loaded from a path; what those define must travel as objects.
     """
-    top = module.partition(".")[0]
-    findable = any(finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    return module != "__main__" and (findable or module not in sys.modules)
+    search = (Path().stat().st_ino, *sys.path)  # the path may name the working folder
+    return module != "__main__" and (module not in sys.modules or _is_findable(module.partition(".")[0], search))
+
+
+@cache
+def _is_findable(package: str, search: tuple[Any, ...]) -> bool:
+    """`search` is only the cache's key: the answer holds until the script changes its folder or its path."""
+    return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
 
 
 def name_of(target: Callable[..., Any]) -> str:
