@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import steadyrl as rl
+from steadyrl.core.generators import generators_seeded
 from steadyrl.core.streams import derive_seed
 from steadyrl.extend import Algorithm, AlgorithmSettings, Decision, Epochs, Loss
-from steadyrl.nets.generators import generators_seeded
 
 WIDTH, UPDATES, RATE = 6, 6, 0.02
 DATA = torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(0))

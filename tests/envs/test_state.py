@@ -15,7 +15,7 @@ from support import events, outcome, rows, small, summary, train
 from support.envs import Walk
 
 import steadyrl as rl
-from steadyrl.envs.frozen import freeze, plain, thawed
+from steadyrl.envs.copies import copy_of, decoded, encoded
 from steadyrl.runs.state import load_state, save_state
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -228,8 +228,8 @@ def test_values_keep_their_types_through_a_checkpoint(tmp_path):
         {"nested": collections.defaultdict(list, a=[2**80])},
         np.int8(3),
     ]
-    save_state(tmp_path / "state", {"values": [plain(freeze(value, 9999)) for value in values]})
-    back = [thawed(saved, None, in_place=False) for saved in load_state(tmp_path / "state")["values"]]
+    save_state(tmp_path / "state", {"values": [encoded(copy_of(value, 9999)) for value in values]})
+    back = [decoded(saved, None, in_place=False) for saved in load_state(tmp_path / "state")["values"]]
     assert repr(back) == repr(values)
 
 

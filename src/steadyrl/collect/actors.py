@@ -18,7 +18,7 @@ from steadyrl.core.streams import NoiseSpec, derive_seed, draw_noise, stream
 from steadyrl.core.tree import Tree, nest, under
 from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.program import Program, Tensors, without_gradients
-from steadyrl.nets.state_codec import unpacked
+from steadyrl.nets.python_state import unpacked
 from steadyrl.nets.torch_settings import torch_settings
 from steadyrl.nets.weights import Weights
 

@@ -65,3 +65,12 @@ def numbered(names: Iterable[str]) -> list[str]:
     """A name that recurs gets a number, so that each can be a key."""
     names = list(names)
     return [f"{name} {count + 1}" if (count := names[:at].count(name)) else name for at, name in enumerate(names)]
+
+
+def comparable(state: Any) -> Any:
+    """A hashable form of a `State`, equal for states of the same bits."""
+    if isinstance(state, np.ndarray | np.generic):
+        return state.shape, state.tobytes()
+    if isinstance(state, dict | list | tuple):
+        return tuple(map(comparable, state.items() if isinstance(state, dict) else state))
+    return repr(state)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from steadyrl.core.experience import Rollout
+from steadyrl.core.generators import generators_seeded
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import stream
 from steadyrl.core.tree import Tree, take
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.custom import is_users, named_parameters
-from steadyrl.nets.generators import generators_seeded
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors, torch_threads
 

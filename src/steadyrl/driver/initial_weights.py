@@ -15,7 +15,7 @@ from steadyrl.core.errors import Damaged, InputError, SettingError
 from steadyrl.core.tree import State, Tree
 from steadyrl.driver.saved_policies import read_policies_state, split_checkpoint
 from steadyrl.learning.learner import Learner
-from steadyrl.nets.state_codec import unpacked, without_python_state
+from steadyrl.nets.python_state import unpacked, without_python_state
 from steadyrl.nets.weights import NOT_NETWORKS, acting_tensors, check_fit, network_tensors
 from steadyrl.runs.files import refuse_newer
 from steadyrl.runs.folder import INITIAL_WEIGHTS, RunFolder

@@ -17,21 +17,21 @@ from pathlib import PurePath
 from typing import Any
 
 import gymnasium
+import numpy as np
 
-from steadyrl.core.tree import State
+from steadyrl.core.state_codec import CONTAINERS, SCALARS, Unsaveable, is_tensor
+from steadyrl.core.tree import State, comparable
 from steadyrl.core.values import from_stored
-from steadyrl.envs.digests import HANDLE, LEAST_TIMESTAMP, MACHINERY, digest_of
-from steadyrl.envs.frozen import (
-    CONTAINERS,
-    SCALARS,
-    Frozen,
-    NotData,
+from steadyrl.envs.copies import (
+    HANDLE,
+    LEAST_TIMESTAMP,
+    MACHINERY,
+    Copy,
     TooLarge,
-    freeze,
-    is_equal,
-    is_tensor,
-    plain,
-    thawed,
+    copy_of,
+    decoded,
+    digest_of,
+    encoded,
 )
 from steadyrl.envs.layers import layers_of
 from steadyrl.envs.shared_state import SharedCounters
@@ -64,7 +64,7 @@ _ABSENT = object()
 
 @dataclass
 class Attributes:
-    """Around one reset, by path. The values are frozen, or plain if they come from a checkpoint."""
+    """Around one reset, by path. The values are copies."""
 
     before: dict[str, Any]
     after: dict[str, Any] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class Attributes:
     unsaved: list[str] = field(default_factory=list)  # what is kept across resets, but cannot be copied
 
     def state(self) -> State:
-        before, after = ({path: plain(value) for path, value in it.items()} for it in (self.before, self.after))
+        before, after = ({path: encoded(value) for path, value in it.items()} for it in (self.before, self.after))
         return {"before": before, "after": after, "rebound": self.rebound, "unsaved": self.unsaved}
 
 
@@ -107,14 +107,12 @@ class Tracker:
         self._ignored = {id(it) for it in (*self._layers, *ignored)}
         own = [(n, it) for n, it in enumerate(self._layers) if hasattr(it, "__dict__") and not _is_stateless(it)]
         self._own, self._shared = own, SharedCounters([layer for _, layer in own])
+        self.is_needed = bool(own)  # or else its resets need not be reported
         self._resets, self._has_just_reset = 0, False
         self._changing: set[str] = set()
         self._start_looking()
         self._as_built = self._first = self._before = self._capture()
         self.latest: Attributes | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._own)
 
     def before_reset(self) -> None:
         self._has_just_reset = False
@@ -137,7 +135,7 @@ class Tracker:
         self._changing |= saved["after"].keys()
         self._has_just_reset = False
         now = self._capture(digests=True) | self._shared.read()
-        return {path: it for path, it in saved["after"].items() if not is_equal(it, plain(now.get(path)))}
+        return {path: it for path, it in saved["after"].items() if comparable(it) != comparable(encoded(now.get(path)))}
 
     def restore(self, saved: State) -> None:
         self._changing |= saved["before"].keys()
@@ -145,7 +143,7 @@ class Tracker:
         for path, value in saved["before"].items():
             if (found := self._locate(path)) is not None:
                 items, key = found
-                items[key] = thawed(value, _item(items, key), in_place=path not in saved["rebound"])
+                items[key] = decoded(value, _item(items, key), in_place=path not in saved["rebound"])
 
     def since_first_reset(self) -> dict[str, Any]:
         """Just after the first reset has been repeated: what is not as it was then."""
@@ -155,17 +153,16 @@ class Tracker:
         new = (self._capture().keys() & self._changing) - self._first.keys()
         return changed | dict.fromkeys(path for path in new if path in self._large or self._has_default(path))
 
-    def restore_as_built(self, paths: Collection[str], *, deeply: bool = False) -> None:
-        """Only by binding the layers' own attributes anew, since an object that they hold may be the script's too.
+    def rebindable(self, paths: Collection[str]) -> list[str]:
+        """Those that are restored by binding a layer's own attribute anew. What it holds may be the script's too."""
+        built = {path: self._as_built.get(path) for path in paths if is_direct(path)}
+        rebound = {path for path in built if path in self._rebound and not _is_generator(built[path])}
+        return [path for path, it in built.items() if type(it) in SCALARS or path in rebound]
 
-        `deeply` is for a vector, which cannot be built again, and whose envs lie below its own attributes.
-        """
-        own = [path for path in paths if deeply or is_direct(path)]
-        values = {path: it for path in own if (it := self._as_built.get(path)) is not None}
-        rebound = [path for path, it in values.items() if type(it) in SCALARS or path in self._rebound]
-        built = values if deeply else {path: values[path] for path in rebound if not _is_generator(values[path])}
-        self.restore(Attributes(built, {}, rebound).state())
-        for path in set(own) - self._as_built.keys():
+    def restore_as_built(self, paths: Collection[str]) -> None:
+        built = {path: it for path in paths if (it := self._as_built.get(path)) is not None}
+        self.restore(Attributes(built, rebound=[path for path in built if path in self._rebound]).state())
+        for path in set(paths) - self._as_built.keys():
             if self._has_default(path) and (found := self._locate(path)):
                 found[0].pop(found[1], None)
 
@@ -218,7 +215,7 @@ class Tracker:
             self._capture_into(found, holder, every_generator)
         self._may_descend = False  # an object that comes later is an episode's own, or shows in its digest
         for path, value in self._uncopied.items() if digests else ():
-            found[path] = Frozen("digest", digest_of(value, self._ignored))
+            found[path] = Copy("digest", digest_of(value, self._ignored))
         return found
 
     def _capture_into(self, found: dict[str, Any], holder: _Holder, every_generator: bool) -> None:
@@ -239,11 +236,11 @@ class Tracker:
                 self._capture_into(found, slot.inner, every_generator)
                 continue
             try:
-                if slot.copied and (frozen := self._freeze(slot, value)) is not None:
-                    found[slot.path] = frozen
+                if slot.copied and (copy := self._copy(slot, value)) is not None:
+                    found[slot.path] = copy
                 elif not slot.copied:
                     self._uncopied[slot.path] = value
-            except NotData:
+            except Unsaveable:
                 slot.inner = self._look_inside(slot, value, holder.depth + 1)
                 if slot.inner:
                     self._capture_into(found, slot.inner, every_generator)
@@ -272,18 +269,18 @@ class Tracker:
             return _Holder(slot.path, {"env": inner}, depth) if (inner := vars(value).get("env")) else None
         return _Holder(slot.path, vars(value), depth)
 
-    def _freeze(self, slot: _Slot, value: Any) -> Any:
+    def _copy(self, slot: _Slot, value: Any) -> Any:
         is_long = isinstance(value, CONTAINERS) and len(value) > _SMALL_ITEMS
         if not is_long and slot.path not in self._large:
             try:
-                return freeze(value, _SMALL_BYTES)
+                return copy_of(value, _SMALL_BYTES)
             except TooLarge:
                 if self._may_descend and isinstance(value, dict | list):
-                    raise NotData from None  # so that its items are taken one by one
+                    raise Unsaveable from None  # so that its items are taken one by one
         self._large.add(slot.path)
-        return self._freeze_large(slot, value) if isinstance(value, CONTAINERS) or hasattr(value, "nbytes") else None
+        return self._copy_large(slot, value) if isinstance(value, CONTAINERS) or hasattr(value, "nbytes") else None
 
-    def _freeze_large(self, slot: _Slot, value: Any) -> Any:
+    def _copy_large(self, slot: _Slot, value: Any) -> Any:
         """None while it is as it first was. A sample shows most changes; all of it is read ever more seldom."""
         is_same, slot.held = slot.held is value, value
         slot.rebindings += not is_same
@@ -297,7 +294,7 @@ class Tracker:
                 return None
             self._changing.add(slot.path)
         try:
-            return None if slot.path in self._unsaved else freeze(value, MOST_BYTES)
+            return None if slot.path in self._unsaved else copy_of(value, MOST_BYTES)
         except TooLarge:
             if is_same and self._has_just_reset:
                 self._unsaved[slot.path] = None
@@ -326,10 +323,9 @@ def is_direct(path: str) -> bool:
 
 def is_incidental(value: Any) -> bool:
     """Whether a saved value may differ between equal episodes, as times and made-up names do."""
-    if type(value) is list and value[0] == "data" and value[1][0] == "stored":
-        return isinstance(from_stored(value[1][1]), datetime.datetime | datetime.timedelta | PurePath)
-    if type(value) is list and value[0] == "number":
-        value = value[1].item()
+    if type(value) is dict and value["kind"] == "stored":
+        return isinstance(from_stored(value["value"]), datetime.datetime | datetime.timedelta | PurePath)
+    value = value.item() if isinstance(value, np.generic) else value
     return isinstance(value, float | str) or (type(value) is int and value > LEAST_TIMESTAMP)
 
 
@@ -342,8 +338,8 @@ def _is_stateless(layer: Any) -> bool:
     return kind in _STATELESS_WRAPPERS or (kind.__module__.startswith(_STATELESS) and "Episode" not in kind.__name__)
 
 
-def _is_generator(frozen: Any) -> bool:
-    return type(frozen) is Frozen and frozen.kind == "generator"
+def _is_generator(copy: Any) -> bool:
+    return type(copy) is Copy and copy.kind == "generator"
 
 
 def _is_cursor(value: Any) -> bool:
@@ -363,7 +359,7 @@ def _sample(value: Any) -> Any:
 
 def _checksum(value: Any) -> int | None:
     try:
-        kind, content = freeze(value, MOST_BYTES)
+        kind, content = copy_of(value, MOST_BYTES)
     except TooLarge:
         return None
-    return zlib.crc32(content if kind == "data" else content[2])
+    return zlib.crc32(content[2] if kind == "array" else content)

@@ -11,11 +11,11 @@ from steadyrl.core.envs import Agent, EnvError, TimeStep
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Misfit, Spaces, SpaceSettings, given_mask
+from steadyrl.core.state_codec import Unsaveable
 from steadyrl.core.tree import State, Tree
 from steadyrl.core.values import to_stored
 from steadyrl.envs.attributes import Tracker, is_direct, is_incidental
 from steadyrl.envs.children import end_children
-from steadyrl.envs.frozen import NotData
 from steadyrl.envs.layers import layers_of, offering, wrapper_names
 from steadyrl.envs.masks import missing_mask, unexpected_mask
 from steadyrl.envs.randomness import GlobalGenerators
@@ -54,10 +54,10 @@ class EnvList:
         for env, seed in zip(which, seeds):
             self._generators.seed(env, seed)
             self._clear(env)
-            if tracker := self._trackers[env]:
+            if (tracker := self._trackers[env]).is_needed:
                 tracker.before_reset()
             self._call("reset", env, self._reset, seed)
-            if tracker:
+            if tracker.is_needed:
                 tracker.after_reset()
 
     def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
@@ -81,13 +81,13 @@ class EnvList:
             return None
         try:
             own = _copied(self._call("get_state", env, lambda _: _own_state(self._with_state[env])))
-        except NotData:  # it serves some purpose of the env's own, such as a tree search
+        except Unsaveable:  # it serves some purpose of the env's own, such as a tree search
             self._with_state[env] = None
             return None
         elapsed = [limit._elapsed_steps for limit in _time_limits(self._envs[env])]
         state = {"env": own, "elapsed": elapsed, "generators": self._generators.state(env)}
         tracker = self._trackers[env]
-        return state | {"wrappers": tracker.outside(self._with_state[env])} if tracker else state
+        return state | {"wrappers": tracker.outside(self._with_state[env])} if tracker.is_needed else state
 
     def set_state(self, env: int, state: Any) -> None:
         if "wrappers" in state:
@@ -112,7 +112,7 @@ class EnvList:
         """A new env would do, but may take long to build."""
         tracker = self._trackers[env]
         if changed := tracker.since_first_reset():
-            tracker.restore_as_built(changed)
+            tracker.restore_as_built(tracker.rebindable(changed))
             self.reset([env], [seed])
             changed = tracker.since_first_reset()
             changed = {path: it for path, it in changed.items() if not (is_direct(path) and is_incidental(it))}
@@ -278,4 +278,4 @@ def _copied(state: Any) -> Any:
         return state.copy()
     if state is None or isinstance(state, int | float | str | bytes):
         return state
-    raise NotData
+    raise Unsaveable

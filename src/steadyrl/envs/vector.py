@@ -74,7 +74,7 @@ class VectorEnvs(BatchEnvs):
     def start_over(self, env: int, seed: int) -> None:
         """For all the envs at once. They must be reset again afterwards."""
         if self._tracker:
-            self._tracker.restore_as_built(self._tracker.since_first_reset(), deeply=True)
+            self._tracker.restore_as_built(self._tracker.since_first_reset())
 
     def unwrap(self, env: int) -> Any:
         return self._env.unwrapped

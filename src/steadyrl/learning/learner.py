@@ -13,6 +13,7 @@ from torch import Tensor
 
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
+from steadyrl.core.generators import generators_seeded
 from steadyrl.core.schedules import FROZEN
 from steadyrl.core.streams import derive_seed, draw_noise, stream
 from steadyrl.core.tree import State, Tree, nest, under
@@ -30,7 +31,6 @@ from steadyrl.learning.users_code import (
 from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import HOST, Storage, as_array_on_host, copy_to_host, fetch, overwrite
-from steadyrl.nets.generators import generators_seeded
 from steadyrl.nets.guards import LearningGuard
 from steadyrl.nets.modes import TrainingMode
 from steadyrl.nets.normalizer import Normalizer

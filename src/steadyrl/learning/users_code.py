@@ -13,9 +13,8 @@ from steadyrl.learning.update import Update
 from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import Algorithm, FeedContext
 from steadyrl.nets.custom import is_users
-from steadyrl.nets.python_state import PythonState
+from steadyrl.nets.python_state import PythonState, packed
 from steadyrl.nets.reachable import package_of
-from steadyrl.nets.state_codec import packed
 
 _MOST_NAMED = 8
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from steadyrl.core.generators import generators_for_building
 from steadyrl.core.references import Reference
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree, under
@@ -19,13 +20,11 @@ from steadyrl.nets.columns import HOST
 from steadyrl.nets.constants import read_constants, write_constants
 from steadyrl.nets.custom import fill_parameters, note_modes
 from steadyrl.nets.encoders import ModelSettings
-from steadyrl.nets.generators import generators_for_building
 from steadyrl.nets.guards import ActingGuard
 from steadyrl.nets.observations import ObservationSettings, Preprocessor
 from steadyrl.nets.program import Tensors, torch_threads
-from steadyrl.nets.python_state import PythonState
+from steadyrl.nets.python_state import PythonState, unpacked, without_python_state
 from steadyrl.nets.reachable import package_of
-from steadyrl.nets.state_codec import unpacked, without_python_state
 from steadyrl.nets.torch_settings import torch_settings
 from steadyrl.nets.weights import acting_tensors, check_fit
 

@@ -10,9 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from steadyrl.compiler import NotCompilable, NotRepeatable
 from steadyrl.core.errors import RunError
-from steadyrl.core.generators import GENERATORS_LOCK
+from steadyrl.core.generators import GENERATORS_LOCK, generators_kept
 from steadyrl.core.tree import State
-from steadyrl.nets.generators import generators_kept
 from steadyrl.nets.program import Guard, Step
 from steadyrl.nets.python_state import CHANGES_IN_PYTHON, Effects, PythonState
 from steadyrl.nets.snapshot import Place, Snapshot

@@ -7,6 +7,7 @@ changed, the code runs eagerly, and the changed places travel with the weights.
 import hashlib
 import io
 import itertools
+import json
 import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,19 +15,22 @@ from dataclasses import dataclass, field
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from steadyrl.core.tree import State
+from steadyrl.core.generators import generators_kept
+from steadyrl.core.state_codec import MISSING, StateCodec, Unsaveable
+from steadyrl.core.tree import State, Tree, section, under
 from steadyrl.nets.columns import HOST
-from steadyrl.nets.generators import generators_kept
 from steadyrl.nets.reachable import GENERATORS, Namespace, Reachable, cached_objects, package_of
 from steadyrl.nets.registered import Registered, RequiresGrad
-from steadyrl.nets.snapshot import MISSING, Place, Snapshot, put
-from steadyrl.nets.state_codec import StateCodec, Unsaveable
+from steadyrl.nets.snapshot import Place, Snapshot, put
+from steadyrl.runs import codec
 
 SCRATCH = "_steadyrl_scratch"  # on a module: its attributes that every call writes before it reads them
-_REQUIRES_GRAD = "requires_grad"
+PYTHON_STATE = "python state"  # starts its keys among a policy's arrays
+_INDEX, _REQUIRES_GRAD = "index", "requires_grad"
 CHANGES_IN_PYTHON = "{} changes in Python, which a compiled step would miss. Keep it in a registered buffer."
 
 
@@ -201,6 +205,24 @@ class PythonState:
 
     def _is_state(self, place: Place) -> bool:
         return place.name != "training" and not self.reachable.is_log(place.name, self[place])
+
+
+def packed(state: Any) -> Tree:
+    """As arrays alone, to go wherever weights go."""
+    index, arrays = codec.encode(state, None)
+    return under(PYTHON_STATE, arrays | {_INDEX: np.frombuffer(json.dumps(index).encode(), np.uint8)})
+
+
+def unpacked(arrays: Tree) -> Any:
+    """None if they hold no Python state."""
+    if f"{PYTHON_STATE}/{_INDEX}" not in arrays:
+        return None
+    own = section(PYTHON_STATE, arrays)
+    return codec.decode(json.loads(own[_INDEX].tobytes()), own, None)
+
+
+def without_python_state(arrays: Tree) -> Tree:
+    return {name: array for name, array in arrays.items() if not name.startswith(f"{PYTHON_STATE}/")}
 
 
 def _fingerprint(value: Any) -> bytes | None:

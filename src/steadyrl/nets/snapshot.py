@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadyrl.nets.generators import comparable
+from steadyrl.core.generators import generator_state, with_state
+from steadyrl.core.state_codec import MISSING, is_dense, refill, tensor_bytes
+from steadyrl.core.tree import comparable
 from steadyrl.nets.reachable import GENERATORS, SCALARS, Namespace, Reachable
 
-MISSING: Any = type("Missing", (), {})()
 _QUICKLY_COMPARED, _MOST_COPIED = 2**16, 2**28  # bytes
 _SAMPLES = 1024  # of an array that is not compared whole
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.mtrand._rand)  # type: ignore[attr-defined]
@@ -152,65 +153,18 @@ class _Stream:
     """A count cannot be put back, so whoever uses one must not call the code on trial."""
 
     def __init__(self, value: Any) -> None:
-        self._value, self._state = value, stream_state(value)
+        self._value, self._state = value, generator_state(value) or repr(value)
 
     def has_changed(self, thorough: bool) -> bool:
-        return comparable(stream_state(self._value)) != comparable(self._state)
+        return comparable(generator_state(self._value) or repr(self._value)) != comparable(self._state)
 
     def restore(self) -> None:
-        if not isinstance(self._value, itertools.count):
-            set_stream_state(self._value, self._state)
+        if isinstance(self._state, dict):
+            with_state(self._value, self._state)
 
 
 def has_own_stream(value: Any) -> bool:
     return not isinstance(value, random.SystemRandom) and all(value is not it for it in _GLOBAL_GENERATORS)
-
-
-def stream_state(value: Any) -> Any:
-    match value:
-        case np.random.Generator():
-            return value.bit_generator.state
-        case np.random.RandomState():
-            return value.get_state(legacy=False)
-        case random.Random():
-            return value.getstate()
-        case torch.Generator():
-            return value.get_state().numpy()
-    return repr(value)
-
-
-def set_stream_state(value: Any, state: Any) -> None:
-    match value:
-        case np.random.Generator():
-            value.bit_generator.state = state
-        case np.random.RandomState():
-            value.set_state(state)
-        case random.Random():
-            value.setstate((state[0], tuple(state[1]), state[2]))
-        case torch.Generator():
-            value.set_state(torch.from_numpy(state))
-
-
-def seed_stream(value: Any, seed: int) -> None:
-    match value:
-        case np.random.Generator():
-            value.bit_generator.state = type(value.bit_generator)(seed).state
-        case torch.Generator():
-            value.manual_seed(seed)
-        case _:
-            value.seed(seed)
-
-
-def is_dense(value: Any) -> bool:
-    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
-        return False
-    return value.layout == torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
-
-
-def tensor_bytes(tensor: Tensor) -> np.ndarray:
-    """For any dtype, though NumPy has no bfloat16."""
-    flat = tensor.detach().resolve_conj().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy()
 
 
 def put(items: MutableMapping[str, Any], name: str, value: Any) -> None:
@@ -218,15 +172,6 @@ def put(items: MutableMapping[str, Any], name: str, value: Any) -> None:
         items.pop(name, None)
     else:
         items[name] = value
-
-
-def refill(container: Any, contents: Any) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in contents.items():  # a Counter's `update` would add
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(contents)
 
 
 def _shallow(container: Any) -> Any:

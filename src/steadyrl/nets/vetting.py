@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import itertools
-import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -14,12 +13,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from steadyrl.core.errors import SettingError
+from steadyrl.core.generators import generators_kept
+from steadyrl.core.state_codec import Unsaveable, is_dense
 from steadyrl.core.streams import derive_seed
-from steadyrl.nets.generators import generators_kept
+from steadyrl.core.tree import comparable
 from steadyrl.nets.python_state import SCRATCH, PythonState
 from steadyrl.nets.reachable import DATA, GENERATORS, Reachable, package_of
-from steadyrl.nets.snapshot import Place, has_own_stream, is_dense, seed_stream
-from steadyrl.nets.state_codec import Unsaveable, packed
+from steadyrl.nets.snapshot import Place, has_own_stream
 
 _FEWER_ROWS = 5
 _ONLY_IN_TRAINING = "Draw only if self.training, as in F.dropout(x, p, training=self.training)."
@@ -55,11 +55,11 @@ def vet_construction(key: str, module: nn.Module, build: Callable[[], nn.Module]
     with generators_kept():
         twin = _state_of(build())
     for place in places:
-        if place.namespace not in twin.namespaces or _digest(state, place) == _digest(twin, place):
+        if place.namespace not in twin.namespaces or _contents(state, place) == _contents(twin, place):
             continue
         if isinstance(value := state[place], GENERATORS):  # it was made without a seed
             now = hashlib.sha256(torch.get_rng_state().numpy().tobytes()).hexdigest()
-            seed_stream(value, derive_seed(0, now, str(place)))
+            _seed(value, derive_seed(0, now, str(place)))
             continue
         name, remedy = str(place).partition(".")[2], "Keep it with self.register_buffer."
         if place.name == "_parameters":
@@ -85,14 +85,14 @@ def vet_acting(key: str, module: nn.Module, call: Callable[..., Any], inputs: An
     fewer, beside_others = tree_map_only(Tensor, lambda tensor: tensor[-_FEWER_ROWS:], others), first
     with state.on_trial() as effects:
         call(*inputs)
-        seen = [_digests(state)]
+        seen = [_changes(state)]
         with suppress(Exception):  # it may check its input, and these are made up
             beside_others = call(*others)
             for _ in range(2):
                 call(*fewer)
-                seen.append(_digests(state))
+                seen.append(_changes(state))
         last = call(*inputs)
-        seen.append(_digests(state))
+        seen.append(_changes(state))
     scratch = _written_before_read(state, seen)
     changed = [place for place in effects.places if place not in scratch]
     if effects.draws or any(isinstance(state[place], (*GENERATORS, itertools.count)) for place in changed):
@@ -172,32 +172,35 @@ def _refuse_setup_from_data(key: str, state: PythonState, written: list[str]) ->
         raise SettingError(key, f"{problem} Do that only if self.training, or in the constructor.")
 
 
-def _written_before_read(state: PythonState, seen: list[dict[Place, str]]) -> list[Place]:
+def _written_before_read(state: PythonState, seen: list[dict[Place, Any]]) -> list[Place]:
     """The attributes whose contents followed from the latest input alone, over calls with inputs A, B, B and A."""
     first, *between, last = seen
     return [
         place
         for place in dict.fromkeys(itertools.chain(*seen))
-        if first.get(place) == last.get(place) and len({digests.get(place) for digests in between}) <= 1
+        if first.get(place) == last.get(place) and len({changes.get(place) for changes in between}) <= 1
         if not (namespace := state.namespaces[place.namespace]).is_shared and "_modules" in namespace.items
         if not place.name.endswith(("_hooks", "_buffers", "_parameters", "_modules"))
     ]
 
 
-def _digests(state: PythonState) -> dict[Place, str]:
+def _changes(state: PythonState) -> dict[Place, Any]:
     state.settle()
-    return {place: _digest(state, place) for place in state.differing()}
+    return {place: _contents(state, place) for place in state.differing()}
 
 
-def _digest(state: PythonState, place: Place) -> str:
+def _contents(state: PythonState, place: Place) -> Any:
     try:
-        arrays = packed(state.codec.encode(state[place]))
+        return comparable(state.codec.encode(state[place]))
     except Unsaveable as what:
         return str(what)
-    digest = hashlib.sha256(json.dumps(list(arrays)).encode())
-    for array in arrays.values():
-        digest.update(array.tobytes())
-    return digest.hexdigest()
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
 
 
 def _first_rows(outputs: Any, rows: int) -> list[Tensor]:

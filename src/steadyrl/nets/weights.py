@@ -13,7 +13,7 @@ from steadyrl.core.tree import Tree
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.columns import as_array_on_host, copy_to_host, overwrite
 from steadyrl.nets.custom import is_users
-from steadyrl.nets.state_codec import without_python_state
+from steadyrl.nets.python_state import without_python_state
 
 NOT_NETWORKS = ("targets.", "averages.", "normalizers.")
 _FLOATS_PER_CACHE_LINE = 16

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import math
-import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -13,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from steadyrl.core.errors import InputError, suggestion
-from steadyrl.core.generators import GENERATORS_LOCK
+from steadyrl.core.generators import generators_kept, seed_generators
 from steadyrl.core.streams import derive_seed, stream
 from steadyrl.tune.domains import Choice, Range, SampleFrom, grid_search
 from steadyrl.tune.generators import SeedOnImport
@@ -203,15 +202,9 @@ class _Resolver:
 @contextlib.contextmanager
 def _seeded_globals(seed: int) -> Iterator[None]:
     """The driver's own generators go on afterwards as they were."""
-    with GENERATORS_LOCK, contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)  # the CPU's alone, which leaves the driver's GPU as it is
-        else:
+    with generators_kept(), contextlib.ExitStack() as stack:
+        seed_generators(seed)  # of torch's only the CPU's, which leaves the driver's GPU as it is
+        if "torch" not in sys.modules:
             sys.meta_path.insert(0, hook := SeedOnImport(seed))
             stack.callback(sys.meta_path.remove, hook)
         yield
