@@ -12,14 +12,13 @@ import safetensors.torch
 import torch
 
 from steadyrl.core.errors import InputError
-from steadyrl.core.parts import pick
 from steadyrl.core.spaces import GLOBAL_STATE, MASK, ONE_HOT_KINDS, Misfit, given_mask
 from steadyrl.core.streams import draw_noise
-from steadyrl.core.tree import Tree, concatenate, nest, section, under
+from steadyrl.core.tree import Tree, concatenate, nest, pick, section, under
 from steadyrl.driver.saved_policies import Checkpoint, SavedPolicy, read_policies_state, read_policy
 from steadyrl.envs.statistics import load_statistics
 from steadyrl.nets.onnx_export import to_onnx
-from steadyrl.nets.program import torch_threads
+from steadyrl.nets.torch_settings import torch_threads
 from steadyrl.nets.weights import acting_tensors
 from steadyrl.runs.outputs import write_output
 

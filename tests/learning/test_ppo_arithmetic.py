@@ -6,16 +6,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steadyrl.buffers.epochs import Epochs
+from steadyrl.buffers.epochs import Epochs, generalized_advantages
 from steadyrl.core.envs import TERMINATED, TRUNCATED
 from steadyrl.core.experience import Rollout
-from steadyrl.learning.adam import Adam
-from steadyrl.learning.returns import generalized_advantages
+from steadyrl.learning.optimizers import Adam
 from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
 from steadyrl.nets.columns import fetch
-from steadyrl.nets.distributions import Categorical, Gaussian, bounded
+from steadyrl.nets.distributions import Categorical, Gaussian, MultiCategorical, bounded, masked
 from steadyrl.nets.memory import Recurrent
-from steadyrl.nets.normalizer import Normalizer
+from steadyrl.nets.observations import Normalizer
 from steadyrl.nets.weights import ParameterGroup
 
 
@@ -100,9 +99,9 @@ def test_the_normaliser_matches_the_worked_figures_and_refuses_what_is_not_finit
 
 def test_a_masked_choice_has_no_probability_and_no_nan():
     logits = torch.tensor([[1.0, 2.0, 5.0]], requires_grad=True)
-    choice = Categorical(logits, [3], torch.tensor([[True, True, False]]))
+    choice = Categorical(masked(logits, torch.tensor([[True, True, False]])))
     choice.entropy().sum().backward()
-    assert choice.log_probabilities[0].exp()[0].tolist() == pytest.approx([0.269, 0.731, 0], abs=1e-3)
+    assert choice.log_probabilities.exp()[0].tolist() == pytest.approx([0.269, 0.731, 0], abs=1e-3)
     assert choice.entropy().item() == pytest.approx(0.5822, abs=1e-4)
     assert logits.grad.isfinite().all()
 
@@ -115,7 +114,7 @@ def test_distributions_agree_with_torchs():
     parts = [torch.distributions.Categorical(logits=logits) for logits in first.split([2, 3], -1)]
     action = torch.tensor([[1, 2]] * 6)
     expected = parts[0].log_prob(action[:, 0]) + parts[1].log_prob(action[:, 1])
-    torch.testing.assert_close(Categorical(first, [2, 3]).log_prob(action), expected)
+    torch.testing.assert_close(MultiCategorical(first, [2, 3]).log_prob(action), expected)
 
 
 @pytest.mark.parametrize(("push", "expected"), [(1.0, [0, 1, 1]), (-1.0, [-1, -1, 0])])

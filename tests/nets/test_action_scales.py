@@ -5,7 +5,8 @@ from gymnasium.spaces import Box
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.spaces import Spaces
-from steadyrl.nets.actions import ActionCodec, ActionSettings
+from steadyrl.nets.actions import ActionSettings
+from steadyrl.nets.actor import ActionCodec
 
 
 def scaled(units, low, high, **settings):

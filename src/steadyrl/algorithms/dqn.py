@@ -20,9 +20,8 @@ from steadyrl.core.experience import LiveValues
 from steadyrl.core.settings import Fixed, Live, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree
-from steadyrl.nets.actions import DISCRETE
 from steadyrl.nets.algorithm import Decision, FeedContext, Loss
-from steadyrl.nets.distributions import masked
+from steadyrl.nets.distributions import DISCRETE, masked
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors

@@ -23,11 +23,11 @@ from steadyrl.buffers.memory import replay_bytes
 from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import LiveValues
+from steadyrl.core.parts import is_bounded
 from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
-from steadyrl.nets.actions import is_bounded
 from steadyrl.nets.algorithm import Algorithm, FeedContext
 from steadyrl.nets.distributions import masked
 from steadyrl.nets.observations import Preprocessor

@@ -15,13 +15,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from steadyrl.buffers.epochs import Epochs
+from steadyrl.buffers.epochs import Epochs, generalized_advantages
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import State, Tree, under
-from steadyrl.learning.returns import generalized_advantages
 from steadyrl.nets.actor import stack_frames
 from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings, UserActorCritic
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, FeedContext, Loss
@@ -29,8 +28,7 @@ from steadyrl.nets.custom_distribution import UserDistributions
 from steadyrl.nets.distributions import ActionDistributions
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.memory import STATE
-from steadyrl.nets.normalizer import Normalizer
-from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.observations import Normalizer, Preprocessor
 from steadyrl.nets.program import Program, Tensors, in_chunks
 
 Positive = Annotated[Scheduled, Live(least=0)]
@@ -137,9 +135,8 @@ class PPO(Algorithm):
         outputs = self.model.forward(features, memory, with_value=False)
         policy = self._policies(outputs, features.get(MASK))
         action = policy.sample(noise)
-        return Decision(
-            action, {"log_prob": policy.log_prob(action)}, {name: outputs[name] for name in self.memory_sizes}
-        )
+        memory = {STATE: outputs[STATE]} if self.memory_sizes else {}
+        return Decision(action, {"log_prob": policy.log_prob(action)}, memory)
 
     def value(self, features: Tensors, memory: Tensors) -> Tensor:
         return self.model(features, memory, with_value=True)["value"] * self.returns.deviation

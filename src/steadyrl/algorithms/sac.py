@@ -22,10 +22,9 @@ from steadyrl.algorithms.off_policy import (
 from steadyrl.core.errors import InputError
 from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
-from steadyrl.nets.actions import CONTINUOUS, DISCRETE
 from steadyrl.nets.algorithm import Decision, Loss
 from steadyrl.nets.critics import Critics, held, least
-from steadyrl.nets.distributions import Categorical, bounded
+from steadyrl.nets.distributions import CONTINUOUS, DISCRETE, Categorical, bounded, masked
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
@@ -133,7 +132,7 @@ class SAC(OffPolicy):
             if noise:
                 action = epsilon_uniform(action, noise, live["epsilon"])
             return Decision({CONTINUOUS: action}, {}, {})
-        action = Categorical(outputs["logits"], self.spaces.choices, mask).sample(draw)
+        action = Categorical(masked(outputs["logits"], mask)).sample(draw)
         return Decision({DISCRETE: epsilon_greedy(action, mask, noise, live["epsilon"]) if noise else action}, {}, {})
 
     def value(self, features: Tensors, memory: Tensors) -> Tensor:
@@ -214,8 +213,8 @@ class SAC(OffPolicy):
 
 def _expected(logits: Tensor, mask: Tensor | None, values: Tensor) -> tuple[Tensor, Tensor]:
     """The policy's mean of `values` [row, choice], and its entropy."""
-    policy = Categorical(logits, [logits.shape[-1]], mask)
-    return (policy.log_probabilities[0].exp() * values).sum(-1), policy.entropy()
+    policy = Categorical(masked(logits, mask))
+    return (policy.log_probabilities.exp() * values).sum(-1), policy.entropy()
 
 
 def _check_actions(spaces: Spaces) -> None:

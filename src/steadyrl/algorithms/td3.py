@@ -22,9 +22,9 @@ from steadyrl.core.experience import LiveValues
 from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
-from steadyrl.nets.actions import CONTINUOUS
 from steadyrl.nets.algorithm import Decision, Loss, UpdateStage
 from steadyrl.nets.critics import Critics, CriticSettings, DeterministicPolicy, least
+from steadyrl.nets.distributions import CONTINUOUS
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors

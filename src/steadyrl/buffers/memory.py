@@ -11,7 +11,7 @@ from steadyrl.buffers.replay_feed import FeedSettings, ReplaySettings
 from steadyrl.buffers.ring import row_bytes
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
-from steadyrl.nets.actor import PolicySpec
+from steadyrl.nets.policy_spec import PolicySpec
 
 _LINK_BYTES, _PRIORITY_BYTES = 17, 5
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -14,8 +14,8 @@ from steadyrl.core.errors import Damaged
 from steadyrl.core.experience import Batch, Rollout
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import State, Tree, section, under
-from steadyrl.nets.actions import CONTINUOUS, DISCRETE
 from steadyrl.nets.columns import Rows, Storage
+from steadyrl.nets.distributions import CONTINUOUS, DISCRETE
 
 ACTED_Q = "q"  # an actor's own estimate for the action that it took
 

@@ -15,8 +15,8 @@ from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Reference, user_traceback
 from steadyrl.core.streams import NoiseSpec, derive_seed, draw_noise, stream
-from steadyrl.core.tree import Tree, nest, under
-from steadyrl.nets.actor import PolicySpec
+from steadyrl.core.tree import Tree, nest, raw_bytes, under
+from steadyrl.nets.policy_spec import PolicySpec
 from steadyrl.nets.program import Program, Tensors, without_gradients
 from steadyrl.nets.python_state import unpacked
 from steadyrl.nets.torch_settings import torch_settings
@@ -111,11 +111,7 @@ class NetworkActor:
             self._actor.guard.receive(unpacked(weights))
 
     def run(self) -> None:
-        if self._program.is_replaying:
-            self._program.run()
-        else:
-            with self._in_use():
-                self._program.run()
+        self._program.run(self._in_use)
 
     def _decide(self, inputs: dict[str, Any]) -> Tensors:
         # What a user's code makes may outlive the call, or need gradients of its own, which inference mode forbids.
@@ -144,14 +140,14 @@ class ActionNoise:
         self._ticks = min(256, max(1, _BLOCK_SIZE // (self._width * size or 1)))
         self._block = -1
         self.now: Tree = {name: np.zeros((len(envs), *shape), np.float32) for name, (_, shape) in spec.items()}
-        self._drawn: list[tuple[np.ndarray, np.ndarray]] = []
+        self._drawn: list[tuple[memoryview, memoryview]] = []
 
     def move_to(self, tick: int) -> None:
         block, row = divmod(tick, self._ticks)
         if block != self._block:
             self._draw(block)
         for now, drawn in self._drawn:
-            now[...] = drawn[row]
+            now[:] = drawn[row * len(now) : (row + 1) * len(now)]
 
     def _draw(self, block: int) -> None:
         first, skipped = divmod(self._envs.start, self._width)
@@ -159,7 +155,8 @@ class ActionNoise:
         shape = (self._ticks, self._width)
         parts = [draw_noise(self._spec, stream(*self._name, group, block), shape) for group in groups]
         own = slice(skipped, skipped + len(self._envs))
-        self._drawn = [(now, np.concatenate([p[name] for p in parts], 1)[:, own]) for name, now in self.now.items()]
+        drawn = {name: np.concatenate([part[name] for part in parts], 1)[:, own].ravel() for name in self.now}
+        self._drawn = [(raw_bytes(now), raw_bytes(drawn[name])) for name, now in self.now.items()]
         self._block = block
 
 

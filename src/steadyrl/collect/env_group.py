@@ -67,7 +67,9 @@ class EnvGroup:
         if self.envs.lockstep:
             spec, envs = replace(spec, num_envs=self.envs.count, lockstep=True), range(self.envs.count)
         self.spec, self.numbers, self._numbers = spec, envs, np.array(envs)
-        self.episode, self.length, self.logged = np.zeros((3, len(envs)), np.int64)
+        self.episode, self._step_counts = np.zeros(len(envs), np.int64), np.zeros((2, len(envs)), np.int64)
+        self.length, self.logged = self._step_counts  # of the episode's steps: all, and those in the action log
+        self._ones = np.ones_like(self._step_counts)  # NumPy adds an array of like shape and type fastest
         self.notes: list[dict[str, Any]] = [{} for _ in envs]
         self.changed_notes: set[int] = set()
         self._without_state: set[int] = set()
@@ -126,16 +128,12 @@ class EnvGroup:
                 self._note(env, {"settings": settings} if settings else {})
         self.envs.reset(which, self._seeds(envs))
 
-    def step(self, which: list[int]) -> None:
-        """One try at a step."""
+    def log_step(self, which: list[int], stepped: np.ndarray | None) -> None:
+        """`stepped` is a mask, or None for all envs."""
         if self._as_opened:
             self._as_opened.difference_update(which)
-        self.envs.step(which, self.actions)
-
-    def log_step(self, stepped: np.ndarray) -> None:
         self.action_log.record(stepped)
-        self.length += stepped
-        self.logged += stepped
+        self._step_counts += self._ones if stepped is None else stepped
 
     def log_reset(self, envs: np.ndarray) -> None:
         self.length[envs] = self.logged[envs] = 0

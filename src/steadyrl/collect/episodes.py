@@ -1,7 +1,8 @@
 """The returns of the episodes under way, the record of those that have ended, and the user's `on_episode_end`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,14 @@ from steadyrl.core.envs import METRICS, SUCCESS, TRUNCATED, Agent, as_number, de
 from steadyrl.core.errors import RunError, SettingError
 from steadyrl.core.experience import Episode
 from steadyrl.core.references import Reference, user_traceback
+from steadyrl.core.tree import State
 from steadyrl.core.values import attributes_digest
 
 _CHECKED_EPISODES = 100  # of each worker
 _INFO = f"info[{METRICS!r}]"
+_EVERYONE = ""
+_REPORTS_SUCCESS = "is_success"
+OUTCOMES = "win", "draw", "loss"
 
 
 class EpisodeTracker:
@@ -35,15 +40,14 @@ class EpisodeTracker:
 
     def close(self, env: int, tick: int, players: dict[Agent, str]) -> None:
         group, number = self._group, self._group.numbers[env]
-        earned = zip(group.time_steps, self.returns[env].tolist(), self.took_part[env])
-        returns = {agent: total for agent, total, took_part in earned if took_part or total}
-        infos = {agent: group.time_steps[agent].info[env] for agent in returns}
-        metrics = {
-            agent: self._numbers(found, _INFO)
-            for agent, info in infos.items()
-            if (found := info.get(METRICS)) is not None
-        }
-        successes = {agent: self._success(it) for agent, info in infos.items() if (it := info.get(SUCCESS)) is not None}
+        returns, infos, metrics, successes = {}, {}, {}, {}
+        for agent, total, took_part in zip(group.time_steps, self.returns[env].tolist(), self.took_part[env].tolist()):
+            if took_part or total:
+                returns[agent], infos[agent] = total, (info := group.time_steps[agent].info[env])
+                if (found := info.get(METRICS)) is not None:
+                    metrics[agent] = self._numbers(found, _INFO)
+                if (found := info.get(SUCCESS)) is not None:
+                    successes[agent] = self._success(found)
         step, length = tick * group.spec.num_envs + number, group.length.item(env)
         episode = Episode(step, number, group.episode.item(env), length, returns, players, metrics, [], successes)
         if self._callbacks and returns:
@@ -141,3 +145,85 @@ class EpisodeCallbacks:
                 problem = f"has {type(callback).__name__}, whose on_episode_end changes its attributes."
                 remedy = "Return the numbers instead, which reach on_report under custom, or keep them on the env."
                 raise SettingError("callbacks", f"{problem} It runs on a copy beside each env. {remedy}")
+
+
+class EpisodeStats:
+    """Each figure has a window of its own, so a metric that only some episodes report is still a mean of `window`."""
+
+    def __init__(self, window: int, scored_envs: Mapping[str, range] | None = None) -> None:
+        self._window, self._scored = window, scored_envs or {}
+        self._values: dict[str, dict[str, deque[float]]] = {}  # by player, then by figure
+        self.episodes = 0
+
+    def add(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            self.episodes += 1
+            agents: dict[str, list[Agent]] = {}
+            for agent in episode.returns:
+                agents.setdefault(episode.players[agent], []).append(agent)
+            scored = [player for player in agents if episode.env in self._scored.get(player, (episode.env,))]
+            results = outcomes(episode) if len(agents) > 1 else {}
+            for player in scored:
+                self._note(player, episode, agents[player], results.get(player))
+            if agents and len(scored) == len(agents):
+                self._note(_EVERYONE, episode, list(episode.returns))
+
+    def measure(self, player: str = _EVERYONE, *, full_only: bool = False) -> dict[str, Any]:
+        least = self._window if full_only else 1
+        values = {name: own for name, own in self._values.get(player, {}).items() if len(own) >= least}
+        means = {name: sum(own) / len(own) for name, own in values.items()}
+        returns, mean = values.get("return", ()), means.get("return", 0.0)
+        spread = math.sqrt(sum((x - mean) * (x - mean) for x in returns) / len(returns)) if returns else None
+        return {
+            "return_mean": means.get("return"),
+            "return_std": spread,
+            "return_min": min(returns, default=None),
+            "return_max": max(returns, default=None),
+            "length_mean": means.get("length"),
+            **{f"{it}_rate": means.get(it) for it in OUTCOMES if it in self._values.get(player, ())},
+            **({"success_rate": means.get("success")} if _REPORTS_SUCCESS in self._values.get(player, ()) else {}),
+            "custom": {name[1:]: means[name] for name in sorted(means) if name.startswith(".")},
+        }
+
+    def state(self) -> State:
+        values = {player: {name: list(own) for name, own in it.items()} for player, it in self._values.items()}
+        return {"episodes": self.episodes, "values": values}
+
+    def restore(self, state: State) -> None:
+        self.episodes = state["episodes"]
+        for player, figures in state["values"].items():
+            self._values[player] = {name: deque(own, self._window) for name, own in figures.items()}
+
+    def _note(self, player: str, episode: Episode, agents: list[Agent], outcome: str | None = None) -> None:
+        found = {"return": [episode.returns[agent] for agent in agents], "length": [float(episode.length)]}
+        if not math.isfinite(sum(found["return"])):  # the doctor names the reward, which would blank a whole window
+            del found["return"]
+        if outcome:
+            found |= {it: [float(it == outcome)] for it in OUTCOMES}
+        # Some envs speak only of their successes, so an episode without a word has failed.
+        found["success"] = told = [episode.successes[agent] for agent in agents if agent in episode.successes] or [0.0]
+        if math.isnan(sum(told)):
+            del found["success"]
+        elif not episode.successes.keys().isdisjoint(agents):
+            found[_REPORTS_SUCCESS] = told
+        for agent in agents:
+            for name, value in episode.metrics.get(agent, {}).items():
+                if math.isfinite(value):
+                    found.setdefault(f".{name}", []).append(value)
+        windows = self._values.setdefault(player, {})
+        for name, each in found.items():
+            if name not in windows:
+                windows[name] = deque(maxlen=self._window)
+            windows[name].append(sum(each) / len(each))
+
+
+def outcomes(episode: Episode) -> dict[str, str]:
+    """By player, if there were several. The one whose agents have the highest mean return wins; a shared top draws."""
+    returns: dict[str, list[float]] = {}
+    for agent, earned in episode.returns.items():
+        returns.setdefault(episode.players[agent], []).append(earned)
+    if len(returns) < 2:
+        return {}
+    means = {player: sum(own) / len(own) for player, own in returns.items()}
+    top = [player for player, mean in means.items() if math.isclose(mean, max(means.values()), abs_tol=1e-12)]
+    return {player: "loss" if player not in top else "win" if len(top) == 1 else "draw" for player in means}

@@ -171,16 +171,17 @@ class EnvRecovery:
         self._restored = False  # whether the latest rewind put attributes back
         self._lost_attributes: list[str] = []  # and those that it could not
 
-    def step(self, which: list[int], stepping: np.ndarray) -> None:
-        """`stepping` is `which` as a mask."""
+    def step(self, which: list[int], stepping: np.ndarray | None) -> None:
+        """`stepping` is `which` as a mask, or None for all envs."""
         group = self._group
         if group.spec.lockstep:  # an env that spends this step on its reset takes none
-            stepping = stepping & next(iter(group.time_steps.values())).due
+            due = next(iter(group.time_steps.values())).due
+            stepping = due.copy() if stepping is None else stepping & due
         try:
-            group.step(which)
+            group.envs.step(which, group.actions)
         except EnvError as error:
             self._finish_step(error, which)
-        group.log_step(stepping)
+        group.log_step(which, stepping)
 
     def reset(self, envs: np.ndarray, settings: Mapping[str, Any]) -> None:
         try:
@@ -357,15 +358,12 @@ class EnvRecovery:
             agent: replace(it, obs=_rows(it.obs, row), due=it.due[row], reward=it.reward[row], end=it.end[row])
             for agent, it in group.time_steps.items()
         }
-        action_log, stepped = (
-            ActionLog(time_steps, {agent: _rows(own, row) for agent, own in actions.items()}),
-            np.ones(1, bool),
-        )
+        action_log = ActionLog(time_steps, {agent: _rows(own, row) for agent, own in actions.items()})
         for step in range(steps):
             for path, array in action_log.actions.items():
                 array[0] = snapshot.action_log[path][step]
             group.envs.step([env], actions)
-            action_log.record(stepped)
+            action_log.record()
             if action_log.take()[FINGERPRINT][0, 0] != snapshot.action_log[FINGERPRINT][step]:
                 place = snapshot.arrays["length"][0] - steps + step + 1
                 return Unrestored("other_path", int(place))

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from steadyrl.collect.actors import ActionNoise, BatchActor
 from steadyrl.core.envs import ONGOING, TRUNCATED, TimeStep
 from steadyrl.core.experience import Rollout
-from steadyrl.core.tree import Tree, concatenate, nest, section, take, under
+from steadyrl.core.tree import Tree, concatenate, nest, raw_bytes, section, take, unnest
 
-Copies = list[tuple[np.ndarray, np.ndarray]]  # (to, from)
+Copies = list[tuple[Any, Any]]  # (to, from)
 
 
 @dataclass
@@ -24,32 +25,40 @@ class AgentView:
 
 
 class RolloutBuffer:
+    """Each column is one growing block of bytes, so a tick in which every env acts is a few small copies."""
+
     def __init__(
         self, actor: BatchActor, agent: AgentView, envs: range, noise: ActionNoise, *, keeps_rows: bool
     ) -> None:
-        self._actor, self._agent, self._noise, self._keeps_rows = actor, agent, noise, keeps_rows
+        self._actor, self._agent, self._noise = actor, agent, noise
         count = len(envs)
         inputs = {path: _zeros_like(array, count) for path, array in actor.inputs.items()}
-        inputs |= under("obs", agent.time_step.obs) | under("noise", noise.now)
+        inputs |= unnest(obs=agent.time_step.obs, noise=noise.now)
         outputs = {path: _zeros_like(array, count) for path, array in actor.outputs.items()}
         self.live, self._memory = section("live", inputs), section("memory", inputs)
-        self._tiles = [_Tile(actor, inputs, outputs, envs, start) for start in _tile_starts(envs, actor.tile)]
+        self._tiles = [_tile(actor, inputs, outputs, envs, start) for start in _tile_starts(envs, actor.tile)]
         self._results: Copies = [(array, outputs[f"env_action/{key}"]) for key, array in agent.action.items()]
         self._results += [(array, outputs[f"next_memory/{key}"]) for key, array in self._memory.items()]
+        self._all_results = _quickened(self._results)
 
-        self._row = {"slot": agent.slot, "earned": agent.earned, "end": agent.time_step.end}
-        self._row |= {path: array for path, array in inputs.items() if path.startswith(("obs/", "memory/"))}
-        self._row |= {path: array for path, array in outputs.items() if path.startswith(("action/", "extras/"))}
-        self._rows: list[Tree] = []
+        row = {"slot": agent.slot, "earned": agent.earned, "end": agent.time_step.end}
+        row |= {path: array for path, array in inputs.items() if path.startswith(("obs/", "memory/"))}
+        row |= {path: array for path, array in outputs.items() if path.startswith(("action/", "extras/"))}
+        self._row = row if keeps_rows else {}
+        self._row_bytes = [raw_bytes(array) for array in self._row.values()]
+        self._columns: list[bytearray] = []
+        self._count = 0  # of the rows in them
+        self._waiting_row = {path: np.zeros_like(array) for path, array in self._row.items()}
+
         self.playing = np.zeros(count, bool)  # in the env's current episode
         self._open = np.zeros(count, bool)  # it has acted, and no later row has been written
-        self._acted = np.zeros(count, bool)  # in the latest tick
-        self._waiting_row = {path: np.zeros_like(array) for path, array in self._row.items()} if keeps_rows else {}
+        self._acted: np.ndarray | None = None  # in the latest tick; None is in all envs
+        self._flags = [raw_bytes(flags) for flags in (agent.time_step.due, self.playing, self._open)]
+        self._every_env, self._all_true = np.arange(count), np.ones((len(self._flags), count), bool).tobytes()
 
     def arrays(self) -> Tree:
         """Its part of the snapshot: the arrays themselves."""
-        waiting = under("waiting", self._waiting_row)
-        return {"playing": self.playing, "open": self._open} | under("memory", self._memory) | waiting
+        return {"playing": self.playing, "open": self._open} | unnest(memory=self._memory, waiting=self._waiting_row)
 
     def begin_episodes(self, envs: np.ndarray, playing: np.ndarray) -> None:
         self.playing[envs], self._open[envs] = playing, False
@@ -58,33 +67,44 @@ class RolloutBuffer:
 
     def begin_collection(self) -> None:
         """An agent that waits for its next turn goes on from the row in which it acted."""
-        waiting = (self._open & ~self._agent.time_step.due).nonzero()[0]
-        self._rows = [take(self._waiting_row, waiting)] if len(waiting) and self._keeps_rows else []
+        self._columns, self._count = [bytearray() for _ in self._row], 0
+        if len(waiting := (self._open > self._agent.time_step.due).nonzero()[0]):
+            self.extend(take(self._waiting_row, waiting))
 
-    def act(self, tick: int, stepping: np.ndarray) -> None:
-        self._acted = due = self._agent.time_step.due & self.playing & stepping
-        envs = due.nonzero()[0]
-        if not len(envs):
-            return
-        everyone = len(envs) == len(due)
+    def act(self, tick: int, stepping: np.ndarray | None) -> None:
+        """`stepping` is a mask, or None for all envs."""
+        if stepping is None and b"".join(self._flags) == self._all_true:
+            envs, self._acted = self._every_env, None
+        else:
+            due = self._agent.time_step.due & self.playing
+            self._acted = due = due if stepping is None else due & stepping
+            if not len(envs := due.nonzero()[0]):
+                return
+            self._open |= due
+        everyone = len(envs) == len(self._every_env)
         self._noise.move_to(tick)
-        for tile in self._tiles:
-            if everyone or due[tile.envs].any():
-                tile.run()
+        for own, copy_in, copy_out in self._tiles:
+            if everyone or due[own].any():
+                for target, source in copy_in:
+                    target[:] = source
+                self._actor.run()
+                for target, source in copy_out:
+                    target[:] = source
         self._write_rows(envs)
-        self._open |= due
-        for target, source in self._results:
-            if everyone:
-                target[...] = source
-            else:
+        if everyone:
+            for target, source in self._all_results:
+                target[:] = source
+        else:
+            for target, source in self._results:
                 target[envs] = source[envs]
 
     def take_back(self, envs: np.ndarray) -> None:
         """Its latest turn in these envs was never played, so that row becomes the one that ends the episode."""
-        envs = envs[self._acted[envs]]
-        self._open[envs] = False
-        if self._keeps_rows and len(envs):
-            self._rows[-1]["end"][np.isin(self._rows[-1]["slot"], self._agent.slot[envs])] = TRUNCATED
+        acted = self._every_env if self._acted is None else self._acted.nonzero()[0]
+        taken_back = np.isin(acted, envs)
+        self._open[acted[taken_back]] = False
+        if self._row and taken_back.any():
+            self._rows()["end"][-len(acted) :][taken_back] = TRUNCATED
 
     def end(self, envs: np.ndarray) -> None:
         """The agent's episode has ended in these envs."""
@@ -95,41 +115,55 @@ class RolloutBuffer:
             for memory in self._memory.values():
                 memory[envs] = 0
 
-    def end_collection(self) -> list[Tree]:
+    def extend(self, rows: Tree) -> None:
+        """Adds rows, which have all of its columns."""
+        for column, (path, own) in zip(self._columns, self._row.items()):
+            column.extend(np.ascontiguousarray(rows[path], own.dtype).data)
+        self._count += len(rows.get("slot", ()))
+
+    def end_collection(self) -> Tree | None:
         """Its rows, in time order. The turn that an agent is about to take closes its last transition."""
         due = self._agent.time_step.due
-        self._write_rows((self._open & due).nonzero()[0])
-        waiting = (self._open & ~due).nonzero()[0]
-        if len(waiting) and self._keeps_rows:
-            rows = concatenate(self._rows)
+        self._write_rows(closed := (self._open & due).nonzero()[0])
+        if not (self._row and self._count):
+            return None
+        rows = self._rows()
+        if len(closed) < len(due) and len(waiting := (self._open > due).nonzero()[0]):
             order = np.argsort(rows["slot"], kind="stable")
             last = order[np.searchsorted(rows["slot"][order], self._agent.slot[waiting], side="right") - 1]
             for path, array in self._waiting_row.items():
                 array[waiting] = rows[path][last]
-        return self._rows
+        return rows
 
     def _write_rows(self, envs: np.ndarray) -> None:
-        if self._keeps_rows and len(envs):
-            self._rows.append({path: array.take(envs, 0) for path, array in self._row.items()})
-        self._agent.earned[envs] = 0
+        self._count += len(envs)
+        if len(envs) == len(self._every_env):
+            for column, own in zip(self._columns, self._row_bytes):
+                column += own
+            self._agent.earned.fill(0)
+        else:
+            for column, array in zip(self._columns, self._row.values()):
+                column += array.take(envs, 0).data
+            self._agent.earned[envs] = 0
+
+    def _rows(self) -> Tree:
+        """Views. While one lasts, no row can be added."""
+        columns = zip(self._row.items(), self._columns)
+        return {path: np.ndarray((self._count, *it.shape[1:]), it.dtype, column) for (path, it), column in columns}
 
 
-class _Tile:
-    """The envs of this worker that fall in one of the player's tiles. The other rows are padding."""
+def _tile(actor: BatchActor, inputs: Tree, outputs: Tree, envs: range, start: int) -> tuple[slice, Copies, Copies]:
+    """The worker's envs that fall in one of the actor's tiles, and their copies in and out. Other rows are padding."""
+    first, last = max(start, envs.start), min(start + actor.tile, envs.stop)
+    own, rows = slice(first - envs.start, last - envs.start), slice(first - start, last - start)
+    copy_in = [(array[rows], inputs[path][own]) for path, array in actor.inputs.items()]
+    copy_out = [(outputs[path][own], array[rows]) for path, array in actor.outputs.items()]
+    return own, _quickened(copy_in), _quickened(copy_out)
 
-    def __init__(self, actor: BatchActor, inputs: Tree, outputs: Tree, envs: range, start: int) -> None:
-        first, last = max(start, envs.start), min(start + actor.tile, envs.stop)
-        self.envs, rows = slice(first - envs.start, last - envs.start), slice(first - start, last - start)
-        self._actor = actor
-        self._copy_in = [(array[rows], inputs[path][self.envs]) for path, array in actor.inputs.items()]
-        self._copy_out = [(outputs[path][self.envs], array[rows]) for path, array in actor.outputs.items()]
 
-    def run(self) -> None:
-        for target, source in self._copy_in:
-            target[...] = source
-        self._actor.run()
-        for target, source in self._copy_out:
-            target[...] = source
+def _quickened(copies: Copies) -> Copies:
+    """As bytes, wherever nothing has to be converted."""
+    return [(raw_bytes(a), raw_bytes(b)) if (a.dtype, a.shape) == (b.dtype, b.shape) else (a, b) for a, b in copies]
 
 
 def _tile_starts(envs: range, tile: int) -> range:

@@ -8,11 +8,11 @@ import numpy as np
 from steadyrl.collect.actors import BatchActor
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import RunError, SettingError
+from steadyrl.core.parts import is_bounded
 from steadyrl.core.references import Reference, parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Part, Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree, section, under
-from steadyrl.nets.actions import is_bounded
 
 
 @dataclass(frozen=True)

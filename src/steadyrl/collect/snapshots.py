@@ -9,7 +9,7 @@ import numpy as np
 
 from steadyrl.core.envs import Agent, TimeStep
 from steadyrl.core.streams import stream
-from steadyrl.core.tree import State, Tree, concatenate, under
+from steadyrl.core.tree import State, Tree, concatenate, raw_bytes, under
 
 MAX_REPLAY = 200_000  # steps of one episode. Past this, an env without get_state() is not restored
 LOGGED, STEPPED, ATTRIBUTES = "taped", "stepped", "attributes"
@@ -119,7 +119,9 @@ class ActionLog:
         for index, own in enumerate(actions.values()):
             self.actions |= under(str(index), own)
         # A step's bytes are read back as one record, whose fields are whole words wherever they can be.
-        watched = dict(self.actions)
+        everyone = np.ones(len(next(iter(self.actions.values()))), bool)
+        self._stepped, self._everyone = raw_bytes(everyone), everyone.tobytes()
+        watched = self.actions | {STEPPED: everyone}
         self._agents: list[tuple[str, str, str, dict[str, np.ndarray]]] = []
         for agent, time_step in time_steps.items():
             words = under(f"obs/{agent}", {key: _words(array) for key, array in time_step.obs.items()})
@@ -132,19 +134,19 @@ class ActionLog:
             self._agents.append((f"turn/{agent}/due", f"turn/{agent}/end", f"reward/{agent}", factors))
         fields = sorted(watched.items(), key=lambda field: -field[1].itemsize)
         fields.append(("padding", np.zeros(8 - sum(array.nbytes for _, array in fields) % 8, np.uint8)))
-        self._watched = [array for _, array in fields]
+        self._watched = [raw_bytes(array) for _, array in fields]
         self._layout = np.dtype([(path, array.dtype, array.shape) for path, array in fields])
-        self._copies: list[bytes] = []
-        self._stepped: list[np.ndarray] = []
+        self._records = bytearray()
 
-    def record(self, stepped: np.ndarray) -> None:
-        """Called after every step, so it only copies bytes. `stepped` must not change afterwards."""
-        self._stepped.append(stepped)
-        self._copies += [array.tobytes() for array in self._watched]
+    def record(self, stepped: np.ndarray | None = None) -> None:
+        """Called after every step, so it only copies bytes. `stepped` is a mask, or None for all envs."""
+        records, self._stepped[:] = self._records, self._everyone if stepped is None else stepped.tobytes()
+        for own in self._watched:
+            records += own
 
     def take(self) -> Tree:
         """What was recorded since the last call, [tick, env, ...]."""
-        steps = np.frombuffer(b"".join(self._copies), self._layout)
+        steps, self._records = np.frombuffer(self._records, self._layout), bytearray()
         fingerprint: Any = None
         for due, end, reward, factors in self._agents:
             own = steps[reward] + steps[end]
@@ -152,9 +154,7 @@ class ActionLog:
             for path, factor in factors.items():  # a random linear combination of each row's bits
                 own += (steps[path] @ factor) * shown
             fingerprint = own if fingerprint is None else fingerprint * np.uint64(0x9E3779B97F4A7C15) + own
-        stepped = np.array(self._stepped, bool).reshape(fingerprint.shape)
-        self._stepped, self._copies = [], []
-        return {path: steps[path].copy() for path in self.actions} | {FINGERPRINT: fingerprint, STEPPED: stepped}
+        return {path: steps[path].copy() for path in (*self.actions, STEPPED)} | {FINGERPRINT: fingerprint}
 
 
 def _words(array: np.ndarray) -> np.ndarray:

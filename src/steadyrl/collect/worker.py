@@ -1,5 +1,6 @@
 """Steps a group of envs with their actors. It is only a cache: a result is a function of a request and a snapshot."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
 from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.tree import State, Tree, concatenate, under
 from steadyrl.envs.habits import Habits
-from steadyrl.nets.program import torch_threads
+from steadyrl.nets.torch_settings import torch_threads
 
 
 @dataclass
@@ -57,6 +58,7 @@ class RolloutWorker:
         self._assigned = np.zeros(count, bool)
         self._busy = np.zeros(count, bool)  # false once an env has played its last episode
         self._lost = np.zeros(count, np.int8)  # episodes to pass over, from this one, when the next request begins
+        self._ticks_to_limit: float = 0  # no episode reaches the time limit sooner
         self._forget_episodes()
 
     def env_info(self) -> EnvInfo:
@@ -78,7 +80,7 @@ class RolloutWorker:
                 self._actors[name].load(weights)
             acting = self._take_steps(request)
             self._group.save_env_states()
-            habits, statistics = self._habits.look(), self._group.envs.statistics()
+            habits, statistics = self._habits.look() if self._habits.looks_left else {}, self._group.envs.statistics()
         self._episodes.look_at_open_episode()
         return WorkerResult(
             rows=self._rows(),
@@ -110,6 +112,7 @@ class RolloutWorker:
             lost = self._recovery.restore(snapshot, replay=replay)
         for path, array in self._arrays.items():
             array[...] = snapshot.arrays[path]
+        self._ticks_to_limit = 0
         self._lost[list(lost)] = np.maximum(self._lost[list(lost)], 1)  # truncated when the next request begins
         return {self._group.numbers[env]: reason for env, reason in lost.items()}
 
@@ -126,10 +129,11 @@ class RolloutWorker:
         buffers, width = list(self._buffers.values()), self._spec.num_envs
         numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._episodes.returns
         whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()
-        everything, every_env = np.ones(len(numbers), bool), list(range(len(numbers)))
+        every_env, ends = list(range(len(numbers))), self._time_steps[0].end
+        no_ends = bytes(len(numbers)) if len(self._time_steps) == 1 else None  # several agents always need settling
         rewards = [(view.time_step.reward, view.earned, returns[:, i]) for i, view in enumerate(self._agents.values())]
         for tick in range(steps.start // width, -(-steps.stop // width)):
-            stepping, which = everything, every_env
+            stepping, which = None, every_env
             if tick not in whole_ticks:
                 step = tick * width + numbers
                 stepping = self._busy & (step >= steps.start) & (step < steps.stop)
@@ -144,10 +148,12 @@ class RolloutWorker:
             if self._recovery.cut:
                 self._cut(request)
             for reward, earned, total in rewards:
-                reward = reward if stepping is everything else np.where(stepping, reward, 0)
+                reward = reward if stepping is None else np.where(stepping, reward, 0)
                 earned += reward
                 total += reward
-            self._settle(tick, request)
+            self._ticks_to_limit -= 1
+            if self._ticks_to_limit <= 0 or ends.tobytes() != no_ends:
+                self._settle(tick, request)
         return acting
 
     def _begin(self, request: CollectRequest) -> None:
@@ -179,9 +185,11 @@ class RolloutWorker:
 
     def _settle(self, tick: int, request: CollectRequest) -> None:
         """Deals with whatever the latest step has ended."""
-        time_steps, limit = self._time_steps, self._spec.max_episode_steps
-        if limit and np.count_nonzero(at_limit := self._group.length >= limit):
-            late = (at_limit & self._busy & self._anyone_due()).nonzero()[0]
+        time_steps, limit = self._time_steps, self._spec.max_episode_steps or math.inf
+        if self._ticks_to_limit <= 0:
+            self._ticks_to_limit = limit - self._group.length.max().item()
+        if self._ticks_to_limit <= 0:
+            late = ((self._group.length >= limit) & self._busy & self._anyone_due()).nonzero()[0]
             self._group.envs.observe(late.tolist())
             self._truncate(late)
         if len(time_steps) == 1 and not np.count_nonzero(time_steps[0].end):
@@ -238,8 +246,9 @@ class RolloutWorker:
         """By the name of each actor that keeps any."""
         rows: dict[str, list[Tree]] = {}
         for (_, name), buffer in self._buffers.items():
-            rows.setdefault(name, []).extend(buffer.end_collection())
-        return {name: concatenate(own) for name, own in rows.items() if own}
+            if own := buffer.end_collection():
+                rows.setdefault(name, []).append(own)
+        return {name: concatenate(own) for name, own in rows.items()}
 
     def _snapshot_update(self) -> SnapshotUpdate:
         notes = {env: self._group.notes[env] for env in self._group.changed_notes}

@@ -7,7 +7,7 @@ from steadyrl.config.policies import has_own_critic
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import GLOBAL_STATE, Spaces
 from steadyrl.core.tree import merged
-from steadyrl.nets.actor import PolicySpec
+from steadyrl.nets.policy_spec import PolicySpec
 
 
 def with_central_critic(defaults: dict[str, Any], spaces: Spaces) -> dict[str, Any]:

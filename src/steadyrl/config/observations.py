@@ -7,9 +7,9 @@ from typing import Any
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
-from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.observation_specs import Evidence, Kind, ObservationSpec, completed, with_kind
 from steadyrl.nets.observations import ObservationSettings, Preprocessor, select_keys
+from steadyrl.nets.policy_spec import PolicySpec
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import dotted, merged
 from steadyrl.core.validation import validate
 from steadyrl.nets.actions import ActionSettings
-from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.observations import ObservationSettings
+from steadyrl.nets.policy_spec import PolicySpec
 
 DEFAULT_POLICY, DEFAULT_ALGORITHM = "default", "ppo"
 

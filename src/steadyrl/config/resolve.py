@@ -25,10 +25,10 @@ from steadyrl.core.tree import State, dotted, merged
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
 from steadyrl.loop import LoopSettings
-from steadyrl.nets.actor import PolicySpec
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.observation_specs import Kind
 from steadyrl.nets.observations import ObservationSettings
+from steadyrl.nets.policy_spec import PolicySpec
 from steadyrl.runs.folder import INITIAL_WEIGHTS
 
 _DEFAULT_STEPS, _DEFAULT_STEPS_WITH_IMAGES = 200_000, 2_000_000

@@ -7,7 +7,7 @@ from steadyrl.config.policies import DEFAULT_POLICY, sections_of, unused_keys
 from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.references import Reference
-from steadyrl.nets.actor import PolicySpec
+from steadyrl.nets.policy_spec import PolicySpec
 
 
 class WrittenConfig(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from steadyrl.core.errors import InputError
-from steadyrl.core.parts import Part, Path, ValueChanged, key_of, leaves, nested, nested_space
-from steadyrl.core.tree import State, Tree
+from steadyrl.core.parts import Part, ValueChanged, key_of, leaves, nested, nested_space
+from steadyrl.core.tree import Path, State, Tree
 
 VARIABLE_SPACES = (gym_spaces.Sequence, gym_spaces.Graph, gym_spaces.Text)
 

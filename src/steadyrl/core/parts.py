@@ -1,15 +1,13 @@
 """One array of an observation or action space, and how an env nests several."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from steadyrl.core.errors import InputError
-from steadyrl.core.tree import State
-
-Path: TypeAlias = tuple[str | int, ...]  # the keys and indices that lead to a value
+from steadyrl.core.tree import Path, State, pick
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,12 +102,6 @@ def key_of(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def pick(value: Any, path: Path) -> Any:
-    for step in path:
-        value = value[step]
-    return value
-
-
 def leaves(space: gym_spaces.Space, *, sort: bool, path: Path = ()) -> dict[Path, gym_spaces.Space]:
     """The spaces inside any `Dict` and `Tuple`."""
     if isinstance(space, gym_spaces.Dict):
@@ -134,3 +126,8 @@ def nested(by_path: dict[Path, Any], mapping: Any = dict, sequence: Any = tuple)
 
 def nested_space(by_path: dict[Path, gym_spaces.Space]) -> gym_spaces.Space:
     return nested(by_path, gym_spaces.Dict, gym_spaces.Tuple)
+
+
+def is_bounded(part: Part) -> np.ndarray:
+    """By component. Many envs write "no bound" as the largest float32."""
+    return (np.abs(part.low.astype(np.float64)) < 1e30) & (np.abs(part.high.astype(np.float64)) < 1e30)

@@ -1,9 +1,9 @@
 """Observation and action spaces as plain data: a few typed arrays, and how the env nests them."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,9 +12,9 @@ from pydantic import Field
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.padding import VARIABLE_SPACES, Padding
-from steadyrl.core.parts import Part, Path, ValueChanged, key_of, leaves, nested, nested_space, pick
+from steadyrl.core.parts import Part, ValueChanged, key_of, leaves, nested, nested_space
 from steadyrl.core.settings import Fixed, Settings
-from steadyrl.core.tree import State, Tree
+from steadyrl.core.tree import Path, State, Tree, pick
 
 MASK = "action_mask"
 GLOBAL_STATE = "__global_state__"  # the part of an observation that only a centralised critic sees
@@ -123,6 +123,13 @@ class Space:
         for padding in self.paddings:
             values[padding.path] = padding.unpad({key: values.pop(it.path) for key, it in padding.parts.items()})
         return nested(self._in_order(values) if self.paddings else values)
+
+    def row_reader(self, tree: Tree) -> Callable[[int], Any]:
+        """`unflatten` of any row, at less cost where the space is not nested."""
+        (key, part), *_ = self.parts.items()
+        if part.path or self.paddings:
+            return partial(self.unflatten, tree)
+        return tree[key].item if part.kind == "discrete" else lambda row: tree[key][row, ...].copy()
 
     def nest(self, tree: Mapping[str, Any]) -> Any:
         """Whole batches of actions, nested as a vector env has them."""

@@ -9,6 +9,7 @@ Tree: TypeAlias = dict[str, np.ndarray]
 State: TypeAlias = dict[str, Any]  # arrays, bytes and JSON, nested: what a checkpoint can hold
 
 Leaf = TypeVar("Leaf")
+Path: TypeAlias = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 
 def under(prefix: str, tree: Mapping[str, Leaf]) -> dict[str, Leaf]:
@@ -33,6 +34,10 @@ def nest(tree: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
+def unnest(**sections: Mapping[str, Leaf]) -> dict[str, Leaf]:
+    return {f"{head}/{path}": leaf for head, tree in sections.items() for path, leaf in tree.items()}
+
+
 def take(tree: Tree, rows: np.ndarray) -> Tree:
     return {path: leaf.take(rows, 0) for path, leaf in tree.items()}
 
@@ -41,6 +46,11 @@ def concatenate(trees: Sequence[Tree]) -> Tree:
     if len(trees) == 1:
         return trees[0]
     return {path: np.concatenate([tree[path] for tree in trees]) for path in trees[0]}
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    """Its own memory. Python copies a few bytes several times as fast as NumPy copies a small array."""
+    return np.frombuffer(array, np.uint8).data
 
 
 def dotted(
@@ -74,3 +84,9 @@ def comparable(state: Any) -> Any:
     if isinstance(state, dict | list | tuple):
         return tuple(map(comparable, state.items() if isinstance(state, dict) else state))
     return repr(state)
+
+
+def pick(value: Any, path: Path) -> Any:
+    for step in path:
+        value = value[step]
+    return value

@@ -10,9 +10,11 @@ import numpy as np
 
 from steadyrl.core.envs import TERMINATED
 from steadyrl.core.experience import Rollout
+from steadyrl.core.parts import is_bounded
 from steadyrl.core.spaces import Part
 from steadyrl.core.tree import State, Tree
-from steadyrl.nets.actions import CONTINUOUS, ActionSettings, is_bounded
+from steadyrl.nets.actions import ActionSettings
+from steadyrl.nets.distributions import CONTINUOUS
 from steadyrl.nets.observations import Preprocessor
 
 _DIGEST_ROWS, _LEAST_ROWS = 2048, 512

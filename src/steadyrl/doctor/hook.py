@@ -16,8 +16,8 @@ from steadyrl.doctor.evidence import Evidence
 from steadyrl.doctor.examiner import Examiner
 from steadyrl.doctor.findings import UPDATE, Finding, as_event, explained
 from steadyrl.doctor.settings import DoctorSettings
-from steadyrl.learning.guards import REWARD
 from steadyrl.learning.learner import Learner
+from steadyrl.learning.statistics import REWARD
 from steadyrl.loop import Event, Hook, Row, Run
 from steadyrl.runs.folder import RunFolder
 

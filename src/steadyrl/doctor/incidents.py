@@ -9,7 +9,7 @@ from steadyrl.doctor.checks.env import SEED_REMEDY, named
 from steadyrl.doctor.checks.rewards import slower
 from steadyrl.doctor.checks.stability import first_mover
 from steadyrl.doctor.findings import UPDATE, Finding
-from steadyrl.learning.guards import REWARD, NonFinite
+from steadyrl.learning.statistics import REWARD, NonFinite
 
 
 def non_finite_from_env(

@@ -14,7 +14,8 @@ from steadyrl.core.tree import Tree, take
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.custom import is_users, named_parameters
 from steadyrl.nets.observations import Preprocessor
-from steadyrl.nets.program import Tensors, torch_threads
+from steadyrl.nets.program import Tensors
+from steadyrl.nets.torch_settings import torch_threads
 
 Named = list[tuple[str, torch.nn.Parameter]]
 

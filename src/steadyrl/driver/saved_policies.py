@@ -16,7 +16,8 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.statistics import of_observations
 from steadyrl.loop import Run
-from steadyrl.nets.actor import Actor, PolicySpec
+from steadyrl.nets.actor import Actor
+from steadyrl.nets.policy_spec import PolicySpec
 from steadyrl.runs.files import refuse_newer
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.migrations import FORMAT_VERSION, upgraded_policies

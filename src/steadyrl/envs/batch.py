@@ -11,8 +11,8 @@ from steadyrl.core.errors import SettingError
 from steadyrl.core.parts import ValueChanged
 from steadyrl.core.spaces import MASK, ONE_HOT_KINDS, Spaces, SpaceSettings
 from steadyrl.core.tree import State
+from steadyrl.envs.env_list import AGENT
 from steadyrl.envs.masks import missing_mask, unexpected_mask
-from steadyrl.envs.single import AGENT
 
 
 class BatchEnvs:

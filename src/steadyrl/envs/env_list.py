@@ -1,13 +1,14 @@
-"""Python envs, called one after another. A subclass speaks the API of one kind."""
+"""Python envs, called one after another. A subclass speaks the API of one kind: Gymnasium's is here."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from typing import Any
+from functools import cached_property
+from typing import Any, NoReturn
 
 import numpy as np
 
-from steadyrl.core.envs import Agent, EnvError, TimeStep
+from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED, Agent, EnvError, TimeStep
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Misfit, Spaces, SpaceSettings, given_mask
@@ -17,9 +18,11 @@ from steadyrl.core.values import to_stored
 from steadyrl.envs.attributes import Tracker, is_direct, is_incidental
 from steadyrl.envs.children import end_children
 from steadyrl.envs.layers import layers_of, offering, wrapper_names
-from steadyrl.envs.masks import missing_mask, unexpected_mask
+from steadyrl.envs.masks import mask_method, missing_mask, unexpected_mask
 from steadyrl.envs.randomness import GlobalGenerators
 from steadyrl.envs.statistics import SWITCH, load_statistics, read_statistics, running_statistics
+
+AGENT = "agent"
 
 
 class EnvList:
@@ -61,8 +64,7 @@ class EnvList:
                 tracker.after_reset()
 
     def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
-        for env in which:
-            self._call("step", env, self._step, actions)
+        raise NotImplementedError
 
     def observe(self, which: Sequence[int]) -> None:
         pass
@@ -168,21 +170,19 @@ class EnvList:
     def _reset(self, env: int, seed: int) -> None:
         raise NotImplementedError
 
-    def _step(self, env: int, actions: Mapping[Agent, Tree]) -> None:
-        raise NotImplementedError
-
     def _call(self, doing: str, env: int, function: Callable[..., Any], *arguments: Any) -> Any:
-        self._generators.enter(env)
         try:
-            result = function(env, *arguments)
-        except _Misuse as error:
-            raise EnvError(self._first + env, doing, str(error)) from None
-        except InputError:
-            raise
+            for _ in self._generators.in_turn((env,)):
+                result = function(env, *arguments)
         except Exception as error:
-            raise EnvError(self._first + env, doing, user_traceback(error)) from None
-        self._generators.leave(env)
+            self._fail(doing, env, error)
         return result
+
+    def _fail(self, doing: str, env: int, error: Exception) -> NoReturn:
+        if isinstance(error, InputError):
+            raise error
+        text = str(error) if isinstance(error, _Misuse) else user_traceback(error)
+        raise EnvError(self._first + env, doing, text) from None
 
     def _add_agents(self, spaces: Mapping[Agent, Spaces]) -> None:
         self.time_steps = {agent: TimeStep.blank(own, len(self._envs)) for agent, own in spaces.items()}
@@ -279,3 +279,71 @@ def _copied(state: Any) -> Any:
     if state is None or isinstance(state, int | float | str | bytes):
         return state
     raise Unsaveable
+
+
+class SingleAgentEnvs(EnvList):
+    """Gymnasium's API."""
+
+    _asks_for_masks = False
+    _actions: Tree | None = None
+
+    def __init__(self, envs: list[Any], *others: Any) -> None:
+        super().__init__(envs, *others)
+        self._mask_methods: list[Any] = [None] * len(envs)
+
+    def _reset(self, env: int, seed: int) -> None:
+        own = self._envs[env]
+        observation, info = unpack(own.reset(seed=seed), "observation, info")
+        if not self.time_steps:
+            has_method = given_mask(observation, info) is None and mask_method(own) is not None
+            has_masks = MASK in info or has_method
+            spaces = Spaces.of(own.observation_space, own.action_space, self._space_settings, mask_in_info=has_masks)
+            self._asks_for_masks = has_method and spaces.masked
+            self._add_agents({AGENT: spaces})
+        if self._asks_for_masks:
+            self._mask_methods[env] = mask_method(own)
+            info = {**info, MASK: self._mask_methods[env]()}
+        self.time_steps[AGENT].due[env] = True
+        self._show(self.time_steps[AGENT], env, observation, info)
+
+    def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
+        """This loop is most of what a small env costs, so a plain observation passes without a call."""
+        time_step, envs = self.time_steps[AGENT], self._envs
+        if actions[AGENT] is not self._actions:
+            self._actions, self._action_of = actions[AGENT], time_step.spaces.action.row_reader(actions[AGENT])
+        action_of, (rewards, ends, due, rows, dtype, shape) = self._action_of, self._targets
+        try:
+            for env, _ in self._generators.in_turn(which):
+                result = envs[env].step(action_of(env))
+                if type(result) is not tuple or len(result) != 5:
+                    result = unpack(result, "observation, reward, terminated, truncated, info")
+                observation, reward, terminated, truncated, info = result
+                if isinstance(reward, float):
+                    rewards[env] = reward
+                else:
+                    time_step.reward[env] = reward.item() if hasattr(reward, "item") else reward
+                ends[env] = end = TERMINATED if terminated else TRUNCATED if truncated else ONGOING
+                due[env] = not end
+                is_plain = type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape
+                if is_plain and not (info and MASK in info):
+                    rows[env], time_step.info[env], time_step.given[env] = observation, info, observation
+                    continue
+                if self._asks_for_masks and not terminated:
+                    info = {**info, MASK: self._mask_methods[env]()}
+                self._show(time_step, env, observation, info)
+        except Exception as error:
+            self._fail("step", env, error)
+
+    @cached_property
+    def _targets(self) -> tuple[Any, ...]:
+        """Where a step's results go, and the dtype and shape of an observation that needs no reading."""
+        own = self.time_steps[AGENT]
+        key, dtype, shape = own.spaces.observation.sole_array
+        return (
+            own.reward.data,
+            own.end.data,
+            own.due.data,
+            own.obs.get(key),
+            None if own.spaces.masked else dtype,
+            shape,
+        )

@@ -13,15 +13,13 @@ _UNSEEDED = 1 << 64  # Gymnasium draws a seed of 128 bits for an env that it was
 class Habits:
     """`look` between calls. It holds on to the env's own arrays, to see whether they change afterwards."""
 
-    def __init__(self, envs: Envs, looks: int = _LOOKS) -> None:
-        self._envs, self._looks = envs, looks
+    def __init__(self, envs: Envs) -> None:
+        self._envs, self.looks_left = envs, _LOOKS
         self._held = self._latest()
 
     def look(self) -> dict[str, str]:
         """What is amiss, by the code of its finding."""
-        if not self._looks:
-            return {}
-        self._looks -= 1
+        self.looks_left -= 1
         found = {}
         for key, array, content in self._held:
             if array.tobytes() != content:

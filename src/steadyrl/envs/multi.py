@@ -24,6 +24,10 @@ class MultiAgentEnvs(EnvList):
         Any, TimeStep
     ]  # by the env's key. They share their arrays with `time_steps`, but lack the global state
 
+    def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
+        for env in which:
+            self._call("step", env, self._step, actions)
+
     def get_state(self, env: int) -> Any:
         """An agent that has left is never heard of again, so its metrics must be kept."""
         if (state := super().get_state(env)) is None:
@@ -38,6 +42,9 @@ class MultiAgentEnvs(EnvList):
             self.time_steps.values(), state["metrics"], state.get("successes", repeat(None))
         ):
             time_step.info[env] = {METRICS: metrics, SUCCESS: success}
+
+    def _step(self, env: int, actions: Mapping[Agent, Tree]) -> None:
+        raise NotImplementedError
 
     def _begin(self, env: int, seen: Collection[Any], infos: Mapping[Any, Any]) -> None:
         if not self.time_steps:

@@ -9,13 +9,12 @@ from steadyrl.core.envs import EnvError, Envs
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import user_traceback
 from steadyrl.core.streams import derive_seed
-from steadyrl.envs.env_list import EnvList
+from steadyrl.envs.env_list import EnvList, SingleAgentEnvs
 from steadyrl.envs.foreign.launch import Launch
 from steadyrl.envs.foreign.served import ServedEnvs
 from steadyrl.envs.multi import MultiAgentEnvs, SimultaneousEnvs, TurnBasedEnvs, has_several_agents
 from steadyrl.envs.old_gym import modernised
 from steadyrl.envs.randomness import GlobalGenerators
-from steadyrl.envs.single import SingleAgentEnvs
 from steadyrl.envs.source import EnvSource
 from steadyrl.envs.timed import CLOSE_TIMEOUT, TimedEnvs, Timeouts
 from steadyrl.envs.vector import VectorEnvs

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -65,12 +65,21 @@ class GlobalGenerators:
         for library in self._swapped:
             library.set(self._states[env][library.name])
 
-    def leave(self, env: int) -> None:
-        self._probation -= 1
-        for library in self._swapped:
-            if (state := library.get()) != self._states[env][library.name]:
-                self._states[env][library.name] = state
-                self._used.add(library.name)
+    def in_turn(self, envs: Sequence[int]) -> Iterator[tuple[int, None]]:
+        """Gives each of the envs while the global generators are its own. With only NumPy's, that runs no Python."""
+        self._probation -= len(envs)
+        if self._swapped:
+            return self._swapping(envs)
+        return zip(envs, map(set_bit_generator, map(self._numpy.__getitem__, envs)))
+
+    def _swapping(self, envs: Sequence[int]) -> Iterator[tuple[int, None]]:
+        for env in envs:
+            self.enter(env)
+            yield env, None
+            for library in self._swapped:
+                if (state := library.get()) != self._states[env][library.name]:
+                    self._states[env][library.name] = state
+                    self._used.add(library.name)
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:

@@ -15,10 +15,10 @@ from steadyrl.core.spaces import MASK, SpaceSettings, given_mask
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.attributes import Tracker
 from steadyrl.envs.batch import BatchEnvs
+from steadyrl.envs.env_list import AGENT
 from steadyrl.envs.layers import wrapper_names
 from steadyrl.envs.masks import mask_method
 from steadyrl.envs.randomness import GlobalGenerators
-from steadyrl.envs.single import AGENT
 from steadyrl.envs.statistics import SWITCH, load_statistics, read_statistics, running_statistics
 
 _MOST_IDLE_STEPS = 100
@@ -168,14 +168,13 @@ class VectorEnvs(BatchEnvs):
                 time_step.info[env] = _info_of(reported, env)
 
     def _call(self, doing: str, function: Callable[..., None], *arguments: Any) -> None:
-        self._generators.enter(0)
         try:
-            function(*arguments)
+            for _ in self._generators.in_turn((0,)):
+                function(*arguments)
         except InputError:
             raise
         except Exception as error:
             raise EnvError(self._first, doing, user_traceback(error)) from None
-        self._generators.leave(0)
 
 
 def _to_numpy(value: Any) -> Any:

@@ -12,8 +12,8 @@ from pydantic import Field
 from steadyrl.collect.actors import ActorSpec, PolicyAssignment
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import EnvPool
+from steadyrl.collect.episodes import EpisodeStats
 from steadyrl.core.envs import Agent
-from steadyrl.core.episode_stats import EpisodeStats
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
 from steadyrl.core.settings import Settings

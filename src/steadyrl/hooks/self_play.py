@@ -13,8 +13,8 @@ from fractions import Fraction
 from pydantic import Field
 
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec, PolicyAssignment
+from steadyrl.collect.episodes import OUTCOMES, EpisodeStats, outcomes
 from steadyrl.core.envs import Agent
-from steadyrl.core.episode_stats import OUTCOMES, EpisodeStats, outcomes
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
 from steadyrl.core.settings import Settings

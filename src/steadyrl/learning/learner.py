@@ -18,26 +18,18 @@ from steadyrl.core.schedules import FROZEN
 from steadyrl.core.streams import derive_seed, draw_noise, stream
 from steadyrl.core.tree import State, Tree, nest, under
 from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
-from steadyrl.learning.guards import Incidents, screened
-from steadyrl.learning.statistics import Statistics
-from steadyrl.learning.update import GRADIENT_NORM, Stages, Update
-from steadyrl.learning.users_code import (
-    arrays_for_acting,
-    arrays_for_actors,
-    state_of_feed,
-    state_of_networks,
-    warnings_about,
-)
-from steadyrl.nets.actor import PolicySpec
+from steadyrl.learning.statistics import Incidents, Statistics, screened
+from steadyrl.learning.update import GRADIENT_NORM, Stages, Update, warnings_about
+from steadyrl.learning.users_code import arrays_for_acting, arrays_for_actors, state_of_feed, state_of_networks
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import HOST, Storage, as_array_on_host, copy_to_host, fetch, overwrite
 from steadyrl.nets.guards import LearningGuard
 from steadyrl.nets.modes import TrainingMode
-from steadyrl.nets.normalizer import Normalizer
-from steadyrl.nets.observations import Preprocessor
-from steadyrl.nets.program import Numerics, Program, Tensors, torch_threads
+from steadyrl.nets.observations import Normalizer, Preprocessor
+from steadyrl.nets.policy_spec import PolicySpec
+from steadyrl.nets.program import Numerics, Program, Tensors
 from steadyrl.nets.python_state import Effects
-from steadyrl.nets.torch_settings import torch_settings
+from steadyrl.nets.torch_settings import torch_settings, torch_threads
 from steadyrl.nets.weights import Weights, check_fit, network_tensors, stored_tensors, to_arrays
 
 Function = Callable[[dict[str, Any]], Tensors]
@@ -68,6 +60,7 @@ class Learner:
         with self._torch_settings():
             self.algorithm = policy_spec.build(self._seed).algorithm.to(numerics.device)
             self.weights, self._training = Weights(self.algorithm), TrainingMode(self.algorithm)
+            self._has_modes = bool(self._training)
             self._tensors = {name: it.detach() for name, it in stored_tensors(self.algorithm).items()}
             self._python = python = state_of_networks(policy_spec, self.algorithm, numerics.device)
             self._guard = LearningGuard(python) if python else None
@@ -127,7 +120,7 @@ class Learner:
 
     def policy_arrays(self) -> Tree:
         """What inference needs: the networks, the normalisers, and the Python state of the user's code."""
-        python = arrays_for_acting(self._python)
+        python = arrays_for_acting(self._python) if self._python else {}
         return to_arrays({name: it for name, it in self._tensors.items() if not name.startswith("targets.")}) | python
 
     @contextmanager
@@ -253,7 +246,7 @@ class Learner:
             batch |= under("noise", draw_noise(self.algorithm.learning_noise, self._generator))
         if (program := self._programs.get(stages)) is None:
             return self._first_update(stages, batch)
-        if not self._training:
+        if not self._has_modes:
             return program(batch)
         with self._training:
             return program(batch)

@@ -1,6 +1,6 @@
 """The one update of every algorithm. For each stage: loss, gradient, clipping, non-finite guard, optimiser, targets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any, NamedTuple
@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 from steadyrl.core.errors import SettingError
 from steadyrl.core.tree import State
-from steadyrl.learning.adam import Adam
 from steadyrl.learning.extra_loss import ExtraLoss
-from steadyrl.learning.gradients import UsersGradients, gradients_of
-from steadyrl.learning.torch_optimizer import TorchOptimizer
+from steadyrl.learning.optimizers import Adam, TorchOptimizer
 from steadyrl.nets.algorithm import Algorithm, Loss, UpdateStage
 from steadyrl.nets.program import Tensors, without_gradients
 from steadyrl.nets.python_state import PythonState
@@ -23,6 +21,7 @@ GRADIENT_NORM = 1  # its place among the statistics
 _CLIP_FLOOR = 1e-6
 
 Stages = tuple[UpdateStage, ...]
+_MOST_NAMED = 8
 
 
 class _Result(NamedTuple):
@@ -249,3 +248,68 @@ def _flattened(group: ParameterGroup, gradients: dict[int, Tensor]) -> Tensor:
 
 def _joined(norms: list[Tensor]) -> Tensor:
     return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+
+
+def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """None for a parameter that the loss does not depend on, or that has been frozen."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if not loss.requires_grad or not trained:
+        return [None] * len(parameters)
+    each = iter(torch.autograd.grad(loss, trained, allow_unused=True))
+    return [next(each) if parameter.requires_grad else None for parameter in parameters]
+
+
+def warnings_about(update: Update, python: PythonState | None) -> Iterator[tuple[str, str]]:
+    """Each with its kind of event."""
+    if names := update.without_gradient:
+        remedy = "If that is meant, use requires_grad_(False); if not, look for a detach, a no_grad or an unused layer."
+        yield "no_gradient", f"No gradient has reached {_listed(names)} so far, so they do not learn. {remedy}"
+    if python and update.strangers:
+        paths: dict[int, Any] = {id(tensor): path for path, tensor in python.reachable.tensors.items()}
+        names = sorted({paths.get(id(it), "parameters made during training") for it in update.strangers})
+        problem = f"The loss depends on {_listed(names)}, which the model was not built with, so they do not learn."
+        yield "not_optimized", f"{problem} Make them in its constructor, or use requires_grad_(False)."
+    if python and python.unsent:
+        problem = f"Actors and saved policies lack what {_listed(list(map(str, python.unsent)))} has come to hold."
+        yield "state_not_sent", f"{problem} If acting reads that, make it in the model's constructor."
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+class UsersGradients:
+    """The same for a loss with a user's code in it, which may count on `backward`."""
+
+    def __init__(self) -> None:
+        self.strangers: list[nn.Parameter] = []  # trainable, and in the latest loss, but not among the parameters
+
+    def __call__(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+        nodes, known = list(_graph(loss)), set(map(id, parameters))
+        leaves = [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]
+        self.strangers = [it for it in leaves if isinstance(it, nn.Parameter) and id(it) not in known]
+        # Reentrant checkpointing, like any Function that calls `backward` itself, leaves its results in `grad`.
+        has_own_backward = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+        if not has_own_backward and not any(it._post_accumulate_grad_hooks for it in parameters):
+            return gradients_of(loss, parameters)
+        _clear(parameters)
+        try:
+            loss.backward()
+            return [parameter.grad for parameter in parameters]
+        finally:
+            _clear([*parameters, *leaves])
+
+
+def _graph(loss: Tensor) -> Iterator[Any]:
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def _clear(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.grad = None

@@ -1,30 +1,26 @@
 """The one way from a raw observation to the env's action, for collection, evaluation and saved policies alike."""
 
+import math
 from collections.abc import Collection
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steadyrl.core.generators import generators_for_building
-from steadyrl.core.references import Reference
-from steadyrl.core.spaces import Spaces
-from steadyrl.core.tree import Tree, under
-from steadyrl.nets.actions import ActionCodec, ActionSettings
-from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings
+from steadyrl.core.errors import SettingError
+from steadyrl.core.parts import is_bounded
+from steadyrl.core.spaces import Part, Spaces
+from steadyrl.core.tree import Tree, unnest
+from steadyrl.nets.actions import ActionSettings
+from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.columns import HOST
-from steadyrl.nets.constants import read_constants, write_constants
-from steadyrl.nets.custom import fill_parameters, note_modes
-from steadyrl.nets.encoders import ModelSettings
+from steadyrl.nets.distributions import CONTINUOUS, DISCRETE
 from steadyrl.nets.guards import ActingGuard
-from steadyrl.nets.observations import ObservationSettings, Preprocessor
-from steadyrl.nets.program import Tensors, torch_threads
+from steadyrl.nets.observations import ObservationSettings
+from steadyrl.nets.program import Tensors
 from steadyrl.nets.python_state import PythonState, unpacked, without_python_state
-from steadyrl.nets.reachable import package_of
 from steadyrl.nets.torch_settings import torch_settings
 from steadyrl.nets.weights import acting_tensors, check_fit
 
@@ -76,26 +72,25 @@ class Actor(nn.Module):
     def forward(self, inputs: dict[str, Any]) -> Tensors:
         """From `obs`, `memory`, `noise` and `live` to `env_action/`, `action/`, `extras/` and `next_memory/`."""
         memory = inputs.get("memory", {})
-        stacked = stack_frames(self._finite(inputs["obs"]), memory, torch.cat)
+        obs = self._finite(inputs["obs"])
+        stacked = stack_frames(obs, memory, torch.cat) if self._earlier_frames else obs
         features = self.algorithm.observe(stacked)
         decision = self.algorithm.act(features, memory, inputs.get("noise"), inputs.get("live", {}))
-        decision = decision._replace(action=self._finite(decision.action))
-        frames = {FRAMES + key: frames[:, 1:] for key, frames in stacked.items() if FRAMES + key in memory}
-        return {
-            **under("env_action", self.codec.forward(decision.action)),
-            **under("action", decision.action),
-            **under("extras", decision.extras),
-            **under("next_memory", decision.memory | frames),
-        }
+        action, memory = self._finite(decision.action), dict(decision.memory)
+        if self._earlier_frames:
+            memory |= {FRAMES + key: it[:, 1:] for key, it in stacked.items() if FRAMES + key in inputs["memory"]}
+        return unnest(env_action=self.codec.forward(action), action=action, extras=decision.extras, next_memory=memory)
 
     def value(self, obs: Tensors, memory: Tensors) -> Tensor:
         features = self.algorithm.observe(stack_frames(self._finite(obs), memory, torch.cat))
         return self.algorithm.value(features, memory) / self.algorithm.settings.reward_scale
 
     def _finite(self, tensors: Tensors) -> Tensors:
-        if not self.algorithm.settings.guards:
-            return tensors
-        return {key: it.nan_to_num(0.0, 0.0, 0.0) if it.is_floating_point() else it for key, it in tensors.items()}
+        finite = dict(tensors)
+        for key, tensor in tensors.items():
+            if tensor.is_floating_point() and self.algorithm.settings.guards:
+                finite[key] = tensor.nan_to_num(0.0, 0.0, 0.0)
+        return finite
 
 
 def stack_frames(obs: dict[str, Any], memory: dict[str, Any], concatenate: Any = np.concatenate) -> dict[str, Any]:
@@ -106,44 +101,75 @@ def stack_frames(obs: dict[str, Any], memory: dict[str, Any], concatenate: Any =
     }
 
 
-@dataclass(frozen=True)
-class PolicySpec:
-    """All that it takes to build a policy's networks, in any process."""
+class ActionCodec(nn.Module):
+    """From a policy's own action to the env's.
 
-    spaces: Spaces
-    algorithm: Reference
-    settings: AlgorithmSettings
-    model: ModelSettings
-    observations: ObservationSettings
-    actions: ActionSettings
+    A policy gives `discrete` [row, component], counted from 0, and `continuous` [row, component], in which ±1 are the
+    bounds. So neither an env's units nor its offsets reach an algorithm.
+    """
 
-    @cached_property
-    def code(self) -> list[Reference]:
-        """The user's own, among what acting runs."""
-        named = [self.algorithm, *(value for _, value in self.model if isinstance(value, Reference))]
-        return [reference for reference in named if package_of(reference.load()) != "steadyrl"]
+    def __init__(self, spaces: Spaces, settings: ActionSettings) -> None:
+        super().__init__()
+        self.writers = nn.ModuleList()
+        self._plan: list[tuple[str, str, slice, nn.Module]] = []
+        used = {DISCRETE: 0, CONTINUOUS: 0}
+        for key, part in spaces.action.parts.items():
+            kind, size = CONTINUOUS if part.kind == "box" else DISCRETE, math.prod(part.shape)
+            self.writers.append(_Bounded(part, settings) if kind == CONTINUOUS else _Offset(part))
+            self._plan.append((key, kind, slice(used[kind], used[kind] + size), self.writers[-1]))
+            used[kind] += size
 
-    @property
-    def packages(self) -> set[str]:
-        return {package_of(reference.load()) for reference in self.code}
+    def forward(self, action: Tensors) -> Tensors:
+        return {key: writer.forward(action[kind][:, columns]) for key, kind, columns, writer in self._plan}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"constants": read_constants(self.code)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        constants = state.pop("constants")
-        vars(self).update(state)
-        write_constants(self.code, constants)
+class _Offset(nn.Module):
+    start: Tensor
 
-    def build(self, seed: int = 0) -> Actor:
-        with generators_for_building(seed), torch_threads(1), torch_settings(HOST):
-            observations = Preprocessor(self.spaces, self.observations)
-            model = self.model
-            if not self.settings.guards and hasattr(model, "log_std_bounds"):
-                model = model.model_copy(update={"log_std_bounds": (-np.inf, np.inf)})
-            algorithm = self.algorithm.load()(self.spaces, observations, model, self.settings)
-            fill_parameters(algorithm, model.initial_values)
-            note_modes(algorithm)
-            actor = Actor(algorithm, self.observations, self.actions).eval()
-        actor.packages = self.packages
-        return actor
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        self.register_buffer("start", torch.tensor(part.low), persistent=False)
+
+    def forward(self, index: Tensor) -> Tensor:
+        return (index.reshape(-1, *self.start.shape) + self.start.long()).to(self.start.dtype)
+
+
+class _Bounded(nn.Module):
+    """A component that lacks a bound is not rescaled, only clipped.
+
+    The log scale spreads ±1 evenly over the signed logarithm of the action, so it is finest at 0 whatever the bounds.
+    """
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    reach: Tensor
+    finest: Tensor
+
+    def __init__(self, part: Part, settings: ActionSettings) -> None:
+        super().__init__()
+        self.dtype = torch.tensor(part.low).dtype
+        self.logarithmic = settings.scale == "log"
+        low, high = part.low.astype(np.float64), part.high.astype(np.float64)
+        bounded = is_bounded(part)
+        buffers, (first, last) = {"low": low, "high": high}, (low, high)
+        if self.logarithmic:
+            if not bounded.all():
+                problem = "is log, but the action space has no bounds to share out. Give it bounds, or use linear."
+                raise SettingError("actions.scale", problem)
+            largest = np.maximum(np.abs(low), np.abs(high))
+            finest = buffers["finest"] = settings.smallest * np.where(largest > 0, largest, 1)
+            first, last = (np.sign(bound) * np.log1p(np.abs(bound) / finest) for bound in (low, high))
+        with np.errstate(invalid="ignore", over="ignore"):
+            centre, reach = np.where(bounded, (last + first) / 2, 0), np.where(bounded, (last - first) / 2, 1)
+        working = torch.float32 if self.dtype == torch.float32 else torch.float64
+        for name, values in (buffers | {"centre": centre, "reach": reach}).items():
+            self.register_buffer(name, torch.tensor(values, dtype=working), persistent=False)
+
+    def forward(self, unit: Tensor) -> Tensor:
+        unit = unit.reshape(-1, *self.low.shape).to(self.low.dtype)
+        action = torch.addcmul(self.centre, unit, self.reach)
+        if self.logarithmic:
+            action = action.sign() * (action.abs().exp() - 1) * self.finest
+        action = action.clamp(self.low, self.high)
+        return (action if self.dtype.is_floating_point else action.round()).to(self.dtype)

@@ -106,7 +106,8 @@ class ActorCritic(nn.Module):
             body = self.recurrent.unroll(body, memory[STATE], memory["continues"], self._settings.sequence_length)
         elif self.recurrent:
             body, outputs[STATE] = self.recurrent.forward(body, memory[STATE])
-        outputs |= {name: head.forward(body) for name, head in self.heads.items()}
+        for name, head in self.heads.items():
+            outputs[name] = head.forward(body)
         if "mean" in outputs:
             log_std = outputs["log_std"] if self.log_std is None else self.log_std
             outputs["log_std"] = bounded(log_std, *self._settings.log_std_bounds)

@@ -66,7 +66,7 @@ class AlgorithmSettings(Settings):
 
 
 class Decision(NamedTuple):
-    action: Tensors  # `discrete`, `continuous`, or both: see `actions.py`
+    action: Tensors  # `discrete`, `continuous`, or both: see `ActionCodec`
     extras: Tensors  # [row, ...], kept in the rollout
     memory: Tensors
 

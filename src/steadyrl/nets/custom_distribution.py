@@ -10,9 +10,8 @@ from steadyrl.core.generators import generators_kept, seed_generators
 from steadyrl.core.references import Reference, parameters_of, user_traceback
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
-from steadyrl.nets.actions import CONTINUOUS, DISCRETE
 from steadyrl.nets.custom import TRIAL_ROWS
-from steadyrl.nets.distributions import masked
+from steadyrl.nets.distributions import CONTINUOUS, DISCRETE, masked
 from steadyrl.nets.program import Tensors
 
 _KEY, _OUTPUT, _SEED = "model.distribution", "params", "seed"

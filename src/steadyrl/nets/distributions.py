@@ -1,19 +1,21 @@
 """Action distributions. They take their noise as an argument, so that a compiled actor stays a pure function."""
 
 import math
-from typing import Any
+from functools import reduce
+from operator import add
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
-from steadyrl.nets.actions import CONTINUOUS, DISCRETE
 from steadyrl.nets.program import Tensors
 
 # Finite, so that 0 × log 0 is 0 in the entropy and in its gradient, yet low enough for a probability of exactly 0.
 ILLEGAL = -1e9
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+DISCRETE, CONTINUOUS = "discrete", "continuous"
 
 
 def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
@@ -21,28 +23,37 @@ def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class Categorical:
-    """Independent choices, whose logits [row, sum(choices)] lie side by side. Actions are [row, len(choices)]."""
+    """One choice. Actions are [row, 1]."""
 
-    def __init__(self, logits: Tensor, choices: list[int], mask: Tensor | None = None) -> None:
-        self.choices = choices
-        self.log_probabilities = [part.log_softmax(-1) for part in self._split(masked(logits, mask))]
+    def __init__(self, logits: Tensor) -> None:
+        self.log_probabilities = logits.log_softmax(-1)
 
     def sample(self, gumbel: Tensor | None) -> Tensor:
-        scores = self.log_probabilities
-        if gumbel is not None:
-            scores = [part + noise for part, noise in zip(scores, self._split(gumbel))]
-        picks = [part.argmax(-1, keepdim=True) for part in scores]
-        return picks[0] if len(picks) == 1 else torch.cat(picks, -1)
+        scores = self.log_probabilities if gumbel is None else self.log_probabilities + gumbel
+        return scores.argmax(-1, keepdim=True)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        picked = [part.gather(-1, action[:, i : i + 1]) for i, part in enumerate(self.log_probabilities)]
-        return _total(picked).squeeze(-1)
+        return self.log_probabilities.gather(-1, action).squeeze(-1)
 
     def entropy(self) -> Tensor:
-        return -_total([(part.exp() * part).sum(-1) for part in self.log_probabilities])
+        return -(self.log_probabilities.exp() * self.log_probabilities).sum(-1)
 
-    def _split(self, columns: Tensor) -> list[Tensor]:
-        return [columns] if len(self.choices) == 1 else list(columns.split(self.choices, -1))
+
+class MultiCategorical:
+    """Independent choices, whose logits [row, sum(choices)] lie side by side. Actions are [row, len(choices)]."""
+
+    def __init__(self, logits: Tensor, choices: list[int]) -> None:
+        self._choices, self._parts = choices, [Categorical(own) for own in logits.split(choices, -1)]
+
+    def sample(self, gumbel: Tensor | None) -> Tensor:
+        noises = [None] * len(self._parts) if gumbel is None else gumbel.split(self._choices, -1)
+        return torch.cat([part.sample(noise) for part, noise in zip(self._parts, noises)], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return reduce(add, [part.log_prob(own) for part, own in zip(self._parts, action.split(1, -1))])
+
+    def entropy(self) -> Tensor:
+        return reduce(add, [part.entropy() for part in self._parts])
 
 
 class Gaussian:
@@ -72,27 +83,29 @@ class ActionDistributions:
         self.noise = {kind: entry for kind, entry in noise.items() if entry[1][0]}
 
     def __call__(self, outputs: Tensors, mask: Tensor | None) -> "ActionDistribution":
-        parts: dict[str, Any] = {DISCRETE: Categorical(outputs["logits"], self._choices, mask)} if self._choices else {}
+        parts: dict[str, Any] = {}
+        if choices := self._choices:
+            logits = masked(outputs["logits"], mask)
+            parts[DISCRETE] = Categorical(logits) if len(choices) == 1 else MultiCategorical(logits, choices)
         if "mean" in outputs:
             parts[CONTINUOUS] = Gaussian(outputs["mean"], outputs["log_std"])
         return ActionDistribution(parts)
 
 
-class ActionDistribution:
+class ActionDistribution(NamedTuple):
     """The joint distribution of an action's discrete and continuous components."""
 
-    def __init__(self, parts: dict[str, Any]) -> None:
-        self.parts = parts
+    parts: dict[str, Any]
 
     def sample(self, noise: Tensors | None) -> Tensors:
         """No noise means the likeliest action."""
         return {kind: part.sample(noise[kind] if noise else None) for kind, part in self.parts.items()}
 
     def log_prob(self, action: Tensors) -> Tensor:
-        return _total([part.log_prob(action[kind]) for kind, part in self.parts.items()])
+        return reduce(add, [part.log_prob(action[kind]) for kind, part in self.parts.items()])
 
     def entropy(self) -> Tensor:
-        return _total([part.entropy() for part in self.parts.values()])
+        return reduce(add, [part.entropy() for part in self.parts.values()])
 
 
 def bounded(values: Tensor, low: float, high: float) -> Tensor:
@@ -111,7 +124,3 @@ class _Bounded(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (excess,) = context.saved_tensors
         return torch.where(excess * gradient < 0, 0.0, gradient), None, None
-
-
-def _total(terms: list[Tensor]) -> Tensor:
-    return sum(terms[1:], terms[0])

@@ -125,7 +125,10 @@ class _Inputs(nn.ModuleList):
         self.size: int = self.forward(blank).shape[1]
 
     def forward(self, features: Tensors) -> Tensor:
-        columns = [_read(it, codes(features[key]) if codes else features[key]) for key, codes, it in self._readers]
+        columns = []
+        for key, codes, reader in self._readers:
+            feature = codes(features[key]) if codes else features[key]
+            columns.append(reader(feature) if feature.dim() > 2 else feature if feature.dim() > 1 else feature[:, None])
         return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
 
 
@@ -202,9 +205,3 @@ class _Convolutions(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input).permute(0, 2, 3, 1).flatten(1)  # in the order of memory, so without a copy
-
-
-def _read(reader: nn.Module, feature: Tensor) -> Tensor:
-    if feature.dim() > 2:
-        return reader(feature)
-    return feature if feature.dim() == 2 else feature[:, None]

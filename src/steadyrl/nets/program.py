@@ -1,7 +1,7 @@
 """A torch function over arrays of fixed shapes, run compiled where it can be and eagerly where not."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -42,9 +42,7 @@ class Numerics(Settings):
 class Guard:
     """Says whether a function may be compiled. This one is for our own code, which keeps no state in Python."""
 
-    @property
-    def why_eager(self) -> str | None:
-        return None
+    why_eager: Any = None  # text, or a property that gives it
 
     def on_trial(self) -> AbstractContextManager[Any]:
         """Undoes what the function does within."""
@@ -102,11 +100,6 @@ class Program:
         """If compiling was asked for."""
         return (self._guard.why_eager or self._refusal) if self._compiled else None
 
-    @property
-    def is_replaying(self) -> bool:
-        """Whether the next run calls none of the function's Python."""
-        return self._replay is not None and self._guard.why_eager is None
-
     def __call__(self, batch: Batch) -> Tree:
         inputs = self.inputs
         for path, value in batch.items():
@@ -119,11 +112,15 @@ class Program:
         self.run()
         return self.outputs
 
-    def run(self) -> None:
-        step = self._replay if self._replay and self._guard.why_eager is None else self._run_uncompiled
-        if not self._on_device:
-            step()
-            return
+    def run(self, around_python: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+        """`around_python` is entered only if the function itself has to be called."""
+        if self._replay is None or self._guard.why_eager:
+            with around_python():
+                step = self._run_uncompiled if self._compiled else self._eager_step
+                return self._run_on_device(step) if self._on_device else step()
+        return self._run_on_device(self._replay) if self._on_device else self._replay()
+
+    def _run_on_device(self, step: Step) -> None:
         try:
             self._send()
             step()
@@ -139,14 +136,13 @@ class Program:
             torch.index_select(column, 0, places, out=self._gathered[path].view(len(places), *column.shape[1:]))
 
     def _run_uncompiled(self) -> None:
-        if self._compiled and self.why_eager is None:
+        if self.why_eager is None:
             self._compile()
         if self._replay and self.why_eager is None:
             self._replay()
             return
         self._eager_step()
-        if self._compiled:
-            self._guard.after_eager_step()
+        self._guard.after_eager_step()
 
     def _compile(self) -> None:
         watchdog.rest()  # compiling is no env's hang
@@ -164,7 +160,8 @@ class Program:
 
     def _eager_step(self) -> None:
         results = self._function(self._arguments)
-        self._fit_outputs(results)
+        if self._preview is not self._function:
+            self._fit_outputs(results)
         for path, result in results.items():
             self._outbound.tensors[path].copy_(result.detach() if result.requires_grad else result)
 
@@ -195,16 +192,3 @@ def in_chunks(program: Program, inputs: Tree) -> Tree:
 def without_gradients() -> AbstractContextManager[None]:
     """Inference mode makes each small operation cheaper, but it would hide from a recording what some consist of."""
     return torch.no_grad() if is_in_torch_dispatch_mode() else torch.inference_mode()
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    """Bits depend on the thread count, so it is set wherever torch computes, and given back to the user after."""
-    before = torch.get_num_threads()
-    if count != before:
-        torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        if count != before:
-            torch.set_num_threads(before)

@@ -407,7 +407,7 @@ def _needs_no_watching(value: Any) -> bool:
     """Settings, spaces and PyTorch's internals. A normaliser saves itself. Holders of a user's parts are followed."""
     home = type(value).__module__
     if isinstance(value, nn.Module):
-        return home in ("steadyrl.nets.normalizer", "steadyrl.nets.observations")
+        return home == "steadyrl.nets.observations"
     return home.startswith(("torch._", "steadyrl.nets.", "steadyrl.core.", "steadyrl.algorithms.")) and not _holds_code(
         value
     )

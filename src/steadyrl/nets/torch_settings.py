@@ -14,29 +14,47 @@ from steadyrl.core.generators import GENERATORS_LOCK
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 _NOTHING_TO_SET = nullcontext()
+_USUAL = (torch.float32, "highest", True, 0, False, False)  # of `_current`
 _to_give_back: list[None] = []  # an entry for each setting that some thread has changed for now
 
 
 def torch_settings(device: str, *, reproducible: bool = True, tf32: bool = False) -> AbstractContextManager[Any]:
     """Those of a new process, such as a worker, whatever the script has set. On CUDA, also determinism and no TF32."""
-    if device == "cpu" and not tf32 and not _to_give_back and _are_untouched():
+    if device == "cpu" and not tf32 and not _to_give_back and _current() == _USUAL:
         return _NOTHING_TO_SET
     with ExitStack() as stack:
         if _to_give_back:
             stack.enter_context(GENERATORS_LOCK)
-        _set(stack, torch.get_default_dtype(), torch.float32, torch.set_default_dtype)
-        _set(stack, _matmul_precision(), "high" if tf32 else "highest", torch.set_float32_matmul_precision)
-        _set(stack, torch._C._get_mkldnn_enabled(), True, torch._C._set_mkldnn_enabled)
-        if torch._C._len_torch_function_stack():  # as after torch.set_default_device
+        dtype, precision, has_mkldnn, function_modes, is_inferring, is_autocasting = _current()
+        _set(stack, dtype, torch.float32, torch.set_default_dtype)
+        _set(stack, precision, "high" if tf32 else "highest", torch.set_float32_matmul_precision)
+        _set(stack, has_mkldnn, True, torch._C._set_mkldnn_enabled)
+        if function_modes:  # as after torch.set_default_device
             stack.enter_context(torch.device("cpu"))
-        if torch.is_inference_mode_enabled():
+        if is_inferring:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())  # which leaving inference mode would end
-        if torch.is_autocast_enabled("cpu"):
+        if is_autocasting:
             stack.enter_context(torch.autocast("cpu", enabled=False))
         if device.startswith("cuda"):
             _set_for_cuda(stack, reproducible, tf32)
         return stack.pop_all()
+
+
+def torch_threads(count: int) -> AbstractContextManager[Any]:
+    """Bits depend on the thread count, so it is set wherever torch computes, and given back to the user after."""
+    return _NOTHING_TO_SET if torch.get_num_threads() == count else _OtherThreads(count)
+
+
+class _OtherThreads:
+    def __init__(self, count: int) -> None:
+        self._count, self._before = count, torch.get_num_threads()
+
+    def __enter__(self) -> None:
+        torch.set_num_threads(self._count)
+
+    def __exit__(self, *details: object) -> None:
+        torch.set_num_threads(self._before)
 
 
 def prepare_cublas() -> None:
@@ -44,15 +62,13 @@ def prepare_cublas() -> None:
     os.environ.setdefault(CUBLAS_WORKSPACE, ":4096:8")
 
 
-def _are_untouched() -> bool:
-    """The usual case, which is met at every iteration."""
-    return (
-        torch.get_default_dtype() is torch.float32
-        and _matmul_precision() == "highest"
-        and torch._C._get_mkldnn_enabled()
-        and not (torch._C._len_torch_function_stack() or torch.is_inference_mode_enabled())
-        and not torch.is_autocast_enabled("cpu")
-    )
+def _current() -> tuple[Any, ...]:
+    try:
+        precision = torch.get_float32_matmul_precision()
+    except RuntimeError:  # the script has lowered it through `fp32_precision`, which this getter cannot express
+        precision = "high"
+    modes = torch._C._len_torch_function_stack(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+    return torch.get_default_dtype(), precision, torch._C._get_mkldnn_enabled(), *modes
 
 
 def _set_for_cuda(stack: ExitStack, reproducible: bool, tf32: bool) -> None:
@@ -75,17 +91,10 @@ def _set(stack: ExitStack, now: Any, wanted: Any, setter: Callable[[Any], Any]) 
         setter(wanted)
 
 
-def _matmul_precision() -> str:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # the script has lowered it through `fp32_precision`, which this getter cannot express
-        return "high"
-
-
 def _cudnn_allows_tf32() -> bool:
     try:
         return torch.backends.cudnn.allow_tf32
-    except RuntimeError:  # likewise
+    except RuntimeError:  # the script has set it through `fp32_precision`
         return True
 
 

@@ -10,11 +10,11 @@ from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.spaces import SpaceSettings
 from steadyrl.core.tree import Tree
 from steadyrl.envs.batch import BatchEnvs
+from steadyrl.envs.env_list import AGENT
 from steadyrl.envs.foreign.launch import Launch
 from steadyrl.envs.foreign.link import Link, LinkLost
 from steadyrl.envs.foreign.serve import ProtocolError, frame
 from steadyrl.envs.old_gym import space_from
-from steadyrl.envs.single import AGENT
 
 
 class ServedEnvs(BatchEnvs):
