@@ -3,60 +3,71 @@
 import ast
 import contextlib
 import dis
-import hashlib
 import importlib.util
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, FunctionType
+from typing import Any
 
 _LIBRARIES = re.compile(r"/(site-packages|dist-packages|lib(64)?/python[\d.]+t?)/")
+_HOMES = tuple(f"{it.resolve().as_posix()}/" for it in (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]))
 
 
 def is_library(path: Path) -> bool:
-    homes = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
-    return bool(_LIBRARIES.search(f"{path.as_posix()}/")) or any(path.is_relative_to(home) for home in homes)
+    text = f"{path.as_posix()}/"
+    return bool(_LIBRARIES.search(text)) or text.startswith(_HOMES)
+
+
+@cache
+def is_own(file: str) -> bool:
+    """Whether code that runs here is the user's, and not an installed library's."""
+    return not (file.startswith("<frozen") or is_library(Path(file)) or is_library(Path(file).resolve()))
 
 
 def is_users(path: Path, *, outside: Path) -> bool:
     """Whether a path that a stored run gives is one of this user's own: no library's, and no part of what came."""
     try:
         is_direct = path.resolve(strict=True) == path  # not relative, and not by a link such as /proc/self/cwd
-        is_owned = not hasattr(os, "getuid") or path.stat().st_uid == os.getuid()
+        return is_direct and is_owned(path) and not is_library(path) and not path.is_relative_to(outside.resolve())
     except (OSError, ValueError):
         return False
-    return is_direct and is_owned and not is_library(path) and not path.is_relative_to(outside.resolve())
+
+
+def is_owned(path: Path) -> bool:
+    return not hasattr(os, "getuid") or path.stat().st_uid == os.getuid()
+
+
+def find_spec(name: str, path: Any = None, target: Any = None, *, after: Any = None) -> ModuleSpec | None:
+    """What an import would find, if nothing were loaded yet. An import hook asks the finders `after` itself."""
+    finders = sys.meta_path[sys.meta_path.index(after) + 1 :] if after else sys.meta_path
+    return next(filter(None, (it.find_spec(name, path, target) for it in finders if hasattr(it, "find_spec"))), None)
 
 
 def module_file(name: str) -> Path | None:
     """Unlike `importlib.util.find_spec`, it does not import the packages above it."""
     top, *rest = name.split(".")
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    spec = next(filter(None, (finder.find_spec(top, None) for finder in finders)), None) if top else None
-    if spec is None:
+    if not top or not (spec := find_spec(top)):
         return None
     if not rest and spec.has_location:
         return Path(str(spec.origin)).resolve()
-    places = (Path(folder, *rest) for folder in spec.submodule_search_locations or ())
-    files = (file for place in places for file in (place / "__init__.py", place.with_name(f"{place.name}.py")))
-    return next((file.resolve() for file in files if file.is_file()), None)
+    return _file_in(spec.submodule_search_locations or (), rest)
 
 
-def users_modules(names: Iterable[str]) -> dict[str, Path]:
-    """Those of these modules, and of all that they import in turn, that belong to no library."""
+def users_modules(names: Iterable[str], folders: Iterable[Path] = ()) -> dict[str, Path]:
+    """Those of these modules, and of all that they import in turn, that belong to no library. `folders` come first."""
     found: dict[str, Path] = {}
-    waiting, seen = list(names), set(sys.stdlib_module_names) | {"", "__main__"}
+    waiting, seen = list(names), {"", "__main__"}
     while waiting:
-        name = waiting.pop()
-        top = name.partition(".")[0]
-        if name in seen or top in sys.stdlib_module_names:
+        if (name := waiting.pop()) in seen:
             continue
         seen.add(name)
-        path = module_file(name)
+        path = _file_in(folders, name.split(".")) or module_file(name)
         if path and is_library(path):
             continue
         waiting.append(name.rpartition(".")[0])
@@ -66,9 +77,15 @@ def users_modules(names: Iterable[str]) -> dict[str, Path]:
     return found
 
 
+def _file_in(folders: Iterable[str | Path], names: list[str]) -> Path | None:
+    places = (Path(folder, *names) for folder in folders)
+    files = (file for place in places for file in (place / "__init__.py", place.with_name(f"{place.name}.py")))
+    return next((file.resolve() for file in files if file.is_file()), None)
+
+
 def imports_of(source: bytes, package: str = "") -> Iterator[str]:
     """Every name that may be a module. `package` is where relative imports start."""
-    for node in ast.walk(_parsed(source)):
+    for node in ast.walk(parsed(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -92,14 +109,13 @@ def instructions_of(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"] + inner
 
 
-def digests_of(source: bytes) -> list[str]:
-    """Of the text, and of the code without comments and layout, which another Python may print differently."""
-    code = ast.unparse(_parsed(source)).encode() or source
-    return [hashlib.sha256(text).hexdigest()[:16] for text in (source, code)]
+def normalized(source: bytes) -> str:
+    """Without comments and layout."""
+    return ast.unparse(parsed(source))
 
 
 @lru_cache(256)
-def _parsed(source: bytes) -> ast.Module:
+def parsed(source: bytes) -> ast.Module:
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError):

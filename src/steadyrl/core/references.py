@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import SettingError, SteadyError, suggestion
+from steadyrl.core.provenance import find_spec, parsed
 
 ORIGINS = "origins.json"  # beside a run's copies of the user's files: where each came from
 SCRATCH = "_STEADYRL_SCRATCH"  # in a worker: a folder that its server removes, since a worker is ended by a kill
@@ -133,7 +134,7 @@ def is_importable(module: str) -> bool:
 @cache
 def _is_findable(package: str, search: tuple[Any, ...]) -> bool:
     """`search` is only the cache's key: the answer holds until the script changes its folder or its path."""
-    return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return find_spec(package) is not None
 
 
 def name_of(target: Callable[..., Any]) -> str:
@@ -200,10 +201,7 @@ def _with_imports(path: Path) -> dict[str, bytes]:
 
 
 def _imported_modules(source: bytes) -> list[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):
-        return []  # running the file will say what is wrong with it
+    nodes = list(ast.walk(parsed(source)))
     plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     return plain + [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
 

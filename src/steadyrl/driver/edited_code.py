@@ -1,5 +1,6 @@
 """Notices edits to the code that a run depends on but holds no copy of: modules, and objects given in Python."""
 
+import hashlib
 import inspect
 import json
 import shlex
@@ -15,7 +16,7 @@ from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.stored_code import with_names
 from steadyrl.config.storing import changed_original, stored_name
 from steadyrl.core.errors import SettingError
-from steadyrl.core.provenance import digests_of, imports_of, is_library, module_file, users_modules
+from steadyrl.core.provenance import imports_of, is_library, module_file, normalized, users_modules
 from steadyrl.core.references import Reference, name_of
 from steadyrl.core.tree import State, dotted
 from steadyrl.loop import Event
@@ -32,7 +33,7 @@ def code_digests(resolved: ResolvedConfig) -> State:
         if reference.key != "doctor.checks":
             own = found.setdefault(reference.key, {_OWN: {}, _LIBRARY: {}})
             for kind, name, source in _sources(reference):
-                own[kind][name] = digests_of(source)
+                own[kind][name] = _digests(source)
     return found
 
 
@@ -49,7 +50,8 @@ def edits_since(before: State, now: State, resolved: ResolvedConfig, asked: Coll
     events = [*_on_copies(resolved.written.references)]
     if names := [*edited, *upgraded]:
         message = f"The code of {', '.join(names)} has changed, so the run no longer repeats from its config."
-        events.append({"kind": "code_changed", "message": message, "exact": False, "keys": _keys(edited | upgraded)})
+        keys = sorted({key for own in (edited | upgraded).values() for key in own})
+        events.append({"kind": "code_changed", "message": message, "exact": False, "keys": keys})
     return events
 
 
@@ -58,11 +60,12 @@ def edited_modules(folder: RunFolder) -> list[str]:
     code = folder.checkpoints.peek("setup", "code") or {}
     saved = {name: digests for own in code.values() for name, digests in own[_OWN].items()}
     files = {name: path for name in saved if (path := module_file(name))}
-    return sorted(name for name, path in files.items() if not set(saved[name]) & set(digests_of(path.read_bytes())))
+    return sorted(name for name, path in files.items() if not set(saved[name]) & set(_digests(path.read_bytes())))
 
 
-def _keys(changed: dict[str, list[str]]) -> list[str]:
-    return sorted({key for keys in changed.values() for key in keys})
+def _digests(source: bytes) -> list[str]:
+    """Of the text too, since another Python may print the code differently."""
+    return [hashlib.sha256(text).hexdigest()[:16] for text in (source, normalized(source).encode() or source)]
 
 
 def _changed(before: State, now: State, kind: str) -> dict[str, list[str]]:

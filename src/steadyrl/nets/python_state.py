@@ -23,8 +23,8 @@ from steadyrl.core.generators import generators_kept
 from steadyrl.core.state_codec import MISSING, StateCodec, Unsaveable
 from steadyrl.core.tree import State, Tree, section, under
 from steadyrl.nets.columns import HOST
-from steadyrl.nets.reachable import GENERATORS, Namespace, Reachable, cached_objects, package_of
-from steadyrl.nets.registered import Registered, RequiresGrad
+from steadyrl.nets.reachable import GENERATORS, Namespace, Reachable, attribute_of_each, cached_objects, package_of
+from steadyrl.nets.registered import Registered
 from steadyrl.nets.snapshot import Place, Snapshot, put
 from steadyrl.runs import codec
 
@@ -78,7 +78,8 @@ class PythonState:
         self.reachable = Reachable(packages).add({"policy": model}, skip=skip).add(learning or {}, is_acting=False)
         for path, table in (tables or {}).items():
             self.reachable.add_table(path, table)
-        flags = Namespace(_REQUIRES_GRAD, RequiresGrad(self.registered.tensors), False, False, False)
+        parameters = {path: it for path, it in self.registered.tensors.items() if isinstance(it, nn.Parameter)}
+        flags = Namespace(_REQUIRES_GRAD, attribute_of_each(parameters, _REQUIRES_GRAD), False, False, False)
         ignored = {id(vars(module)) for module in untouched}
         watched = {path: it for path, it in self.reachable.namespaces.items() if id(it.items) not in ignored}
         self.namespaces = watched | {flags.path: flags}

@@ -1,6 +1,5 @@
 """Finds every place where a user's code can keep state: attributes, globals, closures and default arguments."""
 
-import dis
 import enum
 import gc
 import importlib
@@ -25,7 +24,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from steadyrl.core.provenance import imported_in_body, module_file
+from steadyrl.core.provenance import imported_in_body, instructions_of, module_file
 from steadyrl.core.settings import Settings
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -44,6 +43,7 @@ _OUTSIDE_WORLD = {"time", "datetime", "os", "posix", "nt", "secrets", "uuid", "i
 _MAKE_GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
 _ALWAYS_CALLED = {"sample", "log_prob", "entropy", "mode", "mean", "step"}  # of a distribution or an optimiser
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
+_HOLDERS_OF_CODE = "steadyrl.nets.custom"  # starts the modules whose objects hold a user's
 _FILE_DIGEST = re.compile(r"_[0-9a-f]{12}$")  # ends the name of a module that was run from its file
 
 
@@ -137,7 +137,7 @@ class Reachable:
             follow(type(value), ".class")
 
     def _visit_object(self, value: Any, path: str, name: str, is_shared: bool, follow: Callable[..., None]) -> None:
-        home = _package(type(value))
+        home = package_of(type(value))
         if isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, types.ModuleType):
@@ -165,16 +165,18 @@ class Reachable:
             is_users = self._is_users(type(value))
             if isinstance(attributes := getattr(value, "__dict__", None), dict):
                 ours = _set_by_our_code(type(value)) if is_users and not isinstance(value, nn.Module) else ()
-                self._add_namespace(path, _Others(attributes, ours) if ours else attributes, is_shared, is_users, name)
+                others = _items(attributes, lambda: [it for it in attributes if it not in ours])
+                self._add_namespace(path, others if ours else attributes, is_shared, is_users, name)
             if is_users and (slots := _slots(type(value))):
-                self._add_namespace(path, _Attributes(value, slots), is_shared, is_users, name)
+                self._add_namespace(path, _attributes(value, lambda: slots), is_shared, is_users, name)
         else:
             self._hide(value, path, name)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         """A library's function may be a decorator's, around the user's own."""
         path, code = function.__qualname__, function.__code__
-        cells = _Cells(dict(zip(code.co_freevars, function.__closure__ or ())))
+        closure = {name: it for name, it in zip(code.co_freevars, function.__closure__ or ()) if name != "__class__"}
+        cells = attribute_of_each(closure, "cell_contents")
         if not self._is_users_module(function.__globals__.get("__name__", ""), code.co_filename):
             wrapped = [getattr(function, "__wrapped__", None), *cells.values()]
             self._waiting += [
@@ -187,18 +189,15 @@ class Reachable:
         self._named |= names.read | names.stored | names.appended
         self._visit_imports(function)
         scope = function.__globals__
-        new = [name for name in names.globals if (id(scope), name) not in self._globals]
-        self._globals |= {(id(scope), name) for name in new}
-        if new:
-            self._add_namespace(_FILE_DIGEST.sub("", scope.get("__name__", "")), _Some(scope, new), True, True)
+        self._add_globals(_FILE_DIGEST.sub("", scope.get("__name__", "")), scope, names.globals)
         if "open" in names.globals and "open" not in scope:
             self.hidden["open"] = open
         for maker in (it for it in _MAKE_GENERATORS if it in names.read and code.co_name != "__init__"):
             self.hidden[f"{path}.{maker}"] = getattr(np.random, maker, None) or getattr(random, maker)
-        if cells.names:
+        if closure:
             self._add_namespace(path, cells, True, True)
         if function.__defaults__ or function.__kwdefaults__:
-            self._add_namespace(path, _Attributes(function, ["__defaults__", "__kwdefaults__"]), True, False)
+            self._add_namespace(path, _attributes(function, lambda: ["__defaults__", "__kwdefaults__"]), True, False)
         self._add_namespace(path, vars(function), True, True)
 
     def _visit_cache(self, function: Any, path: str, name: str) -> None:
@@ -221,14 +220,9 @@ class Reachable:
         if module.__name__ in _OUTSIDE_WORLD:
             self._hide(module, path, name)
         elif self._is_users_module(module.__name__, vars(module).get("__file__") or ""):
-
-            def add(key: str) -> None:
-                if (id(vars(module)), key) not in self._globals:
-                    self._globals.add((id(vars(module)), key))
-                    self._add_namespace(module.__name__, _Some(vars(module), [key]), True, True)
-
             for key in [key for key in vars(module) if not key.startswith("__")]:
-                self._when(partial(self._named.__contains__, key), partial(add, key))
+                add = partial(self._add_globals, module.__name__, vars(module), [key])
+                self._when(partial(self._named.__contains__, key), add)
 
     def _visit_class(self, kind: type, path: str, name: str) -> None:
         if kind.__module__ == "datetime":
@@ -248,7 +242,7 @@ class Reachable:
             if _is_method(member):
                 waiting = (member, f"{kind.__qualname__}.{key}", key, True)
                 self._when(partial(may_run, key), partial(self._waiting.append, waiting))
-        self._add_namespace(kind.__qualname__, _ClassAttributes(kind), True, True)
+        self._add_namespace(kind.__qualname__, _class_attributes(kind), True, True)
 
     def _add_namespace(
         self, path: str, items: MutableMapping[str, Any], is_shared: bool, is_users: bool, name: str = ""
@@ -260,6 +254,11 @@ class Reachable:
                 step = "" if key in ("_modules", "_buffers", "_parameters") else f".{key}"
                 waiting = (value, path + step, key if is_users else name, is_shared)
                 self._when(partial(self._matters, key, value), partial(self._waiting.append, waiting))
+
+    def _add_globals(self, path: str, scope: dict[str, Any], names: list[str]) -> None:
+        if new := [name for name in names if (id(scope), name) not in self._globals]:
+            self._globals |= {(id(scope), name) for name in new}
+            self._add_namespace(path, _items(scope, lambda: new), True, True)
 
     def _matters(self, name: str, value: Any) -> bool:
         return not self.is_log(name, value)
@@ -287,7 +286,7 @@ class _Names:
 @lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> _Names:
     names = _Names(set(), set(), set(), [])
-    steps = [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
+    steps = instructions_of(code)
     for step, after, later in itertools.zip_longest(steps, steps[1:], steps[2:], fillvalue=steps[-1]):
         if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL") and step.argval not in names.globals:
             names.globals.append(step.argval)
@@ -297,86 +296,59 @@ def _names_in(code: types.CodeType) -> _Names:
             (names.appended if adds or sets else names.read).add(step.argval)
         elif step.opname.startswith("STORE_") and isinstance(step.argval, str) and "FAST" not in step.opname:
             names.stored.add(step.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, str):  # for getattr
-            names.read.add(constant)
-        elif isinstance(constant, types.CodeType):
-            inner = _names_in(constant)
-            names.read.update(inner.read)
-            names.stored.update(inner.stored)
-            names.appended.update(inner.appended)
-            names.globals.extend(name for name in inner.globals if name not in names.globals)
+        elif step.opname == "LOAD_CONST" and isinstance(step.argval, str):  # for getattr
+            names.read.add(step.argval)
     return names
 
 
-class _Some(MutableMapping[str, Any]):
-    """Those of `names` that a holder has."""
+@dataclass(eq=False)
+class _View(MutableMapping[str, Any]):
+    """Some items or attributes, as a mapping. Those of `names` that are not set are left out."""
 
-    def __init__(self, holder: Any, names: Iterable[str]) -> None:
-        self.holder, self.names = holder, list(names)
+    names: Callable[[], Iterable[str]]
+    read: Callable[[str], Any]
+    write: Callable[[str, Any], None]
+    delete: Callable[[str], None]
 
     def __getitem__(self, name: str) -> Any:
-        return self.holder[name]
+        try:
+            return self.read(name)
+        except (AttributeError, ValueError):  # of an empty slot, or an empty cell
+            raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self.holder[name] = value
+        self.write(name, value)
 
     def __delitem__(self, name: str) -> None:
-        del self.holder[name]
+        self.delete(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([name for name in self.names if name in self])
+        return iter([name for name in self.names() if name in self])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
 
-class _Others(_Some):
-    """All but `names`."""
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([name for name in self.holder if name not in self.names])
+def _items(holder: dict[str, Any], names: Callable[[], Iterable[str]]) -> _View:
+    return _View(names, holder.__getitem__, holder.__setitem__, holder.__delitem__)
 
 
-class _Attributes(_Some):
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return getattr(self.holder, name)
-        except AttributeError:
-            raise KeyError(name) from None
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self.holder, name, value)
-
-    def __delitem__(self, name: str) -> None:
-        delattr(self.holder, name)
+def _attributes(holder: Any, names: Callable[[], Iterable[str]]) -> _View:
+    return _View(names, partial(getattr, holder), partial(setattr, holder), partial(delattr, holder))
 
 
-class _ClassAttributes(_Attributes):
-    def __init__(self, kind: type) -> None:
-        super().__init__(kind, ())
-        self._methods = {name for name, it in vars(kind).items() if _is_method(it) or hasattr(type(it), "__get__")}
+def attribute_of_each(holders: dict[str, Any], attribute: str) -> _View:
+    return _View(
+        holders.keys,
+        lambda name: getattr(holders[name], attribute),
+        lambda name, value: setattr(holders[name], attribute, value) if name in holders else None,
+        lambda name: delattr(holders[name], attribute),
+    )
 
-    def __iter__(self) -> Iterator[str]:
-        own = [name for name in vars(self.holder) if name not in self._methods]
-        return iter([name for name in own if not name.startswith(("__", "_abc_"))])
 
-
-class _Cells(_Some):
-    def __init__(self, cells: dict[str, types.CellType]) -> None:
-        super().__init__(cells, [name for name in cells if name != "__class__"])
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return self.holder[name].cell_contents
-        except ValueError:
-            raise KeyError(name) from None
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.holder[name].cell_contents = value
-
-    def __delitem__(self, name: str) -> None:
-        del self.holder[name].cell_contents
+def _class_attributes(kind: type) -> _View:
+    methods = {name for name, it in vars(kind).items() if _is_method(it) or hasattr(type(it), "__get__")}
+    return _attributes(kind, lambda: [it for it in vars(kind) if not (it in methods or it.startswith(("__", "_abc_")))])
 
 
 def cached_objects(function: Any) -> list[Any]:
@@ -390,16 +362,12 @@ def cached_objects(function: Any) -> list[Any]:
 
 def package_of(target: Any) -> str:
     """Of a class or a function."""
-    return _package(target.func if isinstance(target, partial) else target)
-
-
-def _package(kind: Any) -> str:
-    return str(getattr(kind, "__module__", "")).partition(".")[0]
+    return str(getattr(target.func if isinstance(target, partial) else target, "__module__", "")).partition(".")[0]
 
 
 def _is_method(member: Any) -> bool:
     return isinstance(member, types.FunctionType | staticmethod | classmethod | property) or (
-        _package(type(member)) == "functools"
+        package_of(type(member)) == "functools"
     )
 
 
@@ -408,21 +376,16 @@ def _needs_no_watching(value: Any) -> bool:
     home = type(value).__module__
     if isinstance(value, nn.Module):
         return home == "steadyrl.nets.observations"
-    return home.startswith(("torch._", "steadyrl.nets.", "steadyrl.core.", "steadyrl.algorithms.")) and not _holds_code(
-        value
-    )
-
-
-def _holds_code(value: Any) -> bool:
-    return type(value).__module__.startswith("steadyrl.nets.custom")
+    ours = ("steadyrl.nets.", "steadyrl.core.", "steadyrl.algorithms.")
+    return home.startswith(("torch._", *ours)) and not home.startswith(_HOLDERS_OF_CODE)
 
 
 def _is_plain(value: Any) -> bool:
     """A library's object that holds only data, such as running statistics or parsed arguments."""
-    if isinstance(value, types.SimpleNamespace) or _holds_code(value):
+    if isinstance(value, types.SimpleNamespace) or type(value).__module__.startswith(_HOLDERS_OF_CODE):
         return True
     held = getattr(value, "__dict__", None)
-    if not isinstance(held, dict) or _package(type(value)) in ("steadyrl", *_OUTSIDE_WORLD):
+    if not isinstance(held, dict) or package_of(type(value)) in ("steadyrl", *_OUTSIDE_WORLD):
         return False
     return bool(held) and all(
         isinstance(it, (*DATA, *_CONSTANT, type, torch.dtype, torch.device)) for it in held.values()
@@ -431,7 +394,7 @@ def _is_plain(value: Any) -> bool:
 
 def _set_by_our_code(kind: type) -> set[str]:
     """The attributes of a base class of ours, which saves them itself."""
-    members = (it for base in kind.__mro__ if _package(base) == "steadyrl" for it in vars(base).values())
+    members = (it for base in kind.__mro__ if package_of(base) == "steadyrl" for it in vars(base).values())
     return {name for it in members if isinstance(it, types.FunctionType) for name in _names_in(it.__code__).stored}
 
 

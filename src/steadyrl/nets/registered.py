@@ -2,7 +2,7 @@
 copies expect them, even if its code assigns them anew.
 """
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -79,29 +79,6 @@ class Registered:
             if entry.path in changed:
                 entry.memory.copy_(copy)
         return changed
-
-
-class RequiresGrad(MutableMapping[str, bool]):
-    """Which parameters train, by path."""
-
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._parameters = {path: it for path, it in tensors.items() if isinstance(it, nn.Parameter)}
-
-    def __getitem__(self, path: str) -> bool:
-        return self._parameters[path].requires_grad
-
-    def __setitem__(self, path: str, trains: bool) -> None:
-        if path in self._parameters:
-            self._parameters[path].requires_grad_(trains)
-
-    def __delitem__(self, path: str) -> None:
-        raise KeyError(path)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parameters)
-
-    def __len__(self) -> int:
-        return len(self._parameters)
 
 
 def _fits(entry: _Entry, now: Any) -> bool:

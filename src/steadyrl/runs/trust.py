@@ -18,7 +18,7 @@ from pathlib import Path
 import platformdirs
 
 from steadyrl.core.errors import SettingError
-from steadyrl.core.provenance import is_library, is_users, module_file
+from steadyrl.core.provenance import find_spec, is_library, is_owned, is_users, module_file
 from steadyrl.core.references import Reference, holds
 
 # Their classes are envs, wrappers, layers and optimisers, which run nothing that they are given.
@@ -82,8 +82,7 @@ def _looks_own(code: StoredCode, folder: Path) -> bool:
     written_here = False
     with suppress(OSError, ValueError):
         writer = folder / ".writer"
-        is_owned = not hasattr(os, "getuid") or writer.stat().st_uid == os.getuid()
-        written_here = is_owned and writer.read_text().endswith(f" on {socket.gethostname()}")
+        written_here = is_owned(writer) and writer.read_text().endswith(f" on {socket.gethostname()}")
     if code.module is None:
         place = code.original if code.is_command else code.original and code.original.parent
         return written_here and place is not None and is_users(place, outside=folder / "code")
@@ -109,7 +108,7 @@ def _is_harmless(module: str, name: str) -> bool:
     if module == "__main__":  # the running script's own, or absent and so to be given again
         found = vars(sys.modules[module]).get(name.partition(".")[0])
         return found is None or (("." not in name or "<" in name) and getattr(found, "__module__", "") == module)
-    if not _exists(module.partition(".")[0]):
+    if not (top := module.partition(".")[0]) or not (top in sys.modules or find_spec(top)):
         return True  # nothing can run, and loading it will say what is missing
     home = next((it for it in _HARMLESS if f"{module}.".startswith(f"{it}.")), None)
     if home is None or not name.isidentifier():
@@ -119,11 +118,6 @@ def _is_harmless(module: str, name: str) -> bool:
     except Exception:  # loading it will say what is wrong
         return True
     return isinstance(found, type) and found.__module__.startswith(home)
-
-
-def _exists(top: str) -> bool:
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    return bool(top) and (top in sys.modules or any(finder.find_spec(top, None) for finder in finders))
 
 
 def _files_of(module: str) -> list[Path]:

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.provenance import imported_in_body, instructions_of
+from steadyrl.core.provenance import imported_in_body, instructions_of, is_own
 from steadyrl.core.references import name_of
 from steadyrl.tune.checkpoints import to_tree
-from steadyrl.tune.sources import Sources, is_own
+from steadyrl.tune.sources import Sources
 from steadyrl.workers.calls import global_generator_name
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from steadyrl.tune.sources import spec_from_later_finders
+from steadyrl.core.provenance import find_spec
 
 _SEEDING_FUNCTIONS = {"numpy.random": "seed", "torch": "manual_seed"}
 
@@ -18,7 +18,7 @@ class SeedOnImport:
         self._seed = seed
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec: Any = spec_from_later_finders(self, name, path, target) if name in _SEEDING_FUNCTIONS else None
+        spec: Any = find_spec(name, path, target, after=self) if name in _SEEDING_FUNCTIONS else None
         if spec and spec.loader:
             execute = spec.loader.exec_module
 

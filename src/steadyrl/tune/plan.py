@@ -8,7 +8,6 @@ from typing import Any
 
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.references import Reference
-from steadyrl.tune import module_values
 from steadyrl.tune.asha import ASHAScheduler, Halving
 from steadyrl.tune.domains import Range
 from steadyrl.tune.fingerprints import Fingerprints
@@ -16,7 +15,7 @@ from steadyrl.tune.pbt import Population, PopulationBasedTraining, mutable_domai
 from steadyrl.tune.scheduling import ITERATION, Scheduler
 from steadyrl.tune.search import RandomSearch, Search, TreeParzenSearch
 from steadyrl.tune.settings import TuneSettings
-from steadyrl.tune.sources import Sources
+from steadyrl.tune.sources import Sources, module_values
 from steadyrl.tune.space import Space
 from steadyrl.tune.trial import Goal, Trial
 from steadyrl.tune.values import MISSING, copy_of, flattened, lookup
@@ -58,8 +57,7 @@ class Plan:
         self.sources = Sources()
         digest = Fingerprints(self.sources)
         self.fingerprints = self._fingerprints(digest, code_folder)
-        self.sources.keep_imported()
-        self.module_values = module_values.current(self.sources, digest.names)
+        self.module_values = module_values(self.sources, digest.names)
         for module, values in self.module_values.items():
             self.fingerprints |= {f"`{module}.{name}`": digest.of(value) for name, value in values.items()}
         self.late_imports = self._late_imports(digest)

@@ -1,23 +1,25 @@
-"""The user's source files as a study found them, so that an edit while it runs reaches none of its trials."""
+"""The user's code as a study found it, so that an edit while it runs reaches none of its trials.
+
+With it goes what a script has set in its modules, as by `settings.EPOCHS = 5`, which a trial's import would not bring.
+"""
 
 import ast
 import contextlib
-import functools
-import importlib.util
 import os
-import site
 import sys
-import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Set
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from steadyrl.core import references
+from steadyrl.core.provenance import find_spec, imports_of, is_own, normalized, parsed, users_modules
+from steadyrl.core.references import is_importable
 
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_LIBRARIES = tuple(f"{Path(folder).resolve()}{os.sep}" for folder in [*_INSTALLED, str(Path(__file__).parents[1])])
+_DATA = (type(None), bool, int, float, str, bytes, PurePath)
+_CONTAINERS = (dict, list, set)
+_DEEPEST = 32
 
 
 class Sources:
@@ -25,55 +27,40 @@ class Sources:
 
     def __init__(self) -> None:
         self.files: dict[Path, bytes] = {}
-        self._trees: dict[Path, ast.Module] = {}
+        self.modules = {name: file for name, it in list(sys.modules.items()) if (file := _own_file(it))}
+        for file in self.modules.values():
+            self._read(file)
 
     def of_module(self, name: str) -> list[str]:
         """The user's code that `import name` runs, without its comments and layout."""
-        return self._with_imports(_files_of(name, []), [])
+        if not (files := users_modules([name])) and name in self.modules and name != "__main__":
+            return self._of_file(self.modules[name])  # it was loaded from its path
+        return self._code(files.values())
 
     def of_setting(self, value: str, folder: Path) -> list[str]:
         """The same, if a setting names code as `file.py:name` or `package.module:name`."""
         where, _, _ = value.rpartition(":")
         with contextlib.suppress(OSError, ValueError, RuntimeError):  # any text may come here
             if where.endswith(".py") and (file := (folder / Path(where).expanduser()).resolve()).is_file():
-                return self._with_imports([file], [file.parent])
-        return self.of_module(where)
+                return self._of_file(file)
+        return self.of_module(where) if all(map(str.isidentifier, where.split("."))) else []
 
-    def keep_imported(self) -> None:
-        for _, file in own_modules():
-            self._read(file)
+    def _of_file(self, file: Path) -> list[str]:
+        return self._code([file, *users_modules(imports_of(self._read(file)), [file.parent]).values()])
 
-    def tree(self, file: Path) -> ast.Module:
-        if file not in self._trees:
-            self._trees[file] = _parsed(self._read(file))
-        return self._trees[file]
+    def _code(self, files: Iterable[Path]) -> list[str]:
+        return sorted(normalized(self._read(file)) for file in set(files))
 
     def _read(self, file: Path) -> bytes:
         if file not in self.files:
             self.files[file] = file.read_bytes()
         return self.files[file]
 
-    def _with_imports(self, waiting: list[Path], folders: list[Path]) -> list[str]:
-        texts: dict[Path, str] = {}
-        while waiting:
-            if (file := waiting.pop().resolve()) not in texts:
-                texts[file] = ast.unparse(self.tree(file))
-                waiting += _imported_by(self.tree(file), file, folders)
-        return sorted(texts.values())
 
-
-@functools.cache
-def is_own(file: str) -> bool:
-    """Whether code is the user's, and not an installed library's."""
-    return not file.startswith(("<frozen", *_LIBRARIES)) and not str(Path(file).resolve()).startswith(_LIBRARIES)
-
-
-def own_modules() -> Iterator[tuple[str, Path]]:
-    """The user's modules that have been imported here, each with its file."""
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module must not be woken
-        if isinstance(file, str) and file.endswith(".py") and is_own(file) and os.access(file, os.R_OK):
-            yield name, Path(file).resolve()
+def _own_file(module: Any) -> Path | None:
+    file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module must not be woken
+    is_source = isinstance(file, str) and file.endswith(".py")
+    return Path(file).resolve() if is_source and is_own(file) and os.access(file, os.R_OK) else None
 
 
 def pin(files: Mapping[Path, bytes]) -> None:
@@ -84,7 +71,7 @@ def pin(files: Mapping[Path, bytes]) -> None:
 
 class _PinnedFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = spec_from_later_finders(self, name, path, target)
+        spec = find_spec(name, path, target, after=self)
         file = spec.loader.path if spec and type(spec.loader) is SourceFileLoader else None
         if spec and file and is_own(file) and Path(file).resolve() in references.pinned_sources:
             spec.loader = _PinnedLoader(name, file)
@@ -96,42 +83,58 @@ class _PinnedLoader(SourceFileLoader):
         return self.source_to_code(references.pinned_sources[Path(self.path).resolve()], self.path)
 
 
-def spec_from_later_finders(finder: Any, name: str, path: Any, target: Any) -> ModuleSpec | None:
-    """What an import would find without this hook."""
-    later = [each for each in sys.meta_path[sys.meta_path.index(finder) + 1 :] if hasattr(each, "find_spec")]
-    return next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+class Attributes(NamedTuple):
+    """Of a class or an object that holds settings."""
+
+    values: dict[str, Any]
 
 
-def _parsed(source: bytes) -> ast.Module:
-    try:
-        return ast.parse(source)
-    except (SyntaxError, ValueError):  # a trial will say what is wrong with it
-        return ast.parse("")
+def module_values(sources: Sources, names: Set[str]) -> dict[str, dict[str, Any]]:
+    """By module, the plain data under these names. Other objects are its own, which it builds again in the trial."""
+    found = {}
+    for name in filter(is_importable, sources.modules):
+        module, tree = sys.modules[name], parsed(sources.files[sources.modules[name]])
+        found[name] = _data_in(module, names - _set_with_objects(tree, vars(module)), name)
+    return {name: values for name, values in found.items() if values}
 
 
-def _imported_by(tree: ast.Module, file: Path, folders: list[Path]) -> Iterator[Path]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from _files_of(alias.name, folders)
-        elif isinstance(node, ast.ImportFrom):
-            package = file.parents[min(node.level, len(file.parents)) - 1]
-            for alias in node.names:
-                name = f"{node.module or ''}.{alias.name}".lstrip(".")
-                yield from _files_along(package, name.split(".")) if node.level else _files_of(name, folders)
+def restore_values(owner: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        written: Any = getattr(owner, name, None)
+        if isinstance(value, Attributes):
+            if written is not None:
+                restore_values(written, value.values)
+        elif type(written) is type(value) and type(value) in _CONTAINERS:  # in place, since others may have imported it
+            written.clear()
+            getattr(written, "extend" if type(value) is list else "update")(value)
+        else:
+            assign = setattr if isinstance(owner, type) else object.__setattr__  # a dataclass may be frozen
+            assign(owner, name, value)
 
 
-def _files_of(module: str, folders: list[Path]) -> list[Path]:
-    top, *below = module.split(".")
-    if not top.isidentifier():
-        return []
-    places = [folder / top for folder in folders]
-    with contextlib.suppress(ImportError, ValueError):
-        if (spec := importlib.util.find_spec(top)) and (spec.has_location or spec.submodule_search_locations):
-            places += map(Path, spec.submodule_search_locations or [str(spec.origin).removesuffix(".py")])
-    return [file for place in places for file in _files_along(place, below) if is_own(str(file))]
+def _set_with_objects(tree: ast.Module, values: Mapping[str, Any]) -> set[str]:
+    """Globals that one function assigns along with an object, such as the flag that says that it has been built."""
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    groups = ([name for it in ast.walk(own) if isinstance(it, ast.Global) for name in it.names] for own in functions)
+    return {name for group in groups if not all(_is_plain(values.get(it)) for it in group) for name in group}
 
 
-def _files_along(place: Path, names: list[str]) -> list[Path]:
-    steps = [place.joinpath(*names[:count]) for count in range(len(names) + 1)]
-    return [file for step in steps for file in (Path(f"{step}.py"), step / "__init__.py") if file.is_file()]
+def _data_in(owner: Any, names: Set[str], module: str, depth: int = 0) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in vars(owner).items():
+        if name.startswith("__" if not depth else "_") or not (name in names or depth):
+            continue
+        home = (value if isinstance(value, type) else type(value)).__module__
+        if _is_plain(value):
+            found[name] = value
+        elif home in (module, "types", "argparse") and hasattr(value, "__dict__") and depth < 2:
+            found |= {name: Attributes(own)} if (own := _data_in(value, names, module, depth + 1)) else {}
+    return found
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    if type(value) in (*_CONTAINERS, tuple) and depth < _DEEPEST:
+        return all(_is_plain(it, depth + 1) for it in (value.items() if type(value) is dict else value))
+    numpy = sys.modules.get("numpy")  # not imported here: each loaded library slows the fork of every trial
+    kinds = (*_DATA, numpy.generic, numpy.ndarray) if numpy else _DATA
+    return isinstance(value, kinds) and type(value).__module__.partition(".")[0] in ("builtins", "pathlib", "numpy")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from steadyrl.tune import module_values, session, sources
+from steadyrl.tune import session, sources
 from steadyrl.tune.generators import seed_globals
 from steadyrl.tune.session import Message
 from steadyrl.workers import forking, system
@@ -67,7 +67,7 @@ def _load(pipe: Any, trainable: Trainable) -> Callable[[dict[str, Any]], Any]:
         seed_globals(trainable.seed)
         function, set_by_script = unpack(trainable.function)
         for name, values in set_by_script.items():
-            module_values.restore(importlib.import_module(name), values)
+            sources.restore_values(importlib.import_module(name), values)
         for package, module in trainable.late_imports if system.start_method() == "fork" else ():
             if package in sys.modules:
                 importlib.import_module(module)
