@@ -15,7 +15,7 @@ from steadyrl.nets.actions import ActionSettings
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.observations import ObservationSettings
 from steadyrl.tune.domains import FORMS
-from steadyrl.tune.settings import TuneSettings
+from steadyrl.tune.plan import TuneSettings
 
 Schema = dict[str, Any]
 

@@ -18,7 +18,7 @@ from steadyrl.manual.json_schema import algorithms
 from steadyrl.nets.actions import ActionSettings
 from steadyrl.nets.observation_specs import ObservationSpec
 from steadyrl.nets.observations import ObservationSettings
-from steadyrl.tune.settings import TuneSettings
+from steadyrl.tune.plan import TuneSettings
 
 _INTRODUCTION = """\
 # Settings

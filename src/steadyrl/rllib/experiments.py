@@ -10,14 +10,10 @@ from typing import Any
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.validation import located
-from steadyrl.rllib.account import Conversion, brief
-from steadyrl.rllib.envs import Task, translate_env
-from steadyrl.rllib.ledger import Found, Ledger, Positive, Share
-from steadyrl.rllib.leftovers import settle_leftovers
+from steadyrl.rllib.algorithms import translate_off_policy, translate_ppo
+from steadyrl.rllib.common import EnvInfo, translate_env, translate_run
+from steadyrl.rllib.keys import Conversion, Found, Fraction, KeyMapper, Positive, brief, record_unmapped
 from steadyrl.rllib.models import translate_observations
-from steadyrl.rllib.off_policy import translate_off_policy
-from steadyrl.rllib.ppo import translate_ppo
-from steadyrl.rllib.running import translate_running
 
 _ALGORITHMS = {"PPO": "ppo", "DQN": "dqn", "SAC": "sac", "APEX": "apex", "APEX_DQN": "apex", "APEXDQN": "apex"}
 _NEAREST = {
@@ -73,12 +69,11 @@ def experiments_in(document: Document, algorithm: str | None = None) -> dict[str
     elif any(map(_is_experiment, data.values())):
         found = {}
         for key, own in data.items():
+            place = document.where(str(key))
             if not _is_experiment(own):
-                raise InputError(
-                    f"{document.where(str(key))}: {key} is no experiment: it has no `run`. Is it indented too little?"
-                )
+                raise InputError(f"{place}: {key} is no experiment: it has no `run`. Is it indented too little?")
             inner = {path.removeprefix(f"{key}."): it for path, it in origins.items() if path.startswith(f"{key}.")}
-            found[str(key)] = Document(own, document.folder, inner | {"": document.where(str(key))})
+            found[str(key)] = Document(own, document.folder, inner | {"": place})
     elif not data:
         raise InputError(f"{origins['']} is empty. Give an experiment with `run`, `env` and `config`.")
     else:
@@ -93,20 +88,18 @@ def convert(name: str, experiment: Document) -> list[Conversion]:
     with located(experiment):
         axes = dict(_grids(experiment.data, ()))
         if (size := math.prod(map(len, axes.values()))) > _MOST_POINTS:
-            raise SettingError(
-                "config",
-                f"has a grid of {size:,} points, over {_MOST_POINTS:,}. Convert one point, then add the grid.",
-            )
-        seen: dict[str, Task] = {}
-        ledgers = {
+            problem = f"has a grid of {size:,} points, over {_MOST_POINTS:,}."
+            raise SettingError("config", f"{problem} Convert one point, then add the grid.")
+        seen: dict[str, EnvInfo] = {}
+        mappers = {
             point: _translate(_at(experiment.data, axes, point), experiment.folder, seen)
             for point in itertools.product(*(range(len(values)) for values in axes.values()))
         }
-        decided = [_decided_by(axis, ledgers) for axis in range(len(axes))]
-        split = [axis for axis, keys in enumerate(decided) if not _stays_a_grid(keys, decided, ledgers)]
-        parts: dict[Point, dict[Point, Ledger]] = {}
-        for point, ledger in ledgers.items():
-            parts.setdefault(tuple(point[axis] for axis in split), {})[point] = ledger
+        decided = [_decided_by(axis, mappers) for axis in range(len(axes))]
+        split = [axis for axis, keys in enumerate(decided) if not _stays_a_grid(keys, decided, mappers)]
+        parts: dict[Point, dict[Point, KeyMapper]] = {}
+        for point, mapper in mappers.items():
+            parts.setdefault(tuple(point[axis] for axis in split), {})[point] = mapper
         if len(parts) > _MOST_CONFIGS:
             raise SettingError("config", f"has a grid that makes {len(parts)} configs. Shrink it to {_MOST_CONFIGS}.")
     places, conversions = list(axes), []
@@ -121,20 +114,20 @@ def _is_experiment(value: Any) -> bool:
     return isinstance(value, dict) and ("run" in value or ("config" in value and "env" in value))
 
 
-def _translate(experiment: dict[str, Any], folder: Path, seen: dict[str, Task]) -> Ledger:
+def _translate(experiment: dict[str, Any], folder: Path, seen: dict[str, EnvInfo]) -> KeyMapper:
     for section in ("config", "stop"):
         if not isinstance(experiment.get(section) or {}, dict):
             raise SettingError(section, "must hold keys, each indented on a line of its own.")
-    ledger = Ledger(experiment, _algorithm(experiment.get("run")))
-    ledger.put("algorithm.name", ledger.algorithm, Found(None, "run"))
-    task = translate_env(ledger, folder, seen)
-    ledger.carry("algorithm.gamma", Share, 0.99, "gamma")
-    ledger.carry("algorithm.adam_epsilon", Positive, 1e-8, "adam_epsilon")
-    translate_observations(ledger)
-    iteration = (translate_ppo if ledger.algorithm == "ppo" else translate_off_policy)(ledger, task)
-    translate_running(ledger, task, iteration)
-    settle_leftovers(ledger)
-    return ledger
+    mapper = KeyMapper(experiment, _algorithm(experiment.get("run")))
+    mapper.put("algorithm.name", mapper.algorithm, Found(None, "run"))
+    info = translate_env(mapper, folder, seen)
+    mapper.carry("algorithm.gamma", Fraction, 0.99, "gamma")
+    mapper.carry("algorithm.adam_epsilon", Positive, 1e-8, "adam_epsilon")
+    translate_observations(mapper)
+    iteration = (translate_ppo if mapper.algorithm == "ppo" else translate_off_policy)(mapper, info)
+    translate_run(mapper, info, iteration)
+    record_unmapped(mapper)
+    return mapper
 
 
 def _algorithm(run: Any) -> str:
@@ -168,31 +161,31 @@ def _at(data: dict[str, Any], axes: dict[Place, list[Any]], point: Point) -> dic
     return data
 
 
-def _decided_by(axis: int, ledgers: dict[Point, Ledger]) -> set[str]:
+def _decided_by(axis: int, mappers: dict[Point, KeyMapper]) -> set[str]:
     """Our keys that change along one axis."""
     keys = set()
-    for point, ledger in ledgers.items():
-        here, first = ledger.config, ledgers[(*point[:axis], 0, *point[axis + 1 :])].config
+    for point, mapper in mappers.items():
+        here, first = mapper.config, mappers[(*point[:axis], 0, *point[axis + 1 :])].config
         keys |= {key for key in here | first if repr(here.get(key, _ABSENT)) != repr(first.get(key, _ABSENT))}
     return keys
 
 
-def _stays_a_grid(keys: set[str], decided: list[set[str]], ledgers: dict[Point, Ledger]) -> bool:
+def _stays_a_grid(keys: set[str], decided: list[set[str]], mappers: dict[Point, KeyMapper]) -> bool:
     is_alone = all(sum(key in others for others in decided) == 1 for key in keys)
-    return len(keys) <= 1 and is_alone and all(keys <= ledger.config.keys() for ledger in ledgers.values())
+    return len(keys) <= 1 and is_alone and all(keys <= mapper.config.keys() for mapper in mappers.values())
 
 
-def _joined(name: str, experiment: Document, ledgers: dict[Point, Ledger], grids: dict[int, set[str]]) -> Conversion:
-    first = next(iter(ledgers.values()))
+def _joined(name: str, experiment: Document, mappers: dict[Point, KeyMapper], grids: dict[int, set[str]]) -> Conversion:
+    first = next(iter(mappers.values()))
     flat = dict(first.config)
     for axis, keys in grids.items():
         for key in keys:
-            by_index = {point[axis]: ledger.config[key] for point, ledger in ledgers.items()}
+            by_index = {point[axis]: mapper.config[key] for point, mapper in mappers.items()}
             flat[key] = {"grid_search": list(by_index.values())}
             flat["tune.metric"] = "return_mean"
     entries = {}
-    for key in dict.fromkeys(key for ledger in ledgers.values() for key in ledger.given):
-        own = [ledger.entries[key] for ledger in ledgers.values() if key in ledger.entries]
+    for key in dict.fromkeys(key for mapper in mappers.values() for key in mapper.given):
+        own = [mapper.entries[key] for mapper in mappers.values() if key in mapper.entries]
         values = list({repr(entry.value): entry.value for entry in own}.values())
         entry = max(own, key=lambda entry: (entry.fate == "unsupported", entry.fate == "changed"))
         entries[key] = entry if len(values) == 1 else entry._replace(value={"grid_search": values})

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from steadyrl.tune.session import get_checkpoint, report
 
 if TYPE_CHECKING:
-    from steadyrl.tune.asha import ASHAScheduler
     from steadyrl.tune.domains import (
         choice,
         grid_search,
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
         uniform,
     )
     from steadyrl.tune.launch import run
-    from steadyrl.tune.pbt import PopulationBasedTraining
+    from steadyrl.tune.schedulers import ASHAScheduler, PopulationBasedTraining
     from steadyrl.tune.study import Study, load
     from steadyrl.tune.trial import Trial
 
@@ -50,20 +49,12 @@ __all__ = [
     "uniform",
 ]
 
-_HOMES = {
-    "ASHAScheduler": "asha",
-    "PopulationBasedTraining": "pbt",
-    "Study": "study",
-    "Trial": "trial",
-    "load": "study",
-    "run": "launch",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'steadyrl.tune' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"steadyrl.tune.{_HOMES.get(name, 'domains')}"), name)
+    for home in ("domains", "study", "schedulers", "launch") if name in __all__ else ():  # the lightest first
+        if hasattr(module := importlib.import_module(f"steadyrl.tune.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'steadyrl.tune' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

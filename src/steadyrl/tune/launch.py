@@ -7,10 +7,10 @@ from typing import Any
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.validation import validate
-from steadyrl.tune.plan import Plan, Task
-from steadyrl.tune.running import run_study
-from steadyrl.tune.settings import TuneSettings
+from steadyrl.tune.plan import Plan, TuneSettings
+from steadyrl.tune.runner import run_study
 from steadyrl.tune.study import Study
+from steadyrl.tune.trial import Task
 
 
 def run(

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 
 from steadyrl.core.errors import Damaged, InputError
 from steadyrl.core.streams import derive_seed
-from steadyrl.tune.folder import StudyFolder
 from steadyrl.tune.plan import Plan
-from steadyrl.tune.scheduling import Verdict
+from steadyrl.tune.schedulers import Verdict
 from steadyrl.tune.session import Assignment, Message, describe
 from steadyrl.tune.space import Draws
+from steadyrl.tune.study import StudyFolder
 from steadyrl.tune.trial import FAILURES, SUCCESSES, Status, Trial
 from steadyrl.tune.values import copy_of
 from steadyrl.workers.calls import copied, unpack

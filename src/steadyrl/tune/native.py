@@ -24,10 +24,10 @@ from steadyrl.runs.folder import RunFolder
 from steadyrl.trainer import Trainer
 from steadyrl.tune import session
 from steadyrl.tune.domains import read_forms
-from steadyrl.tune.plan import Plan, Task, find_function
-from steadyrl.tune.running import run_study
-from steadyrl.tune.settings import TuneSettings
+from steadyrl.tune.plan import Plan, TuneSettings, find_function
+from steadyrl.tune.runner import run_study
 from steadyrl.tune.study import Study
+from steadyrl.tune.trial import Task
 from steadyrl.tune.values import as_json, copy_of, lookup, rebuilt
 
 _EXAMPLES_CHECKED = 20

@@ -1,37 +1,99 @@
 """A study's settings, joined with its space and what it tunes: all that the runner needs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import Field, field_validator, model_validator
 
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.references import Reference
-from steadyrl.tune.asha import ASHAScheduler, Halving
+from steadyrl.core.settings import Settings
+from steadyrl.core.validation import validate
 from steadyrl.tune.domains import Range
 from steadyrl.tune.fingerprints import Fingerprints
-from steadyrl.tune.pbt import Population, PopulationBasedTraining, mutable_domains
-from steadyrl.tune.scheduling import ITERATION, Scheduler
-from steadyrl.tune.search import RandomSearch, Search, TreeParzenSearch
-from steadyrl.tune.settings import TuneSettings
+from steadyrl.tune.schedulers import (
+    ASHAScheduler,
+    Population,
+    PopulationBasedTraining,
+    Scheduler,
+    SuccessiveHalving,
+    mutable_domains,
+)
+from steadyrl.tune.search import RandomSearch, TreeParzenSearch
 from steadyrl.tune.sources import Sources, module_values
 from steadyrl.tune.space import Space
-from steadyrl.tune.trial import Goal, Trial
+from steadyrl.tune.trial import Goal, Task, Trial
 from steadyrl.tune.values import MISSING, copy_of, flattened, lookup
+from steadyrl.workers import Resources
+
+_SCHEDULERS: dict[str, type[Settings]] = {"asha": ASHAScheduler, "pbt": PopulationBasedTraining}
 
 
-@dataclass(frozen=True)
-class Task:
-    """What is tuned."""
+class TuneSettings(Settings):
+    # The `tune:` section of a config, and the keywords of `tune.run`.
+    metric: str | None = Field(None, description="The dotted path, within a report, of the number to optimise.")
+    mode: Literal["max", "min"] = "max"
+    num_samples: int = Field(1, ge=1, description="How many times the grid is repeated, each with fresh draws.")
+    parallel: int = Field(1, ge=1, le=10_000, description="How many trials run at once.")
+    seed: int = Field(0, ge=0, description="Of the search, and of each trial's global generators.")
+    seeds: Any = Field(None, description="How many trials each config gets, or the values of their `seed`.")
+    search: Literal["random", "grid", "tpe"] = "random"
+    scheduler: Any = None
+    retries: int = Field(0, ge=0, description="How many times a failed trial starts again.")
+    timeout: float | None = Field(None, gt=0, description="Seconds that one start of a trial may run.")
+    allow_changed_code: bool = Field(False, description="Go on with a study although what it tunes has changed.")
+    before_trial: str | Callable[..., Any] | None = None
+    after_trial: str | Callable[..., Any] | None = None
+    backend: Literal["process", "ray"] = "process"
+    address: str | None = Field(None, description="Of the Ray cluster to join.")
+    resources_per_trial: dict[str, float] = Field({}, description="cpu, and on Ray also gpu and custom resources.")
 
-    function: Callable[[dict[str, Any]], Any]
-    preload: Sequence[str] = ("steadyrl.tune.supervisor",)
-    time_attr: str = ITERATION
-    saves_itself: bool = False
-    """It keeps its state in the trial's folder, saves it when stopped, and reports what follows `last_report`."""
-    accepts: Callable[[dict[str, Any]], bool] = lambda config: True
-    """Whether it could run a config, where that is known beforehand."""
+    @field_validator("seeds")
+    @classmethod
+    def _read_seeds(cls, seeds: Any) -> Any:
+        if seeds is None or (type(seeds) is int and 1 <= seeds <= 10_000):
+            return seeds
+        is_list = isinstance(seeds, list | tuple | range) and 1 <= len(seeds) <= 10_000
+        if not is_list or not all(type(seed) is int and seed >= 0 for seed in seeds) or len(set(seeds)) < len(seeds):
+            raise ValueError("must be a count from 1 to 10,000, or a list of different whole numbers")
+        return list(seeds)
+
+    @field_validator("scheduler")
+    @classmethod
+    def _read_scheduler(cls, given: Any) -> Any:
+        if given is None or isinstance(given, ASHAScheduler | PopulationBasedTraining):
+            return given
+        section = dict(given) if isinstance(given, Mapping) else {"name": given}
+        name = str(section.pop("name", None)).strip().lower()
+        if name not in _SCHEDULERS:
+            raise SettingError("scheduler", f"needs the name asha or pbt, not {name}.{suggestion(name, _SCHEDULERS)}")
+        return validate(_SCHEDULERS[name], section, "scheduler")
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> "TuneSettings":
+        if self.is_adaptive and not self.metric:
+            raise SettingError("metric", "is missing. TPE and schedulers need one to compare trials by.")
+        if isinstance(self.scheduler, PopulationBasedTraining) and (self.search == "tpe" or self.seeds):
+            other = "seeds" if self.seeds else "search"
+            raise SettingError(other, "cannot be used with population-based training, whose configs change. Remove it.")
+        if any(amount < 0 for amount in self.resources_per_trial.values()):
+            raise SettingError("resources_per_trial", "must not be negative.")
+        if self.backend != "ray" and (self.resources.gpus or self.resources.custom or self.address):
+            key = "address" if self.address else "resources_per_trial"
+            raise SettingError(key, "asks for what only Ray can give. Set backend to ray, or ask only for cpu.")
+        return self
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.search == "tpe" or self.scheduler is not None
+
+    @property
+    def resources(self) -> Resources:
+        asked = self.resources_per_trial.items()
+        amounts = {name.lower() if name.lower() in ("cpu", "gpu") else name: amount for name, amount in asked}
+        return Resources(amounts.pop("cpu", 1), amounts.pop("gpu", 0), amounts)
 
 
 class Plan:
@@ -51,7 +113,7 @@ class Plan:
             raise SettingError("tune.search", f"is grid, but {ranges[0]} is a range. Use random, which does grids too.")
         if is_population and self.total < 2:
             raise SettingError("tune.num_samples", "is 1, but a population needs at least two trials.")
-        self.search: Search = RandomSearch(self.space)
+        self.search: RandomSearch | TreeParzenSearch = RandomSearch(self.space)
         if settings.search == "tpe":
             self.search = TreeParzenSearch(self.space, self.goal, len(self.seeds), settings.parallel)
         self.sources = Sources()
@@ -64,12 +126,9 @@ class Plan:
 
     def scheduler(self, trials: Sequence[Trial]) -> Scheduler:
         chosen = self.settings.scheduler
-        if chosen is None:
-            return Scheduler()
-        time_attr = chosen.time_attr or self.task.time_attr
         if isinstance(chosen, ASHAScheduler):
-            return Halving(chosen, time_attr, self.goal, trials)
-        return Population(chosen, time_attr, self.goal, self.space, self.task.saves_itself, self.task.accepts)
+            return SuccessiveHalving(chosen, self.task, self.goal, trials)
+        return Population(chosen, self.task, self.goal, self.space) if chosen else Scheduler()
 
     def identity(self) -> dict[str, Any]:
         """What may not change when a study goes on."""
@@ -91,9 +150,6 @@ class Plan:
             elif is_config and isinstance(value, str) and (code := self.sources.of_setting(value, code_folder)):
                 found[f"the code that {key} names"] = digest.of(code)
         return found
-
-    def details(self) -> dict[str, Any]:
-        return {"metric": self.goal.metric, "mode": self.goal.mode, "seeds_per_config": len(self.seeds)}
 
     def sample(self, trial: Trial, fixed: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """A trial's config, and its draws with the results of sample_from."""

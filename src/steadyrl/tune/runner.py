@@ -1,4 +1,4 @@
-"""The tuner's loop: it hands trials to workers, and answers their reports."""
+"""The tuner's loop: it hands a study's trials to workers, and answers their reports."""
 
 import contextlib
 import functools
@@ -6,8 +6,11 @@ import logging
 import marshal
 import math
 import os
+import shutil
 import signal
+import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +19,12 @@ from unittest import mock
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.signals import handled_by
 from steadyrl.core.streams import derive_seed
+from steadyrl.tune import view
 from steadyrl.tune.lifecycle import Lifecycle
 from steadyrl.tune.plan import Plan
 from steadyrl.tune.session import Message
-from steadyrl.tune.supervisor import Supervisor
-from steadyrl.tune.template import Trainable
+from steadyrl.tune.study import Study, StudyFolder
+from steadyrl.tune.supervisor import Supervisor, Trainable
 from steadyrl.tune.trial import FAILURES, Status, Trial
 from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool
 from steadyrl.workers.calls import Parts, copied, pack
@@ -30,6 +34,24 @@ from steadyrl.workers.system import JOB_SIGNALS
 _TICK_SECONDS = 0.1  # between looks at signals and timeouts
 _SAVE_SECONDS = 60.0  # how long an interrupted trial that saves itself may take to do so
 _log = logging.getLogger("steadyrl")
+
+
+def run_study(plan: Plan, out: str | os.PathLike[str] | None, verbose: bool) -> Study:
+    folder = StudyFolder(tempfile.mkdtemp(prefix="steadyrl-study-") if out is None else out)
+    study = Study(folder, plan.goal, len(plan.seeds))
+    if out is None:
+        weakref.finalize(study, shutil.rmtree, folder.path, ignore_errors=True)
+    details = {"metric": plan.goal.metric, "mode": plan.goal.mode, "seeds_per_config": len(plan.seeds)}
+    with contextlib.ExitStack() as stack:
+        stack.callback(folder.claim().release)
+        folder.begin(plan.identity(), details, plan.fingerprints, plan.settings.allow_changed_code)
+        stack.callback(folder.sync)
+        trials = Lifecycle(plan, folder)
+        show = stack.enter_context(view.showing(plan, study, trials)) if verbose else lambda: None
+        Runner(plan, trials, show).run()
+    if verbose and study.ranking:
+        print(view.conclusion(plan, study))
+    return study
 
 
 @dataclass(eq=False)
@@ -51,7 +73,7 @@ class Runner:
     def __init__(self, plan: Plan, trials: Lifecycle, show: Callable[[], None]) -> None:
         self._plan, self._trials, self._show = plan, trials, show
         self._slots: list[_Slot] = []
-        self._room = plan.settings.parallel
+        self._capacity = plan.settings.parallel
         self._interrupted_at: float | None = None
 
     def run(self) -> None:
@@ -63,14 +85,14 @@ class Runner:
         function, seed = copied(pack((task.function, self._plan.module_values))), derive_seed(settings.seed, "load")
         self._trainable = Trainable(function, self._plan.sources.files, settings.metric, seed, self._plan.late_imports)
         self._surroundings = Surroundings.here({})
-        with self._noting_signals(), pool:
+        with handled_by(self._note_signal, JOB_SIGNALS), pool:
             try:
                 while self._goes_on():
                     if self._interrupted_at is None:
-                        self._hire(pool)
+                        self._start_workers(pool)
                         self._start_trials()
                     self._answer_reports()
-                    self._listen(pool)
+                    self._poll(pool)
                     self._show()
             finally:
                 with contextlib.ExitStack() as endings:
@@ -88,8 +110,8 @@ class Runner:
         is_in_time = time.monotonic() - self._interrupted_at < _SAVE_SECONDS
         return self._plan.task.saves_itself and is_in_time and any(slot.trial for slot in self._slots)
 
-    def _hire(self, pool: Pool) -> None:
-        while len(self._slots) < min(self._room, self._trials.total - self._trials.over):
+    def _start_workers(self, pool: Pool) -> None:
+        while len(self._slots) < min(self._capacity, self._trials.total - self._trials.over):
             supervisor = functools.partial(Supervisor, self._trainable)
             with _back_in(self._surroundings):
                 self._slots.append(_Slot(pool.start(supervisor, name="The trial's process")))
@@ -125,25 +147,25 @@ class Runner:
             slot.ending = "interrupted"
             slot.tell(False)
 
-    def _listen(self, pool: Pool) -> None:
+    def _poll(self, pool: Pool) -> None:
         busy = {slot.worker: slot for slot in self._slots if slot.worker.pending}
         for worker in pool.wait(list(busy), _TICK_SECONDS):
-            self._hear(busy.pop(worker))
+            self._receive(busy.pop(worker))
         for slot in busy.values():
             is_late = slot.trial and time.monotonic() - slot.called_at > slot.seconds_left
             if is_late and not pool.wait([slot.worker], 0):
                 limit = self._plan.settings.timeout
                 self._abort(slot, "timeout", f"It ran for longer than the timeout of {limit:g} s.")
 
-    def _hear(self, slot: _Slot) -> None:
+    def _receive(self, slot: _Slot) -> None:
         try:
             answer = slot.worker.result()
         except NoRoom as shortage:
             self._slots.remove(slot)
-            self._room -= 1
-            if not self._room:
+            self._capacity -= 1
+            if not self._capacity:
                 raise
-            _log.warning(f"{shortage} The study goes on with {self._room} at once.")
+            _log.warning(f"{shortage} The study goes on with {self._capacity} at once.")
             return
         except (WorkerDied, WorkerError) as failure:
             if not slot.trial:
@@ -178,18 +200,12 @@ class Runner:
         self._slots.remove(slot)
         self._end(slot, status, error)
 
-    @contextlib.contextmanager
-    def _noting_signals(self) -> Iterator[None]:
-        """The first signal is only noted, so that it never falls between a hook and its record."""
-
-        def note(number: int, _frame: Any) -> None:
-            if self._interrupted_at is None:
-                self._interrupted_at = time.monotonic()
-            elif number == signal.SIGINT:
-                raise KeyboardInterrupt
-
-        with handled_by(note, JOB_SIGNALS):
-            yield
+    def _note_signal(self, number: int, _frame: Any) -> None:
+        """The first is only noted, so that it never falls between a hook and its record."""
+        if self._interrupted_at is None:
+            self._interrupted_at = time.monotonic()
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from steadyrl.core.errors import import_extra
 from steadyrl.core.streams import derive_seed, stream
@@ -11,11 +11,6 @@ from steadyrl.tune.domains import Choice, Range
 from steadyrl.tune.space import Draws, Space
 from steadyrl.tune.study import standing
 from steadyrl.tune.trial import Goal, Trial
-
-
-class Search(Protocol):
-    def propose(self, point: int, trials: Sequence[Trial], is_over: Callable[[Trial], bool]) -> Draws | None:
-        """None while it waits for earlier trials."""
 
 
 class RandomSearch:
@@ -42,6 +37,7 @@ class TreeParzenSearch:
         self._asked = self._told = 0
 
     def propose(self, point: int, trials: Sequence[Trial], is_over: Callable[[Trial], bool]) -> Draws | None:
+        """None while it waits for earlier trials."""
         while self._asked < point:  # those of an earlier invocation
             self._ask(trials[self._asked * self._seeds]._draws)
         while self._told < (point * self._seeds - self._parallel + 1) // self._seeds:

@@ -5,17 +5,22 @@ A fork pays for each page of memory that it touches, so messages are plain tuple
 
 import marshal
 import math
+import random
+import sys
 import threading
 from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from steadyrl.core.errors import InputError, SteadyError
+from steadyrl.core.provenance import find_spec
 from steadyrl.core.references import user_traceback
-from steadyrl.tune.checkpoints import from_tree, to_tree
-from steadyrl.tune.generators import seed_globals
-from steadyrl.tune.values import MISSING, as_json, is_number, lookup
+from steadyrl.tune.values import MISSING, as_json, from_tree, is_number, lookup, to_tree
 from steadyrl.workers.calls import Parts, copied, pack, unpack
 from steadyrl.workers.forking import exit_as_a_script_does
+
+_SEEDING_FUNCTIONS = {"numpy.random": "seed", "torch": "manual_seed"}
 
 
 class Assignment(NamedTuple):
@@ -133,3 +138,32 @@ def report(metrics: Mapping[str, Any] | None = None, /, *, checkpoint: Any = Non
 def get_checkpoint() -> Any:
     """The state that this trial restarts from, or None on a fresh start."""
     return from_tree(_current.assignment.checkpoint) if _current else None
+
+
+class SeedOnImport:
+    """An import hook, for a library that is imported only later, as in a function's body."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec: Any = find_spec(name, path, target, after=self) if name in _SEEDING_FUNCTIONS else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(module: ModuleType) -> None:
+                vars(spec.loader).pop("exec_module", None)  # the loader may serve other modules too
+                execute(module)
+                getattr(module, _SEEDING_FUNCTIONS[name])(self._seed)
+
+            spec.loader.exec_module = execute_and_seed
+        return spec
+
+
+def seed_globals(seed: int) -> None:
+    """Python's, NumPy's and torch's generators. It imports neither library."""
+    random.seed(seed)
+    for name, function in _SEEDING_FUNCTIONS.items():
+        if name in sys.modules:
+            getattr(sys.modules[name], function)(seed)
+    sys.meta_path.insert(0, SeedOnImport(seed))

@@ -59,8 +59,9 @@ class Sources:
 
 def _own_file(module: Any) -> Path | None:
     file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module must not be woken
-    is_source = isinstance(file, str) and file.endswith(".py")
-    return Path(file).resolve() if is_source and is_own(file) and os.access(file, os.R_OK) else None
+    if isinstance(file, str) and file.endswith(".py") and is_own(file) and os.access(file, os.R_OK):
+        return Path(file).resolve()
+    return None
 
 
 def pin(files: Mapping[Path, bytes]) -> None:

@@ -15,10 +15,11 @@ from steadyrl.core.errors import InputError, suggestion
 from steadyrl.core.generators import generators_kept, seed_generators
 from steadyrl.core.streams import derive_seed, stream
 from steadyrl.tune.domains import Choice, Range, SampleFrom, grid_search
-from steadyrl.tune.generators import SeedOnImport
+from steadyrl.tune.session import SeedOnImport
 from steadyrl.tune.values import as_json, children, copy_of, is_list, joined, locked, rebuilt, refuse_change, replaced
 
 MAX_GRID = 1_000_000
+_DOMAINS = (Choice, Range, SampleFrom)
 
 Draws: TypeAlias = dict[str, Any]
 """By key: a range's raw number, or a choice's index. Inside option 2 of the choice `a`, keys start with `a=2`."""
@@ -29,9 +30,9 @@ class Space:
     def __init__(self, config: Mapping[Any, Any], seed: int) -> None:
         self.template = _with_tunes_grids(dict(config))
         self.seed = seed
-        self.domains = dict(_domains(self.template, ""))
+        self.domains: dict[str, Any] = {key: it for key, it in _nodes(self.template, "") if isinstance(it, _DOMAINS)}
         """Those within a choice's options too."""
-        self.varied = [key for key, _ in _domains(self.template, "", within_options=False)]
+        self.varied = [key for key, it in _nodes(self.template, "", within_options=False) if isinstance(it, _DOMAINS)]
         self.computed = [key for key, domain in self.domains.items() if isinstance(domain, SampleFrom)]
         self.grids = {key: d for key, d in sorted(self.domains.items()) if isinstance(d, Choice) and d.is_grid}
         if nested := sorted(set(self.grids) - set(self.varied)):
@@ -80,7 +81,11 @@ class Space:
 
     def leaves(self) -> Iterator[tuple[str, Any]]:
         """Each fixed value, option and sample_from function, by key."""
-        return _leaves(self.template, "")
+        for key, node in _nodes(self.template, ""):
+            # A wrapper's name is a key.
+            yield from ((joined(key, name), name) for name, _ in children(node) if ":" in str(name))
+            if not (isinstance(node, Choice | Range | dict) or is_list(node)):
+                yield key, node.function if isinstance(node, SampleFrom) else node
 
     def description(self) -> dict[str, Any]:
         """What tells this space from another."""
@@ -96,27 +101,12 @@ def _with_tunes_grids(node: Any) -> Any:
     return rebuilt(node, lambda _, child: _with_tunes_grids(child))
 
 
-def _domains(node: Any, key: str, within_options: bool = True) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, Choice | Range | SampleFrom):
-        yield key, node
-    if isinstance(node, Choice) and within_options:
-        for index, option in children(node.options):
-            yield from _domains(option, f"{key}={index}")
+def _nodes(node: Any, key: str, within_options: bool = True) -> Iterator[tuple[str, Any]]:
+    yield key, node
+    for index, option in children(node.options) if isinstance(node, Choice) and within_options else ():
+        yield from _nodes(option, f"{key}={index}")
     for name, child in children(node):
-        yield from _domains(child, joined(key, name), within_options)
-
-
-def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, Choice):
-        for index, option in children(node.options):
-            yield from _leaves(option, f"{key}={index}")
-    elif isinstance(node, dict) or is_list(node):
-        for name, child in children(node):
-            if ":" in str(name):  # a wrapper's name is a key
-                yield joined(key, name), name
-            yield from _leaves(child, joined(key, name))
-    elif not isinstance(node, Range):
-        yield key, node.function if isinstance(node, SampleFrom) else node
+        yield from _nodes(child, joined(key, name), within_options)
 
 
 @dataclasses.dataclass

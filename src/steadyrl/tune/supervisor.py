@@ -1,22 +1,30 @@
-"""A worker's object. It gives each trial a new process, so that no trial can leave anything to the next.
+"""The processes that give each trial a new one, so that no trial can leave anything to the next.
 
-It runs none of the user's code, and unpickles none of the user's objects.
+A worker's `Supervisor` runs none of the user's code. It starts a template process, which loads the function and forks
+for each trial. Where a fork would not be a whole and separate copy, the template runs one trial itself, and ends.
 """
 
 import contextlib
+import faulthandler
+import importlib
 import logging
 import marshal
 import math
 import os
 import subprocess
+import sys
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing import connection
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 from steadyrl.core.errors import RunError
-from steadyrl.tune import template
-from steadyrl.tune.session import Message
+from steadyrl.tune import session, sources
+from steadyrl.tune.session import Message, seed_globals
 from steadyrl.workers import forking, system
+from steadyrl.workers.calls import Parts, unpack
 from steadyrl.workers.child import Surroundings
 
 EXIT_SECONDS = 10.0  # for the threads and exit handlers that a trial leaves behind
@@ -24,8 +32,20 @@ _POLL_SECONDS = 0.05
 _log = logging.getLogger("steadyrl")
 
 
+@dataclass(frozen=True)
+class Trainable:
+    function: Parts
+    """Packed as it was when the study began, with what the script had set in its modules."""
+    sources: dict[Path, bytes]
+    metric: str | None
+    seed: int
+    """Of the global generators while it loads, since a module may build a model as it is imported."""
+    late_imports: list[tuple[str, str]]
+    """If the first of a pair has been imported, so is the second, which every trial would otherwise import anew."""
+
+
 class Supervisor:
-    def __init__(self, trainable: template.Trainable) -> None:
+    def __init__(self, trainable: Trainable) -> None:
         self._trainable = trainable
         self._template: Any = None
 
@@ -55,7 +75,7 @@ class Supervisor:
         if not (pid := forking.fork()):
             try:
                 self._pipe.close()
-                template.serve(pipe, self._trainable)
+                _serve(pipe, self._trainable)
             finally:
                 os._exit(1)
         return system.Fork(pid)
@@ -63,7 +83,7 @@ class Supervisor:
     def _spawn(self, pipe: Any) -> subprocess.Popen[bytes]:
         ours, theirs = connection.Pipe()
         with ours, theirs:
-            process = system.start_python("steadyrl.tune.template:main", theirs, dict(os.environ))
+            process = system.start_python("steadyrl.tune.supervisor:main", theirs, dict(os.environ))
             system.send_files(ours, process.pid, pipe, [1])
             ours.send((Surroundings.here({}), self._trainable))
         return process
@@ -98,3 +118,50 @@ class Supervisor:
         forking.kill_adopted()
         self._pipe.close()
         self._template = None
+
+
+def main(handle: int) -> None:
+    """Where the template begins if it is spawned."""
+    system.become_worker()
+    with system.open_pipe(handle) as supervisor:
+        pipe, [stdout] = system.receive_files(supervisor, 1)
+        surroundings, trainable = supervisor.recv()
+    os.dup2(stdout, 1)
+    sys.stdout = open(1, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+    faulthandler.enable()
+    surroundings.enter()
+    session.serve(pipe, _load(pipe, trainable), trainable.metric)
+
+
+def _serve(pipe: Any, trainable: Trainable) -> NoReturn:
+    """Where the template begins if it is forked."""
+    system.adopt_orphans()
+    before = forking.uncopied_resources()
+    function = _load(pipe, trainable)
+    if forking.uncopied_resources() - before:
+        session.serve(pipe, function, trainable.metric)
+    gone = Message("gone").encoded()
+    forking.prepare_to_fork()
+    while pid := forking.fork():
+        if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+            forking.die_of(status)
+        forking.kill_adopted()
+        pipe.send_bytes(gone)
+    session.serve(pipe, function, trainable.metric)
+
+
+def _load(pipe: Any, trainable: Trainable) -> Callable[[dict[str, Any]], Any]:
+    try:
+        sources.pin(trainable.sources)
+        seed_globals(trainable.seed)
+        function, set_by_script = unpack(trainable.function)
+        for name, values in set_by_script.items():
+            sources.restore_values(importlib.import_module(name), values)
+        for package, module in trainable.late_imports if system.start_method() == "fork" else ():
+            if package in sys.modules:
+                importlib.import_module(module)
+    except BaseException as error:
+        Message("error", error=session.describe(error)).send(pipe)
+        os._exit(1)
+    Message("loaded").send(pipe)
+    return function

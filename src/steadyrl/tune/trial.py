@@ -1,6 +1,6 @@
-"""One trial, and the goal by which trials are compared."""
+"""One trial, the task that it runs, and the goal by which trials are compared."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -12,6 +12,7 @@ Status: TypeAlias = Literal[
 ]
 SUCCESSES = ("done", "stopped")
 FAILURES = ("error", "crashed", "timeout", "nan")
+ITERATION = "training_iteration"
 
 
 @dataclass(eq=False, repr=False)
@@ -84,3 +85,16 @@ class Goal:
     def loss(self, score: float) -> float:
         """Lower is better."""
         return -score if self.mode == "max" else score
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is tuned."""
+
+    function: Callable[[dict[str, Any]], Any]
+    preload: Sequence[str] = ("steadyrl.tune.supervisor",)
+    time_attr: str = ITERATION
+    saves_itself: bool = False
+    """It keeps its state in the trial's folder, saves it when stopped, and reports what follows `last_report`."""
+    accepts: Callable[[dict[str, Any]], bool] = lambda config: True
+    """Whether it could run a config, where that is known beforehand."""

@@ -56,9 +56,8 @@ def conclusion(plan: Plan, study: Study) -> str:
 
 
 def _table(plan: Plan, study: Study, progress: Lifecycle) -> Table:
-    table = Table(
-        box=None, caption=f"{progress.over:,} of {progress.total:,} trials have ended", caption_justify="left"
-    )
+    caption = f"{progress.over:,} of {progress.total:,} trials have ended"
+    table = Table(box=None, caption=caption, caption_justify="left")
     for heading in ("trial", "status", *plan.varied, _time_name(plan), plan.goal.metric or ""):
         table.add_column(Text(heading), overflow="fold")
     latest_running_first = sorted(study.trials[-1000:], key=lambda trial: (trial.status != "running", -trial.id))
