@@ -20,7 +20,7 @@ from pathlib import Path
 import planted
 
 import steadyrl as rl
-from steadyrl.doctor.examiner import diagnose
+from steadyrl.doctor.diagnosis import diagnose
 from steadyrl.runs.folder import RunFolder
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

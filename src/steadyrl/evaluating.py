@@ -1,6 +1,5 @@
 """`evaluate`: scores a saved policy."""
 
-import json
 import os
 import re
 import warnings
@@ -29,7 +28,7 @@ from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read
 from steadyrl.hooks.evaluation import Evaluator, curriculum_note, non_finite_note
 from steadyrl.hooks.video import Camera
 from steadyrl.nets.weights import Weights
-from steadyrl.runs.files import strict_json
+from steadyrl.runs.files import json_copy
 from steadyrl.runs.folder import RunFolder
 
 _MAY_BE_OVERRIDDEN = (
@@ -130,7 +129,7 @@ def evaluate(
         scores = evaluator.score(weights, live, statistics)
     if note := non_finite_note(scores):
         warnings.warn(note, RuntimeWarning, stacklevel=2)
-    return json.loads(strict_json({"steps": state["steps"], **scores}))
+    return json_copy({"steps": state["steps"], **scores})
 
 
 def _with_edited_files(document: Document, asked: Mapping[str, Any]) -> Document:

@@ -1,5 +1,6 @@
 """The one loop of every algorithm and backend. Whatever else a run does is a hook."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -41,9 +42,12 @@ class Clock:
         finally:
             self._earlier, self._started = self.seconds, None
 
-    def spend(self, seconds: Mapping[str, float]) -> None:
-        for part, spent in seconds.items():
-            self._spent[part] += spent
+    def spend(self, in_workers: Mapping[str, float], collecting: float, learning: float) -> None:
+        spent = self._spent
+        for part, seconds in in_workers.items():
+            spent[part] += seconds
+        spent["collecting"] += collecting
+        spent["learning"] += learning
 
     def measure(self, steps: int) -> dict[str, float]:
         """The total, then the speed and the seconds of each part since the last lap."""
@@ -65,16 +69,28 @@ class Clock:
 
 
 class Hook:
-    """Reads the run between iterations. It writes only through the run's schedules, `emit`, `stop` and `fail`."""
+    """Reads the run between iterations. It writes only through the run's schedules, `emit`, `stop` and `fail`.
+
+    An iteration may take under a millisecond, so a hook says when it is next due, and is not called until then.
+    """
 
     key: ClassVar[str | None] = None  # of its state in a checkpoint, if it has any. Stored runs rely on it
+    due_steps: float = 0  # `on_iteration` and `on_settled` wait for this step,
+    due_time = math.inf  # or for this reading of `time.perf_counter`
+
+    def handles(self, event: str) -> bool:
+        return getattr(type(self), event) is not getattr(Hook, event)
 
     def on_start(self, run: "Run") -> None: ...
 
     def on_request(self, run: "Run", request: CollectRequest) -> None:
         """May add players, and change who plays whom."""
 
-    def on_iteration(self, run: "Run", result: CollectResult) -> None: ...
+    def on_result(self, run: "Run", result: CollectResult) -> None:
+        """Sees the data of every iteration, so it must be quick."""
+
+    def on_iteration(self, run: "Run") -> None:
+        """If due: after learning, and before the report."""
 
     def on_measure(self, run: "Run", row: Row) -> None:
         """May add to the row. Limits measure too, so this must change nothing else."""
@@ -82,7 +98,7 @@ class Hook:
     def on_report(self, run: "Run", row: Row) -> None: ...
 
     def on_settled(self, run: "Run") -> None:
-        """The iteration and its report are over: the moment to save."""
+        """If due: the iteration and its report are over, which is the moment to save."""
 
     def on_checkpoint(self, run: "Run") -> None: ...
 
@@ -116,50 +132,43 @@ class Run:
         schedules: Schedules,
         assignment: dict[Agent, str],
     ) -> None:
-        self.loop_settings, self.env_pool, self.learners, self.schedules, self.assignment = (
-            loop_settings,
-            env_pool,
-            learners,
-            schedules,
-            assignment,
-        )
+        self.loop_settings, self.env_pool, self.learners = loop_settings, env_pool, learners
+        self.schedules, self.assignment = schedules, assignment
         scored = {name: learner.algorithm.scored_envs(loop_settings.num_envs) for name, learner in learners.items()}
         self.episode_stats, self.clock = EpisodeStats(loop_settings.episode_window, scored), Clock()
         self.use_hooks(())
         self.steps = self._requested_steps = self._earlier_steps = 0
+        self.iteration_started = 0.0  # by `time.perf_counter`
         self.exact = True  # no state has been lost
         self.whole = True  # no iteration is half done, so the run can be saved
         self.stop_reason: str | None = None
         self.failure: Exception | None = None  # why it cannot go on
 
     def use_hooks(self, hooks: Sequence[Hook]) -> None:
-        """An event goes only to those that handle it, since an iteration may take under a millisecond."""
-        self.hooks = hooks
-        self._handlers = {
-            event: [getattr(hook, event) for hook in hooks if getattr(type(hook), event) is not default]
-            for event, default in vars(Hook).items()
-            if event.startswith("on_")
-        }
+        self.hooks, self._due_steps, self._due_time = hooks, 0.0, math.inf
+        events = (name for name in vars(Hook) if name.startswith("on_"))
+        self._hooks_by_event = {event: [hook for hook in hooks if hook.handles(event)] for event in events}
 
     def iterate(self) -> Row | None:
-        """Collects, learns, and tells the hooks. Returns the report, if one fell due."""
-        self.apply_changes()
+        """Collects, learns, and calls the hooks. Returns the report, if one fell due."""
+        self.iteration_started = started = time.perf_counter()
+        if self.schedules.changes:
+            self.apply_changes()
         while self.env_pool.pending <= self.loop_settings.policy_lag:
             self.env_pool.submit(self._next_request())
-        started = time.perf_counter()
         result = self.env_pool.take()
         collected, self.whole = time.perf_counter(), False
         self._earlier_steps, self.steps = self.steps, result.steps.stop
         for name, learner in self.learners.items():
             learner.learn(result.rollouts.get(name), result.steps, self.schedules.at(name, self.steps))
-        self.clock.spend(result.seconds)
-        self.clock.spend({"collecting": collected - started, "learning": time.perf_counter() - collected})
-        self.episode_stats.add(result.episodes)
+        learned = time.perf_counter()
+        self.clock.spend(result.seconds, collected - started, learned - collected)
+        if result.episodes:
+            self.episode_stats.add(result.episodes)
         for event in result.events:
             self.emit(**event)
-        self.notify("on_iteration", result)
-        row = self.report() if self.reached(self.loop_settings.report_every) else None
-        self.notify("on_settled")
+        self.notify("on_result", result)
+        row = self._do_what_is_due() if self.steps >= self._due_steps or learned >= self._due_time else None
         self.whole = True
         return row
 
@@ -167,19 +176,20 @@ class Run:
         """Whether the latest iteration was the first to end at or after a multiple of `every`."""
         return every is not None and self.steps // every > self._earlier_steps // every
 
+    def next_multiple(self, every: int | None) -> float:
+        return math.inf if every is None else (self.steps // every + 1) * every
+
+    def make_due(self, hook: Hook) -> None:
+        hook.due_steps = self._due_steps = 0
+
     def measure(self, *, for_limits: bool = False) -> Row:
         """For limits, only full windows count, and only the latest iteration, so that reports cannot move a stop."""
-        row = {
-            "steps": self.steps,
-            "episodes": self.episode_stats.episodes,
-            **self.episode_stats.measure(full_only=for_limits),
-        }
+        stats = self.episode_stats
+        row = {"steps": self.steps, "episodes": stats.episodes, **stats.measure(full_only=for_limits)}
         row |= {"evaluation": None, "policies": {}, "time": self.clock.measure(self.steps)}
         for name, learner in self.learners.items():
             statistics = learner.statistics.latest if for_limits else learner.statistics.since_report()
-            row["policies"][name] = (
-                self.episode_stats.measure(name, full_only=for_limits) | learner.report() | statistics
-            )
+            row["policies"][name] = stats.measure(name, full_only=for_limits) | learner.report() | statistics
         self.notify("on_measure", row)
         return row
 
@@ -209,10 +219,12 @@ class Run:
         """Ends the run with an error once the iteration is over, so that it can be saved."""
         self.failure = self.failure or (RunError(why) if isinstance(why, str) else why)
 
-    def notify(self, event: str, *details: Any) -> None:
-        for handle in self._handlers[event]:
+    def notify(self, event: str, *details: Any, if_due: bool = False) -> None:
+        for hook in self._hooks_by_event[event]:
+            if if_due and self.steps < hook.due_steps and time.perf_counter() < hook.due_time:
+                continue
             try:
-                handle(self, *details)
+                getattr(hook, event)(self, *details)
             except Exception as error:
                 if self.whole:
                     raise
@@ -265,6 +277,15 @@ class Run:
             self.emit("state_lost", loss, exact=False)
         for event in self.env_pool.take_events():
             self.emit(**event)
+
+    def _do_what_is_due(self) -> Row | None:
+        self.notify("on_iteration", if_due=True)
+        row = self.report() if self.reached(self.loop_settings.report_every) else None
+        self.notify("on_settled", if_due=True)
+        self._due_steps, self._due_time = self.next_multiple(self.loop_settings.report_every), math.inf
+        for hook in self._hooks_by_event["on_iteration"] + self._hooks_by_event["on_settled"]:
+            self._due_steps, self._due_time = min(self._due_steps, hook.due_steps), min(self._due_time, hook.due_time)
+        return row
 
     def _next_request(self) -> CollectRequest:
         start = self._requested_steps

@@ -1,24 +1,49 @@
-"""`Trainer`: training from Python."""
+"""`Trainer`: training from Python. It is the user's handle on a `Session`, which is saved if the handle is dropped."""
 
 import os
+import re
+import sys
+import threading
+import time
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 
+from steadyrl.config.changes import read_changes, refuse_without_effect
 from steadyrl.config.config import Config, ConfigSource, document_of, resource_overrides
-from steadyrl.config.storing import stored_name
-from steadyrl.core.documents import Document
-from steadyrl.core.errors import InputError
-from steadyrl.core.schedules import FROZEN
-from steadyrl.driver.initial_weights import load_weights
-from steadyrl.driver.session import Session
+from steadyrl.config.resolve import ResolvedConfig
+from steadyrl.config.stored_code import code_in
+from steadyrl.config.storing import keep_copy, stored_name
+from steadyrl.core.documents import Document, to_yaml
+from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.schedules import FROZEN, Change
+from steadyrl.core.secrets import Secrets
+from steadyrl.core.signals import Interrupts
+from steadyrl.core.tree import State
+from steadyrl.core.validation import located
+from steadyrl.core.yaml_reader import MAX_SIZE, TOO_LARGE
+from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, start_envs
+from steadyrl.driver.initial_weights import keep_initial_weights, load_initial_weights, load_weights
+from steadyrl.driver.restoring import restore, setup_of
+from steadyrl.driver.saved_policies import policies_state
 from steadyrl.driver.start import Start
+from steadyrl.hooks.evaluation import Evaluator
+from steadyrl.hooks.limits import TimeLimit
+from steadyrl.hooks.saving import Saving
 from steadyrl.learning.learner import Learner
+from steadyrl.loop import Row
+from steadyrl.runs.files import json_copy
+from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.trust import StoredCode, remember
+
+_SLOW_COLLECTION_SECONDS = 10
+_OPEN: "WeakValueDictionary[Path, Session]" = WeakValueDictionary()
 
 
 class Trainer:
@@ -106,7 +131,8 @@ class Trainer:
 
     def set(self, changes: Mapping[str, Any] | None = None, /, *, policy: str | None = None, **by_name: Any) -> None:
         """Changes settings from the next iteration, for one policy or all: `set(lr=0)`, `set({"env_config.x": 2})`."""
-        self._session.set({**(changes or {}), **by_name}, policy)
+        self._session.expect_open()
+        self._session.change({**(changes or {}), **by_name}, policy)
 
     def freeze(self, policy: str | None = None) -> None:
         """The policy goes on playing, but nothing of it changes and no time is spent on learning."""
@@ -165,3 +191,241 @@ def _with_objects(data: Any, objects: Mapping[str, Any]) -> Any:
     if isinstance(data, list):
         return [_with_objects(value, objects) for value in data]
     return objects.get(data, data) if isinstance(data, str) else data
+
+
+class Session:
+    """One invocation of a run: from opening its folder and starting its workers to saving and releasing them."""
+
+    def __init__(self, start: Start, *, verbose: bool) -> None:
+        self.interrupts, self.closed = Interrupts(), False
+        self.summary: dict[str, Any] = {}
+        self.is_entered = self._finishing = False  # the first: by a `with` block
+        self._owner = os.getpid(), threading.get_ident()
+        self._locked_by: int | None = os.getpid()  # a fork does not inherit the folder's lock
+        self._reported_steps, self._started = 0, time.monotonic()
+        with ExitStack() as cleanup, located(start.config._document):
+            if isinstance(start.out, RunFolder):
+                cleanup.callback(start.out.close)
+            evaluator = self._build(start.config, cleanup)
+            _check_early(self.resolved, start)
+            if changes := start.live_changes(self.resolved):
+                refuse_without_effect(
+                    self.resolved, read_changes(self.resolved, changes, None, sys.maxsize), sys.maxsize
+                )
+            # Only now is the input known to be good, so only now is anything written.
+            self._open_folder(start.out, cleanup)
+            setup = setup_of(self.resolved)
+            self._add_hooks(evaluator, setup, verbose, cleanup)
+            if isinstance(start.out, RunFolder):
+                restore(self.run, self.resolved, self.folder, setup, changes, start.asked)
+            self._begin(start, changes)
+            self._cleanup = cleanup.pop_all()
+        _OPEN[self.folder.path.resolve()] = self
+        self.had_work = self.run.stop_reason is None
+        if not self.had_work:
+            self._finish()
+
+    def train(self) -> Row:
+        """Up to the next report. Whatever ends it early, the run is saved if it can be."""
+        self.expect_open()
+        with self.pausing_if_interrupted(), self.interrupts.deferring():
+            try:
+                with self.run.clock.running():
+                    return self._until_report()
+            except Exception as error:
+                with suppress(RunError):  # a full disk must not hide the first error
+                    self._pause("failed", str(error))
+                self._release()
+                raise
+
+    @contextmanager
+    def pausing_if_interrupted(self) -> Iterator[None]:
+        """The run is saved and unlocked, so that this trainer or any other may go on with it."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            if not self.closed and self.folder.is_locked:
+                with self.interrupts.deferring():
+                    self._pause("interrupted")
+                self.folder.unlock()
+                self._locked_by = None
+            raise
+
+    @staticmethod
+    def make_way(run: str | os.PathLike[str]) -> None:
+        """Closes this process's trainer of `run` if it was interrupted: in a notebook its variable lives on."""
+        session = _OPEN.get(Path(run).expanduser().resolve())
+        if session is None or session.closed or session._owner != (os.getpid(), threading.get_ident()):
+            return
+        # An interrupt between two calls of `train` never reaches the trainer.
+        latest = sys.exception() or getattr(sys, "last_value", None)
+        is_abandoned = isinstance(latest, KeyboardInterrupt) and not session.is_entered and session.run.whole
+        if is_abandoned or not session.folder.is_locked:
+            session.close("interrupted")
+
+    def save(self) -> None:
+        self.expect_open()
+        self._saving.save(self.run, again=True)
+
+    def close(self, status: str = "stopped") -> None:
+        if not self.closed:
+            try:
+                with self.interrupts.deferring():
+                    if self.folder.relock():
+                        self._pause(status)
+            finally:
+                self._release()
+
+    def _build(self, config: Config, cleanup: ExitStack) -> Evaluator | None:
+        resolved, env_pool = start_envs(config, cleanup)
+        self.resolved = resolved.with_changes(_planned_changes(resolved, is_new=not config._document.resolved))
+        self.run = build_run(self.resolved, env_pool)
+        if config.initial_weights:
+            load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), self.run.learners)
+        return build_evaluator(self.resolved, self.run, cleanup, config._document.trusted)
+
+    def _open_folder(self, out: RunFolder | Path | None, cleanup: ExitStack) -> None:
+        self.folder = out if isinstance(out, RunFolder) else RunFolder.create(out or self._fresh_path())
+        cleanup.callback(self.folder.close)
+        if self.resolved.settings.initial_weights and not self.folder.config_path.exists():
+            keep_initial_weights(self.folder, self.run.learners)
+
+    def _add_hooks(self, evaluator: Evaluator | None, setup: State, verbose: bool, cleanup: ExitStack) -> None:
+        self._saving = Saving(self.folder, self.resolved.settings.checkpoint, setup, policies_state)
+        hooks = [
+            *build_hooks(self.resolved, self.run, self.folder, evaluator, self.change, verbose=verbose),
+            self._saving,
+        ]
+        minutes = self.resolved.settings.resources.time_limit_minutes
+        self._time_limit = TimeLimit(minutes, self._started, self.interrupts.request) if minutes else None
+        hooks += [self._time_limit] if self._time_limit else []
+        for hook in hooks:
+            cleanup.callback(hook.close)
+        self.run.use_hooks(hooks)
+        self.run.env_pool.on_progress = self._on_progress
+
+    def _on_progress(self) -> None:
+        """Between the pieces of a collection, the run can be saved and stopped. A quick one is finished first."""
+        self._saving.on_progress(self.run)
+        if time.perf_counter() - self.run.iteration_started > _SLOW_COLLECTION_SECONDS:
+            if self._time_limit:
+                self._time_limit.on_settled(self.run)
+            self.interrupts.raise_if_received()
+
+    def _begin(self, start: Start, changes: Mapping[str, Any]) -> None:
+        self._record(self.resolved)
+        self._announce()
+        self.run.apply_changes()
+        if changes:
+            self.change(changes, None, edited=start.edits is not None)
+        if start.given_keys is not None:
+            self.folder.write_given_keys(start.given_keys)
+        self.run.notify("on_start")
+
+    def change(self, asked: Mapping[str, Any], policy: str | None, edited: bool = False) -> list[Change]:
+        changes = read_changes(self.resolved, asked, policy, self.run.steps, edited=edited)
+        refuse_without_effect(self.resolved, changes, self.run.steps)
+        if self._finishing:  # a run that went on would not have made the closing report, nor this change
+            return []
+        schedules = self.run.schedules
+        self._record(self.resolved.with_changes(schedules.with_changes(changes)))  # on disk before it applies
+        schedules.changes = list(self.resolved.settings.changes)
+        self.run.apply_changes()
+        return changes
+
+    def _until_report(self) -> Row:
+        row, run, interrupts = None, self.run, self.interrupts
+        while row is None and run.stop_reason is None and interrupts.received is None:
+            row = run.iterate()
+            if run.failure:
+                raise run.failure
+        self._reported_steps = row["steps"] if row else self._reported_steps
+        if run.stop_reason is not None:
+            row = self._finish() or row
+        else:
+            interrupts.raise_if_received()
+        return json_copy(row)
+
+    def _finish(self) -> Row | None:
+        """A closing row comes after the checkpoint, so an extended run has the rows of one that never stopped."""
+        run = self.run
+        try:
+            self._saving.save(run)
+            self._finishing = True
+            rows = [] if self.had_work else self.folder.metrics.read()
+            reported = rows[-1]["steps"] if rows else self._reported_steps
+            row = run.report() if reported != run.steps else None
+            self._pause("finished", run.stop_reason)
+            return row
+        finally:
+            self._release()
+
+    def _pause(self, status: str, reason: str | None = None) -> None:
+        for event in self.run.env_pool.take_events():
+            self.run.emit(**event)
+        if self.run.whole:
+            self._saving.save(self.run)
+        self.summary = json_copy(self._saving.write_summary(self.run, status, reason))
+        self.run.notify("on_pause")
+        if not self.run.whole:
+            self._release()
+
+    def _release(self) -> None:
+        self.closed = True
+        self._cleanup.close()
+
+    def expect_open(self) -> None:
+        if reason := self.run.stop_reason:
+            raise InputError(f"The run has ended, at {reason}. To go on, raise that limit in Trainer.resume.")
+        remedy = f"Go on with Trainer.resume({str(self.folder.shown_path)!r})."
+        if self.closed:
+            raise InputError(f"The trainer is closed. {remedy}")
+        if self._locked_by != os.getpid() and not self.folder.relock():
+            self._release()
+            raise InputError(f"Another trainer has opened the run since this one was interrupted. {remedy}")
+        self._locked_by = os.getpid()
+
+    def _record(self, resolved: ResolvedConfig) -> None:
+        for reference in resolved.written.references:
+            keep_copy(reference, self.folder.code_path)
+        in_policies = [StoredCode.of(it) for it in resolved.written.references if it.files]
+        remember([*code_in(resolved.written.data, self.folder.path), *in_policies], self.folder.path)
+        self.folder.write_config(resolved.written.data)
+        self.resolved = resolved
+
+    def _announce(self) -> None:
+        for note in self.resolved.notes:
+            self.run.emit(**note)
+        workers, envs = self.resolved.settings.resources.workers, self.resolved.loop_settings.num_envs
+        if not workers and self.resolved.settings.resources.backend == "ray" and not self.run.steps:
+            self.run.emit("no_workers", "Ray is not used, since there are no workers. Add --workers N.", warning=True)
+        if workers > envs:
+            message = f"{workers} workers were asked for, but num_envs is {envs}, so only {envs} are used."
+            self.run.emit("fewer_workers", f"{message} Raise num_envs to use more.", warning=True)
+
+    def _fresh_path(self) -> Path:
+        title = Secrets(self.resolved.written.data).scrubbed(
+            self.resolved.env_spec.source.title
+        )  # loggers show the name
+        env = re.sub(r"[^\w.-]+", "", re.split("[:/]", title)[-1])
+        name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
+        paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))
+        return next(path for path in paths if not path.exists())
+
+
+def _check_early(resolved: ResolvedConfig, start: Start) -> None:
+    if not isinstance(start.out, RunFolder) or "evaluation.best_by" in start.asked:
+        resolved.settings.evaluation.check_best_by()
+    if len(to_yaml(resolved.written.data).encode()) > MAX_SIZE:
+        raise InputError(f"Written out, the config could not be read again: it {TOO_LARGE}")
+
+
+def _planned_changes(resolved: ResolvedConfig, *, is_new: bool) -> list[Change]:
+    """Those in the config, in the form that the schedules read: a person may have written them."""
+    planned: list[Change] = []
+    for change in resolved.settings.changes:
+        read = read_changes(resolved, change.set, change.policy, change.steps, edited=change.edited)
+        if is_new:
+            refuse_without_effect(resolved.with_changes(planned), read, change.steps)
+        planned += read
+    return planned

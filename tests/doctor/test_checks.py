@@ -3,7 +3,6 @@
 import pytest
 from support import PROJECT
 
-from steadyrl.doctor.examiner import Examiner
 from steadyrl.doctor.findings import CODES, UPDATE, Finding, as_event, ranked
 from steadyrl.doctor.settings import DoctorSettings
 
@@ -14,7 +13,7 @@ STEADY = {"updates": 5000, "lr": 1e-3, "gamma": 0.9, "episodes": 50, "entropy": 
 
 
 def findings(health=(), **figures):
-    examiner = Examiner(CONFIG, DoctorSettings())
+    examiner = DoctorSettings().examiner(CONFIG)
     for row in range(ROWS):
         own = {name: it[row] if isinstance(it, list) else it for name, it in (STEADY | figures).items()}
         own["health"] = HEALTH | dict(health)

@@ -8,8 +8,8 @@ from support.probes import Peak
 
 import steadyrl as rl
 from steadyrl.core.documents import to_yaml
+from steadyrl.hooks.remote_control import ask
 from steadyrl.runs.folder import RunFolder
-from steadyrl.runs.requests import ask
 
 SCHEDULED = {"lr": [[0, 1e-3], [10_000, 1e-4]], "weight_decay": 0.1, "optimizer": "adamw"}
 ALGORITHMS = {

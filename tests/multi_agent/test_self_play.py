@@ -33,10 +33,10 @@ def history(monkeypatch):
     """The orders and episodes of a run, as the hooks have left them."""
     orders, episodes, notify = [], [], Run.notify
 
-    def noting(self, event, *details):
-        notify(self, event, *details)
+    def noting(self, event, *details, **options):
+        notify(self, event, *details, **options)
         orders.extend(details if event == "on_request" else [])
-        episodes.extend(details[0].episodes if event == "on_iteration" else [])
+        episodes.extend(details[0].episodes if event == "on_result" else [])
 
     monkeypatch.setattr(Run, "notify", noting)
     return orders, episodes

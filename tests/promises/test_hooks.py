@@ -5,7 +5,8 @@ from support import events, small, summary, train
 from support.envs import Walk
 
 import steadyrl as rl
-from steadyrl.hooks.limits import Limits
+from steadyrl.hooks.records import Records
+from steadyrl.loop import Hook
 
 
 class Counts:
@@ -43,7 +44,7 @@ def test_state_that_nothing_claims_is_named(tmp_path):
 def test_an_exception_in_a_hook_ends_the_run_with_that_iteration_saved(tmp_path, monkeypatch):
     whole = train(small(Walk), tmp_path / "whole")
     with monkeypatch.context() as broken:
-        broken.setattr(Limits, "on_settled", lambda self, run: 1 / (run.steps - 128))
+        broken.setattr(Records, "on_result", lambda self, run, result: 1 / (run.steps - 128))
         with pytest.raises(ZeroDivisionError):
             train(small(Walk), tmp_path / "broken")
     assert summary(tmp_path / "broken")["status"] == "failed"
@@ -66,3 +67,18 @@ def test_state_that_a_copy_of_a_callback_would_keep_to_itself_is_refused(tmp_pat
     for workers, callback in ((0, CountsEpisodes), (1, own)):
         with pytest.raises(rl.InputError, match="on_episode_end changes its attributes"):
             train(small(Walk, callbacks=[callback]), tmp_path / str(workers), workers=workers)
+
+
+def test_a_hook_is_called_only_when_it_is_due(tmp_path):
+    called = []
+
+    class Every100(Hook):
+        def on_iteration(self, run):
+            called.append(run.steps)
+            self.due_steps = run.next_multiple(100)
+
+    with rl.Trainer(small(Walk, collect_steps=32, report_every=64, stop={"steps": 352}), out=tmp_path) as trainer:
+        run = trainer._session.run
+        run.use_hooks([*run.hooks, Every100()])
+        trainer.run()
+    assert called == [32, 128, 224, 320]

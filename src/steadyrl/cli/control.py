@@ -21,8 +21,8 @@ def set_settings(
     """Change settings of a run that is training, and wait until it has taken them."""
     from steadyrl.core.documents import parse_overrides
     from steadyrl.core.values import to_stored
+    from steadyrl.hooks.remote_control import ask
     from steadyrl.runs.folder import RunFolder
-    from steadyrl.runs.requests import ask
 
     settings = [_WORDS.get(setting, setting) for setting in settings]
     by_key, folder = parse_overrides(settings), RunFolder.open(run)

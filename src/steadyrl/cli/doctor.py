@@ -24,8 +24,7 @@ def doctor(
     """Say what went wrong in a run, the likeliest cause first, with remedies."""
     from steadyrl.config.stored_code import check_code
     from steadyrl.core.documents import Document
-    from steadyrl.doctor.comparing import compare
-    from steadyrl.doctor.examiner import diagnose
+    from steadyrl.doctor.diagnosis import compare, diagnose
     from steadyrl.runs.folder import RunFolder
 
     folders = [RunFolder.open(path) for path in (run, other) if path]

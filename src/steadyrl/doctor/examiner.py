@@ -1,30 +1,78 @@
 """Runs the checks as rows arrive. A run in training and one read from its folder go through the same steps."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from steadyrl.core.documents import Document
-from steadyrl.core.references import is_loadable, name_of, user_traceback
-from steadyrl.core.validation import located, validate
-from steadyrl.doctor.chart import Chart
-from steadyrl.doctor.checks import CHECKS
-from steadyrl.doctor.findings import Event, Finding, as_event, identity, ranked, recorded
-from steadyrl.doctor.settings import DoctorSettings
-from steadyrl.runs.folder import RunFolder
+from steadyrl.core.references import name_of, user_traceback
+from steadyrl.doctor.findings import Event, Finding, as_event, identity, ranked
 
-Check = Callable[[Chart], Any]
+Series = list[tuple[int, Any]]  # (steps, value)
+Check = Callable[["Chart"], Any]
 
 _ROWS_KEPT, _EVENTS_KEPT = 200, 1000
 _MOST_ROWS_UNSEEN = 25
 
 
+class Chart:
+    """What a check reads: one policy's view of a run's config, rows and events.
+
+    A path such as `entropy` or `health.reward_max` is looked up in the policy's part of a row, then in the row.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any], policy: str, rows: Sequence[dict[str, Any]], events: Sequence[dict[str, Any]]
+    ) -> None:
+        self.config, self.policy, self.rows, self.events = config, policy, rows, events
+        self._own = config["policies"][policy] if "policies" in config else config
+        self._series: dict[str, Series] = {}
+
+    def setting(self, path: str, default: Any = None) -> Any:
+        """As the run began with it. `last` has the present value of one that can change."""
+        value = _find(self._own, path.split("."))
+        value = _find(self.config, path.split(".")) if value is None else value
+        return default if value is None else value
+
+    def series(self, path: str) -> Series:
+        """The rows that have a value for it, oldest first."""
+        if path not in self._series:
+            head, *rest = path.split(".")
+            found = self._series[path] = []
+            for row in self.rows:
+                own = row["policies"][self.policy]
+                value = own[head] if head in own else row.get(head)
+                value = _find(value, rest) if rest else value
+                if value is not None and (type(value) is not float or math.isfinite(value)):
+                    found.append((row["steps"], value))
+        return self._series[path]
+
+    def last(self, path: str, default: Any = None) -> Any:
+        return series[-1][1] if (series := self.series(path)) else default
+
+    def since(self, path: str, condition: Callable[[Any], Any], lasting: int = 0) -> int | None:
+        """The step from which the condition has held in every row, if that is at least `lasting` steps ago."""
+        began, series = None, self.series(path)
+        for steps, value in reversed(series):
+            if not condition(value):
+                break
+            began = steps
+        return began if began is not None and series[-1][0] - began >= lasting else None
+
+
+def _find(value: Any, keys: Sequence[str]) -> Any:
+    for key in keys:
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
+    return value
+
+
 class Examiner:
     """Older rows are thinned, and examinations grow rarer, so that the cost for each row stays level."""
 
-    def __init__(self, config: Mapping[str, Any], settings: DoctorSettings) -> None:
-        self._config, self._ignored = config, settings.ignore
-        self._checks: list[Check] = [*CHECKS, *(check.load() for check in settings.checks)]
+    def __init__(self, config: Mapping[str, Any], checks: Sequence[Check], ignored: Sequence[str]) -> None:
+        self._config, self._checks, self._ignored = config, checks, ignored
         self._policies = list(config.get("policies", ["default"]))
         self._rows: list[dict[str, Any]] = []
         self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
@@ -54,7 +102,7 @@ class Examiner:
         """What has not been told yet, the likeliest cause first."""
         charts = [self.chart(policy) for policy in self._policies] if self._rows else []
         found = [self.tell(it, chart.policy) for chart in charts for check in self._checks for it in _run(check, chart)]
-        return ranked(filter(None, found))
+        return ranked(filter(None, found)) if any(found) else []
 
     def tell(self, finding: Finding, policy: str | None) -> Event | None:
         """Nothing, if it is ignored or has been told. A note may come back as a warning."""
@@ -64,24 +112,6 @@ class Examiner:
             return None
         self._told.add((*key, finding.severity))
         return as_event(finding, key[1])
-
-
-def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Event]:
-    """What was found in training, and whatever else the checks find in the run's rows and events."""
-    document = Document.read(folder.config_path)
-    with located(document):
-        settings = validate(DoctorSettings, document.data.get("doctor", {}), "doctor")
-    # A check that was a Python object cannot be loaded. What it found is in the events.
-    named = [check for check in settings.checks if is_loadable(check)]
-    settings = settings.model_copy(update={"checks": (*named, *further_checks)}).located(folder.path)
-    examiner, events = Examiner(document.data, settings), folder.events.read()
-    found = recorded(events)
-    for event in events:
-        examiner.add_event(event)
-    for row in folder.metrics.read():
-        found += [it | {"steps": row["steps"]} for it in examiner.examine()] if examiner.add_row(row) else []
-        steps = row["steps"]
-    return ranked([*found, *(it | {"steps": steps} for it in examiner.examine())])
 
 
 def _run(check: Check, chart: Chart) -> Iterator[Finding]:

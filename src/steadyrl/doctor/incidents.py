@@ -4,10 +4,8 @@ import numpy as np
 
 from steadyrl.core.envs import Agent
 from steadyrl.core.experience import Rollout
-from steadyrl.doctor.chart import Chart
-from steadyrl.doctor.checks.env import SEED_REMEDY, named
-from steadyrl.doctor.checks.rewards import slower
-from steadyrl.doctor.checks.stability import first_mover
+from steadyrl.doctor.checks import SEED_REMEDY, first_mover, named, slower
+from steadyrl.doctor.examiner import Chart
 from steadyrl.doctor.findings import UPDATE, Finding
 from steadyrl.learning.statistics import REWARD, NonFinite
 

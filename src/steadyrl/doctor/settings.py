@@ -1,5 +1,6 @@
 """The `doctor` section of a config."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +9,8 @@ from pydantic import Field, model_validator
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Code, Reference
 from steadyrl.core.settings import Settings
+from steadyrl.doctor.checks import CHECKS
+from steadyrl.doctor.examiner import Examiner
 from steadyrl.doctor.findings import CODES
 
 
@@ -30,3 +33,6 @@ class DoctorSettings(Settings):
         for check in (check for check in checks if not callable(check.load())):
             raise SettingError(check.key, f"names {check.target}, which is no function. Name one that takes a chart.")
         return self.model_copy(update={"checks": checks})
+
+    def examiner(self, config: Mapping[str, Any]) -> Examiner:
+        return Examiner(config, [*CHECKS, *(check.load() for check in self.checks)], self.ignore)

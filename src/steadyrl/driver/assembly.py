@@ -18,10 +18,8 @@ from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
 from steadyrl.hooks.evaluation import Evaluation, Evaluator
 from steadyrl.hooks.limits import Limits
 from steadyrl.hooks.loggers.hook import Logger
-from steadyrl.hooks.notices import Notices, Warnings
-from steadyrl.hooks.records import Records
+from steadyrl.hooks.records import Notices, Records, ScriptedScores, Warnings
 from steadyrl.hooks.remote_control import RemoteControl
-from steadyrl.hooks.scripted import ScriptedScores
 from steadyrl.hooks.self_play import SelfPlay, past_actor_specs
 from steadyrl.hooks.terminal import Terminal
 from steadyrl.hooks.video import Camera, Videos

@@ -16,10 +16,9 @@ from steadyrl.core.schedules import FROZEN, Change
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
 from steadyrl.doctor import incidents, probe
-from steadyrl.doctor.checks.env import SEED_REMEDY, endless
-from steadyrl.doctor.evidence import Evidence
-from steadyrl.doctor.examiner import Examiner
+from steadyrl.doctor.checks import SEED_REMEDY, endless
 from steadyrl.doctor.findings import Event, Finding, as_event, ranked
+from steadyrl.doctor.hook import Evidence
 from steadyrl.driver.assembly import build_run, start_envs
 from steadyrl.loop import Hook, Run
 
@@ -85,13 +84,13 @@ def _replay(run: Run, snapshots: list[State]) -> Finding | None:
 
 class _Trial(Hook):
     def __init__(self, resolved: ResolvedConfig, run: Run) -> None:
-        self._resolved, self._examiner = resolved, Examiner(resolved.written.data, resolved.settings.doctor)
+        self._resolved, self._examiner = resolved, resolved.settings.doctor.examiner(resolved.written.data)
         self._evidence = {name: Evidence(it.observations, it.policy_spec.actions) for name, it in run.learners.items()}
         self._samples = {name: probe.made_up_observations(it.policy_spec.spaces) for name, it in run.learners.items()}
         self._step_seconds: list[float] = []  # of each iteration
         self.found: list[Event] = []
 
-    def on_iteration(self, run: Run, result: CollectResult) -> None:
+    def on_result(self, run: Run, result: CollectResult) -> None:
         self._step_seconds.append(result.seconds["envs"] / len(result.steps))
         for name, rollout in result.rollouts.items():
             self._evidence[name].add(rollout)

@@ -54,6 +54,9 @@ class Callbacks(Hook):
         self._unclaimed: list[str] = []
         self._lost: list[str] = []
 
+    def handles(self, event: str) -> bool:
+        return super().handles(event) and (bool(self._callbacks) or event == "on_start")
+
     def on_start(self, run: Run) -> None:
         for name in self._lost:
             remedy = "Give it state_dict() and load_state_dict(state)."
@@ -61,7 +64,7 @@ class Callbacks(Hook):
         for name in self._unclaimed:
             run.emit("state_unclaimed", f"The checkpoint has state for the callback {name}, which is gone.", key=name)
 
-    def on_iteration(self, run: Run, result: CollectResult) -> None:
+    def on_result(self, run: Run, result: CollectResult) -> None:
         for episode in result.episodes:
             for method, arguments, policy in episode.requests:
                 try:

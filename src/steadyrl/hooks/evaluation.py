@@ -15,7 +15,7 @@ from steadyrl.collect.env_pool import EnvPool
 from steadyrl.collect.episodes import EpisodeStats
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
-from steadyrl.core.experience import CollectRequest, CollectResult, Episode
+from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
@@ -153,7 +153,8 @@ class Evaluation(Hook):
     def on_start(self, run: Run) -> None:
         self._best = (_stored_best(self._best_path) or {}).get("best", {}).get("score", -math.inf)
 
-    def on_iteration(self, run: Run, result: CollectResult) -> None:
+    def on_iteration(self, run: Run) -> None:
+        self.due_steps = run.next_multiple(self._settings.every)
         if not run.reached(self._settings.every) or not self._is_promising(run):
             return
         if not self._warned and (note := curriculum_note(run.schedules.env_settings_at(run.steps), self._settings)):

@@ -1,15 +1,16 @@
 """Stops the run at the first limit that it reaches."""
 
 import math
+import time
+from collections.abc import Callable, Mapping
 from collections.abc import Collection as Names
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.experience import CollectResult
 from steadyrl.core.tree import dotted
-from steadyrl.loop import Hook, Row, Run
+from steadyrl.loop import Event, Hook, Row, Run
 
 _PLAIN = (
     "steps",
@@ -24,6 +25,7 @@ _PLAIN = (
 )
 _SECTIONS = ("custom", "evaluation", "policies", "scripted", "self_play", "time")
 _BELOW = ".below"
+_SECONDS_BETWEEN_LOOKS = 0.01
 
 
 @dataclass(frozen=True)
@@ -87,30 +89,40 @@ class Limits(Hook):
         }
         self._added: dict[str, float] = {}  # what callbacks put into the latest report
 
-    def on_start(self, run: Run) -> None:
-        self._check(run)
+    def handles(self, event: str) -> bool:
+        return super().handles(event) and (bool(self._on_metrics) or event in ("on_start", "on_iteration"))
 
-    def on_iteration(self, run: Run, result: CollectResult) -> None:
-        self._check(run)
+    def on_start(self, run: Run) -> None:
+        self.on_iteration(run)
+
+    def on_result(self, run: Run, result: CollectResult) -> None:
+        if result.episodes:
+            run.make_due(self)
+
+    def on_event(self, run: Run, event: Event) -> None:
+        if event["kind"] == "evaluation":
+            run.make_due(self)
+
+    def on_iteration(self, run: Run) -> None:
+        now = {"steps": run.steps, "minutes": run.clock.seconds / 60, **self._added}
+        if self._on_metrics and run.steps:
+            now |= dotted(run.measure(for_limits=True))
+            self._warn_of_unseen(run, now)
+        self._stop_if_reached(run, now)
+        self.due_steps = min(map(_due_steps, self._limits), default=math.inf)
+        minutes = min((limit.value for limit in self._limits if limit.metric == "minutes"), default=math.inf)
+        self.due_time = time.perf_counter() + 60 * minutes - run.clock.seconds
 
     def on_report(self, run: Run, row: Row) -> None:
-        if self._on_metrics:
-            of_episodes = run.episode_stats.measure()["custom"]
-            self._added = {f"custom.{name}": it for name, it in row["custom"].items() if name not in of_episodes}
-            self._stop_if_reached(run, self._added)
+        of_episodes = run.episode_stats.measure()["custom"]
+        self._added = {f"custom.{name}": it for name, it in row["custom"].items() if name not in of_episodes}
+        self._stop_if_reached(run, self._added)
 
     def state(self) -> dict[str, float]:
         return self._added
 
     def restore(self, state: dict[str, float]) -> None:
         self._added = state
-
-    def _check(self, run: Run) -> None:
-        now = {"steps": run.steps, "minutes": run.clock.seconds / 60, **self._added}
-        if self._on_metrics and run.steps:
-            now |= dotted(run.measure(for_limits=True))
-            self._warn_of_unseen(run, now)
-        self._stop_if_reached(run, now)
 
     def _stop_if_reached(self, run: Run, now: Mapping[str, Any]) -> None:
         for limit in self._limits:
@@ -119,12 +131,9 @@ class Limits(Hook):
 
     def _warn_of_unseen(self, run: Run, now: Mapping[str, Any]) -> None:
         self._unseen -= now.keys()
-        ripe = run.episode_stats.episodes >= 5 * run.loop_settings.episode_window and all(
-            it.updates for it in run.learners.values()
-        )
-        ripe &= (
-            run.steps >= run.loop_settings.report_every + run.loop_settings.collect_steps
-        )  # a callback may add it to reports
+        loop = run.loop_settings
+        ripe = run.episode_stats.episodes >= 5 * loop.episode_window and all(it.updates for it in run.learners.values())
+        ripe &= run.steps >= loop.report_every + loop.collect_steps  # a callback may add it to reports
         for metric in sorted(self._unseen) if ripe else ():
             if not metric.startswith("evaluation.") or "evaluation.steps" in now:
                 self._unseen.remove(metric)
@@ -132,3 +141,32 @@ class Limits(Hook):
                 if metric not in known:
                     message = f"stop.{metric} names a metric that has not been reported.{suggestion(metric, known)}"
                     run.emit("unknown_limit", message, warning=True)
+
+
+def _due_steps(limit: Limit) -> float:
+    """Most metrics move only when an episode or an evaluation ends."""
+    if limit.metric.startswith(("policies.", "self_play.", "time.")):
+        return 0
+    return limit.value if limit.metric == "steps" else math.inf
+
+
+class TimeLimit(Hook):
+    """Ends one invocation before a batch system would. The run is saved, and the same command goes on with it.
+
+    It stops when another iteration, or piece of a slow collection, as long as the longest so far, would not fit.
+    """
+
+    def __init__(self, minutes: float, started: float, interrupt: Callable[[], None]) -> None:
+        self._minutes, self._deadline, self._interrupt = minutes, started + 60 * minutes, interrupt
+        self._latest = self._longest = 0.0
+
+    def on_start(self, run: Run) -> None:
+        self._latest = time.monotonic()
+
+    def on_settled(self, run: Run) -> None:
+        now = time.monotonic()
+        self._longest, self._latest = max(self._longest, now - self._latest), now
+        self.due_steps, self.due_time = math.inf, time.perf_counter() + _SECONDS_BETWEEN_LOOKS
+        if now + self._longest > self._deadline and run.stop_reason is None:
+            run.emit("time_limit", f"Stopping for now, within resources.time_limit_minutes = {self._minutes:g}.")
+            self._interrupt()

@@ -1,5 +1,7 @@
 """Writes checkpoints, the policy and the summary."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -31,10 +33,12 @@ class Saving(Hook):
         self._folder, self._settings, self._setup, self._policies = folder, settings, setup, policies
         self._saved: tuple[int, bool] | None = None
         self._rehearsed = self._warned = False
-        self._saved_at = self._settled_at = self._longest = 0.0  # in seconds of training
+        self._saved_at = 0.0  # in seconds of training
+        self._looked_at = self._longest = 0.0  # by `time.perf_counter`; the longest wait for a chance to save
+        self._most_seconds = 60 * (settings.minutes or math.inf)
 
     def on_start(self, run: Run) -> None:
-        self._saved_at = self._settled_at = run.clock.seconds
+        self._saved_at = run.clock.seconds
         self.write_summary(run, "running")
 
     def on_settled(self, run: Run) -> None:
@@ -46,6 +50,8 @@ class Saving(Hook):
         if by_steps or by_time:
             self.save(run, timed=not by_steps)
             self.write_summary(run, "running")
+        self.due_steps = run.next_multiple(self._settings.every)
+        self.due_time = time.perf_counter() + self._seconds_left(run)
 
     def on_progress(self, run: Run) -> None:
         """Part of a slow collection is done. No hook hears of this save, since they act only between iterations."""
@@ -65,22 +71,23 @@ class Saving(Hook):
         state = {"run": run.state(), "setup": self._setup, "policy": policies}
         self._folder.checkpoints.save(run.steps, state, self._settings.keep, timed=timed)
         save_state(self._folder.policy_path, policies)
-        self._saved_at = self._settled_at = run.clock.seconds
+        self._saved_at, self._looked_at = run.clock.seconds, time.perf_counter()
 
     def _is_time(self, run: Run) -> bool:
-        """Early enough for the next chance to be half the limit away, or as far as the farthest so far."""
-        if self._settings.minutes is None:
-            return False
-        now, limit = run.clock.seconds, 60 * self._settings.minutes
-        self._longest, self._settled_at = max(self._longest, now - self._settled_at), now
-        if self._longest > limit and not self._warned:
+        now = time.perf_counter()
+        self._longest, self._looked_at = max(self._longest, now - max(self._looked_at, run.iteration_started)), now
+        if self._longest > self._most_seconds and not self._warned:
             self._warned = True
             problem = f"An env step, an iteration or an evaluation took {self._longest / 60:.3g} minutes."
             remedy = "A run cannot be saved within one. Shorten it, or raise checkpoint.minutes."
             run.emit("slow_iteration", f"{problem} {remedy}", warning=True)
-        unsaved = now - self._saved_at
-        # One long wait must not make every quick iteration after it save.
-        return unsaved > limit / 20 and unsaved + max(self._longest, limit / 2) > limit
+        return self._seconds_left(run) < 0
+
+    def _seconds_left(self, run: Run) -> float:
+        """Early enough for the next chance to be half the limit away, or as far as the farthest so far."""
+        limit = self._most_seconds
+        interval = max(min(limit / 2, limit - self._longest), limit / 20)  # so one long wait cannot make all save
+        return self._saved_at + interval - run.clock.seconds
 
     def write_summary(self, run: Run, status: str, reason: str | None = None) -> dict[str, Any]:
         policies = {

@@ -90,7 +90,7 @@ class SelfPlay(Hook):
             for past, snapshot in zip(_past_players(name), self._benches):
                 request.weights[past], request.live[past] = snapshot.weights[name], request.live[name]
 
-    def on_iteration(self, run: Run, result: CollectResult) -> None:
+    def on_result(self, run: Run, result: CollectResult) -> None:
         self._moved_on |= {episode.env for episode in result.episodes if episode.step >= self._closed_at}
         for episode in result.episodes:
             self._score(episode)

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from steadyrl.doctor.findings import as_text
 from steadyrl.hooks.limits import Limit
-from steadyrl.hooks.notices import is_warning
+from steadyrl.hooks.records import is_warning
 from steadyrl.loop import Event, Hook, Row, Run
 
 _BARS = "▁▂▃▄▅▆▇█"

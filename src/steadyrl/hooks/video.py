@@ -1,5 +1,6 @@
 """Films the first episodes of an evaluation, by playing them again in a process of their own."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -7,7 +8,6 @@ from pathlib import Path
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import PRELOAD
 from steadyrl.core.errors import RunError, SteadyError
-from steadyrl.core.experience import CollectResult
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.filming import FilmedSource
 from steadyrl.envs.source import EnvSource
@@ -56,6 +56,8 @@ class Camera:
 
 
 class Videos(Hook):
+    due_steps = math.inf
+
     def __init__(
         self,
         training: EnvGroupSpec,
@@ -66,15 +68,13 @@ class Videos(Hook):
     ) -> None:
         self._camera, self._match = Camera(training, settings), match
         self._folder, self._policies = folder, policies
-        self._evaluated_at: int | None = None
 
     def on_event(self, run: Run, event: Event) -> None:
         if event["kind"] == "evaluation":
-            self._evaluated_at = run.steps
+            run.make_due(self)
 
-    def on_iteration(self, run: Run, result: CollectResult) -> None:
-        if self._evaluated_at != run.steps:
-            return
+    def on_iteration(self, run: Run) -> None:
+        self.due_steps = math.inf
         file = f"videos/step-{run.steps:010d}.mp4"
         weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
         live = {name: policy["live"] for name, policy in self._policies(run)["policies"].items()}

@@ -11,8 +11,8 @@ from steadyrl.config.config import Config, resource_overrides
 from steadyrl.config.numerics import machine
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, RunError, suggestion
+from steadyrl.core.signals import INTERRUPTED
 from steadyrl.core.tree import dotted
-from steadyrl.driver.interrupts import INTERRUPTED
 from steadyrl.evaluating import evaluate
 from steadyrl.nets.program import Numerics
 from steadyrl.recipes.claim import FORMAT_VERSION, PACKAGE_OF_EXTRA, Measured, Outcome

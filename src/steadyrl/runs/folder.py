@@ -14,8 +14,7 @@ from steadyrl.core.errors import Damaged, InputError, suggestion
 from steadyrl.core.secrets import Secrets
 from steadyrl.runs import lock
 from steadyrl.runs.checkpoints import Checkpoints
-from steadyrl.runs.files import explaining_disk_errors, refuse_newer, strict_json, write_atomically
-from steadyrl.runs.logs import Log
+from steadyrl.runs.files import Log, explaining_disk_errors, refuse_newer, strict_json, write_atomically
 from steadyrl.runs.migrations import FORMAT_VERSION, config_overrides, upgraded_policies
 from steadyrl.runs.state import load_state
 

@@ -17,7 +17,7 @@ from typing import Any
 from unittest import mock
 
 from steadyrl.core.errors import InputError, RunError
-from steadyrl.core.signals import handled_by
+from steadyrl.core.signals import JOB_SIGNALS, handled_by
 from steadyrl.core.streams import derive_seed
 from steadyrl.tune import view
 from steadyrl.tune.lifecycle import Lifecycle
@@ -29,7 +29,6 @@ from steadyrl.tune.trial import FAILURES, Status, Trial
 from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool
 from steadyrl.workers.calls import Parts, copied, pack
 from steadyrl.workers.child import Surroundings
-from steadyrl.workers.system import JOB_SIGNALS
 
 _TICK_SECONDS = 0.1  # between looks at signals and timeouts
 _SAVE_SECONDS = 60.0  # how long an interrupted trial that saves itself may take to do so

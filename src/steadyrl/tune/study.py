@@ -16,9 +16,8 @@ from typing import Any
 
 from steadyrl.core.errors import Damaged, InputError, RunError, import_extra
 from steadyrl.core.secrets import Secrets
-from steadyrl.runs.files import explaining_disk_errors, refuse_newer, strict_json, write_atomically
+from steadyrl.runs.files import Log, explaining_disk_errors, refuse_newer, strict_json, write_atomically
 from steadyrl.runs.lock import WriterLock
-from steadyrl.runs.logs import Log
 from steadyrl.runs.state import load_state, save_state
 from steadyrl.tune.trial import SUCCESSES, Goal, Trial
 from steadyrl.tune.values import as_json, flattened, from_tree, locked

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from steadyrl.core.errors import InputError, suggestion
-from steadyrl.workers.base import NoRoom, Pool, Resources, Worker, WorkerDied, WorkerError, WorkerTimeout
-from steadyrl.workers.inline import InlinePool
+from steadyrl.workers.base import InlinePool, NoRoom, Pool, Resources, Worker, WorkerDied, WorkerError, WorkerTimeout
 from steadyrl.workers.process import ProcessPool
 from steadyrl.workers.system import usable_cpus
 

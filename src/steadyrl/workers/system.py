@@ -18,14 +18,13 @@ from typing import Any
 import psutil
 
 from steadyrl.core.errors import InputError
+from steadyrl.core.signals import JOB_SIGNALS
 
 if sys.platform == "win32":
     import msvcrt
 else:
     import resource
 
-# What a terminal or a batch system sends to all of a job's processes. The driver saves, then ends its workers.
-JOB_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl: Any = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 

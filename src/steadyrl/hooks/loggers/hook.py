@@ -5,6 +5,7 @@ generator, as some envs do. A logger that was down loses nothing, since it reads
 """
 
 import contextlib
+import math
 import time
 from functools import partial
 
@@ -20,21 +21,21 @@ _SECONDS_BETWEEN_CALLS, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 5.0,
 
 
 class Logger(Hook):
+    due_steps = math.inf
+
     def __init__(self, name: str, settings: DestinationSettings, folder: RunFolder) -> None:
         self._name, self._settings, self._folder = name, settings, folder
         self._pool = open_pool("process")
         self._worker: Worker | None = None
         self._run: Run | None = None
-        self._due, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
+        self._retry_seconds = _FIRST_RETRY_SECONDS
 
     def on_start(self, run: Run) -> None:
         self._run, self._resumed_at = run, run.steps
         self.on_settled(run)
 
     def on_settled(self, run: Run) -> None:
-        if time.monotonic() < self._due:
-            return
-        self._due = time.monotonic() + _SECONDS_BETWEEN_CALLS
+        self.due_time = time.perf_counter() + _SECONDS_BETWEEN_CALLS
         try:
             if self._worker and self._worker.pending:
                 if not self._pool.wait([self._worker], 0):
@@ -47,7 +48,7 @@ class Logger(Hook):
                 self._warn(run, error, "Training goes on, and the logger catches up once it works again.")
             if self._worker:
                 self._worker.kill()
-            self._worker, self._due = None, time.monotonic() + self._retry_seconds
+            self._worker, self.due_time = None, time.perf_counter() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
 
     def close(self) -> None:

@@ -1,19 +1,39 @@
-"""What differs between two runs, and where they part."""
+"""Examines stored runs: what went wrong in one, and where two diverge."""
 
 import json
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steadyrl.core.documents import Document
+from steadyrl.core.references import is_loadable
 from steadyrl.core.tree import dotted
-from steadyrl.doctor.examiner import diagnose
-from steadyrl.doctor.findings import Event, Finding, as_event, identity
+from steadyrl.core.validation import located, validate
+from steadyrl.doctor.findings import Event, Finding, as_event, identity, ranked, recorded
+from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.runs.folder import RunFolder
 
 _MOST_NAMED = 6
 _WIDE = 3  # standard deviations of an episode's return, over the root of the window
 _TURNS = ("set", "episode_cut", "episode_dropped", "state_lost", "config_changed", "machine_changed", "weights_loaded")
+
+
+def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Event]:
+    """What was found in training, and whatever else the checks find in the run's rows and events."""
+    document = Document.read(folder.config_path)
+    with located(document):
+        settings = validate(DoctorSettings, document.data.get("doctor", {}), "doctor")
+    # A check that was a Python object cannot be loaded. What it found is in the events.
+    named = [check for check in settings.checks if is_loadable(check)]
+    settings = settings.model_copy(update={"checks": (*named, *further_checks)}).located(folder.path)
+    examiner, events = settings.examiner(document.data), folder.events.read()
+    found = recorded(events)
+    for event in events:
+        examiner.add_event(event)
+    for row in folder.metrics.read():
+        found += [it | {"steps": row["steps"]} for it in examiner.examine()] if examiner.add_row(row) else []
+        steps = row["steps"]
+    return ranked([*found, *(it | {"steps": steps} for it in examiner.examine())])
 
 
 def compare(first: RunFolder, second: RunFolder) -> list[Event]:
