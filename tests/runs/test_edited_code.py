@@ -73,3 +73,14 @@ def test_an_evaluation_plays_with_the_edited_file_or_with_the_copy_that_is_named
     assert rl.evaluate(run, {"env": str(told[0].message).partition("env=")[2]})["return_mean"] == 2
     file.unlink()
     assert rl.evaluate(run)["return_mean"] == 2
+
+
+def test_a_run_copies_what_its_file_imports_from_a_folder_without_an_init_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "loose").mkdir()
+    (tmp_path / "loose" / "pay.py").write_text("PAY = 1")
+    (tmp_path / "loose" / "unused.py").write_text("")
+    (tmp_path / "task.py").write_text(ENV.replace("{} import PAY", "loose import pay").replace("PAY", "pay.PAY"))
+    train(small("task.py:make", stop={"steps": 64}), "run")
+    assert sorted(path.name for path in (tmp_path / "run" / "code").rglob("*.py")) == ["pay.py", "task.py"]

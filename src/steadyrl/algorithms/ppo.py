@@ -24,7 +24,7 @@ from steadyrl.core.tree import State, Tree, under
 from steadyrl.nets.actor import stack_frames
 from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings, UserActorCritic
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, FeedContext, Loss
-from steadyrl.nets.custom_distribution import UserDistributions
+from steadyrl.nets.custom import UserDistributions
 from steadyrl.nets.distributions import ActionDistributions
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.memory import STATE

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any
 
 _LIBRARIES = re.compile(r"/(site-packages|dist-packages|lib(64)?/python[\d.]+t?)/")
@@ -107,6 +107,10 @@ def instructions_of(code: CodeType) -> list[dis.Instruction]:
     """With those of the functions within it."""
     inner = [step for each in code.co_consts if isinstance(each, CodeType) for step in instructions_of(each)]
     return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"] + inner
+
+
+def slots_of(kind: type) -> list[str]:
+    return [name for base in kind.__mro__ for name, it in vars(base).items() if type(it) is MemberDescriptorType]
 
 
 def normalized(source: bytes) -> str:

@@ -1,6 +1,5 @@
 """Finds the user's code that a config names: `package.module:name`, `file.py:name`, or a callable itself."""
 
-import ast
 import importlib
 import inspect
 import json
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import SettingError, SteadyError, suggestion
-from steadyrl.core.provenance import find_spec, parsed
+from steadyrl.core.provenance import find_spec, imports_of
 
 ORIGINS = "origins.json"  # beside a run's copies of the user's files: where each came from
 SCRATCH = "_STEADYRL_SCRATCH"  # in a worker: a folder that its server removes, since a worker is ended by a kill
@@ -49,7 +48,10 @@ class Reference:
 
     @classmethod
     def of_files(cls, key: str, path: Path, name: str, files: dict[str, bytes]) -> "Reference":
-        return cls(key, f"{_original_of(path, files)}:{name}", files)
+        """A run's copy gives way to an unchanged original, which has its data files beside it."""
+        original = original_of(path)
+        is_unchanged = original.name == path.name and holds(original.parent, files)
+        return cls(key, f"{original if is_unchanged else path}:{name}", files)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Runs the file on arrival in a worker, since what comes next may be of a class that it defines."""
@@ -160,6 +162,11 @@ def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 
 
+def takes_keywords(target: Callable[..., Any]) -> bool:
+    """Whether it has `**kwargs`."""
+    return any(it.kind is it.VAR_KEYWORD for it in parameters_of(target).values())
+
+
 def user_traceback(error: BaseException) -> str:
     """The traceback from where it leaves this package."""
     frames, ours = error.__traceback__, (str(Path(__file__).parents[1]), "<frozen", importlib.__file__)
@@ -193,23 +200,11 @@ def _with_imports(path: Path) -> dict[str, bytes]:
         if name in files:
             continue
         files[name] = pinned_sources[file] if file in pinned_sources else file.read_bytes()
-        for module in _imported_modules(files[name]):
+        for module in (it for it in imports_of(files[name]) if it.partition(".")[0]):
             top = path.parent / module.partition(".")[0]
             waiting += top.rglob("*.py") if (top / "__init__.py").is_file() else []
             waiting += filter(Path.is_file, [path.parent / f"{module.replace('.', '/')}.py"])
     return files
-
-
-def _imported_modules(source: bytes) -> list[str]:
-    nodes = list(ast.walk(parsed(source)))
-    plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    return plain + [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
-
-
-def _original_of(path: Path, files: Mapping[str, bytes]) -> Path:
-    """A run's copy gives way to an unchanged original, which has its data files beside it."""
-    original = original_of(path)
-    return original if original.name == path.name and holds(original.parent, files) else path
 
 
 def _runs_in_place(path: Path, files: Mapping[str, bytes]) -> bool:

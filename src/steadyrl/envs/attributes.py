@@ -4,62 +4,42 @@ A seed and the actions repeat an episode only from the same attributes. So those
 before each reset, to be put back, and after it, to show whether that was needed and whether it was enough.
 """
 
-import datetime
+import dis
 import functools
 import io
 import itertools
 import re
 import types
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 import gymnasium
-import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from steadyrl.core.state_codec import CONTAINERS, SCALARS, Unsaveable, is_tensor
 from steadyrl.core.tree import State, comparable
-from steadyrl.core.values import from_stored
-from steadyrl.envs.copies import (
-    HANDLE,
-    LEAST_TIMESTAMP,
-    MACHINERY,
-    Copy,
-    TooLarge,
-    copy_of,
-    decoded,
-    digest_of,
-    encoded,
-)
+from steadyrl.envs.copies import HANDLE, MACHINERY, Copy, TooLarge, copy_of, decoded, digest_of, encoded
 from steadyrl.envs.layers import layers_of
-from steadyrl.envs.shared_state import SharedCounters
 
 MOST_BYTES = 4 << 20  # of one attribute that changes
 _SMALL_BYTES, _SMALL_ITEMS = 16 << 10, 256  # a larger one is copied only once it is seen to change
 _DEEPEST, _MOST_HOLDERS, _SAMPLES = 5, 200, 16
 
 # These keep nothing across a seeded reset, and need not pay for the looking.
-_STATELESS = (
-    "gymnasium.envs.",
-    "ale_py.",
-    "pettingzoo.",
-    "mpe2.",
-    "minigrid.envs.",
-    "steadyrl.tasks.",
-    "steadyrl.envs.",
-)
-_STATELESS_WRAPPERS = (
-    gymnasium.wrappers.TimeLimit,
-    gymnasium.wrappers.OrderEnforcing,
-    gymnasium.wrappers.PassiveEnvChecker,
-)
+_STATELESS = re.compile(r"(gymnasium\.envs|ale_py|pettingzoo|mpe2|minigrid\.envs|steadyrl\.(tasks|envs))\.")
+_STATELESS_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 _NO_STATE = (type, types.ModuleType, functools.partial, gymnasium.envs.registration.EnvSpec)
 _OWN_SPACES = re.compile(r"(observation|obs|action|act|state)_?spaces?")
 _ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _UNWATCHED = {"metadata", "_metadata", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "_np_random_seed"}
 _ABSENT = object()
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
+_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 
 
 @dataclass
@@ -105,9 +85,8 @@ class Tracker:
         self._layers = layers_of(env)
         self._ignored_names = {it for it in ignored if isinstance(it, str)}
         self._ignored = {id(it) for it in (*self._layers, *ignored)}
-        own = [(n, it) for n, it in enumerate(self._layers) if hasattr(it, "__dict__") and not _is_stateless(it)]
-        self._own, self._shared = own, SharedCounters([layer for _, layer in own])
-        self.is_needed = bool(own)  # or else its resets need not be reported
+        self._own = {n: it for n, it in enumerate(self._layers) if hasattr(it, "__dict__") and not _is_stateless(it)}
+        self.is_needed = bool(self._own)  # or else its resets need not be reported
         self._resets, self._has_just_reset = 0, False
         self._changing: set[str] = set()
         self._start_looking()
@@ -124,9 +103,9 @@ class Tracker:
         self._resets, self._has_just_reset = self._resets + 1, True
         if self._resets == 1:  # many envs finish building themselves only now
             self._start_looking()
-            self._first = self._capture(digests=True) | self._shared.read()
+            self._first = self._capture(digests=True)
             return
-        after = self._noting_changes(self._capture(digests=True) | self._shared.read())
+        after = self._noting_changes(self._capture(digests=True))
         before = self._of_changing(self._before)
         self.latest = Attributes(before, self._of_changing(after), list(self._rebound), list(self._unsaved))
 
@@ -134,7 +113,7 @@ class Tracker:
         """Just after the same reset: the attributes that are not as they were then, with the values that they had."""
         self._changing |= saved["after"].keys()
         self._has_just_reset = False
-        now = self._capture(digests=True) | self._shared.read()
+        now = self._capture(digests=True)
         return {path: it for path, it in saved["after"].items() if comparable(it) != comparable(encoded(now.get(path)))}
 
     def restore(self, saved: State) -> None:
@@ -196,7 +175,7 @@ class Tracker:
     def _start_looking(self) -> None:
         self._large: set[str] = set()
         self._seen = set(self._ignored)
-        self._holders = [_Holder(str(index), vars(layer), 0) for index, layer in self._own]
+        self._holders = [_Holder(str(index), vars(layer), 0) for index, layer in self._own.items()]
         self._rebound: dict[str, None] = {}
         self._unsaved: dict[str, None] = {}
         self._may_descend = True
@@ -214,8 +193,9 @@ class Tracker:
         for holder in self._holders:
             self._capture_into(found, holder, every_generator)
         self._may_descend = False  # an object that comes later is an episode's own, or shows in its digest
-        for path, value in self._uncopied.items() if digests else ():
-            found[path] = Copy("digest", digest_of(value, self._ignored))
+        if digests:  # of what cannot be put back
+            found |= {path: Copy("digest", digest_of(it, self._ignored)) for path, it in self._uncopied.items()}
+            found |= _shared_counters(self._own.values())
         return found
 
     def _capture_into(self, found: dict[str, Any], holder: _Holder, every_generator: bool) -> None:
@@ -321,21 +301,13 @@ def is_direct(path: str) -> bool:
     return path.count("/") == 1
 
 
-def is_incidental(value: Any) -> bool:
-    """Whether a saved value may differ between equal episodes, as times and made-up names do."""
-    if type(value) is dict and value["kind"] == "stored":
-        return isinstance(from_stored(value["value"]), datetime.datetime | datetime.timedelta | PurePath)
-    value = value.item() if isinstance(value, np.generic) else value
-    return isinstance(value, float | str) or (type(value) is int and value > LEAST_TIMESTAMP)
-
-
 def _item(items: Any, key: Any) -> Any:
     return items.get(key) if isinstance(items, dict) else items[key]
 
 
 def _is_stateless(layer: Any) -> bool:
     kind = type(layer)
-    return kind in _STATELESS_WRAPPERS or (kind.__module__.startswith(_STATELESS) and "Episode" not in kind.__name__)
+    return kind in _STATELESS_WRAPPERS or bool(_STATELESS.match(kind.__module__) and "Episode" not in kind.__name__)
 
 
 def _is_generator(copy: Any) -> bool:
@@ -363,3 +335,45 @@ def _checksum(value: Any) -> int | None:
     except TooLarge:
         return None
     return zlib.crc32(content[2] if kind == "array" else content)
+
+
+def _shared_counters(layers: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Those in an env's class, its module or a closure. They cannot be put back, but their loss can be seen."""
+    for name, read in (it for layer in layers for it in _counter_readers(layer.__class__).items()):
+        with suppress(ValueError):  # an empty cell
+            if type(value := read()) in (int, itertools.count):
+                yield name, value if type(value) is int else repr(value).encode()
+
+
+@functools.lru_cache(64)
+def _counter_readers(kind: type) -> dict[str, Callable[[], Any]]:
+    """One that is only ever added to, for the record, has no effect on the env."""
+    classes = [it for it in kind.__mro__ if not it.__module__.startswith(("gymnasium", "pettingzoo", "builtins"))]
+    methods = [it for own in classes for it in vars(own).values() if isinstance(it, types.FunctionType)]
+    methods = [it for it in methods if it.__name__ != "__init__"]  # it may number the envs
+    stores: Counter[str] = Counter()
+    loads: Counter[str] = Counter()
+    for method in methods:
+        steps = list(dis.get_instructions(method))
+        for earlier, step in itertools.pairwise(steps):
+            if step.opname in _STORES:
+                stores[step.argval] += 1
+            elif step.opname in _LOADS and not (step.opname == "LOAD_ATTR" and earlier.opname == "COPY"):
+                loads[step.argval] += 1
+    readers: dict[str, Callable[[], Any]] = {}
+    for own in classes:
+        for name in (name for name, value in vars(own).items() if _counts(value, stores[name], loads[name])):
+            readers[f"{own.__name__}.{name}"] = functools.partial(vars(own).get, name)
+    for method in methods:
+        for name in method.__code__.co_names:
+            if _counts(method.__globals__.get(name), stores[name], loads[name] - stores[name]):
+                readers[f"the global {name}"] = functools.partial(method.__globals__.get, name)
+        for name, cell in zip(method.__code__.co_freevars, method.__closure__ or ()):
+            with suppress(ValueError):
+                if _counts(cell.cell_contents, stores[name], loads[name] - stores[name]):
+                    readers[f"the variable {name}"] = functools.partial(getattr, cell, "cell_contents")
+    return readers
+
+
+def _counts(value: Any, stores: int, reads: int) -> bool:
+    return reads > 0 and (type(value) is itertools.count or (type(value) is int and stores > 0))

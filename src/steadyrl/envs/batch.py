@@ -12,7 +12,7 @@ from steadyrl.core.parts import ValueChanged
 from steadyrl.core.spaces import MASK, ONE_HOT_KINDS, Spaces, SpaceSettings
 from steadyrl.core.tree import State
 from steadyrl.envs.env_list import AGENT
-from steadyrl.envs.masks import missing_mask, unexpected_mask
+from steadyrl.envs.layers import missing_mask, unexpected_mask
 
 
 class BatchEnvs:

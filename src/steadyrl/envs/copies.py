@@ -3,6 +3,7 @@
 Of what cannot be copied there is a digest, by which a resume can at least tell that it has been lost.
 """
 
+import datetime
 import enum
 import io
 import itertools
@@ -13,11 +14,13 @@ import types
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from steadyrl.core.generators import generator_state
+from steadyrl.core.provenance import slots_of
 from steadyrl.core.state_codec import (
     CONTAINERS,
     SCALARS,
@@ -28,7 +31,7 @@ from steadyrl.core.state_codec import (
     is_numeric,
     is_tensor,
 )
-from steadyrl.core.values import has_mark, to_stored
+from steadyrl.core.values import from_stored, has_mark, to_stored
 
 _LIBRARIES = ("numpy", "datetime", "decimal", "fractions", "pathlib")
 # What belongs to this process would be wrong, or harmful, in another.
@@ -37,7 +40,7 @@ MACHINERY = re.compile(
     r"|grpc|zmq|logging|tempfile|ctypes|mujoco|Box2D|pygame|matplotlib|pandas|tqdm|ray|wandb|unittest)(\.|$)"
 )
 HANDLE = re.compile(r"(^|_)((pid|pgid|fd|port|handle|ptr)s?(_id|_num|_number)?$|(tmp|tmpdir|tempdir)(_|$))")
-LEAST_TIMESTAMP = 10**9
+_LEAST_TIMESTAMP = 10**9
 _MOST_VALUES, _MOST_ELEMENTS, _LONGEST_WORD = 2000, 10_000, 15
 
 
@@ -98,7 +101,7 @@ def copy_of(value: Any, most_bytes: int) -> Any:
     if isinstance(value, enum.Enum):
         return Copy("enum", value.name) if value.name in kind.__members__ else Copy("digest", repr(value))
     if random.Random not in kind.__mro__[1:] and (state := generator_state(value)):  # a subclass may keep more
-        return Copy("generator", pickle.dumps(state))
+        return Copy("generator", pickle.dumps({"kind": "generator", "state": state}))
     if is_dense(value):
         return Copy("tensor", pickle.dumps(StateCodec().encode(value)))
     if kind not in CONTAINERS and not kind.__module__.startswith(_LIBRARIES):
@@ -120,9 +123,7 @@ def encoded(copy: Any) -> Any:
             return {"kind": kind, "name": content}
         case "array":
             return {"kind": kind, "array": np.frombuffer(content[2], content[0]).reshape(content[1])}
-        case "generator":
-            return {"kind": kind, "state": pickle.loads(content)}
-        case "tensor":
+        case "generator" | "tensor":
             return pickle.loads(content)
     try:
         return StateCodec().encode(pickle.loads(content))
@@ -150,7 +151,7 @@ def digest_of(value: Any, ignored: Container[int]) -> int:
             break
         value = waiting.popleft()
         if isinstance(value, int | float | np.number):
-            is_time = abs(value.real) >= LEAST_TIMESTAMP
+            is_time = abs(value.real) >= _LEAST_TIMESTAMP
             checksum = zlib.crc32(b"" if is_time else repr(value).encode(), checksum)
         elif isinstance(value, str | enum.Enum):
             checksum = zlib.crc32(ascii(value).encode() if len(str(value)) <= _LONGEST_WORD else b"", checksum)
@@ -177,7 +178,14 @@ def _inside(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | list | tuple | deque):
         yield from value.values() if isinstance(value, Mapping) else value
     elif not (isinstance(value, type | types.ModuleType | types.FunctionType) or MACHINERY.match(kind.__module__)):
-        slots = [it for base in kind.__mro__ for it in vars(base).items() if type(it[1]) is types.MemberDescriptorType]
-        named = {name: getattr(value, name, None) for name, _ in slots if not name.startswith("__")}
+        named = {name: getattr(value, name, None) for name in slots_of(kind) if not name.startswith("__")}
         named |= vars(value) if kind.__dictoffset__ else {}
         yield from (it for name, it in named.items() if not HANDLE.search(name.lower()))
+
+
+def is_incidental(value: Any) -> bool:
+    """Whether a saved value may differ between equal episodes, as times and made-up names do."""
+    if type(value) is dict and value["kind"] == "stored":
+        return isinstance(from_stored(value["value"]), datetime.datetime | datetime.timedelta | PurePath)
+    value = value.item() if isinstance(value, np.generic) else value
+    return isinstance(value, float | str) or (type(value) is int and value > _LEAST_TIMESTAMP)

@@ -15,10 +15,17 @@ from steadyrl.core.spaces import MASK, Misfit, Spaces, SpaceSettings, given_mask
 from steadyrl.core.state_codec import Unsaveable
 from steadyrl.core.tree import State, Tree
 from steadyrl.core.values import to_stored
-from steadyrl.envs.attributes import Tracker, is_direct, is_incidental
-from steadyrl.envs.children import end_children
-from steadyrl.envs.layers import layers_of, offering, wrapper_names
-from steadyrl.envs.masks import mask_method, missing_mask, unexpected_mask
+from steadyrl.envs.attributes import Tracker, is_direct
+from steadyrl.envs.copies import is_incidental
+from steadyrl.envs.layers import (
+    end_children,
+    layers_of,
+    mask_method,
+    missing_mask,
+    offering,
+    unexpected_mask,
+    wrapper_names,
+)
 from steadyrl.envs.randomness import GlobalGenerators
 from steadyrl.envs.statistics import SWITCH, load_statistics, read_statistics, running_statistics
 
@@ -165,7 +172,7 @@ class EnvList:
             try:
                 getattr(own, "close", lambda: None)()
             finally:
-                end_children(layers_of(own))
+                end_children(own)
 
     def _reset(self, env: int, seed: int) -> None:
         raise NotImplementedError

@@ -1,15 +1,17 @@
 """Several agents: PettingZoo's turn-based and parallel APIs, and RLlib's dicts with `__all__`."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
+import numpy as np
+
 from steadyrl.core.envs import METRICS, ONGOING, SUCCESS, TERMINATED, TRUNCATED, Agent, TimeStep, as_number, numbers_in
 from steadyrl.core.errors import InputError, SettingError
-from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.core.spaces import GLOBAL_STATE, MASK, Part, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.envs.env_list import EnvList, unpack
-from steadyrl.envs.global_state import GlobalState
 
 _ALL, _COMMON = "__all__", "__common__"
 _MOST_IDLE_STEPS = 100_000
@@ -19,10 +21,8 @@ class MultiAgentEnvs(EnvList):
     """An env may name its agents by any key; everything else knows them by that key as text."""
 
     with_global_state = False
-    _global_state: GlobalState | None = None
-    _own_steps: dict[
-        Any, TimeStep
-    ]  # by the env's key. They share their arrays with `time_steps`, but lack the global state
+    _global_state: "GlobalState | None" = None
+    _own_steps: dict[Any, TimeStep]  # by the env's key: the arrays of `time_steps`, without the global state
 
     def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
         for env in which:
@@ -38,9 +38,8 @@ class MultiAgentEnvs(EnvList):
 
     def set_state(self, env: int, state: Any) -> None:
         super().set_state(env, state)
-        for time_step, metrics, success in zip(
-            self.time_steps.values(), state["metrics"], state.get("successes", repeat(None))
-        ):
+        successes = state.get("successes", repeat(None))
+        for time_step, metrics, success in zip(self.time_steps.values(), state["metrics"], successes):
             time_step.info[env] = {METRICS: metrics, SUCCESS: success}
 
     def _step(self, env: int, actions: Mapping[Agent, Tree]) -> None:
@@ -79,9 +78,6 @@ class MultiAgentEnvs(EnvList):
             if key != _ALL:
                 self._time_step(key).reward[env] += reward.item() if hasattr(reward, "item") else reward
 
-    def _show_agent(self, key: Any, env: int, observation: Any, info: Mapping[str, Any]) -> None:
-        self._show(self._time_step(key), env, observation, info)
-
 
 class TurnBasedEnvs(MultiAgentEnvs):
     def observe(self, which: Sequence[int]) -> None:
@@ -114,9 +110,7 @@ class TurnBasedEnvs(MultiAgentEnvs):
             time_step = self._time_step(key)
             time_step.end[env] = end = _end(own.terminations[key], own.truncations[key])
             time_step.due[env] = not end
-            self._show_agent(key, env, own.observe(key), own.infos.get(key) or {})
-            if self._global_state:
-                self._show_global_state(self._global_state, env, [key])
+            self._show_agents(env, [key])
             if not end:
                 return
             finished.add(key)
@@ -134,16 +128,15 @@ class TurnBasedEnvs(MultiAgentEnvs):
         own = self._envs[env]
         for key in own.agents:
             self._time_step(key).end[env] = _end(own.terminations[key], own.truncations[key])
-            self._show_agent(key, env, own.observe(key), own.infos.get(key) or {})
-        if self._global_state:
-            self._show_global_state(self._global_state, env, own.agents)
+        self._show_agents(env, own.agents)
 
-    def _show_global_state(self, state: GlobalState, env: int, shown: Collection[Any]) -> None:
-        own = self._envs[env]
-        for key in own.agents if state.joins_observations else ():
-            if key not in shown:
-                self._show(self._time_step(key), env, own.observe(key), own.infos.get(key) or {})
-        state.show(own, env, own.agents, to=shown)
+    def _show_agents(self, env: int, keys: Collection[Any]) -> None:
+        own, state = self._envs[env], self._global_state
+        others = [key for key in own.agents if key not in keys] if state and state.joins_observations else ()
+        for key in (*keys, *others):
+            self._show(self._time_step(key), env, own.observe(key), own.infos.get(key) or {})
+        if state:
+            state.show(own, env, own.agents, to=keys)
 
 
 class SimultaneousEnvs(MultiAgentEnvs):
@@ -171,9 +164,7 @@ class SimultaneousEnvs(MultiAgentEnvs):
             raise InputError("The env's reset gave no agent an observation. Give one to each agent that acts first.")
 
     def _step(self, env: int, actions: Mapping[Agent, Tree]) -> None:
-        chosen = {
-            key: self._action(key, env, actions) for key, time_step in self._own_steps.items() if time_step.due[env]
-        }
+        chosen = {key: self._action(key, env, actions) for key, step in self._own_steps.items() if step.due[env]}
         self._clear(env)
         for _ in range(_MOST_IDLE_STEPS):  # like `step(None)`, a step in which nobody acts is not counted
             names = "observations, rewards, terminations, truncations, infos"
@@ -207,7 +198,7 @@ class SimultaneousEnvs(MultiAgentEnvs):
                 time_step.due[env] = anyone_due = True
                 in_play.add(key)
             if key in observations:
-                self._show_agent(key, env, observations[key], info)
+                self._show(time_step, env, observations[key], info)
                 present.append(key)
         if self._global_state:
             self._global_state.show(own, env, present, to=present)
@@ -243,3 +234,61 @@ def _space(own: Any, kind: str, key: Any) -> Any:
     if space is None:
         raise SettingError("env", f"has no {kind} space for {key}. Give it one in {kind}_spaces.")
     return space
+
+
+class GlobalState:
+    """What a centralised critic sees: the env's own `state()`, or else every agent's observation.
+
+    `time_steps` are the agents' own, with one more key in their observations.
+    """
+
+    def __init__(self, env: Any, own_steps: Mapping[Any, TimeStep]) -> None:
+        self._own_steps = own_steps
+        example = _own_state(env)
+        self.joins_observations = example is None
+        self._part = _part_like(self._joined(0, ()) if example is None else example)
+        self.time_steps = {str(key): self._widened(time_step) for key, time_step in own_steps.items()}
+
+    def show(self, own: Any, env: int, present: Collection[Any], *, to: Collection[Any]) -> None:
+        """The observations of the agents that are `present` must be current."""
+        state = self._joined(env, present) if self.joins_observations else np.asarray(own.state())
+        if state.shape != self._part.shape:
+            raise InputError(f"The env's state() had shape {self._part.shape}, and now {state.shape}. Keep one shape.")
+        for key in to:
+            self.time_steps[str(key)].obs[GLOBAL_STATE][env] = state
+
+    def _joined(self, env: int, present: Collection[Any]) -> np.ndarray:
+        """Flat, with discrete values one-hot and zeros for the agents that are absent."""
+        pieces = []
+        for key, time_step in self._own_steps.items():
+            for name, part in time_step.spaces.observation.parts.items():
+                piece = time_step.obs[name][env].ravel()
+                if part.kind in ("discrete", "multi_discrete"):
+                    indices = piece - part.low.ravel()
+                    piece = np.concatenate([np.arange(count) == it for count, it in zip(part.choices, indices)])
+                pieces.append(piece if key in present else np.zeros(piece.shape))
+        return np.concatenate(pieces, dtype=np.float32)
+
+    def _widened(self, time_step: TimeStep) -> TimeStep:
+        own = time_step.spaces.observation
+        spaces = replace(time_step.spaces, observation=replace(own, parts=own.parts | {GLOBAL_STATE: self._part}))
+        blank = np.zeros((len(time_step.due), *self._part.shape), self._part.dtype)
+        return replace(time_step, spaces=spaces, obs=time_step.obs | {GLOBAL_STATE: blank})
+
+
+def _own_state(env: Any) -> np.ndarray | None:
+    if not callable(getattr(env, "state", None)):
+        return None
+    try:
+        state = np.asarray(env.state())
+    except NotImplementedError:
+        return None
+    if state.dtype.kind not in "biuf":
+        raise SettingError("central_critic", "needs the env's state() to return one array of numbers. Flatten it.")
+    return state
+
+
+def _part_like(state: np.ndarray) -> Part:
+    """Bytes stay bytes, since they may be an image."""
+    low, high, dtype = (0, 255, np.uint8) if state.dtype == np.uint8 else (-np.inf, np.inf, np.float32)
+    return Part("box", (GLOBAL_STATE,), np.full(state.shape, low, dtype), np.full(state.shape, high, dtype))

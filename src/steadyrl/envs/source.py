@@ -9,11 +9,16 @@ from typing import Any
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Reference, name_of, parameters_of
 from steadyrl.core.spaces import SpaceSettings
-from steadyrl.envs.arguments import call_factory, check_arguments, takes_any_key
+from steadyrl.envs.factories import (
+    Registry,
+    call_factory,
+    check_arguments,
+    find_registration,
+    looks_like_an_id,
+    takes_any_key,
+)
 from steadyrl.envs.foreign.launch import find_launch, is_foreign
-from steadyrl.envs.registry import Registry, find_registration, looks_like_an_id
-from steadyrl.envs.time_limits import with_time_limit
-from steadyrl.envs.wrappers import Wrapper, wrap
+from steadyrl.envs.wrappers import Wrapper, with_time_limit, wrap
 
 
 class _TorchDefaults:

@@ -16,8 +16,7 @@ from steadyrl.core.tree import State, Tree
 from steadyrl.envs.attributes import Tracker
 from steadyrl.envs.batch import BatchEnvs
 from steadyrl.envs.env_list import AGENT
-from steadyrl.envs.layers import wrapper_names
-from steadyrl.envs.masks import mask_method
+from steadyrl.envs.layers import mask_method, wrapper_names
 from steadyrl.envs.randomness import GlobalGenerators
 from steadyrl.envs.statistics import SWITCH, load_statistics, read_statistics, running_statistics
 

@@ -1,8 +1,9 @@
-"""The setting `wrappers`: reading it, and putting the wrappers round an env of any kind."""
+"""The settings `wrappers` and `max_episode_steps`: reading them, and putting them round an env of any kind."""
 
 import copy
 import importlib
 import importlib.util
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,13 +14,15 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from steadyrl.core.errors import InputError, SettingError, suggestion
-from steadyrl.core.references import Reference, name_of, parameters_of, user_traceback
+from steadyrl.core.references import Reference, name_of, parameters_of, takes_keywords, user_traceback
+from steadyrl.envs.layers import is_wrapper, layers_of, outer_layers
 from steadyrl.envs.multi import has_several_agents
 from steadyrl.envs.old_gym import AsGymnasium, modernised
 
 KEY = "wrappers"
 _SINGLE, _VECTOR, _SEVERAL = "gymnasium.wrappers", "gymnasium.wrappers.vector", "pettingzoo.utils.wrappers"
 _EXAMPLE = "Write each as NAME or as NAME: {ARGUMENT: VALUE}, as in [ClipAction, {DelayObservation: {delay: 2}}]."
+_LIMIT = "max_episode_steps"
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,10 @@ def _read(code: Any, arguments: dict[str, Any], folder: Path) -> Wrapper:
         raise SettingError(KEY, f"names {wrapper.name}, which is no wrapper of Gymnasium or PettingZoo.{remedy}")
     if not callable(make):
         raise SettingError(KEY, f"names {wrapper.name}, which is no class or function. Name one that takes an env.")
-    _check_arguments(wrapper.name, make, arguments)
+    taken = list(parameters_of(make))[1:]
+    for key in (key for key in arguments if key not in taken and not takes_keywords(make)):
+        hint = suggestion(str(key), taken) or f" It takes: {', '.join(taken) or 'nothing'}."
+        raise SettingError(KEY, f"gives {wrapper.name} the argument {key}, which it does not take.{hint}")
     for key, value in arguments.items():
         if "Callable" in _annotation(make, key) and (callable(value) or (isinstance(value, str) and ":" in value)):
             arguments[key] = Reference.find(KEY, value, folder)
@@ -154,16 +160,6 @@ def _read(code: Any, arguments: dict[str, Any], folder: Path) -> Wrapper:
 
 def _names(library: str) -> list[str]:
     return importlib.import_module(library).__all__ if importlib.util.find_spec(library.partition(".")[0]) else []
-
-
-def _check_arguments(name: str, make: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
-    parameters = parameters_of(make)
-    if any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
-        return
-    taken = list(parameters)[1:]
-    for key in (key for key in arguments if key not in taken):
-        hint = suggestion(str(key), taken) or f" It takes: {', '.join(taken) or 'nothing'}."
-        raise SettingError(KEY, f"gives {name} the argument {key}, which it does not take.{hint}")
 
 
 def _as_taken(make: Callable[..., Any], key: str, value: Any) -> Any:
@@ -178,3 +174,62 @@ def _as_taken(make: Callable[..., Any], key: str, value: Any) -> Any:
 
 def _annotation(make: Callable[..., Any], key: str) -> str:
     return str(getattr(parameters_of(make).get(key), "annotation", ""))
+
+
+class AgentTimeLimit(gymnasium.Wrapper):
+    """Has the limits under it count the agent's steps, however many of the env's a wrapper makes of each."""
+
+    def __init__(self, env: gymnasium.Env, steps: int) -> None:
+        super().__init__(env)
+        self._steps, self._elapsed_steps = steps, 0
+        self._limits = [limit for limit in _limits(env) if limit._max_episode_steps <= steps]
+        for limit in _limits(env):
+            limit._max_episode_steps = math.inf
+
+    def reset(self, **arguments: Any) -> Any:
+        self._elapsed_steps = 0
+        self._allow(math.inf)
+        return self.env.reset(**arguments)
+
+    def step(self, action: Any) -> Any:
+        self._elapsed_steps += 1
+        if self._elapsed_steps >= self._steps:
+            self._allow(0)  # so that the wrappers see the truncation too
+        return self.env.step(action)
+
+    def _allow(self, steps: float) -> None:
+        for limit in self._limits:
+            limit._max_episode_steps = steps
+
+
+def with_time_limit(env: Any, steps: int) -> Any:
+    """An env that no `TimeLimit` of its own ends before `steps`. The rollout worker makes the cut."""
+    if isinstance(env, VectorEnv):
+        if isinstance(vector := env.unwrapped, SyncVectorEnv):
+            vector.envs = [with_time_limit(own, steps) for own in vector.envs]
+        elif isinstance(vector, AsyncVectorEnv):
+            for spec in vector.get_attr("spec"):
+                _refuse_shorter(getattr(spec, _LIMIT, None), steps, "the vector's envs have")
+        return env
+    if not _limits(env):
+        return env
+    for layer in layers_of(env):
+        if isinstance(layer, gymnasium.wrappers.TimeAwareObservation):
+            _refuse_shorter(layer.max_timesteps, steps, "the env's TimeAwareObservation was made for")
+    if isinstance(env, gymnasium.Env):
+        return AgentTimeLimit(env, steps)
+    for limit in _limits(env):
+        _refuse_shorter(limit._max_episode_steps, steps, "the env has")
+    return env
+
+
+def _limits(env: Any) -> list[Any]:
+    """Old gym's `TimeLimit` too, but none inside the user's own env, whose episodes may span several of those."""
+    wrappers = filter(is_wrapper, outer_layers(env))
+    return [it for it in wrappers if vars(it).get("_max_episode_steps") and "_elapsed_steps" in vars(it)]
+
+
+def _refuse_shorter(own: int | None, steps: int, whose: str) -> None:
+    if own and own < steps:
+        problem = f"is {steps}, but {whose} a limit of {own}, which cannot be raised from outside."
+        raise SettingError(_LIMIT, f"{problem} Raise it where the env is made, or leave {_LIMIT} out.")

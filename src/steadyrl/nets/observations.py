@@ -13,8 +13,8 @@ from steadyrl.core.settings import Fixed, Settings
 from steadyrl.core.spaces import MASK, Part, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.nets.observation_specs import Evidence, ObservationSpec, completed, with_kind
+from steadyrl.nets.observation_transforms import ObservationTransform, Treatment, treatments_by_key
 from steadyrl.nets.program import Tensors
-from steadyrl.nets.treatments import Treat, Treatment, treatments_by_key
 
 _VARIANCE_FLOOR = 1e-8
 
@@ -96,7 +96,7 @@ class Preprocessor(nn.Module):
         self._readers_by_key = list(zip(self.parts, self.readers))
         vectors = {key: part for key, part in self.parts.items() if self.specs[key].kind == "vector"}
         wanted = treatments_by_key(settings.treatments, vectors).items()
-        self._treatments = [(key, Treat(it, self.parts[key].shape)) for key, own in wanted for it in own]
+        self._treatments = [(key, ObservationTransform(it, self.parts[key].shape)) for key, own in wanted for it in own]
         self.treatments = nn.ModuleList(treat for _, treat in self._treatments)
         self.image_keys = [key for key, spec in self.specs.items() if spec.channel_axis != "none"]
         self._shorter_stacks = {

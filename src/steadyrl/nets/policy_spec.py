@@ -13,11 +13,10 @@ from steadyrl.nets.actions import ActionSettings
 from steadyrl.nets.actor import Actor
 from steadyrl.nets.algorithm import AlgorithmSettings
 from steadyrl.nets.columns import HOST
-from steadyrl.nets.constants import read_constants, write_constants
 from steadyrl.nets.custom import fill_parameters, note_modes
 from steadyrl.nets.encoders import ModelSettings
 from steadyrl.nets.observations import ObservationSettings, Preprocessor
-from steadyrl.nets.reachable import package_of
+from steadyrl.nets.reachable import package_of, read_constants, write_constants
 from steadyrl.nets.torch_settings import torch_settings, torch_threads
 
 

@@ -24,8 +24,7 @@ from steadyrl.core.state_codec import MISSING, StateCodec, Unsaveable
 from steadyrl.core.tree import State, Tree, section, under
 from steadyrl.nets.columns import HOST
 from steadyrl.nets.reachable import GENERATORS, Namespace, Reachable, attribute_of_each, cached_objects, package_of
-from steadyrl.nets.registered import Registered
-from steadyrl.nets.snapshot import Place, Snapshot, put
+from steadyrl.nets.snapshot import Place, RegisteredTensors, Snapshot, put
 from steadyrl.runs import codec
 
 SCRATCH = "_steadyrl_scratch"  # on a module: its attributes that every call writes before it reads them
@@ -74,7 +73,7 @@ class PythonState:
         untouched: Iterable[nn.Module] = (),
         device: str = HOST,
     ) -> None:
-        self._device, self.registered = device, Registered(model)
+        self._device, self.registered = device, RegisteredTensors(model)
         self.reachable = Reachable(packages).add({"policy": model}, skip=skip).add(learning or {}, is_acting=False)
         for path, table in (tables or {}).items():
             self.reachable.add_table(path, table)
@@ -105,7 +104,7 @@ class PythonState:
     def settle(self) -> bool:
         """It may run within a recording, so it reads no tensor."""
         namespaces = (it for path, it in self.namespaces.items() if path != _REQUIRES_GRAD)
-        return self.registered.settle(lambda: Snapshot(self.reachable, namespaces, lambda tensor: True).holders())
+        return self.registered.settle(lambda: Snapshot(self.reachable, namespaces, lambda tensor: True).holders)
 
     def look(self, *, thorough: bool = False) -> None:
         """Notes what has changed by now."""

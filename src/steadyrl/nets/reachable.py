@@ -5,6 +5,7 @@ import gc
 import importlib
 import itertools
 import logging
+import os
 import random
 import re
 import sys
@@ -24,7 +25,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from steadyrl.core.provenance import imported_in_body, instructions_of, module_file
+from steadyrl.core.provenance import imported_in_body, instructions_of, module_file, slots_of
+from steadyrl.core.references import Reference
 from steadyrl.core.settings import Settings
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -45,6 +47,8 @@ _ALWAYS_CALLED = {"sample", "log_prob", "entropy", "mode", "mean", "step"}  # of
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
 _HOLDERS_OF_CODE = "steadyrl.nets.custom"  # starts the modules whose objects hold a user's
 _FILE_DIGEST = re.compile(r"_[0-9a-f]{12}$")  # ends the name of a module that was run from its file
+Constants = dict[tuple[str, str], Any]
+_MOST_ITEMS = 10_000
 
 
 @dataclass(eq=False)
@@ -167,7 +171,7 @@ class Reachable:
                 ours = _set_by_our_code(type(value)) if is_users and not isinstance(value, nn.Module) else ()
                 others = _items(attributes, lambda: [it for it in attributes if it not in ours])
                 self._add_namespace(path, others if ours else attributes, is_shared, is_users, name)
-            if is_users and (slots := _slots(type(value))):
+            if is_users and (slots := slots_of(type(value))):
                 self._add_namespace(path, _attributes(value, lambda: slots), is_shared, is_users, name)
         else:
             self._hide(value, path, name)
@@ -179,9 +183,8 @@ class Reachable:
         cells = attribute_of_each(closure, "cell_contents")
         if not self._is_users_module(function.__globals__.get("__name__", ""), code.co_filename):
             wrapped = [getattr(function, "__wrapped__", None), *cells.values()]
-            self._waiting += [
-                (it, path, "", True) for it in wrapped if isinstance(it, _CODE) or self._is_users(type(it))
-            ]
+            followed = (it for it in wrapped if isinstance(it, _CODE) or self._is_users(type(it)))
+            self._waiting += [(it, path, "", True) for it in followed]
             return
         names = _names_in(code)
         self.read |= names.read
@@ -204,9 +207,8 @@ class Reachable:
         """What an `lru_cache` hands out again is shared state. Until it has been called, that cannot be seen."""
         if not function.cache_info().currsize:
             self._hide(function, path, name)
-        self._add_namespace(
-            f"{path}.cache", {str(at): it for at, it in enumerate(cached_objects(function))}, True, False
-        )
+        results = {str(at): it for at, it in enumerate(cached_objects(function))}
+        self._add_namespace(f"{path}.cache", results, True, False)
 
     def _visit_imports(self, function: types.FunctionType) -> None:
         """Those in its body. A module of the user's is imported now, as the function would do."""
@@ -366,9 +368,8 @@ def package_of(target: Any) -> str:
 
 
 def _is_method(member: Any) -> bool:
-    return isinstance(member, types.FunctionType | staticmethod | classmethod | property) or (
-        package_of(type(member)) == "functools"
-    )
+    kinds = (types.FunctionType, staticmethod, classmethod, property)
+    return isinstance(member, kinds) or package_of(type(member)) == "functools"
 
 
 def _needs_no_watching(value: Any) -> bool:
@@ -387,9 +388,8 @@ def _is_plain(value: Any) -> bool:
     held = getattr(value, "__dict__", None)
     if not isinstance(held, dict) or package_of(type(value)) in ("steadyrl", *_OUTSIDE_WORLD):
         return False
-    return bool(held) and all(
-        isinstance(it, (*DATA, *_CONSTANT, type, torch.dtype, torch.device)) for it in held.values()
-    )
+    kinds = (*DATA, *_CONSTANT, type, torch.dtype, torch.device)
+    return bool(held) and all(isinstance(it, kinds) for it in held.values())
 
 
 def _set_by_our_code(kind: type) -> set[str]:
@@ -398,10 +398,35 @@ def _set_by_our_code(kind: type) -> set[str]:
     return {name for it in members if isinstance(it, types.FunctionType) for name in _names_in(it.__code__).stored}
 
 
-def _slots(kind: type) -> list[str]:
-    members = (item for base in kind.__mro__ for item in vars(base).items())
-    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
-
-
 def _unused(path: str, taken: Collection[str]) -> str:
     return next(it for n in itertools.count(1) if (it := path if n == 1 else f"{path}#{n}") not in taken)
+
+
+def read_constants(code: Iterable[Reference]) -> Constants:
+    """The plain values among the globals and class attributes that the code mentions.
+
+    A worker imports a user's module afresh, so it lacks what the script has set in it, as by `model.SCALE = 2`.
+    """
+    return {(namespace.path, name): value for namespace, name, value in _plain_values(code)}
+
+
+def write_constants(code: Iterable[Reference], constants: Constants) -> None:
+    for namespace, name, value in list(_plain_values(code)):
+        if (wanted := constants.get((namespace.path, name), value)) != value:
+            namespace.items[name] = wanted
+
+
+def _plain_values(code: Iterable[Reference]) -> Iterator[tuple[Namespace, str, Any]]:
+    targets = {reference.key: reference.load() for reference in code}
+    found = Reachable([package_of(it) for it in targets.values()], constructors=True).add(targets)
+    for namespace in found.namespaces.values():
+        for name, value in namespace.items.items():
+            if not name.startswith("__") and not found.is_log(name, value) and _is_constant(value):
+                yield namespace, name, value
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) in (dict, list, tuple, set):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return len(items) <= _MOST_ITEMS and all(map(_is_constant, items))
+    return isinstance(value, SCALARS) and not (isinstance(value, str) and os.path.isabs(value))  # noqa: PTH117

@@ -1,16 +1,17 @@
-"""The contents of a user's Python state at one moment: shows what has changed since, and puts it back."""
+"""The contents of a user's Python state and tensors at one moment: shows what has changed since, and puts it back."""
 
 import itertools
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from steadyrl.core.errors import RunError
 from steadyrl.core.generators import generator_state, with_state
 from steadyrl.core.state_codec import MISSING, is_dense, refill, tensor_bytes
 from steadyrl.core.tree import comparable
@@ -46,7 +47,7 @@ class Snapshot:
         self._is_kept_elsewhere = is_kept_elsewhere
         self._namespaces = [(it, dict(it.items)) for it in namespaces]
         self._containers: list[tuple[Place, Any, Any]] = []  # with a shallow copy
-        self._values: list[tuple[Place, _Numbers | _Stream]] = []
+        self._values: list[tuple[Place, _SavedArray | _SavedGenerator]] = []
         self.held: dict[int, Any] = dict(reachable.skipped)
         for namespace, saved in self._namespaces:
             for name, value in saved.items():
@@ -54,9 +55,10 @@ class Snapshot:
                     self._add(Place(namespace.path, name), value)
                 elif logs:
                     self._containers.append((Place(namespace.path, name), value, _shallow(value)))
-        self._all = [it.items for it, _ in self._namespaces] + [it for _, it, _ in self._containers]
-        self._views = [it.values() if isinstance(it, MutableMapping) else it for it in self._all]
-        self._sizes, self._elements = list(map(len, self._all)), list(itertools.chain.from_iterable(self._views))
+        # Every mapping and sequence.
+        self.holders = [it.items for it, _ in self._namespaces] + [it for _, it, _ in self._containers]
+        self._views = [it.values() if isinstance(it, MutableMapping) else it for it in self.holders]
+        self._sizes, self._elements = list(map(len, self.holders)), list(itertools.chain.from_iterable(self._views))
 
     def changes(self, *, thorough: bool = False) -> list[Place]:
         """Unless `thorough`, a large array is judged by samples and by PyTorch's count of writes."""
@@ -79,10 +81,6 @@ class Snapshot:
                 if self._differs(container, saved):
                     refill(container, saved)
 
-    def holders(self) -> Iterator[Any]:
-        """Every mapping and sequence."""
-        return iter(self._all)
-
     def _add(self, place: Place, value: Any) -> None:
         if isinstance(value, SCALARS) or id(value) in self.held:
             return
@@ -93,13 +91,13 @@ class Snapshot:
             for inner in value.values() if isinstance(value, dict) else value:
                 self._add(place, inner)
         elif isinstance(value, np.ndarray) or (is_dense(value) and not self._is_kept_elsewhere(value)):
-            self._values.append((place, _Numbers(value)))
+            self._values.append((place, _SavedArray(value)))
         elif isinstance(value, (*GENERATORS, itertools.count)) and has_own_stream(value):
-            self._values.append((place, _Stream(value)))
+            self._values.append((place, _SavedGenerator(value)))
 
     def _holds_the_same_objects(self) -> bool:
         now = itertools.chain.from_iterable(self._views)
-        return list(map(len, self._all)) == self._sizes and all(map(operator.is_, now, self._elements))
+        return list(map(len, self.holders)) == self._sizes and all(map(operator.is_, now, self._elements))
 
     def _changed_names(self, items: MutableMapping[Any, Any], saved: dict[Any, Any]) -> list[Any]:
         now = dict(items)
@@ -118,7 +116,7 @@ class Snapshot:
         return isinstance(one, (*SCALARS, torch.device)) and bool(one == other)
 
 
-class _Numbers:
+class _SavedArray:
     def __init__(self, value: Tensor | np.ndarray) -> None:
         self._value, self._marks = value, self._marks_of(value)
         self._alias = value.detach() if isinstance(value, Tensor) else value
@@ -149,7 +147,7 @@ class _Numbers:
         return (value.data_ptr(), value._version) if isinstance(value, Tensor) and not value.is_inference() else None
 
 
-class _Stream:
+class _SavedGenerator:
     """A count cannot be put back, so whoever uses one must not call the code on trial."""
 
     def __init__(self, value: Any) -> None:
@@ -185,3 +183,92 @@ def _bytes(value: Tensor | np.ndarray) -> bytes:
 def _samples(value: Tensor | np.ndarray) -> Any:
     step = max(1, int(np.prod(value.shape)) // _SAMPLES)
     return value.detach().reshape(-1)[::step] if isinstance(value, Tensor) else value.flat[::step]
+
+
+class _Entry(NamedTuple):
+    path: str
+    holder: dict[str, Any]  # a module's `_parameters` or `_buffers`
+    name: str
+    tensor: Tensor
+    memory: Tensor  # the same, but safe from `tensor.data = ...`
+
+    @property
+    def held(self) -> Any:
+        return self.holder[self.name] if self.name in self.holder else None  # noqa: SIM401  TorchScript's has no `get`
+
+
+class RegisteredTensors:
+    """A model's parameters and saved buffers stay in the memory where the optimiser, the compiled update and the
+    workers' copies expect them, even if its code assigns them anew.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self._entries = [
+            _Entry(f"{path}.{name}".lstrip("."), holder, name, tensor, tensor.detach())
+            for path, module in root.named_modules()
+            for holder in (module._parameters, module._buffers)
+            for name, tensor in holder.items()
+            if tensor is not None and name not in module._non_persistent_buffers_set
+            if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+        ]
+        self.tensors = {entry.path: entry.tensor for entry in self._entries}
+        self._addresses = [entry.memory.data_ptr() for entry in self._entries]
+        self._ids = set(map(id, self.tensors.values()))
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._ids
+
+    def settle(self, other_holders: Callable[[], Iterable[Any]] = list) -> bool:
+        """Turns each assignment since the last call into a write in place, and says whether there was one.
+
+        Where `other_holders` have kept the old tensor, they get a copy. A buffer of a new shape is left as it is.
+        """
+        moved = [
+            (entry, now)
+            for entry, address in zip(self._entries, self._addresses)
+            if (now := entry.held) is not entry.tensor or entry.tensor.data_ptr() != address
+            if _fits(entry, now)
+        ]
+        if not moved:
+            return False
+        values = [now.detach().clone() for _, now in moved if now is not None]
+        old = {id(entry.tensor): entry.memory for entry, now in moved if now is not entry.tensor}
+        ours = {id(entry.holder) for entry in self._entries}
+        for holder in other_holders() if old else ():
+            if id(holder) not in ours and not isinstance(holder, set):
+                for key, value in list(holder.items() if isinstance(holder, MutableMapping) else enumerate(holder)):
+                    if id(value) in old:
+                        holder[key] = old[id(value)].clone()
+        for (entry, _), value in zip(moved, values):
+            entry.tensor.data = entry.memory.copy_(value)
+            entry.holder[entry.name] = entry.tensor
+        return True
+
+    def copies(self) -> list[Tensor]:
+        return [entry.memory.clone() for entry in self._entries]
+
+    def differing(self, copies: list[Tensor]) -> list[str]:
+        return [entry.path for entry, copy in zip(self._entries, copies) if not _are_equal(entry.memory, copy)]
+
+    def restore(self, copies: list[Tensor]) -> list[str]:
+        """Returns the paths of those that had changed."""
+        changed = self.differing(copies)
+        for entry, copy in zip(self._entries, copies):
+            if entry.path in changed:
+                entry.memory.copy_(copy)
+        return changed
+
+
+def _fits(entry: _Entry, now: Any) -> bool:
+    if isinstance(now, Tensor) and now.shape == entry.memory.shape and now.dtype == entry.memory.dtype:
+        return True
+    if now is entry.tensor:
+        raise RunError(
+            f"The model has given {entry.path} the shape {list(now.shape)} and the type {now.dtype}, but a parameter "
+            "must keep those that it was built with. Build it at its full size, and mask what is not in use yet."
+        )
+    return False
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return bool(((one == other) | ((one != one) & (other != other))).all())

@@ -1,4 +1,7 @@
-"""Ids of Gymnasium, Atari and PettingZoo envs, each with all that it was registered with, in every process."""
+"""Env factories: how `env_config` reaches one, and those behind the ids of Gymnasium, Atari and PettingZoo.
+
+An id keeps all that it was registered with, in every process.
+"""
 
 import copy
 import importlib.util
@@ -16,16 +19,52 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from steadyrl.core.errors import SettingError, import_extra, missing_extra, suggestion
-from steadyrl.core.references import Reference
-from steadyrl.envs.arguments import check_arguments
+from steadyrl.core.references import Reference, parameters_of, takes_keywords
 from steadyrl.envs.atari import has_standard_preprocessing, make_atari
 from steadyrl.envs.wrappers import Wrapper
 from steadyrl.workers.calls import Parts, copied, pack, unpack
 
+_WHOLE_MAPPING = ({"config"}, {"env_config"})
 _EXTRAS = {"gymnasium.envs.mujoco": ("mujoco", "mujoco"), "gymnasium.envs.box2d": ("Box2D", "box2d")}
+_OLD_ATARI_ID = re.compile(r"[A-Z]\w+-v[04]")
 _MPE_NAMES = ("simple_", "mpe2")
 _FAMILIES = ("atari", "butterfly", "classic", "sisl")
 _REGISTRIES = (("gymnasium", "registry"), ("pettingzoo", "parallel_registry"), ("pettingzoo", "aec_registry"))
+
+
+class EnvContext(dict):
+    """`env_config` as RLlib hands it over."""
+
+    def __init__(self, values: Mapping[str, Any], index: int) -> None:
+        super().__init__(values)
+        self.worker_index, self.vector_index = index + 1, 0  # RLlib counts its remote workers from 1
+
+
+def call_factory(factory: Callable[..., Any], config: Mapping[str, Any], index: int) -> Any:
+    config, parameters = copy.deepcopy(dict(config)), set(parameters_of(factory))
+    number = {"env_index": index} if "env_index" in parameters else {}
+    if parameters - {"env_index"} in _WHOLE_MAPPING:
+        return factory(**{(parameters - {"env_index"}).pop(): EnvContext(config, index)}, **number)
+    return factory(**config, **number)
+
+
+def takes_any_key(factory: Callable[..., Any]) -> bool:
+    return takes_keywords(factory) or set(parameters_of(factory)) - {"env_index"} in _WHOLE_MAPPING
+
+
+def check_arguments(factory: Callable[..., Any], config: Mapping[str, Any]) -> None:
+    parameters = {name: p for name, p in parameters_of(factory).items() if name != "env_index"}
+    if set(parameters) in _WHOLE_MAPPING:
+        return
+    named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    if not takes_keywords(factory):
+        for key in config.keys() - named.keys():
+            hint = suggestion(str(key), named) or f" It takes: {', '.join(named) or 'nothing'}."
+            hint = " Set max_episode_steps at the top level." if key == "max_episode_steps" else hint
+            raise SettingError(f"env_config.{key}", f"is not an argument of the env.{hint}")
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in config:
+            raise SettingError(f"env_config.{name}", "is missing, and the env has no default for it. Give it a value.")
 
 
 @dataclass(frozen=True)
@@ -71,9 +110,7 @@ def looks_like_an_id(name: str) -> bool:
 def find_registration(name: str, config: Mapping[str, Any]) -> Registration:
     if name.startswith("ALE/") or (name not in gymnasium.registry and "NoFrameskip" in name):
         import_extra("ale_py", "atari", name)
-    elif (
-        name not in gymnasium.registry and re.fullmatch(r"[A-Z]\w+-v[04]", name) and importlib.util.find_spec("ale_py")
-    ):
+    elif name not in gymnasium.registry and _OLD_ATARI_ID.fullmatch(name) and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")
     if name in gymnasium.registry:
         return _of_gymnasium(gymnasium.registry[name], config)
@@ -116,9 +153,8 @@ def _with_registered_wrappers(listed: list[tuple[WrapperSpec, Reference]], env: 
     skipped = len(there) if there == [spec.name for spec, _ in listed[: len(there)]] else 0
     for spec, code in listed[skipped:]:
         if spec.kwargs is None:
-            raise SettingError(
-                "env", f"is registered with the wrapper {spec.name}, but no kwargs. Give it some, or {{}}."
-            )
+            problem = f"is registered with the wrapper {spec.name}, but no kwargs."
+            raise SettingError("env", f"{problem} Give it some, or {{}}.")
         env = code.load()(env=env, **copy.deepcopy(spec.kwargs))
     return env
 

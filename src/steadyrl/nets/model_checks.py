@@ -46,7 +46,7 @@ def with_own_parts(module: nn.Module, is_older: Callable[[Any], bool]) -> nn.Mod
     return module
 
 
-def vet_construction(key: str, module: nn.Module, build: Callable[[], nn.Module]) -> None:
+def check_construction(key: str, module: nn.Module, build: Callable[[], nn.Module]) -> None:
     """Every process builds the module for itself, and is then sent only its state_dict and what changes."""
     state = _state_of(module)
     _refuse_shared_memory(key, module, state)
@@ -71,7 +71,7 @@ def vet_construction(key: str, module: nn.Module, build: Callable[[], nn.Module]
         raise SettingError(key, f"{problem} {remedy}")
 
 
-def vet_acting(key: str, module: nn.Module, call: Callable[..., Any], inputs: Any, rows: int) -> Any:
+def check_acting(key: str, module: nn.Module, call: Callable[..., Any], inputs: Any, rows: int) -> Any:
     """In evaluation mode a row's outputs must follow from that row alone. Returns those of `call(*inputs)`."""
     unused = _state_of(module)
     shared, tensors = unused.snapshot(lambda namespace: namespace.is_shared), unused.registered.copies()

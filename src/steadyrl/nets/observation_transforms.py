@@ -1,4 +1,4 @@
-"""What is done to raw observations before the running statistics, or a network, see them."""
+"""`observations.treatments`: what is done to raw observations before the running statistics, or a network, see them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -50,7 +50,7 @@ def treatments_by_key(treatments: Sequence[Treatment], parts: Mapping[str, Part]
     return found
 
 
-class Treat(nn.Module):
+class ObservationTransform(nn.Module):
     """Values are [..., *shape], so each frame of a stack is treated alone."""
 
     chosen: Tensor
