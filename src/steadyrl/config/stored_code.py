@@ -35,9 +35,8 @@ def check_code(document: Document) -> None:
     file = document.origins[""]
     if document.trusted or Path(file).name != "config.yaml" or not RunFolder.holds_run(document.folder):
         return
-    stored = (
-        it for it in code_in(document.data, document.folder) if f"{document.where(it.key)}:".startswith(f"{file}:")
-    )
+    code = code_in(document.data, document.folder)
+    stored = (it for it in code if f"{document.where(it.key)}:".startswith(f"{file}:"))
     with located(document):
         refuse_foreign(stored, document.folder, RunFolder.open(document.folder).format_version)
 
@@ -95,17 +94,14 @@ def _program(env: Mapping[str, Any], folder: Path) -> Iterator[StoredCode]:
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict | list | tuple) or (is_typed(value) and _is_value(path)):
+    is_argument = path.startswith(_HOLD_VALUES) and "." in path
+    if not isinstance(value, dict | list | tuple) or (is_argument and is_typed(value)):
         yield path, value
         return
     for key, child in value.items() if isinstance(value, dict) else enumerate(value):
         if path.startswith("wrappers"):  # one may be written as NAME: ARGUMENTS
             yield path, key
         yield from _leaves(child, f"{path}.{key}")
-
-
-def _is_value(path: str) -> bool:
-    return path.startswith(_HOLD_VALUES) and "." in path
 
 
 def _with_types(key: str, section: Any) -> Any:

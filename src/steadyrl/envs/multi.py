@@ -56,10 +56,8 @@ class MultiAgentEnvs(EnvList):
         if not keys:
             raise SettingError("env", "has no agents. List them in possible_agents.")
         masks = any(MASK in (infos.get(key) or {}) for key in keys)
-        spaces = {key: (_space(own, "observation", key), _space(own, "action", key)) for key in keys}
-        self._add_agents(
-            {str(key): Spaces.of(*pair, self._space_settings, mask_in_info=masks) for key, pair in spaces.items()}
-        )
+        pairs = {str(key): (_space(own, "observation", key), _space(own, "action", key)) for key in keys}
+        self._add_agents({key: Spaces.of(*it, self._space_settings, mask_in_info=masks) for key, it in pairs.items()})
         self._own_steps = dict(zip(keys, self.time_steps.values()))
         if self.with_global_state:
             self._global_state = GlobalState(own, self._own_steps)

@@ -43,9 +43,8 @@ class VectorEnvs(BatchEnvs):
         self._ended = np.zeros(self.count, bool)  # in the latest step
         self._latest: tuple[Any, Any] = (None, None)  # its observations and masks
         self._has_statistics = bool(read_statistics(env))
-        self.wrappers = wrapper_names(env) + wrapper_names(
-            env.unwrapped.envs[0] if isinstance(env.unwrapped, SyncVectorEnv) else env
-        )
+        single = env.unwrapped.envs[0] if isinstance(env.unwrapped, SyncVectorEnv) else env
+        self.wrappers = wrapper_names(env) + wrapper_names(single)
         self._mask_method: Callable[[], Any] | None = None
         self._tracker: Tracker | None = None  # only an evaluation's vector has a use for one
         self._has_mask: Any = None
@@ -189,9 +188,7 @@ def _select(batch: Any, rows: np.ndarray) -> Any:
         return {key: _select(inner, rows) for key, inner in batch.items()}
     if isinstance(batch, tuple):
         return tuple(_select(inner, rows) for inner in batch)
-    if (
-        isinstance(batch, np.ndarray) and batch.dtype == object
-    ):  # what Gymnasium could not stack, such as tuples of masks
+    if isinstance(batch, np.ndarray) and batch.dtype == object:  # what Gymnasium could not stack, as tuples of masks
         return _stacked(_to_numpy(batch[rows].tolist()))
     return batch if batch is None or len(batch) == len(rows) else batch.take(rows, 0)
 

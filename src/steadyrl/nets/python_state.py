@@ -109,10 +109,7 @@ class PythonState:
     def look(self, *, thorough: bool = False) -> None:
         """Notes what has changed by now."""
         self.settle()
-        self.note(self._first.changes(thorough=thorough))
-
-    def note(self, places: list[Place]) -> None:
-        for place in places:
+        for place in self._first.changes(thorough=thorough):
             if self.is_scratch(place):
                 self._scratch[place] = None
             elif self._is_state(place):
@@ -231,9 +228,8 @@ def _fingerprint(value: Any) -> bytes | None:
         return None
     digest = hashlib.sha256()
     try:
-        pickle.dump(
-            cached_objects(value) if hasattr(type(value), "cache_info") else value, SimpleNamespace(write=digest.update)
-        )
+        held = cached_objects(value) if hasattr(type(value), "cache_info") else value
+        pickle.dump(held, SimpleNamespace(write=digest.update))
     except Exception:
         return None
     return digest.digest()

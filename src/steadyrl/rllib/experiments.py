@@ -10,10 +10,9 @@ from typing import Any
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.validation import located
-from steadyrl.rllib.algorithms import translate_off_policy, translate_ppo
+from steadyrl.rllib.algorithms import translate_observations, translate_off_policy, translate_ppo
 from steadyrl.rllib.common import EnvInfo, translate_env, translate_run
 from steadyrl.rllib.keys import Conversion, Found, Fraction, KeyMapper, Positive, brief, record_unmapped
-from steadyrl.rllib.models import translate_observations
 
 _ALGORITHMS = {"PPO": "ppo", "DQN": "dqn", "SAC": "sac", "APEX": "apex", "APEX_DQN": "apex", "APEXDQN": "apex"}
 _NEAREST = {

@@ -199,11 +199,8 @@ def _rllib_defaults(algorithm: str) -> dict[str, Any]:
 
 
 def _comparable(value: Any) -> Any:
-    return json.loads(json.dumps(value, skipkeys=True, default=_name_of))
-
-
-def _name_of(value: Any) -> str:
-    return f"<{getattr(value, '__qualname__', type(value).__name__)}>"
+    text = json.dumps(value, skipkeys=True, default=lambda it: f"<{getattr(it, '__qualname__', type(it).__name__)}>")
+    return json.loads(text)
 
 
 def _as_lists(value: Any) -> Any:
