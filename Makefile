@@ -26,9 +26,9 @@ lint: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict --quiet
 
-# For some of the works: make benchmark WORK="ppo sac"
+# Measures every row and peer, and writes the table in docs/performance.md. To print some: make benchmark WORK="ppo sac"
 benchmark: .venv/installed-dev
-	$(BIN)/python benchmarks/run.py $(WORK)
+	$(BIN)/python benchmarks/run.py $(or $(WORK),--write)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

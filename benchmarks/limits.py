@@ -1,7 +1,7 @@
 """What one core could do at a work if only its env and its matrix products took any time: limits.py WORK RESULT.json.
 
-The env is stepped bare, with actions drawn beforehand. The products are counted by PyTorch in an eager run of one
-chunk, and priced at the fastest rate that PyTorch or steadyrl reaches on matrices that fit the cache.
+The env is stepped bare, with actions drawn beforehand; a tensor env counts as free. The products are counted by PyTorch
+in an eager run, and priced at the fastest rate that PyTorch or steadyrl reaches on matrices that fit the cache.
 """
 
 import importlib
@@ -9,6 +9,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
@@ -34,6 +35,8 @@ def least_seconds(function: Callable[[], object], calls: int) -> float:
 
 
 def env_seconds(work: Work) -> float:
+    if work.kind == "tensor":
+        return 0
     if work.kind == "pettingzoo":
         module, factory = work.env.split(":")
         env = getattr(importlib.import_module(module), factory)()
@@ -54,8 +57,10 @@ def env_seconds(work: Work) -> float:
 
 
 def operations_per_step(work: Work) -> float:
-    with rl.Trainer(config_of(work, Variant("eager", {}, compile=False), 1), out="run") as trainer:
-        trainer.train()
+    work = replace(work, chunk_steps=max(work.collect_steps, 32))
+    with rl.Trainer(config_of(work, Variant(compile=False), 1), out="run") as trainer:
+        while trainer.train()["steps"] <= work.algorithm.get("learning_starts", 0):
+            pass
         with FlopCounterMode(display=False) as counter:
             trainer.train()
     return counter.get_total_flops() / work.chunk_steps

@@ -15,6 +15,9 @@ HERE = Path(__file__).resolve().parent
 class Failed(Exception):
     """A measurement's process that failed, with the end of its output."""
 
+    def __init__(self, log: Path) -> None:
+        super().__init__(log.read_text(errors="replace")[-2000:])
+
 
 def peers_python() -> Path:
     """The venv that STEADYRL_PEERS names, as it is; or else .venv-peers, built when peers.txt has changed."""
@@ -31,25 +34,39 @@ def peers_python() -> Path:
     return python
 
 
+def jax_environment() -> dict[str, str]:
+    """What JAX compiles is kept with the peers. It is never timed, and would be most of the wait."""
+    return {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(peers_python().parents[1] / "jax-cache"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+
 @contextmanager
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
 
-def run(command: list[object], folder: Path, cache: Path, threads: int | None = None) -> None:
-    """Runs in `folder`. Whatever is compiled goes to `cache`, so that an empty one is truly cold."""
+def run(command: list[object], folder: Path, cache: Path, threads: int | None = None, **variables: str) -> None:
+    log = folder / "output.log"
+    with log.open("w") as output:
+        environment = environment_for(folder, cache, threads) | variables
+        process = subprocess.run(list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=output)
+    if process.returncode:
+        raise Failed(log)
+
+
+def environment_for(folder: Path, cache: Path, threads: int | None) -> dict[str, str]:
+    """Whatever is compiled goes to `cache`, so that an empty one is truly cold."""
     environment = os.environ | _loopback_only(folder) | {"STEADYRL_CACHE": str(cache), "TMPDIR": str(cache)}
     environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or a venv without bytecode would start several times slower
-    environment["JAX_PLATFORMS"] = "cpu"
     if threads:  # the last is XLA's
-        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), str(threads))
-    log = folder / "output.log"
-    with log.open("w") as output:
-        process = subprocess.run(list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=output)
-    if process.returncode:
-        raise Failed(log.read_text(errors="replace")[-2000:])
+        names = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC"
+        environment |= dict.fromkeys(names, str(threads))
+    return environment
 
 
 def _loopback_only(home: Path) -> dict[str, str]:

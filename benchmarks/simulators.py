@@ -3,8 +3,10 @@
 import json
 import shutil
 import sys
+from contextlib import closing
 
-from processes import HERE, peers_python, run, scratch
+from processes import HERE, run, scratch
+from speed import Way
 from works import WORKS
 
 STEP_SECONDS, TICKS = 0.02, 64
@@ -37,11 +39,9 @@ def ray_cost() -> None:
     keys = ("env", "num_envs", "collect_steps", "algorithm", "model")
     config = {key: getattr(WORKS["ppo-halfcheetah"], key) for key in keys}
     rates = {backend: _measure("halfcheetah", backend, config)["rate"] for backend in ("process", "ray")}
-    with scratch() as folder:
-        run(
-            [peers_python(), HERE / "measure.py", "rllib", "ppo-halfcheetah", 1, 2, 3, "result.json"], folder, folder, 1
-        )
-        rates["RLlib"] = json.loads((folder / "result.json").read_text())["rate"]
+    with scratch() as cache, closing(Way("ppo-halfcheetah", "rllib", 1, 2, cache)) as rllib:
+        rllib.wait()
+        rates["RLlib"] = rllib.time(3)["rate"]
     for name, rate in rates.items():
         print(f"{name:8}{rate:8,.0f} steps/s")
     for other, target in (("process", 0.75), ("RLlib", 5)):

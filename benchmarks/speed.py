@@ -2,136 +2,163 @@
 
 import json
 import os
+import select
+import signal
+import statistics
+import subprocess
 import sys
-from collections.abc import Container
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import machine
 import psutil
-from processes import HERE, peers_python, run, scratch
-from works import WORKS, Variant
+from processes import HERE, Failed, environment_for, jax_environment, peers_python, run, scratch
+from results import Comparison, Timed
+from works import PEERS, WORKS, Variant
 
-CORES = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1024)
-PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX", "rllib": "RLlib"}
-CONTENDING = 0.6  # of the best rate: a way that is slower than that is not timed again
-
-
-@dataclass(frozen=True)
-class Timing:
-    threads: int
-    workers: int
-    rate: float
-    parameters: int
+CONTENDING = 0.8  # of the best trial: a way that is slower than that takes no part in the rounds
+PATIENCE = 300  # seconds for one answer, after which a side counts as failed
+WITHOUT_WORKERS = ("rltools", "rejax")
 
 
-@dataclass(frozen=True)
-class Limit:
-    """For one step on one core. limits.py says how it is measured."""
+class Way:
+    """A side's process, with so many threads and workers. Outside its turns it is stopped, and so takes no CPU."""
 
-    env_seconds: float
-    operations: float
-    peaks: dict[str, float]
+    def __init__(self, work: str, side: str, threads: int, workers: int, cache: Path) -> None:
+        self.threads, self.workers, self.trial = threads, workers, 0.0
+        self.timings: list[dict] = []
+        folder = Path(tempfile.mkdtemp(dir=cache))
+        self._log = folder / "output.log"
+        python, extra = (peers_python(), jax_environment()) if side in PEERS else (sys.executable, {})
+        with self._log.open("w") as log:
+            self._process = psutil.Popen(
+                [python, HERE / "measure.py", work, side, f"--threads={threads}", f"--workers={workers}"],
+                cwd=folder,
+                env=environment_for(folder, cache, threads) | extra,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                process_group=0,  # if this process is killed, the system then ends the stopped ones
+            )
 
-    def rate(self, precision: str) -> float:
-        return 1 / (self.env_seconds + self.operations / self.peaks[precision])
+    def wait(self) -> None:
+        self.parameters = self._answer()["parameters"]
 
-    def share(self, timing: Timing, variant: Variant) -> str:
-        busy = timing.threads + timing.workers if variant.policy_lag else max(timing.threads, timing.workers)
-        cores = min(busy, CORES)
-        return (
-            f"{timing.rate / (cores * self.rate(variant.precision)):.0%} of the limit of {cores} core{'s'[: cores - 1]}"
-        )
+    def time(self, seconds: float) -> dict:
+        self._signal(signal.SIGCONT)
+        with suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), f"{seconds}\n".encode())
+        return self._answer()
+
+    def close(self) -> None:
+        self._signal(signal.SIGKILL)
+        self._process.wait()
+
+    def _answer(self) -> dict:
+        answered, _, _ = select.select([self._process.stdout], [], [], PATIENCE)
+        if not answered or not (line := self._process.stdout.readline()):
+            raise Failed(self._log)
+        self._signal(signal.SIGSTOP)
+        return json.loads(line)
+
+    def _signal(self, number: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for process in [*self._process.children(recursive=True), self._process]:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
 
 
 @dataclass
 class Side:
-    """A row of the table: a peer, or one of steadyrl's variants."""
+    """A peer, or one of steadyrl's variants. One that has failed has no ways."""
 
     name: str
-    work: str
-    variant: Variant | None
-    seconds: float
-    cache: Path
-    timings: dict[tuple[int, int], list[Timing]] = field(default_factory=dict)  # by threads and workers
-
-    def search(self) -> None:
-        """Tries one thread and all, without workers; then workers, with the better of the two."""
-        work = WORKS[self.work]
-        for threads in [1] if self.variant and not work.gains_from_threads else sorted({1, CORES}):
-            self._time(threads, 0)
-        if work.num_envs > 1:
-            # With a lag the learner works while the workers do, and needs a core too.
-            cores = max(CORES - 1, 1) if self.variant and self.variant.policy_lag else CORES
-            self._time(self.best.threads, max(count for count in range(1, cores + 1) if work.num_envs % count == 0))
-
-    def time_again(self) -> None:
-        """Each way that might yet be the best."""
-        least = CONTENDING * self.best.rate
-        self.timings = {way: own for way, own in self.timings.items() if max(it.rate for it in own) >= least}
-        for way in self.timings:
-            self._time(*way)
+    variant: Variant | None = None
+    ways: list[Way] = field(default_factory=list)
 
     @property
-    def best(self) -> Timing:
-        """The median timing of the way whose median is best."""
-        medians = (sorted(own, key=lambda it: it.rate)[(len(own) - 1) // 2] for own in self.timings.values())
-        return max(medians, key=lambda timing: timing.rate)
+    def best(self) -> Way:
+        return max(self.ways, key=lambda way: statistics.median([it["rate"] for it in way.timings] or [way.trial]))
 
-    def cells(self) -> str:
-        best, label = self.best, f"steadyrl {self.variant.name}" if self.variant else PEERS[self.name]
-        rates = [timing.rate for timing in self.timings[best.threads, best.workers]]
-        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-        return f"{label:26}{best.rate:9,.0f}{spread:>19}{best.threads:9}{best.workers:9}{best.parameters:12,}"
-
-    def _time(self, threads: int, workers: int) -> None:
-        python, last = (sys.executable, [self.variant.name]) if self.variant else (peers_python(), [])
-        with scratch() as folder:
-            arguments = [self.name, self.work, threads, workers, self.seconds, "result.json", *last]
-            run([python, HERE / "measure.py", *arguments], folder, self.cache, threads)
-            timing = Timing(threads, workers, **json.loads((folder / "result.json").read_text()))
-        self.timings.setdefault((threads, workers), []).append(timing)
+    def timed(self) -> Timed | None:
+        if not self.ways:
+            return None
+        way = self.best
+        rates, updates = ([timing[key] for timing in way.timings] for key in ("rate", "updates_a_step"))
+        return Timed(rates, way.threads, way.workers, way.parameters, updates[-1])
 
 
-def compare(name: str, seconds: float, rounds: int, peers_wanted: Container[str]) -> None:
-    work = WORKS[name]
-    with scratch() as folder:
-        run([sys.executable, HERE / "limits.py", name, "limit.json"], folder, folder, 1)
-        limit = Limit(**json.loads((folder / "limit.json").read_text()))
-    variants = [variant for variant in work.variants if variant.precision != "bf16" or _has_bf16()]
-    print(f"\n{name}: a step is {limit.env_seconds * 1e6:,.1f} µs of env and {limit.operations / 1e6:,.2f} MFLOP.")
-    for kind in dict.fromkeys(variant.precision for variant in variants):
-        print(
-            f"At {limit.peaks[kind] / 1e9:.0f} GFLOP/s in {kind}, one core's limit is {limit.rate(kind):,.0f} steps/s."
-        )
-    if len(variants) < len(work.variants):
-        print("This CPU has no bf16, so that is not measured.")
-    with scratch() as cache:
-        peers = [Side(peer, name, None, seconds, cache) for peer in work.peers if peer in peers_wanted]
-        ours = {variant.name: Side("steadyrl", name, variant, seconds, cache) for variant in variants}
-        sides = [*peers, *ours.values()]
-        for step in (Side.search, *[Side.time_again] * (rounds - 1)):
-            for side in sides:
-                step(side)
+def cores_for(name: str) -> int:
+    return min(WORKS[name].cores or machine.CORES, machine.CORES)
+
+
+def compare(
+    name: str,
+    variants: Iterable[Variant],
+    peers: Iterable[str],
+    seconds: float,
+    rounds: int,
+    earlier: Sequence[Comparison],
+) -> Comparison:
+    """Earlier comparisons of this work give its limit, and spare their variants the trials."""
+    known = {variant: [(it.threads, it.workers)] for one in earlier for variant, it in one.ours.items() if it}
+    ours, theirs = [Side(variant.name, variant) for variant in variants], [Side(peer) for peer in peers]
+    sides, cores = [*theirs, *ours], cores_for(name)
+
+    def each(action: Callable[[Way], object], which: Sequence[Side]) -> None:
+        """A side that fails drops out, and the others go on."""
+        for side in which:
+            try:
+                for way in side.ways:
+                    action(way)
+            except Failed as failure:
+                print(f"{name}: {side.name} failed:\n{failure}", file=sys.stderr)
+                keep(side, [])
+
+    def keep(side: Side, ways: list[Way]) -> None:
+        for way in set(side.ways) - set(ways):
+            way.close()
+        side.ways = ways
+
+    def try_out(options: Callable[[Side], list[tuple[int, int]]]) -> None:
+        """The new ways import their libraries all at once, and then each has the machine for a short trial."""
+        for side in sides:
+            side.ways += [stack.enter_context(closing(Way(name, side.name, *it, cache))) for it in options(side)]
+        each(lambda way: way.trial or way.wait(), sides)
+        each(lambda way: way.trial or setattr(way, "trial", way.time(seconds / 2)["rate"]), sides)
+        for side in sides:
+            keep(side, [way for way in side.ways if way.trial >= CONTENDING * side.best.trial])
+
+    with scratch() as cache, ExitStack() as stack:
+        limit = earlier[-1].limit if earlier else _limit(name, cache)
+        try_out(lambda side: known.get(side.name) or [(threads, 0) for threads in sorted({1, cores})])
+        try_out(lambda side: [] if side.name in known else _with_workers(name, side))
+        for _ in range(rounds):
+            each(lambda way: way.timings.append(way.time(seconds)), sides)
             sides.reverse()
-    print(f"{'':26}{'steps/s':>9}{'range':>19}{'threads':>9}{'workers':>9}{'parameters':>12}  ratios")
-    for peer in peers:
-        print(peer.cells())
-    for variant in variants:
-        best = ours[variant.name].best
-        notes = [_ratio(best, peer.best, peer.name, variant) for peer in peers]
-        print(f"{ours[variant.name].cells()}  {'; '.join([*notes, limit.share(best, variant)])}", flush=True)
+    found = [{side.name: side.timed() for side in group} for group in (ours, theirs)]
+    return Comparison(name, machine.described(), cores, limit, *found)
 
 
-def _ratio(ours: Timing, theirs: Timing, peer: str, variant: Variant) -> str:
-    ratio = ours.rate / theirs.rate
-    text = f"{ratio:.2f}× {PEERS[peer]}"
-    if abs(ours.parameters / theirs.parameters - 1) > 0.01:
-        return f"{text} (NOT THE SAME NETWORK)"
-    if target := variant.targets.get(peer):
-        return f"{text} ({'meets' if ratio >= target else 'MISSES'} {target:g}×)"
-    return text
+def _limit(name: str, cache: Path) -> dict:
+    run([sys.executable, HERE / "limits.py", name, "limit.json"], cache, cache, 1)
+    return json.loads((cache / "limit.json").read_text())
 
 
-def _has_bf16() -> bool:
-    info = Path("/proc/cpuinfo")
-    return info.exists() and "bf16" in info.read_text()
+def _with_workers(name: str, side: Side) -> list[tuple[int, int]]:
+    work, cores = WORKS[name], cores_for(name)
+    if not side.ways or side.name in WITHOUT_WORKERS or work.kind == "tensor" or cores == 1:
+        return []
+    if work.collect_steps == work.num_envs:  # a message costs more than one step of these envs
+        return []
+    if side.variant and side.variant.policy_lag:  # the learner works while the workers do, and needs a core too
+        return [(1, _dividing(work.num_envs, cores - 1))]
+    return [(side.best.threads, _dividing(work.num_envs, cores))]
+
+
+def _dividing(envs: int, most: int) -> int:
+    return max(count for count in range(1, most + 1) if envs % count == 0)

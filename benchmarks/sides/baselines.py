@@ -35,12 +35,15 @@ def start(work, which, threads, workers):
     with closing(_envs(work, workers)) as envs:
         policy = "CnnPolicy" if work.kind == "atari" else "MlpPolicy"
         algorithm = getattr(library, work.algorithm["name"].upper())
-        model = algorithm(policy, envs, policy_kwargs=_network(work, which), seed=0, device="cpu", **_settings(work))
+        settings = _settings(work, which)
+        model = algorithm(policy, envs, policy_kwargs=_network(work, which), seed=0, device="cpu", **settings)
         model.set_logger(Logger(None, []))
-        yield (
-            lambda: model.learn(work.chunk_steps, reset_num_timesteps=False).num_timesteps,
-            lambda: _count_parameters(model.policy, which),
-        )
+
+        def train_chunk():
+            model.learn(max(work.collect_steps, 128), reset_num_timesteps=False)
+            return model.num_timesteps, _count_updates(model, which)
+
+        yield train_chunk, lambda: _count_parameters(model.policy, which)
 
 
 def _envs(work, workers):
@@ -53,13 +56,15 @@ def _envs(work, workers):
     return make_vec_env(work.env, **options)
 
 
-def _settings(work):
+def _settings(work, which):
     ours, steps_per_env = work.algorithm, work.collect_steps // work.num_envs
     settings = {THEIR_NAMES[key]: value for key, value in ours.items() if key in THEIR_NAMES}
     if ours["name"] == "ppo":
         return settings | {"n_steps": steps_per_env}
     if ours["name"] == "dqn":  # as for most of a run; a random action skips the network
         settings |= {"exploration_initial_eps": 0.05, "exploration_final_eps": 0.05}
+        if which == "sbx":
+            del settings["max_grad_norm"]  # it cannot clip
     return settings | {
         "buffer_size": ours["replay"]["capacity"],
         "train_freq": steps_per_env,
@@ -75,6 +80,15 @@ def _network(work, which):
     else:
         activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[work.model["activation"]]
     return {"net_arch": work.model["hidden"], "activation_fn": activation}
+
+
+def _count_updates(model, which):
+    """As the optimiser counts them."""
+    policy = model.policy
+    if which == "sbx":
+        return int((policy.actor_state if hasattr(policy, "actor_state") else policy.qf_state).step)
+    states = getattr(policy, "actor", policy).optimizer.state.values()
+    return int(next(iter(states), {"step": 0})["step"])
 
 
 def _count_parameters(policy, which):

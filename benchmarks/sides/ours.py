@@ -1,6 +1,7 @@
-"""steadyrl, through its public API, writing its run folder as it always does."""
+"""steadyrl, through its public API, with its guards, doctor and metrics. Like the peers, it saves no checkpoints."""
 
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 
 import steadyrl as rl
 
@@ -13,6 +14,7 @@ def config_of(work, variant, threads):
         "policy_lag": variant.policy_lag,
         "report_every": work.chunk_steps,
         "stop": {"steps": 10**9},
+        "checkpoint": {"every": None, "minutes": None},
         "algorithm": work.algorithm,
         "model": work.model,
         "observations": {"normalize": False},
@@ -23,5 +25,13 @@ def config_of(work, variant, threads):
 @contextmanager
 def start(work, which, threads, workers):
     (variant,) = (variant for variant in work.variants if variant.name == which)
-    with rl.Trainer(config_of(work, variant, threads), workers=workers, out="run") as trainer:
-        yield lambda: trainer.train()["steps"], lambda: sum(w.numel() for w in trainer.weights("default").values())
+    with (
+        TemporaryDirectory() as folder,
+        rl.Trainer(config_of(work, variant, threads), workers=workers, out=f"{folder}/run") as trainer,
+    ):
+
+        def train_chunk():
+            row = trainer.train()
+            return row["steps"], row["policies"]["default"]["updates"]
+
+        yield train_chunk, lambda: sum(it.numel() for it in trainer.weights("default").values())

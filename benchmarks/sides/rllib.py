@@ -1,4 +1,4 @@
-"""RLlib's PPO, with its extra work (the KL penalty, value clipping, a learnt standard deviation head) turned off."""
+"""RLlib, with its extra work (PPO's KL penalty, value clipping and standard deviation head; priorities) turned off."""
 
 import math
 import pkgutil
@@ -7,9 +7,11 @@ from contextlib import contextmanager
 import gymnasium
 import ray
 import torch
-import tree
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
 from ray.tune.registry import register_env
 
@@ -20,44 +22,88 @@ def start(work, which, threads, workers):
     try:
         algorithm = _config(work, workers).build_algo()
         torch.set_num_threads(threads)
-        yield (
-            lambda: int(algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]),
-            lambda: sum(array.size for array in tree.flatten(algorithm.learner_group.get_weights())),
-        )
+        optimizers = list(algorithm.learner_group._learner._named_optimizers.values())
+
+        def train_chunk():
+            steps = algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]
+            return int(steps), int(next(iter(optimizers[0].state.values()), {"step": 0})["step"])
+
+        trained = {it for optimizer in optimizers for group in optimizer.param_groups for it in group["params"]}
+        yield train_chunk, lambda: sum(it.numel() for it in trained)
     finally:
         ray.shutdown()
 
 
 def _config(work, workers):
     ours = work.algorithm
-    config = PPOConfig().debugging(seed=0).fault_tolerance(restart_failed_env_runners=False)
+    config = {"ppo": _ppo, "dqn": _dqn, "sac": _sac}[ours["name"]](work)
+    config.training(gamma=ours["gamma"], grad_clip=ours.get("grad_clip"))
+    config.debugging(seed=0).fault_tolerance(restart_failed_env_runners=False)
     config.env_runners(num_env_runners=workers, num_envs_per_env_runner=work.num_envs // max(workers, 1))
-    config.training(
-        train_batch_size_per_learner=work.collect_steps,
-        minibatch_size=ours["minibatch_size"],
-        num_epochs=ours["epochs"],
-        lr=ours["lr"],
-        gamma=ours["gamma"],
-        lambda_=ours["gae_lambda"],
-        clip_param=ours["clip"],
-        entropy_coeff=ours["entropy_coef"],
-        vf_loss_coeff=ours["value_coef"],
-        grad_clip=ours["grad_clip"],
-        use_kl_loss=False,
-        vf_clip_param=math.inf,
-    )
     if work.kind == "pettingzoo":
         factory = pkgutil.resolve_name(work.env)
         register_env("work", lambda _: ParallelPettingZooEnv(factory()))
-        config.environment("work").multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
-        is_continuous = False
+        return config.environment("work").multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
+    if work.kind == "atari":
+        name = f"ale_py:{work.env}"
+        register_env("work", lambda _: wrap_atari_for_new_api_stack(gymnasium.make(name), dim=84, framestack=4))
+        return config.environment("work")
+    return config.environment(work.env)
+
+
+def _ppo(work):
+    ours, hidden, activation = work.algorithm, work.model["hidden"], work.model["activation"]
+    if work.kind == "atari":  # the dense layer is a convolution over the whole of the last 7×7 map
+        filters = [[*layer, "valid"] for layer in [*work.model["conv"], [*hidden, 7, 1]]]
+        model = DefaultModelConfig(conv_filters=filters, conv_activation=activation, vf_share_layers=True)
     else:
-        config.environment(work.env)
-        is_continuous = isinstance(gymnasium.make(work.env).action_space, gymnasium.spaces.Box)
-    model = DefaultModelConfig(
-        fcnet_hiddens=work.model["hidden"],
-        fcnet_activation=work.model["activation"],
-        vf_share_layers=False,
-        free_log_std=is_continuous,
+        is_box = work.kind == "gymnasium" and isinstance(gymnasium.make(work.env).action_space, gymnasium.spaces.Box)
+        model = DefaultModelConfig(
+            fcnet_hiddens=hidden, fcnet_activation=activation, vf_share_layers=False, free_log_std=is_box
+        )
+    return (
+        PPOConfig()
+        .rl_module(model_config=model)
+        .training(
+            train_batch_size_per_learner=work.collect_steps,
+            minibatch_size=ours["minibatch_size"],
+            num_epochs=ours["epochs"],
+            lr=ours["lr"],
+            lambda_=ours["gae_lambda"],
+            clip_param=ours["clip"],
+            entropy_coeff=ours["entropy_coef"],
+            vf_loss_coeff=ours["value_coef"],
+            use_kl_loss=False,
+            vf_clip_param=math.inf,
+        )
     )
-    return config.rl_module(model_config=model)
+
+
+def _dqn(work):
+    ours = work.algorithm
+    return _off_policy(DQNConfig(), work).training(
+        lr=ours["lr"],
+        double_q=ours["double"],
+        dueling=ours["dueling"],
+        epsilon=ours["epsilon"],
+        target_network_update_freq=ours["target_sync_every"],
+    )
+
+
+def _sac(work):
+    rates = dict.fromkeys(("actor_lr", "critic_lr", "alpha_lr"), work.algorithm["lr"])
+    return _off_policy(SACConfig(), work).training(tau=work.algorithm["tau"], **rates)
+
+
+def _off_policy(config, work):
+    """It makes one update after each collection, as these works do."""
+    ours = work.algorithm
+    model = DefaultModelConfig(fcnet_hiddens=work.model["hidden"], fcnet_activation=work.model["activation"])
+    config.rl_module(model_config=model).env_runners(rollout_fragment_length=work.collect_steps // work.num_envs)
+    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=64)
+    return config.training(
+        train_batch_size_per_learner=ours["batch_size"],
+        num_steps_sampled_before_learning_starts=ours["learning_starts"],
+        n_step=ours["n_step"],
+        replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": ours["replay"]["capacity"]},
+    )
