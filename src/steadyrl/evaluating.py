@@ -25,7 +25,7 @@ from steadyrl.driver.assembly import pool_for
 from steadyrl.driver.edited_code import edited_modules
 from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read_policy
-from steadyrl.hooks.evaluation import Evaluator, curriculum_note, non_finite_note
+from steadyrl.hooks.evaluation import Evaluator, PolicySnapshot, curriculum_note, non_finite_note
 from steadyrl.hooks.video import Camera
 from steadyrl.nets.weights import Weights
 from steadyrl.runs.files import json_copy
@@ -121,12 +121,10 @@ def evaluate(
         evaluator.seat(matchmaker.match(policy_mapping.script_actor_specs() | actor_specs))
         weights = {name: Weights(own.actor().algorithm).snapshot() for name, own in saved.items()}
         live = {name: own.live for name, own in saved.items()}
-        statistics = next(iter(saved.values())).statistics
+        snapshot = PolicySnapshot(weights, live, next(iter(saved.values())).statistics)
         if video is not None:
-            Camera(env_spec_of(config), settings).film(
-                Path(video).expanduser(), evaluator.match, weights, live, statistics
-            )
-        scores = evaluator.score(weights, live, statistics)
+            Camera(env_spec_of(config), settings).film(Path(video).expanduser(), evaluator.match, snapshot)
+        scores = evaluator.score(snapshot)
     if note := non_finite_note(scores):
         warnings.warn(note, RuntimeWarning, stacklevel=2)
     return json_copy({"steps": state["steps"], **scores})

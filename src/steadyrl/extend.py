@@ -3,8 +3,7 @@
 from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings
 from steadyrl.buffers.epochs import Epochs
 from steadyrl.core.settings import LearningRate, Live, Scheduled
-from steadyrl.doctor.examiner import Chart
-from steadyrl.doctor.findings import Finding
+from steadyrl.doctor.findings import Chart, Finding
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, Loss, UpdateStage
 from steadyrl.nets.encoders import Encoder, Head, ModelSettings
 

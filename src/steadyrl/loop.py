@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from steadyrl.collect.env_pool import EnvPool
 from steadyrl.collect.episodes import EpisodeStats
 from steadyrl.core.envs import Agent
@@ -201,6 +203,11 @@ class Run:
             learner.statistics.clear()
         return row
 
+    def acting_settings(self, policy: str, step: int) -> dict[str, np.ndarray]:
+        """Those for exploration, by env."""
+        live = self.schedules.at(policy, step)
+        return self.learners[policy].algorithm.acting_settings(live, step, self.loop_settings.num_envs)
+
     def apply_changes(self) -> None:
         for change in self.schedules.advance(self.steps):
             what = ", ".join(f"{path} = {value}" for path, value in change.set.items())
@@ -295,8 +302,6 @@ class Run:
         )
         for name, learner in self.learners.items():
             request.weights[name] = learner.weights.snapshot()
-            request.live[name] = learner.algorithm.acting_settings(
-                self.schedules.at(name, start), start, self.loop_settings.num_envs
-            )
+            request.live[name] = self.acting_settings(name, start)
         self.notify("on_request", request)
         return request

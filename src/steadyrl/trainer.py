@@ -18,7 +18,7 @@ from torch import Tensor
 from steadyrl.config.changes import read_changes, refuse_without_effect
 from steadyrl.config.config import Config, ConfigSource, document_of, resource_overrides
 from steadyrl.config.resolve import ResolvedConfig
-from steadyrl.config.stored_code import code_in
+from steadyrl.config.stored_code import code_in, with_names
 from steadyrl.config.storing import keep_copy, stored_name
 from steadyrl.core.documents import Document, to_yaml
 from steadyrl.core.errors import InputError, RunError
@@ -28,11 +28,10 @@ from steadyrl.core.signals import Interrupts
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
 from steadyrl.core.yaml_reader import MAX_SIZE, TOO_LARGE
-from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, start_envs
+from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, initial_weights_path, start_envs
 from steadyrl.driver.initial_weights import keep_initial_weights, load_initial_weights, load_weights
-from steadyrl.driver.restoring import restore, setup_of
 from steadyrl.driver.saved_policies import policies_state
-from steadyrl.driver.start import Start
+from steadyrl.driver.start import Start, restore, setup_of
 from steadyrl.hooks.evaluation import Evaluator
 from steadyrl.hooks.limits import TimeLimit
 from steadyrl.hooks.saving import Saving
@@ -67,11 +66,13 @@ class Trainer:
     ) -> None:
         document = document_of(config).trusting(trust_code)
         checked = Config(document.overridden(resource_overrides(workers, backend), "the arguments"))
-        if resume and out is None:
+        if not resume:
+            self._begin(Start.new(checked, out), verbose)
+        elif out is None:
             raise InputError("To resume a run or else start it, its folder must be known. Give --out.")
-        if resume and out is not None:
+        else:
             Session.make_way(out)
-        self._begin(Start.repeated(checked, out) if resume and out is not None else Start.new(checked, out), verbose)
+            self._begin(Start.repeated(checked, out), verbose)
 
     @classmethod
     def resume(
@@ -116,7 +117,7 @@ class Trainer:
         """The resolved config, as in the run's config.yaml."""
         data, references = self._session.resolved.written
         objects = {stored_name(it): it.target for it in references}
-        return Config(Document(_with_objects(data, objects), self.out, {"": "config"}))
+        return Config(Document(with_names(data, lambda name: objects.get(name, name)), self.out, {"": "config"}))
 
     def train(self) -> dict[str, Any]:
         """Trains up to the next report, and returns that row of metrics.jsonl."""
@@ -154,7 +155,8 @@ class Trainer:
 
     def save(self) -> None:
         """Writes a checkpoint now."""
-        self._session.save()
+        self._session.expect_open()
+        self._session.saving.save(self._session.run, again=True)
 
     def close(self) -> None:
         """Saves the run and ends its workers."""
@@ -185,14 +187,6 @@ class Trainer:
         raise InputError(f"{problem}. Name one of: {', '.join(learners)}.")
 
 
-def _with_objects(data: Any, objects: Mapping[str, Any]) -> Any:
-    if isinstance(data, dict):
-        return {key: _with_objects(value, objects) for key, value in data.items()}
-    if isinstance(data, list):
-        return [_with_objects(value, objects) for value in data]
-    return objects.get(data, data) if isinstance(data, str) else data
-
-
 class Session:
     """One invocation of a run: from opening its folder and starting its workers to saving and releasing them."""
 
@@ -209,9 +203,8 @@ class Session:
             evaluator = self._build(start.config, cleanup)
             _check_early(self.resolved, start)
             if changes := start.live_changes(self.resolved):
-                refuse_without_effect(
-                    self.resolved, read_changes(self.resolved, changes, None, sys.maxsize), sys.maxsize
-                )
+                checked = read_changes(self.resolved, changes, None, sys.maxsize)
+                refuse_without_effect(self.resolved, checked, sys.maxsize)
             # Only now is the input known to be good, so only now is anything written.
             self._open_folder(start.out, cleanup)
             setup = setup_of(self.resolved)
@@ -263,10 +256,6 @@ class Session:
         if is_abandoned or not session.folder.is_locked:
             session.close("interrupted")
 
-    def save(self) -> None:
-        self.expect_open()
-        self._saving.save(self.run, again=True)
-
     def close(self, status: str = "stopped") -> None:
         if not self.closed:
             try:
@@ -280,8 +269,8 @@ class Session:
         resolved, env_pool = start_envs(config, cleanup)
         self.resolved = resolved.with_changes(_planned_changes(resolved, is_new=not config._document.resolved))
         self.run = build_run(self.resolved, env_pool)
-        if config.initial_weights:
-            load_initial_weights(config._document.folder / Path(config.initial_weights).expanduser(), self.run.learners)
+        if path := initial_weights_path(config):
+            load_initial_weights(path, self.run.learners)
         return build_evaluator(self.resolved, self.run, cleanup, config._document.trusted)
 
     def _open_folder(self, out: RunFolder | Path | None, cleanup: ExitStack) -> None:
@@ -291,14 +280,11 @@ class Session:
             keep_initial_weights(self.folder, self.run.learners)
 
     def _add_hooks(self, evaluator: Evaluator | None, setup: State, verbose: bool, cleanup: ExitStack) -> None:
-        self._saving = Saving(self.folder, self.resolved.settings.checkpoint, setup, policies_state)
-        hooks = [
-            *build_hooks(self.resolved, self.run, self.folder, evaluator, self.change, verbose=verbose),
-            self._saving,
-        ]
+        self.saving = Saving(self.folder, self.resolved.settings.checkpoint, setup, policies_state)
+        hooks = build_hooks(self.resolved, self.run, self.folder, evaluator, self.change, verbose=verbose)
         minutes = self.resolved.settings.resources.time_limit_minutes
         self._time_limit = TimeLimit(minutes, self._started, self.interrupts.request) if minutes else None
-        hooks += [self._time_limit] if self._time_limit else []
+        hooks += [self.saving, self._time_limit] if self._time_limit else [self.saving]
         for hook in hooks:
             cleanup.callback(hook.close)
         self.run.use_hooks(hooks)
@@ -306,7 +292,7 @@ class Session:
 
     def _on_progress(self) -> None:
         """Between the pieces of a collection, the run can be saved and stopped. A quick one is finished first."""
-        self._saving.on_progress(self.run)
+        self.saving.on_progress(self.run)
         if time.perf_counter() - self.run.iteration_started > _SLOW_COLLECTION_SECONDS:
             if self._time_limit:
                 self._time_limit.on_settled(self.run)
@@ -350,7 +336,7 @@ class Session:
         """A closing row comes after the checkpoint, so an extended run has the rows of one that never stopped."""
         run = self.run
         try:
-            self._saving.save(run)
+            self.saving.save(run)
             self._finishing = True
             rows = [] if self.had_work else self.folder.metrics.read()
             reported = rows[-1]["steps"] if rows else self._reported_steps
@@ -364,8 +350,8 @@ class Session:
         for event in self.run.env_pool.take_events():
             self.run.emit(**event)
         if self.run.whole:
-            self._saving.save(self.run)
-        self.summary = json_copy(self._saving.write_summary(self.run, status, reason))
+            self.saving.save(self.run)
+        self.summary = json_copy(self.saving.write_summary(self.run, status, reason))
         self.run.notify("on_pause")
         if not self.run.whole:
             self._release()
@@ -404,9 +390,8 @@ class Session:
             self.run.emit("fewer_workers", f"{message} Raise num_envs to use more.", warning=True)
 
     def _fresh_path(self) -> Path:
-        title = Secrets(self.resolved.written.data).scrubbed(
-            self.resolved.env_spec.source.title
-        )  # loggers show the name
+        """Loggers show its name, so it holds no secret."""
+        title = Secrets(self.resolved.written.data).scrubbed(self.resolved.env_spec.source.title)
         env = re.sub(r"[^\w.-]+", "", re.split("[:/]", title)[-1])
         name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))

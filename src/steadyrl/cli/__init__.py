@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import control, doctor, evaluate, export, import_rllib, recipes, report, starting, train, tune
+from steadyrl.cli import configs, doctor, recipes, results, training
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -17,20 +17,20 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(train.train)
-app.command()(train.resume)
-app.command("set")(control.set_settings)
-app.command("eval")(evaluate.evaluate)
+app.command()(training.train)
+app.command()(training.resume)
+app.command("set")(training.set_settings)
+app.command("eval")(results.evaluate)
 app.command()(doctor.doctor)
 app.command("check-env")(doctor.check_env)
 app.command()(recipes.recipes)
 app.command()(recipes.verify)
-app.command()(tune.tune)
-app.command()(report.report)
-app.command()(export.export)
-app.command()(import_rllib.import_rllib)
-app.command()(starting.init)
-app.command()(starting.schema)
+app.command()(training.tune)
+app.command()(results.report)
+app.command()(results.export)
+app.command()(configs.import_rllib)
+app.command()(configs.init)
+app.command()(configs.schema)
 
 
 def _show_version(asked: bool) -> None:

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from steadyrl.cli.options import Json, Overrides, RunPath, TrustCode
-from steadyrl.cli.output import output_to_stderr
+from steadyrl.cli.common import Json, Overrides, RunPath, TrustCode, output_to_stderr, parsed
 from steadyrl.core.errors import InputError
 
 
@@ -49,11 +48,10 @@ def check_env(
 ) -> None:
     """Try an env and its model before training: API, spaces, seeds, speed and gradients."""
     from steadyrl import Config
-    from steadyrl.core.documents import parse_overrides
     from steadyrl.core.sources import read_source
     from steadyrl.driver import env_check
 
-    document = read_source(config).trusting(trust_code).overridden(parse_overrides(overrides or []))
+    document = read_source(config).trusting(trust_code).overridden(parsed(overrides))
     with output_to_stderr():
         findings = env_check.check_env(Config(document))
     _show(findings, as_json, "")

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from steadyrl.cli.options import Backend, Json, Workers
-from steadyrl.cli.output import output_to_stderr
+from steadyrl.cli.common import Backend, Json, Workers, output_to_stderr
 from steadyrl.core.errors import InputError
 
 if TYPE_CHECKING:

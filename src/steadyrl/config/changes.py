@@ -52,9 +52,8 @@ def read_changes(
 
 def refuse_without_effect(resolved: ResolvedConfig, changes: Sequence[Change], steps: int) -> None:
     """Judged by the settings as they are once these changes have followed those that are due by `steps`."""
-    schedules = resolved.with_changes(
-        [*(it for it in resolved.settings.changes if it.steps <= steps), *changes]
-    ).schedules()
+    due = [change for change in resolved.settings.changes if change.steps <= steps]
+    schedules = resolved.with_changes([*due, *changes]).schedules()
     schedules.advance(steps)
     for change in changes:
         for path in (path for path in change.set if path.startswith(ALGORITHM)):
@@ -73,13 +72,10 @@ def by_path(data: Mapping[str, Any]) -> dict[str, Any]:
     return dotted(data, whole=lambda path, _: path.startswith(ENV_ARGUMENTS) or path == "wrappers")
 
 
-def _live_paths(resolved: ResolvedConfig) -> set[str]:
-    return {ALGORITHM + name for own in resolved.policy_specs.values() for name, _ in own.settings.live_settings()}
-
-
 def _full_path(resolved: ResolvedConfig, name: str) -> str:
     """A bare name is short for the one path that ends in it."""
-    live = _live_paths(resolved) | {FROZEN}
+    live = {ALGORITHM + key for own in resolved.policy_specs.values() for key, _ in own.settings.live_settings()}
+    live.add(FROZEN)
     top = {key: value for key, value in resolved.settings if key not in (*POLICY_SECTIONS, "policies")}
     known = live | set(dotted(plain(top, stored_name))) | {f"stop.{limit}" for limit in ("steps", "minutes")}
     for policy_spec in resolved.policy_specs.values():

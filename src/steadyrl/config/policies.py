@@ -1,6 +1,6 @@
 """Each policy's sections: the algorithm's defaults, under the config's top level, under the policy's own."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import Any
 from steadyrl.algorithms import BUILT_IN
 from steadyrl.config.observations import Hints, SpecResolver
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
+from steadyrl.config.storing import plain
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Code, Reference
 from steadyrl.core.settings import Settings
-from steadyrl.core.spaces import Spaces
+from steadyrl.core.spaces import GLOBAL_STATE, Spaces
 from steadyrl.core.tree import dotted, merged
 from steadyrl.core.validation import validate
 from steadyrl.nets.actions import ActionSettings
@@ -128,9 +129,22 @@ def has_own_critic(policy_spec: PolicySpec) -> bool:
 
 
 def sections_of(policy_spec: PolicySpec) -> dict[str, Any]:
-    return dict(
-        zip(POLICY_SECTIONS, (policy_spec.settings, policy_spec.model, policy_spec.observations, policy_spec.actions))
-    )
+    sections = policy_spec.settings, policy_spec.model, policy_spec.observations, policy_spec.actions
+    return dict(zip(POLICY_SECTIONS, sections))
+
+
+def policy_sections(policy_spec: PolicySpec, reference: Callable[[Reference], Any]) -> dict[str, Any]:
+    """Every key that has an effect."""
+    sections = plain(sections_of(policy_spec), reference)
+    specs = sections["observations"]["specs"]
+    specs |= {key: {name: it for name, it in spec.items() if it is not None} for key, spec in specs.items()}
+    for path in unused_keys(policy_spec):
+        *parents, key = path.split(".")
+        section = sections
+        for parent in parents:
+            section = section.get(parent) or {}
+        section.pop(key, None)
+    return {name: section for name, section in sections.items() if section}
 
 
 def _algorithm_name(section: Mapping[str, Any]) -> Any:
@@ -148,3 +162,21 @@ def _find_algorithm(key: str, name: Any, folder: Path) -> Reference:
     if not (isinstance(found := reference.load(), type) and issubclass(found, Algorithm)):
         raise SettingError(key, "must name a subclass of steadyrl.extend.Algorithm.")
     return reference
+
+
+def with_central_critic(defaults: dict[str, Any], spaces: Spaces) -> dict[str, Any]:
+    """The global state is one more observation key, which critics read and actors do not."""
+    separate = {"shared": False} if defaults.get("model", {}).get("shared") else {}
+    return merged(defaults, {"model": {"actor_keys": list(spaces.own_observation.parts), **separate}})
+
+
+def check_central_critic(policy_specs: Iterable[PolicySpec]) -> None:
+    in_use = False
+    for policy_spec in policy_specs:
+        if GLOBAL_STATE in (policy_spec.model.actor_keys or [GLOBAL_STATE]):
+            raise SettingError("model.actor_keys", f"takes in {GLOBAL_STATE}, which only critics get. Leave it out.")
+        critic_keys = getattr(policy_spec.model, "critic_keys", None) or [GLOBAL_STATE]
+        in_use |= has_own_critic(policy_spec) and GLOBAL_STATE in critic_keys
+    if not in_use:
+        remedy = "Use ppo or sac, without model.shared or a model.critic_keys that leaves it out; or remove it."
+        raise SettingError("central_critic", f"would have no effect, since no critic reads {GLOBAL_STATE}. {remedy}")

@@ -3,28 +3,35 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from steadyrl.buffers.memory import check_memory
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
-from steadyrl.config.central_critic import check_central_critic, with_central_critic
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
 from steadyrl.config.observations import Hints, describe_observations
-from steadyrl.config.policies import PolicyConfig, has_own_critic, unused_keys
+from steadyrl.config.policies import (
+    DEFAULT_POLICY,
+    PolicyConfig,
+    check_central_critic,
+    has_own_critic,
+    policy_sections,
+    unused_keys,
+    with_central_critic,
+)
 from steadyrl.config.policy_mapping import PolicyMapping
-from steadyrl.config.schema import RunSettings
-from steadyrl.config.vectors import check_vector, whole_ticks
-from steadyrl.config.written import WrittenConfig, written_out
+from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
+from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
+from steadyrl.core.references import Reference
 from steadyrl.core.schedules import Change, Schedules
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, dotted, merged
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
-from steadyrl.loop import LoopSettings
+from steadyrl.loop import LoopSettings, Run
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.observation_specs import Kind
 from steadyrl.nets.observations import ObservationSettings
@@ -33,6 +40,12 @@ from steadyrl.runs.folder import INITIAL_WEIGHTS
 
 _DEFAULT_STEPS, _DEFAULT_STEPS_WITH_IMAGES = 200_000, 2_000_000
 _UNCONVERTED_KINDS: tuple[tuple[Kind, ...], ...] = ((), ("categories",), ("categories", "binary"))
+_DEFAULT_TICKS = 16
+
+
+class WrittenConfig(NamedTuple):
+    data: dict[str, Any]
+    references: list[Reference]  # the user's code that it names
 
 
 @dataclass(frozen=True)
@@ -55,8 +68,26 @@ class ResolvedConfig:
 
     @cached_property
     def written(self) -> WrittenConfig:
-        code = {"env": self.env_spec.source.named} | self.policy_mapping.players.resolved()
-        return written_out(dict(self.settings) | code, self.policy_specs)
+        """The config.yaml from which the run is reproducible."""
+        references: list[Reference] = []
+
+        def name(reference: Reference) -> str:
+            references.append(reference)
+            return stored_name(reference)
+
+        settings = dict(self.settings) | {"env": self.env_spec.source.named} | self.policy_mapping.players.resolved()
+        data = plain({key: it for key, it in settings.items() if key not in (*POLICY_SECTIONS, "policies")}, name)
+        policies = {policy: policy_sections(spec, name) for policy, spec in self.policy_specs.items()}
+        # With several policies each is written out whole, so that none can inherit what is another's.
+        sections = policies[DEFAULT_POLICY] if list(policies) == [DEFAULT_POLICY] else {"policies": policies}
+        last = {key: data.pop(key) for key in ("numerics", "resources", "changes")}
+        data = {key: it for key, it in (data | sections | last).items() if it not in ({}, [])}
+        return WrittenConfig(data, references)
+
+    @property
+    def workers(self) -> int:
+        """How many of those that were asked for have envs to step."""
+        return min(self.settings.resources.workers, 1 if self.env_info.vector_size else self.loop_settings.num_envs)
 
     def describe_observations(self) -> list[str]:
         return [
@@ -72,20 +103,14 @@ class ResolvedConfig:
         hyperparameters = {name: policy_spec.settings for name, policy_spec in self.policy_specs.items()}
         return Schedules(hyperparameters, self.env_schedules, self.settings.changes)
 
-    def actor_specs(self, live_names: dict[str, list[str]], *, learns: bool, greedy: bool) -> dict[str, ActorSpec]:
-        compiled, reproducible = bool(self.settings.numerics.compile), self.settings.numerics.reproducible
-        return self.policy_mapping.script_actor_specs() | {
-            name: NetworkActorSpec(
-                self.policy_mapping.agents_of(name),
-                policy_spec,
-                live_names[name],
-                compiled,
-                learns,
-                greedy,
-                reproducible,
+    def actor_specs(self, run: Run, *, learns: bool, greedy: bool) -> dict[str, ActorSpec]:
+        numerics, specs = self.settings.numerics, self.policy_mapping.script_actor_specs()
+        for name, learner in run.learners.items():
+            agents, names = self.policy_mapping.agents_of(name), list(run.acting_settings(name, 0))
+            specs[name] = NetworkActorSpec(
+                agents, learner.policy_spec, names, bool(numerics.compile), learns, greedy, numerics.reproducible
             )
-            for name, policy_spec in self.policy_specs.items()
-        }
+        return specs
 
 
 def env_spec_of(config: Config) -> EnvGroupSpec:
@@ -107,33 +132,26 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
     """`initial_policies` are those that `initial_weights` names."""
     settings, env_spec, folder = config._settings, env_spec_of(config), config._document.folder
     policy_mapping = PolicyMapping.of(settings, config._players, config._policies, env_info.agents)
-    hints = {
-        name: _hints(name, policy_mapping.spaces_of(name), env_info, initial_policies) for name in config._policies
-    }
-    spaces = {
-        name: policy.spec_resolver(policy_mapping.spaces_of(name), hints[name]).spaces
-        for name, policy in config._policies.items()
-    }
-    suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in config._policies.items()]
-    vector_notes = check_vector(settings, env_info)
+    policies, hints, spaces = config._policies, {}, {}
+    for name, policy in policies.items():
+        hints[name] = _hints(name, own := policy_mapping.spaces_of(name), env_info, initial_policies)
+        spaces[name] = policy.spec_resolver(own, hints[name]).spaces
+    suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in policies.items()]
+    vector_notes = _check_vector(settings, env_info)
     loop_settings = _loop_settings(settings, suggested, env_spec.num_envs, env_info.vector_size)
 
-    policy_specs = {
-        name: policy_spec_of(config, name, own, loop_settings.collect_steps, hints[name])
-        for name, own in spaces.items()
-    }
+    steps = loop_settings.collect_steps
+    policy_specs = {name: policy_spec_of(config, name, spaces[name], steps, hints[name]) for name in policies}
     if settings.central_critic:
         check_central_critic(policy_specs.values())
     _refuse_unused_keys(config, policy_specs)
     for key in config._env_schedules:
         check_configurable(env_info, key)
     algorithms = []
-    for name, policy in config._policies.items():
+    for name, policy in policies.items():
         with policy.placing_errors():
-            policy_specs[name], algorithm = _tried_out(
-                config, name, spaces[name], loop_settings.collect_steps, hints[name]
-            )
-            algorithm.check(loop_settings.collect_steps * policy_mapping.most_agents(name))
+            policy_specs[name], algorithm = _build(config, name, spaces[name], steps, hints[name])
+            algorithm.check(steps * policy_mapping.most_agents(name))
             check_memory(policy_specs[name], policy_specs.values())
             _check_readers(policy_specs[name])
         algorithms.append(algorithm)
@@ -151,17 +169,9 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
     }
     settings, env_spec = settings.model_copy(update=decided), replace(env_spec, num_envs=loop_settings.num_envs)
     notes += vector_notes + _wrapper_notes(env_info)
+    schedules = config._env_schedules
     return ResolvedConfig(
-        settings,
-        env_spec,
-        env_info,
-        config._policies,
-        policy_specs,
-        policy_mapping,
-        loop_settings,
-        limits,
-        config._env_schedules,
-        notes,
+        settings, env_spec, env_info, policies, policy_specs, policy_mapping, loop_settings, limits, schedules, notes
     )
 
 
@@ -192,12 +202,14 @@ def _loop_settings(
     settings: RunSettings, suggested: list[dict[str, Any]], num_envs: int, vector_size: int | None
 ) -> LoopSettings:
     steps = max(own.get("collect_steps", 1024) for own in suggested)
-    steps = settings.collect_steps or (whole_ticks(steps, num_envs, vector_size) if vector_size else steps)
+    if vector_size:  # whole steps of the vector, about as many as each of the algorithm's usual envs would take
+        steps = vector_size * max(-(-steps // vector_size), min(_DEFAULT_TICKS, steps // num_envs))
+    steps = settings.collect_steps or steps
     lag = max(own.get("policy_lag", 0) for own in suggested) if settings.policy_lag is None else settings.policy_lag
     return LoopSettings(vector_size or num_envs, steps, lag, settings.report_every, settings.episode_window)
 
 
-def _tried_out(config: Config, name: str, spaces: Spaces, steps: int, hints: Hints) -> tuple[PolicySpec, Algorithm]:
+def _build(config: Config, name: str, spaces: Spaces, steps: int, hints: Hints) -> tuple[PolicySpec, Algorithm]:
     """The networks' size decides `numerics`, which the learners need before they can build their own.
 
     A user's module gets floats, unless it fails on those and takes what `nn.Embedding` and attention masks do.
@@ -217,9 +229,8 @@ def _check_readers(policy_spec: PolicySpec) -> None:
     for key, spec in () if has_own_critic(policy_spec) else policy_spec.observations.specs.items():
         if len(set(spec.read_by or ())) == 1:
             problem = "cannot be honoured, since one network both acts and estimates values."
-            raise SettingError(
-                f"observations.specs.{key}.read_by", f"{problem} Use sac, or ppo with model.shared: false."
-            )
+            remedy = "Use sac, or ppo with model.shared: false."
+            raise SettingError(f"observations.specs.{key}.read_by", f"{problem} {remedy}")
 
 
 def _stop(
@@ -270,3 +281,25 @@ def _refuse_unused_keys(config: Config, policy_specs: dict[str, PolicySpec]) -> 
                 if f"{path}.".startswith(f"{key}.") and for_nobody:
                     with policy.placing_errors():
                         raise SettingError(path, f"would have no effect, since {why}. Remove it.")
+
+
+def _check_vector(settings: RunSettings, env_info: EnvInfo) -> list[dict[str, Any]]:
+    """A vector env is stepped as one unit. Returns the event that says which promises still hold."""
+    if not (size := env_info.vector_size):
+        return []
+    if settings.num_envs not in (None, size):
+        raise SettingError("num_envs", f"is {settings.num_envs}, but the env is a vector of {size}. Leave it out.")
+    if (settings.collect_steps or 0) % size:
+        problem = f"is {settings.collect_steps}, but the vector's {size} envs step together."
+        raise SettingError("collect_steps", f"{problem} Use a multiple of {size}.")
+    if settings.max_episode_steps and not env_info.resets_singly:
+        problem = "cannot be kept, since this vector env cannot reset one env alone."
+        raise SettingError("max_episode_steps", f"{problem} Set the limit in the env itself.")
+    message = (
+        f"The env is a vector of {size:,}, stepped as one unit, so at most one worker is used. An unbroken run repeats "
+        "from its seed if the env does, on any backend. It cannot be replayed: a resume or a fault cuts every episode "
+        "short, and the run is then not exact."
+    )
+    if not env_info.resets_singly:
+        message += " If it resets in the step after an ending, that step is counted, but is no transition."
+    return [{"kind": "vector_env", "message": message}]

@@ -6,8 +6,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from steadyrl.doctor.examiner import Chart
-from steadyrl.doctor.findings import UPDATE, Finding, Severity
+from steadyrl.doctor.findings import UPDATE, Chart, Finding, Severity
 
 SEED_REMEDY = "Call super().reset(seed=seed), draw only from self.np_random, and keep nothing from earlier episodes."
 
@@ -155,9 +154,8 @@ def performance_collapse(chart: Chart) -> Iterator[Finding]:
     values = [value for _, value in returns]
     best, peak = max((min(pair), index) for index, pair in enumerate(itertools.pairwise(values)))
     gain = best - statistics.fmean(values[:2])
-    noise = max(value for _, value in chart.series("return_std")[: peak + 1]) / math.sqrt(
-        chart.setting("episode_window")
-    )
+    spread = max(value for _, value in chart.series("return_std")[: peak + 1])
+    noise = spread / math.sqrt(chart.setting("episode_window"))
     if gain <= _STANDARD_ERRORS * noise:
         return
     lasting = max(_PATIENCE // 2, returns[-1][0] // 5)
@@ -235,14 +233,10 @@ def entropy_frozen(chart: Chart) -> Iterator[Finding]:
             f"The entropy has stayed at {values[-1]:.4g}, within {max(values) - min(values):.1g}, through "
             f"{chart.last('updates'):,} updates. The policy is as random as it began."
         )
-        if rate < 1e-5:
-            remedy, overrides = f"The learning rate, {rate:g}, is too low to move it.", {"algorithm.lr": 3e-4}
-        else:
-            remedy, overrides = (
-                "Check that the model's standard deviation, or its logits, come from a trained parameter.",
-                {},
-            )
-        yield Finding("entropy_frozen", problem, remedy, overrides, entropy[0][0])
+        remedy = "Check that the model's standard deviation, or its logits, come from a trained parameter."
+        if too_low := rate < 1e-5:
+            remedy = f"The learning rate, {rate:g}, is too low to move it."
+        yield Finding("entropy_frozen", problem, remedy, {"algorithm.lr": 3e-4} if too_low else {}, entropy[0][0])
 
 
 def action_saturation(chart: Chart) -> Iterator[Finding]:
@@ -396,12 +390,12 @@ def value_divergence(chart: Chart) -> Iterator[Finding]:
 def first_mover(chart: Chart, until: int) -> str:
     """Which signal first grew tenfold past its recent size, and stayed there up to a blow-up."""
     moves = []
-    for request, (path, name) in enumerate(_SIGNALS.items()):
+    for order, (path, name) in enumerate(_SIGNALS.items()):
         series = [point for point in chart.series(path) if point[0] <= until][-20:]
         sizes = [_size(path, value) for _, value in series]
         for index in range(1, len(series)):
             if min(sizes[index:]) > _MOVED * max(sizes[:index]) > 0:
-                moves.append((series[index][0], request, name, series[index - 1][1], series[index][1]))
+                moves.append((series[index][0], order, name, series[index - 1][1], series[index][1]))
                 break
     if not moves:
         return "No other signal had moved before it."

@@ -77,10 +77,8 @@ def _parting(runs: tuple[RunFolder, RunFolder], window: int) -> Iterator[tuple[s
                 for event in run.events.read()
                 if event["kind"] in _TURNS and (shared[index - 1] if index else 0) <= event["steps"] <= steps
             ]
-            yield (
-                "runs_part",
-                "\n".join([f"{equal} by step {steps:,}, most of all in:", *figures, *events[:_MOST_NAMED]]),
-            )
+            heading = f"{equal} by step {steps:,}, most of all in:"
+            yield "runs_part", "\n".join([heading, *figures, *events[:_MOST_NAMED]])
             break
     else:
         yield "runs_agree", f"Their metrics are equal in all {len(shared):,} shared reports, to step {shared[-1]:,}."

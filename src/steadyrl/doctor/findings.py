@@ -1,11 +1,15 @@
-"""What a check finds, and the order in which findings are told."""
+"""What a check reads and finds, and how checks are run: alike for a run in training and one read from its folder."""
 
 import json
+import math
 import shlex
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
+
+from steadyrl.core.references import name_of, user_traceback
 
 Event = dict[str, Any]
 Severity = Literal["error", "warning", "note"]
@@ -40,6 +44,11 @@ _SYMPTOMS = (
 )
 CODES = tuple(dict.fromkeys((*_CAUSES, *_SYMPTOMS, "env_speed", "left_out", "check_failed")))
 UPDATE = "update"  # the subject of a `non_finite` that is a symptom
+Series = list[tuple[int, Any]]  # (steps, value)
+Check = Callable[["Chart"], Any]
+
+_ROWS_KEPT, _EVENTS_KEPT = 200, 1000
+_MOST_ROWS_UNSEEN = 25
 
 
 @dataclass(frozen=True)
@@ -115,3 +124,115 @@ def _rank(finding: Event) -> tuple[Any, ...]:
     if code in _CAUSES and finding.get("subject") != UPDATE:
         return is_note, 0, _CAUSES.index(code)
     return is_note, 1, finding.get("began", 0), _SYMPTOMS.index(code) if code in _SYMPTOMS else len(_SYMPTOMS)
+
+
+class Chart:
+    """What a check reads: one policy's view of a run's config, rows and events.
+
+    A path such as `entropy` or `health.reward_max` is looked up in the policy's part of a row, then in the row.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any], policy: str, rows: Sequence[dict[str, Any]], events: Sequence[dict[str, Any]]
+    ) -> None:
+        self.config, self.policy, self.rows, self.events = config, policy, rows, events
+        self._own = config["policies"][policy] if "policies" in config else config
+        self._series: dict[str, Series] = {}
+
+    def setting(self, path: str, default: Any = None) -> Any:
+        """As the run began with it. `last` has the present value of one that can change."""
+        value = _find(self._own, path.split("."))
+        value = _find(self.config, path.split(".")) if value is None else value
+        return default if value is None else value
+
+    def series(self, path: str) -> Series:
+        """The rows that have a value for it, oldest first."""
+        if path not in self._series:
+            head, *rest = path.split(".")
+            found = self._series[path] = []
+            for row in self.rows:
+                own = row["policies"][self.policy]
+                value = own[head] if head in own else row.get(head)
+                value = _find(value, rest) if rest else value
+                if value is not None and (type(value) is not float or math.isfinite(value)):
+                    found.append((row["steps"], value))
+        return self._series[path]
+
+    def last(self, path: str, default: Any = None) -> Any:
+        return series[-1][1] if (series := self.series(path)) else default
+
+    def since(self, path: str, condition: Callable[[Any], Any], lasting: int = 0) -> int | None:
+        """The step from which the condition has held in every row, if that is at least `lasting` steps ago."""
+        began, series = None, self.series(path)
+        for steps, value in reversed(series):
+            if not condition(value):
+                break
+            began = steps
+        return began if began is not None and series[-1][0] - began >= lasting else None
+
+
+def _find(value: Any, keys: Sequence[str]) -> Any:
+    for key in keys:
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
+    return value
+
+
+class Examiner:
+    """Older rows are thinned, and examinations grow rarer, so that the cost for each row stays level."""
+
+    def __init__(self, config: Mapping[str, Any], checks: Sequence[Check], ignored: Sequence[str]) -> None:
+        self._config, self._checks, self._ignored = config, checks, ignored
+        self._policies = list(config.get("policies", ["default"]))
+        self._rows: list[dict[str, Any]] = []
+        self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
+        self._told: set[tuple[Any, ...]] = set()
+        self._count = self._unseen = 0
+
+    def add_row(self, row: dict[str, Any]) -> bool:
+        """Returns whether an examination is due."""
+        if len(self._rows) >= _ROWS_KEPT:
+            del self._rows[1 : _ROWS_KEPT // 2 : 2]
+        self._rows.append(row)
+        self._count, self._unseen = self._count + 1, self._unseen + 1
+        if self._unseen < min(self._count // 4, _MOST_ROWS_UNSEEN):
+            return False
+        self._unseen = 0
+        return True
+
+    def add_event(self, event: Event) -> None:
+        self._events.append(event)
+        if event["kind"] == "finding":
+            self._told.add((*identity(event), event["severity"]))
+
+    def chart(self, policy: str, *further_rows: dict[str, Any]) -> Chart:
+        return Chart(self._config, policy, [*self._rows, *further_rows], self._events)
+
+    def examine(self) -> list[Event]:
+        """What has not been told yet, the likeliest cause first."""
+        charts = [self.chart(policy) for policy in self._policies] if self._rows else []
+        found = [self.tell(it, chart.policy) for chart in charts for check in self._checks for it in _run(check, chart)]
+        return ranked(filter(None, found))
+
+    def tell(self, finding: Finding, policy: str | None) -> Event | None:
+        """Nothing, if it is ignored or has been told. A note may come back as a warning."""
+        is_own = len(self._policies) > 1 and finding.code not in ("nondeterministic_env", "endless_episodes")
+        key = finding.code, policy if is_own else None, finding.subject
+        if finding.code in self._ignored or {(*key, finding.severity), (*key, "warning")} & self._told:
+            return None
+        self._told.add((*key, finding.severity))
+        return as_event(finding, key[1])
+
+
+def _run(check: Check, chart: Chart) -> Iterator[Finding]:
+    """A check must never end a run."""
+    try:
+        result = check(chart)
+        for finding in [result] if isinstance(result, Finding) else result or ():
+            if not isinstance(finding, Finding):
+                raise TypeError(f"It must give steadyrl.extend.Finding, not {type(finding).__name__}.")
+            yield finding
+    except Exception as error:
+        name = name_of(check).rpartition(":")[2]
+        yield Finding("check_failed", f"The check {name} failed:\n{user_traceback(error)}", subject=name)

@@ -1,13 +1,13 @@
 """The doctor in a run: adds evidence to the rows, tells findings as they come, and ends a run that cannot learn."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from steadyrl.core.envs import TERMINATED, Agent
+from steadyrl.core.envs import TERMINATED
 from steadyrl.core.experience import CollectResult, Rollout
 from steadyrl.core.parts import is_bounded
 from steadyrl.core.spaces import Part
@@ -43,15 +43,9 @@ class Doctor(Hook):
     key = "Doctor"
 
     def __init__(
-        self,
-        settings: DoctorSettings,
-        config: Mapping[str, Any],
-        agents: list[Agent],
-        run: Run,
-        folder: RunFolder,
-        policies: Callable[[Run], State],
+        self, settings: DoctorSettings, config: State, run: Run, folder: RunFolder, policies: Callable[[Run], State]
     ) -> None:
-        self._enabled, self._agents, self._folder = settings.enabled, agents, folder
+        self._enabled, self._folder = settings.enabled, folder
         self._examiner, self._blow_up = settings.examiner(config), BlowUp(folder, policies)
         watched = run.learners.items() if settings.enabled else ()
         self._evidence = {name: Evidence(it.observations, it.policy_spec.actions) for name, it in watched}
@@ -124,9 +118,7 @@ class Doctor(Hook):
             return
         starved, self._starved[name] = self._starved[name], 0
         for non_finite in run.learners[name].incidents.non_finite:
-            finding = incidents.non_finite_from_env(
-                non_finite, rollout, result.steps, run.loop_settings.num_envs, self._agents
-            )
+            finding = incidents.non_finite_from_env(non_finite, rollout, result.steps, run)
             self._tell(run, finding, name)
             if non_finite.key == REWARD and len(non_finite.rows) == np.count_nonzero(rollout.acted):
                 self._starved[name] = starved + len(result.steps)
@@ -146,9 +138,8 @@ class Doctor(Hook):
                 "Each was stopped by the KL limit before it began, as happens when a model's dropout or batch norm "
                 "changes its policy. Try: algorithm.target_kl=null"
             )
-            what = (
-                f"No update of the policy {name} could be applied in {learner.incidents.idle_iterations:,} iterations."
-            )
+            idle = learner.incidents.idle_iterations
+            what = f"No update of the policy {name} could be applied in {idle:,} iterations."
             cause = f"In the last, {as_event(finding)['message']}" if count else halted
             run.fail(f"{what} The weights are finite, and the run is saved. {cause}")
 

@@ -2,18 +2,16 @@
 
 import numpy as np
 
-from steadyrl.core.envs import Agent
 from steadyrl.core.experience import Rollout
 from steadyrl.doctor.checks import SEED_REMEDY, first_mover, named, slower
-from steadyrl.doctor.examiner import Chart
-from steadyrl.doctor.findings import UPDATE, Finding
+from steadyrl.doctor.findings import UPDATE, Chart, Finding
 from steadyrl.learning.statistics import REWARD, NonFinite
+from steadyrl.loop import Run
 
 
-def non_finite_from_env(
-    non_finite: NonFinite, rollout: Rollout, steps: range, num_envs: int, agents: list[Agent]
-) -> Finding:
+def non_finite_from_env(non_finite: NonFinite, rollout: Rollout, steps: range, run: Run) -> Finding:
     """Names the earliest value. An agent that took every step of its env shows which step that was."""
+    num_envs, agents = run.loop_settings.num_envs, list(run.assignment)
     slots, turns_before = rollout.slot[non_finite.rows], np.cumsum(rollout.acted) - rollout.acted
     turns = turns_before[non_finite.rows] - turns_before[np.searchsorted(rollout.slot, slots)]
     first = int(turns.argmin())
@@ -30,15 +28,10 @@ def non_finite_from_env(
     components = (~np.isfinite(non_finite.values[first])).nonzero()[0].tolist()
     what = "the reward" if non_finite.key == REWARD else named(non_finite.key, components)
     whose = f" of {agents[agent]}" if len(agents) > 1 else ""
-    return non_finite_value(
-        f"Env {env}", f"{what}{whose}", non_finite.values[first, components[0]], when, non_finite.key
-    )
-
-
-def non_finite_value(env: str, what: str, value: float, when: str, key: str) -> Finding:
-    problem = f"{env} gave {value} as {what}, {when}. Such values are read as 0, so that they reach nothing."
+    gave = f"Env {env} gave {non_finite.values[first, components[0]]} as {what}{whose}, {when}."
+    problem = f"{gave} Such values are read as 0, so that they reach nothing."
     remedy = "Look in the env for a division by zero, an overflow or a solver that diverges."
-    return Finding("non_finite", problem, remedy, severity="error", subject=key or "reward")
+    return Finding("non_finite", problem, remedy, severity="error", subject=non_finite.key or "reward")
 
 
 def skipped_update(chart: Chart, count: int, steps: range) -> Finding:

@@ -10,8 +10,7 @@ from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Code, Reference
 from steadyrl.core.settings import Settings
 from steadyrl.doctor.checks import CHECKS
-from steadyrl.doctor.examiner import Examiner
-from steadyrl.doctor.findings import CODES
+from steadyrl.doctor.findings import CODES, Examiner
 
 
 class DoctorSettings(Settings):

@@ -9,7 +9,6 @@ from steadyrl.config.resolve import ResolvedConfig, env_spec_of, resolve
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.errors import SettingError
-from steadyrl.doctor.findings import recorded
 from steadyrl.doctor.hook import Doctor
 from steadyrl.driver.initial_weights import source_policies
 from steadyrl.driver.matches import Matchmaker
@@ -37,45 +36,30 @@ def start_envs(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, EnvP
     for key, need in resources.unused().items():
         raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
     env_pool = EnvPool(cleanup.enter_context(pool_for(resources)), env_spec_of(config), resources.workers)
-    initial = config.initial_weights and source_policies(
-        config._document.folder / Path(config.initial_weights).expanduser()
-    )
-    return resolve(config, env_pool.env_info(), initial or None), env_pool
+    initial = source_policies(path) if (path := initial_weights_path(config)) else None
+    return resolve(config, env_pool.env_info(), initial), env_pool
+
+
+def initial_weights_path(config: Config) -> Path | None:
+    return config._document.folder / Path(config.initial_weights).expanduser() if config.initial_weights else None
 
 
 def build_run(resolved: ResolvedConfig, env_pool: EnvPool) -> Run:
     settings, loop_settings, schedules = resolved.settings, resolved.loop_settings, resolved.schedules()
     slots, storage = loop_settings.num_envs * len(resolved.assignment), Storage(settings.numerics.device)
-    learners = {
-        name: Learner(
-            name,
-            own,
-            settings.numerics,
-            storage,
-            seed=settings.seed,
-            slots=slots,
-            collect_steps=loop_settings.collect_steps,
-        )
-        for name, own in resolved.policy_specs.items()
-    }
-    for name, learner in learners.items():
-        learner.use(schedules.at(name, 0))
+    learners, seed, steps = {}, settings.seed, loop_settings.collect_steps
+    for name, spec in resolved.policy_specs.items():
+        learners[name] = Learner(name, spec, settings.numerics, storage, seed=seed, slots=slots, collect_steps=steps)
+        learners[name].use(schedules.at(name, 0))
     run = Run(loop_settings, env_pool, learners, schedules, resolved.assignment)
-    actor_specs = resolved.actor_specs(_live_names(run), learns=True, greedy=False)
-    env_pool.set_actors(
-        actor_specs
-        | (
-            past_actor_specs(actor_specs, resolved.assignment, resolved.policy_mapping.teams)
-            if settings.self_play
-            else {}
-        )
-    )
+    actor_specs = resolved.actor_specs(run, learns=True, greedy=False)
+    if settings.self_play:
+        actor_specs |= past_actor_specs(actor_specs, resolved.assignment, resolved.policy_mapping.teams)
+    env_pool.set_actors(actor_specs)
     return run
 
 
-def build_evaluator(
-    resolved: ResolvedConfig, run: Run, cleanup: ExitStack, trust_code: bool = False
-) -> Evaluator | None:
+def build_evaluator(resolved: ResolvedConfig, run: Run, cleanup: ExitStack, trust_code: bool) -> Evaluator | None:
     """It starts with the run, so that a mistake in its settings shows before any training is done."""
     settings = resolved.settings.evaluation
     if settings.every is None:
@@ -90,10 +74,9 @@ def build_evaluator(
     pool = cleanup.enter_context(pool_for(resources))
     evaluator = Evaluator(pool, resources.workers, resolved.env_spec, settings)
     evaluator.check(resolved.env_info.agents)
-    matchmaker = Matchmaker(
-        settings, resolved.policy_mapping, run.learners, bool(resolved.settings.numerics.compile), trust_code=trust_code
-    )
-    evaluator.seat(matchmaker.match(resolved.actor_specs(_live_names(run), learns=False, greedy=not settings.sample)))
+    compiled = bool(resolved.settings.numerics.compile)
+    matchmaker = Matchmaker(settings, resolved.policy_mapping, run.learners, compiled, trust_code=trust_code)
+    evaluator.seat(matchmaker.match(resolved.actor_specs(run, learns=False, greedy=not settings.sample)))
     return evaluator
 
 
@@ -110,27 +93,22 @@ def build_hooks(
     resolved: ResolvedConfig, run: Run, folder: RunFolder, evaluator: Evaluator | None, setter: Setter, *, verbose: bool
 ) -> list[Hook]:
     """In the order in which they hear of things: what adds to a row comes before what reads it."""
-    hooks: list[Hook] = [
-        Notices(),
-        *_players_hooks(resolved, run),
-        Callbacks(resolved.settings.callbacks, RunControl(run, setter, folder.path)),
-        RemoteControl(folder, setter),
-    ]
+    settings, mapping = resolved.settings, resolved.policy_mapping
+    hooks: list[Hook] = [Notices()]
+    if scripted := mapping.playing_scripts():
+        hooks.append(ScriptedScores(scripted))
+    if settings.self_play:
+        hooks.append(SelfPlay(settings.self_play, run, mapping.teams, settings.seed))
+    hooks += [Callbacks(settings.callbacks, RunControl(run, setter, folder.path)), RemoteControl(folder, setter)]
     if evaluator:
-        hooks.append(Evaluation(evaluator, resolved.settings.evaluation, folder.best_policy_path, policies_state))
-    doctor = Doctor(
-        resolved.settings.doctor, resolved.written.data, list(resolved.env_info.agents), run, folder, policies_state
-    )
+        hooks.append(Evaluation(evaluator, settings.evaluation, folder.best_policy_path, policies_state))
+    doctor = Doctor(settings.doctor, resolved.written.data, run, folder, policies_state)
     hooks += [Limits(resolved.limits), doctor, Records(folder)]
-    if evaluator and (evaluation := resolved.settings.evaluation).video:
-        hooks.append(Videos(resolved.env_spec, evaluation, evaluator.match, folder, policies_state))
-    hooks += [Logger(name, options, folder) for name, options in resolved.settings.loggers]
-    if not verbose:
-        return [*hooks, Warnings()]
-    return [
-        *hooks,
-        Terminal(_introduction(resolved, run, folder), resolved.limits, lambda: recorded(folder.events.read())),
-    ]
+    if evaluator and settings.evaluation.video:
+        hooks.append(Videos(Camera(resolved.env_spec, settings.evaluation), evaluator.match, folder))
+    hooks += [Logger(name, options, folder) for name, options in settings.loggers]
+    hooks.append(Terminal(_introduction(resolved, run, folder), resolved.limits, folder) if verbose else Warnings())
+    return hooks
 
 
 def pool_for(resources: ResourceSettings) -> Pool:
@@ -143,25 +121,8 @@ def pool_for(resources: ResourceSettings) -> Pool:
     )
 
 
-def _players_hooks(resolved: ResolvedConfig, run: Run) -> list[Hook]:
-    settings, scripted = resolved.settings, resolved.policy_mapping.playing_scripts()
-    hooks: list[Hook] = [ScriptedScores(scripted)] if scripted else []
-    return (
-        [*hooks, SelfPlay(settings.self_play, run, resolved.policy_mapping.teams, settings.seed)]
-        if settings.self_play
-        else hooks
-    )
-
-
-def _live_names(run: Run) -> dict[str, list[str]]:
-    return {
-        name: list(it.algorithm.acting_settings(run.schedules.at(name, 0), 0, 1)) for name, it in run.learners.items()
-    }
-
-
 def _introduction(resolved: ResolvedConfig, run: Run, folder: RunFolder) -> list[str]:
-    settings, numerics = resolved.settings, resolved.settings.numerics
-    workers = min(settings.resources.workers, 1 if resolved.env_info.vector_size else resolved.loop_settings.num_envs)
+    settings, numerics, workers = resolved.settings, resolved.settings.numerics, resolved.workers
     where = f"on {workers} worker{'s' * (workers > 1)}" if workers else "in this process"
     env = resolved.env_spec.source.title
     steps = f"{settings.collect_steps:,} steps an iteration"
@@ -173,9 +134,7 @@ def _introduction(resolved: ResolvedConfig, run: Run, folder: RunFolder) -> list
         title = str(plain(algorithm.settings.name, stored_name)).rpartition(":")[2].upper()
         whose = f" for {name}" if len(run.learners) > 1 else ""
         lines.append(f"{title}{whose}: {parameters:,} parameters" + (f", {it}" if (it := algorithm.summary()) else ""))
-    threads = (
-        f"{numerics.threads} thread{'s' * (numerics.threads != 1)}" if numerics.device == "cpu" else numerics.device
-    )
-    lines.append(f"{'Compiled' if numerics.compile else 'Eager'}, {numerics.precision}, {threads}")
+    on = f"{numerics.threads} thread{'s' * (numerics.threads != 1)}" if numerics.device == "cpu" else numerics.device
+    lines.append(f"{'Compiled' if numerics.compile else 'Eager'}, {numerics.precision}, {on}")
     until = " or ".join(f"{limit.key[5:]} {limit.value:,.10g}" for limit in resolved.limits) or "Ctrl-C"
     return [*lines, f"Until {until}, into {folder.shown_path}"]

@@ -20,13 +20,10 @@ def describe(config: Config) -> str:
     text = to_yaml(data)
     for reference in references:  # a run names its own copy of a file, and there is none yet
         if reference.path is not None:
-            text = _with_original(text, stored_name(reference), str(reference.target))
+            names = stored_name(reference), str(reference.target)
+            copy, original = (to_yaml({"k": name}).removeprefix("k: ").rstrip() for name in names)
+            text = text.replace(copy, original)
     return text + "\n" + "".join(f"# {line}\n" for line in lines)
-
-
-def _with_original(text: str, copy: str, original: str) -> str:
-    old, new = (to_yaml({"k": name}).removeprefix("k: ").rstrip() for name in (copy, original))
-    return text.replace(old, new)
 
 
 def _plan_lines(resolved: ResolvedConfig) -> Iterator[str]:
@@ -40,15 +37,10 @@ def _plan_lines(resolved: ResolvedConfig) -> Iterator[str]:
         algorithm, agents = policy_spec.build().algorithm, len(resolved.policy_mapping.agents_of(name))
         trained = sum(it.numel() for it in algorithm.parameters() if it.requires_grad)
         row = sum(rows.nbytes for rows in policy_spec.spaces.blank_observations(1).values())
-        memory = {
-            # Each trained parameter also has a gradient and Adam's two averages.
-            "networks and optimiser": sum(it.nbytes for it in algorithm.state_dict().values()) + 3 * 4 * trained,
-            "observations being collected": row
-            * policy_spec.observations.frame_stack
-            * size
-            * agents
-            * (1 + resolved.loop_settings.policy_lag),
-        }
+        frames = policy_spec.observations.frame_stack * size * agents * (1 + resolved.loop_settings.policy_lag)
+        # Each trained parameter also has a gradient and Adam's two averages.
+        networks = sum(it.nbytes for it in algorithm.state_dict().values()) + 3 * 4 * trained
+        memory = {"networks and optimiser": networks, "observations being collected": row * frames}
         updates, buffers = algorithm.forecast(iterations, size, size * agents)
         memory |= buffers
         whose = f"{name}: " if len(resolved.policy_specs) > 1 else ""

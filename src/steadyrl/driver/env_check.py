@@ -55,9 +55,8 @@ def _play(resolved: ResolvedConfig, run: Run) -> list[State]:
     run.schedules.changes = [Change(steps=0, set={FROZEN: True})]
     width, ticks, deadline = resolved.loop_settings.num_envs, 1, time.monotonic() + _SECONDS
     snapshots: list[State] = []
-    while run.steps < (
-        _STEPS if run.episode_stats.episodes or resolved.env_spec.max_episode_steps else _ENDLESS_STEPS * width
-    ):
+    limit = resolved.env_spec.max_episode_steps
+    while run.steps < (_STEPS if run.episode_stats.episodes or limit else _ENDLESS_STEPS * width):
         run.loop_settings = replace(resolved.loop_settings, collect_steps=ticks * width, policy_lag=0)
         run.iterate()
         snapshots = [*snapshots[1 - _REPLAYS :], run.env_pool.state()]
@@ -97,13 +96,7 @@ class _Trial(Hook):
             self._samples[name] = probe.sample_of(rollout)
             run.learners[name].observations.update(rollout.obs, rollout.acted, 0)
             for non_finite in run.learners[name].incidents.non_finite:
-                agents = list(self._resolved.env_info.agents)
-                self.tell(
-                    incidents.non_finite_from_env(
-                        non_finite, rollout, result.steps, run.loop_settings.num_envs, agents
-                    ),
-                    name,
-                )
+                self.tell(incidents.non_finite_from_env(non_finite, rollout, result.steps, run), name)
         for code, what in result.habits.items():
             self.tell(incidents.habit(code, what))
 
@@ -132,24 +125,16 @@ class _Trial(Hook):
             self.found.append(told)
 
     def _speed(self) -> Finding:
-        loop_settings, cores = self._resolved.loop_settings, os.cpu_count() or 1
-        workers = (
-            1
-            if self._resolved.env_info.vector_size
-            else min(self._resolved.settings.resources.workers, loop_settings.num_envs)
-        )
-        each = statistics.median(self._step_seconds[len(self._step_seconds) // 2 :]) * max(1, workers)
-        useful = min(
-            loop_settings.num_envs,
-            loop_settings.collect_steps,
-            int(each * loop_settings.collect_steps / _WORKER_SECONDS),
-        )
+        resolved, cores = self._resolved, os.cpu_count() or 1
+        envs, steps = resolved.loop_settings.num_envs, resolved.loop_settings.collect_steps
+        each = statistics.median(self._step_seconds[len(self._step_seconds) // 2 :]) * max(1, resolved.workers)
+        useful = min(envs, steps, int(each * steps / _WORKER_SECONDS))
         problem = f"One process takes {1 / each:,.0f} steps of the env a second."
-        if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS or self._resolved.env_info.vector_size:
-            why = f"With {loop_settings.num_envs} envs and {loop_settings.collect_steps:,} steps an iteration"
-            why += ", workers would gain nothing."
-            why = "A vector env steps in one process." if self._resolved.env_info.vector_size else why
+        if resolved.env_info.vector_size:
+            return Finding("env_speed", problem, "A vector env steps in one process.", severity="note")
+        if min(useful, cores) < 2 or each < _FAST_STEP_SECONDS:
+            why = f"With {envs} envs and {steps:,} steps an iteration, workers would gain nothing."
             return Finding("env_speed", problem, why, severity="note")
-        why = f"With {loop_settings.num_envs} envs, {min(useful, cores)} workers are worth using on these {cores} cores"
+        why = f"With {envs} envs, {min(useful, cores)} workers are worth using on these {cores} cores"
         why += f", and up to {useful} on more, or if the env mostly waits." if useful > cores else "."
         return Finding("env_speed", problem, why, {"resources.workers": min(useful, cores)}, severity="note")

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadyrl.config.policies import PolicyConfig
+from steadyrl.config.policies import PolicyConfig, policy_sections
 from steadyrl.config.stored_code import names_in_section
 from steadyrl.config.storing import stored_name
-from steadyrl.config.written import policy_sections
 from steadyrl.core.errors import InputError, suggestion
 from steadyrl.core.references import Reference
 from steadyrl.core.spaces import Spaces
@@ -47,9 +46,7 @@ class SavedPolicy:
 def policies_state(run: Run) -> State:
     policies = {}
     for name, learner in run.learners.items():
-        live = learner.algorithm.acting_settings(
-            run.schedules.at(name, run.steps), run.steps, run.loop_settings.num_envs
-        )
+        live = run.acting_settings(name, run.steps)
         config = policy_sections(learner.policy_spec, _with_source)
         config["algorithm"] = {key: it for key, it in config["algorithm"].items() if key not in _CODE_FOR_LEARNING}
         policies[name] = {

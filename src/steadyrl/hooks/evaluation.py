@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -78,6 +78,20 @@ class Match:
     copies: dict[str, str] = field(default_factory=dict)  # players that take the weights of one of the run's policies
 
 
+class PolicySnapshot(NamedTuple):
+    """A run's own policies, by name."""
+
+    weights: dict[str, Tree]
+    live: Mapping[str, Mapping[str, float]]  # the acting settings of the least exploring env
+    statistics: State  # of the env's normalising wrappers
+
+
+def policies_of(run: Run) -> PolicySnapshot:
+    weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
+    live = {name: {key: float(it[-1]) for key, it in run.acting_settings(name, run.steps).items()} for name in weights}
+    return PolicySnapshot(weights, live, run.env_pool.statistics)
+
+
 class Evaluator:
     def __init__(self, pool: Pool, workers: int, training: EnvGroupSpec, settings: EvaluationSettings) -> None:
         rounds = math.ceil(settings.episodes / training.num_envs)  # each env plays as many, so that none waits long
@@ -106,10 +120,8 @@ class Evaluator:
         self.match = match
         self.env_pool.set_actors(match.actor_specs)
 
-    def score(
-        self, weights: dict[str, Tree], live: Mapping[str, Mapping[str, float]], statistics: State
-    ) -> dict[str, Any]:
-        """Takes the weights and acting settings of the run's own policies, and its normalising wrappers' statistics."""
+    def score(self, own: PolicySnapshot) -> dict[str, Any]:
+        weights, live, statistics = own
         match, assignments, policies = self.match, self.match.assignments, list(weights)
         weights = weights | match.weights | {copy: weights[name] for copy, name in match.copies.items()}
         live = {**live, **match.live, **{copy: live[name] for copy, name in match.copies.items()}}
@@ -161,10 +173,8 @@ class Evaluation(Hook):
             self._warned = True
             run.emit("evaluation_level", note, warning=True)
         policies = self._policies(run)
-        weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
-        live = {name: policy["live"] for name, policy in policies["policies"].items()}
         try:
-            self._latest = {"steps": run.steps, **self._evaluator.score(weights, live, run.env_pool.statistics)}
+            self._latest = {"steps": run.steps, **self._evaluator.score(policies_of(run))}
         except SteadyError as error:
             run.emit("evaluation_failed", f"The evaluation failed, and training goes on. {error}", warning=True)
             return
@@ -257,9 +267,8 @@ def _scores(played: list[Episode], assignments: list[PolicyAssignment], policies
         sides = {agent: OPPONENT if it.startswith(OPPONENT) else _SCORED for agent, it in episode.players.items()}
         by_side.add([episode._replace(players=sides)])
     scores: dict[str, Any] = {"episodes": len(played), **by_side.measure(_SCORED), "policies": {}}
-    for name in dict.fromkeys(
-        it for assignment in assignments for it in assignment.values() if not it.startswith(OPPONENT)
-    ):
+    players = dict.fromkeys(name for assignment in assignments for name in assignment.values())
+    for name in (name for name in players if not name.startswith(OPPONENT)):
         scores.setdefault("policies" if name in policies else "scripted", {})[name] = episode_stats.measure(name)
     return scores
 

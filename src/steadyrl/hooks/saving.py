@@ -94,15 +94,10 @@ class Saving(Hook):
             name: {"updates": learner.updates, "weights_sha256": sha256(learner.policy_arrays())}
             for name, learner in run.learners.items()
         }
-        summary: dict[str, Any] = {
-            "status": status,
-            "reason": reason and self._folder.secrets().scrubbed(reason),
-            "steps": run.steps,
-            "episodes": run.episode_stats.episodes,
-        }
-        summary |= {
-            key: it for key, it in run.episode_stats.measure().items() if key in ("return_mean", "success_rate")
-        }
+        summary: dict[str, Any] = {"status": status, "reason": reason and self._folder.secrets().scrubbed(reason)}
+        summary |= {"steps": run.steps, "episodes": run.episode_stats.episodes}
+        measured = run.episode_stats.measure()
+        summary |= {key: measured[key] for key in ("return_mean", "success_rate") if key in measured}
         summary |= {"exact": run.exact, "seconds": round(run.clock.seconds, 3), "policies": policies}
         if status != "running":
             summary["findings"] = recorded(self._folder.events.read())

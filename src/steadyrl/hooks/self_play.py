@@ -47,13 +47,9 @@ def past_actor_specs(
     actor_specs: Mapping[str, ActorSpec], home: PolicyAssignment, teams: list[list[Agent]]
 ) -> dict[str, ActorSpec]:
     """The players on the benches. Refuses an assignment in which policies have nobody to meet."""
-    policies = {
-        name: actor_spec for name, actor_spec in actor_specs.items() if isinstance(actor_spec, NetworkActorSpec)
-    }
+    policies = {name: spec for name, spec in actor_specs.items() if isinstance(spec, NetworkActorSpec)}
     _learning_teams(home, teams, policies)
-    return {
-        past: replace(actor_spec, learns=False) for name, actor_spec in policies.items() for past in _past_players(name)
-    }
+    return {past: replace(spec, learns=False) for name, spec in policies.items() for past in _past_players(name)}
 
 
 class SelfPlay(Hook):
@@ -72,10 +68,8 @@ class SelfPlay(Hook):
         self._closed_at = 0  # the step from which the other has had no new episode
         self._moved_on: set[int] = set()  # the envs that have ended an episode since
         self._rating = 0.0
-        self._against_past, self._by_team = (
-            EpisodeStats(run.loop_settings.episode_window),
-            EpisodeStats(run.loop_settings.episode_window),
-        )
+        window = run.loop_settings.episode_window
+        self._against_past, self._by_team = EpisodeStats(window), EpisodeStats(window)
 
     def on_request(self, run: Run, request: CollectRequest) -> None:
         if not self._pool:

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 
 from rich.console import Console, Group, RenderableType
@@ -11,10 +11,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from steadyrl.doctor.findings import as_text
+from steadyrl.doctor.findings import as_text, recorded
 from steadyrl.hooks.limits import Limit
 from steadyrl.hooks.records import is_warning
 from steadyrl.loop import Event, Hook, Row, Run
+from steadyrl.runs.folder import RunFolder
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDTH = 48
@@ -23,10 +24,8 @@ _HEALTH = ("win_rate", "entropy", "kl", "explained_variance", "q_mean", "td_erro
 
 
 class Terminal(Hook):
-    def __init__(
-        self, introduction: Sequence[str], limits: Sequence[Limit], findings: Callable[[], list[Event]]
-    ) -> None:
-        self._findings = findings  # of the whole run
+    def __init__(self, introduction: Sequence[str], limits: Sequence[Limit], folder: RunFolder) -> None:
+        self._folder = folder
         self._limits = {limit.metric: limit.value for limit in limits}
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._live: Live | None = None
@@ -46,16 +45,15 @@ class Terminal(Hook):
     def on_event(self, run: Run, event: Event) -> None:
         when = f"Step {event['steps']:,}: " if event["steps"] else ""
         warning = is_warning(event)
-        if event["kind"] == "finding":
-            self._console.print(when + as_text([event]), style="yellow" if warning else None)
-            return
-        self._console.print(f"{'Warning: ' * warning}{when}{event['message']}", style="yellow" if warning else None)
+        is_finding = event["kind"] == "finding"
+        text = when + as_text([event]) if is_finding else f"{'Warning: ' * warning}{when}{event['message']}"
+        self._console.print(text, style="yellow" if warning else None)
 
     def on_pause(self, run: Run) -> None:
         if self._recent and self._recent[-1]["steps"] != self._shown_steps:
             self._show()
         self.close()
-        if findings := self._findings():
+        if findings := recorded(self._folder.events.read()):
             self._console.print(f"\nWhat the doctor found, the likeliest cause first:\n\n{as_text(findings)}")
 
     def close(self) -> None:

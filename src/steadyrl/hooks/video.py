@@ -1,17 +1,16 @@
 """Films the first episodes of an evaluation, by playing them again in a process of their own."""
 
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import PRELOAD
 from steadyrl.core.errors import RunError, SteadyError
-from steadyrl.core.tree import State, Tree
+from steadyrl.core.tree import State
 from steadyrl.envs.filming import FilmedSource
 from steadyrl.envs.source import EnvSource
-from steadyrl.hooks.evaluation import EvaluationSettings, Evaluator, Match
+from steadyrl.hooks.evaluation import EvaluationSettings, Evaluator, Match, PolicySnapshot, policies_of
 from steadyrl.loop import Event, Hook, Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.videos import ffmpeg
@@ -30,20 +29,13 @@ class Camera:
         with open_pool("process", preload=PRELOAD) as pool:
             self._evaluator(pool, None, {})
 
-    def film(
-        self,
-        path: Path,
-        match: Match,
-        weights: dict[str, Tree],
-        live: Mapping[str, Mapping[str, float]],
-        statistics: State,
-    ) -> None:
+    def film(self, path: Path, match: Match, own: PolicySnapshot) -> None:
         ffmpeg()
         earlier = path.stat().st_mtime_ns if path.exists() else None
         with open_pool("process", preload=PRELOAD) as pool:
-            evaluator = self._evaluator(pool, path.absolute(), statistics)
+            evaluator = self._evaluator(pool, path.absolute(), own.statistics)
             evaluator.seat(match)
-            evaluator.score(weights, live, {})  # its envs were made with them
+            evaluator.score(own._replace(statistics={}))  # its envs were made with them
         if not path.is_file() or path.stat().st_mtime_ns == earlier:
             raise RunError(f"{path} could not be written. Check that its folder is writable and has room.")
 
@@ -58,16 +50,8 @@ class Camera:
 class Videos(Hook):
     due_steps = math.inf
 
-    def __init__(
-        self,
-        training: EnvGroupSpec,
-        settings: EvaluationSettings,
-        match: Match,
-        folder: RunFolder,
-        policies: Callable[[Run], State],
-    ) -> None:
-        self._camera, self._match = Camera(training, settings), match
-        self._folder, self._policies = folder, policies
+    def __init__(self, camera: Camera, match: Match, folder: RunFolder) -> None:
+        self._camera, self._match, self._folder = camera, match, folder
 
     def on_event(self, run: Run, event: Event) -> None:
         if event["kind"] == "evaluation":
@@ -76,10 +60,8 @@ class Videos(Hook):
     def on_iteration(self, run: Run) -> None:
         self.due_steps = math.inf
         file = f"videos/step-{run.steps:010d}.mp4"
-        weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
-        live = {name: policy["live"] for name, policy in self._policies(run)["policies"].items()}
         try:
-            self._camera.film(self._folder.path / file, self._match, weights, live, run.env_pool.statistics)
+            self._camera.film(self._folder.path / file, self._match, policies_of(run))
         except (SteadyError, OSError) as error:
             run.emit("video_failed", f"No video was made, and training goes on. {error}", warning=True)
         else:

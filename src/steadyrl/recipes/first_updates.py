@@ -9,8 +9,7 @@ from typing import Any
 from steadyrl.config.config import Config
 from steadyrl.core.documents import Document
 from steadyrl.core.tree import dotted
-from steadyrl.recipes.claim import FirstUpdates, Measured
-from steadyrl.recipes.recipe import Recipe
+from steadyrl.recipes.recipe import FirstUpdates, Measured, Recipe
 from steadyrl.trainer import Trainer
 
 # Eager fp32 on one CPU thread is what every machine has, and its numbers differ between them by rounding alone.

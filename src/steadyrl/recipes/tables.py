@@ -3,8 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from steadyrl.recipes.claim import Claim, Outcome
-from steadyrl.recipes.recipe import Recipe
+from steadyrl.recipes.recipe import Claim, Outcome, Recipe
 
 _SHARED = "* Other work shared the cores, so this time may be too long."
 

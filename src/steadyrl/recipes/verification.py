@@ -1,30 +1,110 @@
-"""Trains a recipe, a seed at a time, with the command that a user would type, and scores it."""
+"""Trains a recipe, a seed at a time, with the command that a user would type, and times and scores it."""
 
+import contextlib
+import datetime
 import json
+import os
 import platform
+import signal
+import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from steadyrl.config.config import Config, resource_overrides
 from steadyrl.config.numerics import machine
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, RunError, suggestion
-from steadyrl.core.signals import INTERRUPTED
+from steadyrl.core.settings import Settings
+from steadyrl.core.signals import INTERRUPTED, handled_by
 from steadyrl.core.tree import dotted
 from steadyrl.evaluating import evaluate
 from steadyrl.nets.program import Numerics
-from steadyrl.recipes.claim import FORMAT_VERSION, PACKAGE_OF_EXTRA, Measured, Outcome
 from steadyrl.recipes.first_updates import unmeasured, why_stale
-from steadyrl.recipes.recipe import Recipe, read_measured, write_measured
-from steadyrl.recipes.timing import Timing, time_process
+from steadyrl.recipes.recipe import (
+    FORMAT_VERSION,
+    PACKAGE_OF_EXTRA,
+    Measured,
+    Outcome,
+    Recipe,
+    read_measured,
+    write_measured,
+)
 from steadyrl.runs.files import strict_json
-from steadyrl.runs.folder import RunFolder
-from steadyrl.runs.outputs import write_output
+from steadyrl.runs.folder import RunFolder, write_output
 from steadyrl.workers.system import describe_exit, usable_cpus
 
+_CACHE = "STEADYRL_CACHE"
+_STANDARD_ERROR = 2
+_SHARED_FROM = 0.1  # of the cores' time, taken by others
 _BAD_INPUT = 2
+
+
+class Timing(Settings):
+    status: int
+    seconds: float
+    cpu_seconds: float
+    shared_cores: bool
+    empty_compile_cache: bool
+    date: str
+
+
+def _time_process(command: Sequence[str]) -> tuple[Timing, bool]:
+    """Times it from its start to its exit, and says whether a signal asked for a stop meanwhile.
+
+    All that it prints goes to standard error. It compiles from nothing, unless STEADYRL_CACHE names a cache.
+    """
+    is_cold = not os.environ.get(_CACHE)
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | ({_CACHE: empty} if is_cold else {})
+        busy, own, started = _busy_seconds(), _childrens_seconds(), time.monotonic()
+        process = subprocess.Popen(command, env=environment, stdout=_STANDARD_ERROR)
+        with _outlasting_signals(process) as received:
+            status = process.wait()
+        seconds, own = time.monotonic() - started, _childrens_seconds() - own
+        others = sum(_busy_seconds()) - sum(busy) - own
+    timing = Timing(
+        status=status,
+        seconds=seconds,
+        cpu_seconds=own,
+        shared_cores=others > _SHARED_FROM * seconds * len(busy),
+        empty_compile_cache=is_cold,
+        date=datetime.datetime.now(datetime.UTC).date().isoformat(),
+    )
+    return timing, bool(received)
+
+
+@contextlib.contextmanager
+def _outlasting_signals(process: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+    """The process saves itself first. A terminal sends it Ctrl-C too, and a second signal would stop its saving."""
+    received: list[int] = []
+
+    def receive(number: int, frame: Any) -> None:
+        received.append(number)
+        if number != signal.SIGINT:
+            process.send_signal(number)
+
+    with handled_by(receive, (signal.SIGINT, signal.SIGTERM)):
+        yield received
+
+
+def _childrens_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def _busy_seconds() -> list[float]:
+    """Of each core that this process may use."""
+    cores = psutil.cpu_times(percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+    kinds = ("user", "nice", "system", "steal")
+    return [sum(getattr(core, kind, 0) for kind in kinds) for number, core in enumerate(cores) if number in allowed]
 
 
 class Verification:
@@ -101,7 +181,7 @@ class Verification:
         _write_timings(log, [*timings, None])
         settings = [f"{key}={value}" for key, value in {"seed": seed, **self._resources}.items()]
         arguments = [str(self._recipe.path), *settings, "--out", str(path), "--resume"]
-        timing, told_to_stop = time_process([sys.executable, "-m", "steadyrl", "train", *arguments])
+        timing, told_to_stop = _time_process([sys.executable, "-m", "steadyrl", "train", *arguments])
         _write_timings(log, timings := [*timings, timing])
         if told_to_stop or timing.status == INTERRUPTED:
             raise KeyboardInterrupt

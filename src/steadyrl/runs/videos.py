@@ -57,18 +57,6 @@ class VideoWriter:
 
 def as_gif(path: Path) -> bytes:
     """The first minute, small."""
-    command = [
-        ffmpeg().get_ffmpeg_exe(),
-        "-v",
-        "error",
-        "-t",
-        "60",
-        "-i",
-        str(path),
-        "-vf",
-        _GIF_FILTER,
-        "-f",
-        "gif",
-        "-",
-    ]
+    command = [ffmpeg().get_ffmpeg_exe(), "-v", "error", "-t", "60", "-i", str(path)]
+    command += ["-vf", _GIF_FILTER, "-f", "gif", "-"]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout

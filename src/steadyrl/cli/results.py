@@ -1,4 +1,4 @@
-"""`steadyrl eval`."""
+"""The commands that use a trained run: `eval`, `export` and `report`."""
 
 import contextlib
 import json
@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import steadyrl
-from steadyrl.cli.options import Checkpoint, Json, Overrides, RunPath, TrustCode, Workers
-from steadyrl.cli.output import output_to_stderr
+from steadyrl.cli.common import Checkpoint, Json, Overrides, RunPath, TrustCode, Workers, output_to_stderr, parsed
+from steadyrl.core.errors import InputError
 
 
 def evaluate(
@@ -28,21 +28,11 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run's policy on episodes with fixed seeds."""
-    from steadyrl.core.documents import parse_overrides
-
-    changes = parse_overrides(overrides or []) | ({"evaluation.sample": True} if sample else {})
+    changes = parsed(overrides) | ({"evaluation.sample": True} if sample else {})
     changes |= {} if workers is None else {"resources.workers": workers}
+    options: dict[str, Any] = {"episodes": episodes, "against": against, "policy": policy, "video": video}
     with output_to_stderr() if as_json else contextlib.nullcontext():
-        result = steadyrl.evaluate(
-            run,
-            changes,
-            episodes=episodes,
-            checkpoint=checkpoint,
-            against=against,
-            policy=policy,
-            video=video,
-            trust_code=trust_code,
-        )
+        result = steadyrl.evaluate(run, changes, checkpoint=checkpoint, trust_code=trust_code, **options)
     if as_json:
         print(json.dumps(result))
         return
@@ -67,3 +57,36 @@ def _print_scores(scores: dict[str, Any]) -> None:
         print(f"  won {scores['win_rate']:.1%}, drew {scores['draw_rate']:.1%}, lost {scores['loss_rate']:.1%}")
     for name, value in scores["custom"].items():
         print(f"  {name}  {value:.5g}")
+
+
+def export(
+    run: RunPath,
+    onnx: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="From raw observations to the env's action.")
+    ] = None,
+    state_dict: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The tensors: FILE.safetensors, or FILE.pt for torch.load.")
+    ] = None,
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Which policy, if there are several.")] = None,
+    checkpoint: Checkpoint = "last",
+    trust_code: TrustCode = False,
+) -> None:
+    """Write a policy to a file that needs no steadyrl."""
+    if onnx is None and state_dict is None:
+        raise InputError("Say what to write: --onnx FILE.onnx, --state-dict FILE.safetensors, or both.")
+    loaded = steadyrl.load_policy(run, policy, checkpoint, trust_code=trust_code)
+    for path, write in ((state_dict, loaded.export_state_dict), (onnx, loaded.export_onnx)):
+        if path is not None:
+            write(path)
+            print(f"Wrote {path}")
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN ...", help="Runs, folders of runs, or a study.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Default: report.html, in the folder if there is one.")
+    ] = None,
+) -> None:
+    """Write curves, findings, videos and config differences to one HTML file."""
+    out = out or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    print(f"Wrote {steadyrl.make_report(*runs).save(out)}")

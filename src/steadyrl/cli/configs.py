@@ -1,8 +1,11 @@
-"""`steadyrl import-rllib`, and RLlib's files given to `train` and `tune`."""
+"""The commands that write or describe configs: `init`, `schema` and `import-rllib`."""
 
+import json
 import re
 import shlex
 import sys
+import textwrap
+from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +18,32 @@ if TYPE_CHECKING:
     from steadyrl.rllib import Conversion
 
 
+def init(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Default: this one.")] = Path()) -> None:
+    """Write a commented config and an env to start from."""
+    from steadyrl.runs.folder import write_output
+
+    starter = resources.files("steadyrl.manual") / "starter"
+    files = {name: (starter / name).read_text("utf-8") for name in ("config.yaml", "env.py")}
+    if taken := [str(folder / name) for name in files if (folder / name).expanduser().exists()]:
+        raise InputError(f"This would overwrite {' and '.join(taken)}. Name a new folder: steadyrl init FOLDER")
+    for name, text in (files | {"steadyrl.schema.json": _schema_text()}).items():
+        print(f"Wrote {write_output(folder / name, text)}")
+    print(f"Next: steadyrl train {shlex.quote(str(folder / 'config.yaml'))}")
+
+
+def schema(markdown: Annotated[bool, typer.Option("--markdown", help="As a page for people.")] = False) -> None:
+    """Print every setting, as a JSON Schema for editors."""
+    from steadyrl.manual.reference import settings_page
+
+    typer.echo((settings_page() if markdown else _schema_text()).encode(), nl=False)
+
+
+def _schema_text() -> str:
+    from steadyrl.manual.json_schema import config_schema
+
+    return json.dumps(config_schema(), indent=1) + "\n"
+
+
 def import_rllib(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="RLlib experiments, or one config, as YAML or JSON.")],
     out: Annotated[
@@ -25,7 +54,7 @@ def import_rllib(
     """Convert an RLlib file, and say what became of every key."""
     from steadyrl.core.documents import Document, to_yaml
     from steadyrl.rllib import convert, experiments_in
-    from steadyrl.runs.outputs import write_output
+    from steadyrl.runs.folder import write_output
 
     conversions, refusals = [], []
     for name, experiment in experiments_in(Document.read(file), algorithm).items():
@@ -73,8 +102,6 @@ def read_config(source: str) -> "Document":
 
 
 def _heading(conversion: "Conversion") -> str:
-    import textwrap
-
     left_out = [f"LEFT OUT: {entry.key}: {entry.detail}" for entry in conversion.unsupported]
     paragraphs = [f"Converted from the RLlib experiment {conversion.name}.", *left_out, *conversion.notes]
     printable = (re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", paragraph) for paragraph in paragraphs)

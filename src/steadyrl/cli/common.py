@@ -1,7 +1,11 @@
-"""Arguments that several commands take."""
+"""What several commands share: arguments, and a clean standard output."""
 
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,3 +18,23 @@ Backend = Annotated[str | None, typer.Option(metavar="process|ray", help="What t
 Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="Which weights to take.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code in a run or policy from someone else.")]
+
+
+def parsed(overrides: list[str] | None) -> dict[str, Any]:
+    from steadyrl.core.documents import parse_overrides
+
+    return parse_overrides(overrides or [])
+
+
+@contextlib.contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """Keeps what an env prints, from C too, out of the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,138 @@
+"""The commands that train: `train`, `resume`, `set` and `tune`."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import steadyrl
+from steadyrl.cli.common import Backend, Overrides, RunPath, TrustCode, Workers, parsed
+from steadyrl.cli.configs import read_config
+from steadyrl.core.errors import InputError, NeedsResume
+
+if TYPE_CHECKING:
+    from steadyrl import Trainer
+_WORDS = {"freeze": "frozen=true", "unfreeze": "frozen=false"}
+
+
+def train(
+    config: Annotated[str, typer.Argument(metavar="CONFIG|RECIPE|ENV", help="A YAML or JSON file, or a name.")],
+    overrides: Overrides = None,
+    workers: Workers = None,
+    backend: Backend = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: a new one in runs/.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config, updates and memory.")] = False,
+    trust_code: TrustCode = False,
+) -> None:
+    """Train on an env, or from a recipe or a config file."""
+    document = read_config(config).trusting(trust_code).overridden(parsed(overrides))
+    if "tune" in document.data:
+        raise InputError(f"{config} is a search over several runs. Use: steadyrl tune {shlex.quote(config)}")
+    if dry_run:
+        from steadyrl.config.config import resource_overrides
+        from steadyrl.driver.dry_run import describe
+
+        print(describe(steadyrl.Config(document, resource_overrides(workers, backend))), end="")
+        return
+    _run(steadyrl.Trainer(document, workers=workers, backend=backend, out=out, resume=resume, verbose=True))
+
+
+def resume(
+    run: RunPath,
+    overrides: Overrides = None,
+    workers: Workers = None,
+    backend: Backend = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Go on with a run as if it had never stopped."""
+    changes = parsed(overrides)
+    _run(steadyrl.Trainer.resume(run, changes, workers=workers, backend=backend, trust_code=trust_code, verbose=True))
+
+
+def _run(trainer: "Trainer") -> None:
+    session = trainer._session
+    folder = shlex.quote(str(session.folder.shown_path))
+    try:
+        with trainer:
+            summary = trainer.run()
+    except (KeyboardInterrupt, SystemExit):
+        saved = session.folder.checkpoints.steps()
+        where = f"The run is saved at step {saved[-1]:,}." if saved else "Nothing had been saved yet."
+        print(f"\nInterrupted. {where} Go on with: steadyrl resume {folder}", file=sys.stderr)
+        raise typer.Exit(130) from None
+    limit = summary["reason"].partition(" ")[0]
+    if not session.had_work:
+        print(f"Nothing is left to do: the run has reached {summary['reason']}.")
+        print(f"To go on, raise that limit: steadyrl resume {folder} {limit}=...")
+        return
+    score = "no finished episode" if summary["return_mean"] is None else f"a return of {summary['return_mean']:.5g}"
+    spent = f"{summary['steps']:,} steps and {summary['seconds']:.1f} s"
+    print(f"\nReached {summary['reason']} after {spent}, with {score}.")
+    if not summary["exact"]:
+        print("Some state was lost on the way, so this run does not repeat bit for bit: events.jsonl says where.")
+    lifted = f" {limit}=null" if limit.startswith("stop.") and limit != "stop.steps" else ""
+    print("Next:")
+    print(f"  score it        steadyrl eval {folder} --episodes 100")
+    print(f"  train on        steadyrl resume {folder}{lifted} stop.steps={2 * summary['steps']}")
+    print(f"  use it          steadyrl.load_policy({str(session.folder.shown_path)!r}).act(observation)")
+
+
+def set_settings(
+    run: RunPath,
+    settings: Annotated[
+        list[str], typer.Argument(metavar="a.b=value ...", help="Such as lr=1e-4; or freeze, or unfreeze.")
+    ],
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Default: all policies.")] = None,
+) -> None:
+    """Change settings of a run that is training, and wait until it has taken them."""
+    from steadyrl.core.values import to_stored
+    from steadyrl.hooks.remote_control import ask
+    from steadyrl.runs.folder import RunFolder
+
+    settings = [_WORDS.get(setting, setting) for setting in settings]
+    by_key, folder = parsed(settings), RunFolder.open(run)
+    if not folder.is_being_written():
+        overrides = [f"policies.{policy}.{setting}" if policy else setting for setting in settings]
+        remedy = shlex.join(["steadyrl", "resume", str(run), *overrides])
+        raise InputError(f"{run} is not training. Go on with it under the new settings: {remedy}")
+    stored = {key: to_stored(it, mid_run=True) if "env_config" in key else it for key, it in by_key.items()}
+    answer = ask(folder, {"set": stored, "policy": policy})
+    if "needs_resume" in answer:
+        key, override = answer["needs_resume"]
+        raise InputError(f"Nothing was changed: {NeedsResume(key, override, str(run))}")
+    if "error" in answer:
+        raise InputError(f"Nothing was changed: {answer['error']}")
+    for change in answer["changes"]:
+        whose = f" for {change['policy']}" if change["policy"] else ""
+        for path, value in change["set"].items():
+            print(f"{path} = {value}{whose}, from step {answer['steps']:,}")
+
+
+def tune(
+    config: Annotated[
+        str, typer.Argument(metavar="CONFIG", help="A config with values such as {loguniform: [1e-4, 1e-2]}.")
+    ],
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The study's folder. Default: runs/tune-NAME, after the config.")
+    ] = None,
+) -> None:
+    """Search for the best settings. The same command again goes on with the study."""
+    from steadyrl.tune import native
+
+    document = read_config(config).overridden(parsed(overrides))
+    out = out or native.default_out(config)
+    try:
+        study = native.run(document, {}, {}, out, verbose=True)
+    except KeyboardInterrupt:
+        print(f"\nInterrupted. The study is saved in {out}: run the same command to go on.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    best = study.best.folder.relative_to(study.path)
+    print("Next:")
+    print(f"  score it        steadyrl eval {shlex.quote(str(out / best))} --episodes 100")
+    print(f"  train it again  steadyrl train {shlex.quote(str(out / 'best.yaml'))}")
