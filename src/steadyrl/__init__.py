@@ -8,25 +8,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from steadyrl.config.config import Config
-    from steadyrl.core.errors import InputError, RunError
-    from steadyrl.evaluating import evaluate
-    from steadyrl.policy import Policy, load_policy
-    from steadyrl.report import make_report
-    from steadyrl.rllib import from_rllib
-    from steadyrl.trainer import Trainer
-
-__all__ = [
-    "Config",
-    "InputError",
-    "Policy",
-    "RunError",
-    "Trainer",
-    "evaluate",
-    "from_rllib",
-    "load_policy",
-    "make_report",
-]
+    from steadyrl.config.config import Config as Config
+    from steadyrl.core.errors import InputError as InputError
+    from steadyrl.core.errors import RunError as RunError
+    from steadyrl.evaluating import evaluate as evaluate
+    from steadyrl.policy import Policy as Policy
+    from steadyrl.policy import load_policy as load_policy
+    from steadyrl.report import make_report as make_report
+    from steadyrl.rllib import from_rllib as from_rllib
+    from steadyrl.trainer import Trainer as Trainer
 
 _HOMES = {
     "Config": "config.config",
@@ -39,6 +29,7 @@ _HOMES = {
     "load_policy": "policy",
     "make_report": "report",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,7 @@ from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
 from steadyrl.config.policy_mapping import PolicyMapping
 from steadyrl.config.resolve import env_spec_of
-from steadyrl.config.resuming import seen_from
+from steadyrl.config.resuming import with_absolute_paths
 from steadyrl.config.stored_code import check_code, code_in, with_names
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError
@@ -26,7 +26,7 @@ from steadyrl.driver.edited_code import edited_modules
 from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read_policy
 from steadyrl.hooks.evaluation import Evaluator, PolicySnapshot, curriculum_note, non_finite_note
-from steadyrl.hooks.video import Camera
+from steadyrl.hooks.video import VideoRecorder
 from steadyrl.nets.weights import Weights
 from steadyrl.runs.files import json_copy
 from steadyrl.runs.folder import RunFolder
@@ -68,7 +68,7 @@ def evaluate(
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise InputError(f"A video is an MP4 file, so {video} must end in .mp4.")
     folder = RunFolder.open(run)
-    asked = {key: seen_from(Path.cwd(), key, value) for key, value in by_path(overrides or {}).items()}
+    asked = {key: with_absolute_paths(Path.cwd(), key, value) for key, value in by_path(overrides or {}).items()}
     asked |= {} if episodes is None else {"evaluation.episodes": episodes}
     asked |= {} if policy is None else {"evaluation.policy": policy}
     if (against := asked.get("evaluation.opponent") if against is None else against) is not None:
@@ -118,12 +118,12 @@ def evaluate(
             for name, own in saved.items()
         }
         matchmaker = Matchmaker(settings, policy_mapping, saved, bool(config.numerics.compile), code, trust_code)
-        evaluator.seat(matchmaker.match(policy_mapping.script_actor_specs() | actor_specs))
+        evaluator.set_match(matchmaker.match(policy_mapping.script_actor_specs() | actor_specs))
         weights = {name: Weights(own.actor().algorithm).snapshot() for name, own in saved.items()}
         live = {name: own.live for name, own in saved.items()}
         snapshot = PolicySnapshot(weights, live, next(iter(saved.values())).statistics)
         if video is not None:
-            Camera(env_spec_of(config), settings).film(Path(video).expanduser(), evaluator.match, snapshot)
+            VideoRecorder(env_spec_of(config), settings).film(Path(video).expanduser(), evaluator.match, snapshot)
         scores = evaluator.score(snapshot)
     if note := non_finite_note(scores):
         warnings.warn(note, RuntimeWarning, stacklevel=2)

@@ -27,7 +27,7 @@ from steadyrl.core.secrets import Secrets
 from steadyrl.core.signals import Interrupts
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
-from steadyrl.core.yaml_reader import MAX_SIZE, TOO_LARGE
+from steadyrl.core.yaml_text import MAX_SIZE, TOO_LARGE
 from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, initial_weights_path, start_envs
 from steadyrl.driver.initial_weights import keep_initial_weights, load_initial_weights, load_weights
 from steadyrl.driver.saved_policies import policies_state
@@ -71,7 +71,7 @@ class Trainer:
         elif out is None:
             raise InputError("To resume a run or else start it, its folder must be known. Give --out.")
         else:
-            Session.make_way(out)
+            Session.close_interrupted(out)
             self._begin(Start.repeated(checked, out), verbose)
 
     @classmethod
@@ -95,7 +95,7 @@ class Trainer:
         given = {key: it for key, it in {"env": env, "model.custom": model, **(code or {})}.items() if it is not None}
         trainer = cls.__new__(cls)
         asked = {**(overrides or {}), **given, **resource_overrides(workers, backend)}
-        Session.make_way(run)
+        Session.close_interrupted(run)
         trainer._begin(Start.resumed(run, asked, trust_code), verbose)
         return trainer
 
@@ -245,7 +245,7 @@ class Session:
             raise
 
     @staticmethod
-    def make_way(run: str | os.PathLike[str]) -> None:
+    def close_interrupted(run: str | os.PathLike[str]) -> None:
         """Closes this process's trainer of `run` if it was interrupted: in a notebook its variable lives on."""
         session = _OPEN.get(Path(run).expanduser().resolve())
         if session is None or session.closed or session._owner != (os.getpid(), threading.get_ident()):

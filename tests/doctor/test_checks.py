@@ -13,12 +13,12 @@ STEADY = {"updates": 5000, "lr": 1e-3, "gamma": 0.9, "episodes": 50, "entropy": 
 
 
 def findings(health=(), **figures):
-    examiner = DoctorSettings().examiner(CONFIG)
+    runner = DoctorSettings().runner(CONFIG)
     for row in range(ROWS):
         own = {name: it[row] if isinstance(it, list) else it for name, it in (STEADY | figures).items()}
         own["health"] = HEALTH | dict(health)
-        examiner.add_row({"steps": 2000 * (row + 1), "policies": {"default": own}})
-    return examiner.examine()
+        runner.add_row({"steps": 2000 * (row + 1), "policies": {"default": own}})
+    return runner.examine()
 
 
 def jump(before, after, row=6):

@@ -49,11 +49,11 @@ def check_env(
     """Try an env and its model before training: API, spaces, seeds, speed and gradients."""
     from steadyrl import Config
     from steadyrl.core.sources import read_source
-    from steadyrl.driver import env_check
+    from steadyrl.driver import dry_run
 
     document = read_source(config).trusting(trust_code).overridden(parsed(overrides))
     with output_to_stderr():
-        findings = env_check.check_env(Config(document))
+        findings = dry_run.check_env(Config(document))
     _show(findings, as_json, "")
     if not as_json and all(finding["severity"] == "note" for finding in findings):
         print("\nNo fault was found.")

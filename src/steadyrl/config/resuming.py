@@ -37,7 +37,7 @@ def read_stored(folder: RunFolder, trust_code: bool) -> Document:
 
 def resumed(stored: Document, overrides: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
     """Also returns the overrides that are to be changes at the checkpoint's step, so that the config still repeats."""
-    overrides = {key: seen_from(Path.cwd(), key, value) for key, value in overrides.items()}
+    overrides = {key: with_absolute_paths(Path.cwd(), key, value) for key, value in overrides.items()}
     code = {key: value for key, value in overrides.items() if holds_objects(value)}
     before = stored.overridden(_for_each_policy(stored, code), _SOURCE)
     of_policies = [key for key in overrides if key.partition(".")[0] in (*POLICY_SECTIONS, "policies")]
@@ -67,12 +67,12 @@ def names_a_file(value: Any) -> bool:
     return isinstance(value, str) and (value.rpartition(":")[0].endswith(".py") or value.endswith(".jl"))
 
 
-def seen_from(folder: Path, key: str, value: Any) -> Any:
+def with_absolute_paths(folder: Path, key: str, value: Any) -> Any:
     """Code that an override names lies in `folder`, and not in the run, where its config would look."""
     if key == "wrappers":
         return with_paths_from(folder, value)
     if key in _LISTS_OF_CODE and isinstance(value, list | tuple):
-        return [seen_from(folder, key, inner) for inner in value]
+        return [with_absolute_paths(folder, key, inner) for inner in value]
     is_code = names_a_file(value) and ENV_CONFIG not in key
     return str(folder / Path(value).expanduser()) if is_code else value
 
@@ -118,7 +118,7 @@ class Edits:
 
     def overrides(self) -> dict[str, Any]:
         found = {key: value for key, value in self._said.items() if self._is_new(key, value)}
-        return {key: seen_from(self._given._document.folder, key, value) for key, value in found.items()}
+        return {key: with_absolute_paths(self._given._document.folder, key, value) for key, value in found.items()}
 
     def live_changes(self, resolved: ResolvedConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """`overrides`, and the default of each deleted key that can change mid-run, which follows the env's spaces."""

@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, field_validator
 
-from steadyrl.core.annotations import conform
 from steadyrl.core.references import Code
 from steadyrl.core.schedules import Change
-from steadyrl.core.settings import Fixed, Free, RestartsEnvs, Settings
+from steadyrl.core.settings import Fixed, Free, RestartsEnvs, Settings, conform
 from steadyrl.core.spaces import SpaceSettings
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.envs.timed import CLOSE_TIMEOUT

@@ -61,7 +61,7 @@ def names_code(value: Any) -> bool:
     return isinstance(value, str) and (":" in value or value.endswith(".jl"))
 
 
-def with_names(data: Any, rename: Callable[[str], str]) -> Any:
+def with_names(data: Any, rename: Callable[[str], Any]) -> Any:
     if type(data) is dict:
         return {key: with_names(value, rename) for key, value in data.items()}
     if type(data) is list:

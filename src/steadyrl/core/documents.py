@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from steadyrl.core.errors import InputError, suggestion
-from steadyrl.core.yaml_reader import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE, YamlError, decode, read_yaml
-from steadyrl.core.yaml_writer import to_yaml
+from steadyrl.core.yaml_text import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE, YamlError, decode, read_yaml, to_yaml
 
 __all__ = ["Document", "parse_overrides", "to_yaml"]
 

@@ -11,22 +11,7 @@ HIDDEN = "<hidden>"
 _ALWAYS = re.compile(
     r"passw(or)?d|(db|user|admin|smtp|proxy|ftp)(pass|pwd?)$|passphrase|passcode|secret|credential|api_?key|authori[sz]ation|webhook"
 )
-_AS_A_WORD = {
-    "pass",
-    "pwd",
-    "pw",
-    "pin",
-    "auth",
-    "oauth",
-    "bearer",
-    "cookie",
-    "cookies",
-    "creds",
-    "dsn",
-    "login",
-    "jwt",
-    "pat",
-}
+_AS_A_WORD = re.compile(r"(^|_)(pass|pwd?|pin|o?auth|bearer|cookies?|creds|dsn|login|jwt|pat)($|_)")
 _KEY_OWNERS = "api|access|private|licen[sc]e|account|app|client|auth|ssh|signing|encryption|subscription|service|master"
 _AT_THE_END = re.compile(
     rf"(token|signature|(^|_)sig|session_?id|({_KEY_OWNERS})_?keys?(_id)?|(api|access)_tokens)(_?\d+)?$"
@@ -97,7 +82,7 @@ def _is_secret(name: str, value: Any) -> bool:
     words = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).strip("_").lower()
     if isinstance(value, int):
         return bool(_NUMERIC.search(words))
-    if _ALWAYS.search(words) or _AS_A_WORD.intersection(words.split("_")):
+    if _ALWAYS.search(words) or _AS_A_WORD.search(words):
         return True
     if _AT_THE_END.search(words):
         return not _OF_A_VOCABULARY.search(words)

@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from steadyrl.core.annotations import Refused, choices, option_of_kind, options, part
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError, suggestion
-from steadyrl.core.settings import Settings
+from steadyrl.core.settings import Refused, Settings, choices, option_of_kind, options, part
 
 S = TypeVar("S", bound=Settings)
 

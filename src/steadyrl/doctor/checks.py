@@ -332,7 +332,7 @@ def non_finite(chart: Chart) -> Iterator[Finding]:
     finite = dict(chart.series("loss"))
     for row in chart.rows:
         if "loss" in row["policies"][chart.policy] and row["steps"] not in finite:
-            problem = f"The loss is not finite, and nor are the weights. {first_mover(chart, row['steps'])}"
+            problem = f"The loss is not finite, and nor are the weights. {earliest_signal(chart, row['steps'])}"
             yield Finding("non_finite", problem, "", {"algorithm.guards": True}, row["steps"], "error", UPDATE)
             return
 
@@ -342,7 +342,7 @@ def kl_spike(chart: Chart) -> Iterator[Finding]:
         if kl > _KL_SPIKE:
             problem = (
                 f"One iteration moved the policy by a KL of {kl:.3g}, where 0.01 to 0.1 is usual. The step is too big "
-                f"for how sharp the policy is. {first_mover(chart, steps)}"
+                f"for how sharp the policy is. {earliest_signal(chart, steps)}"
             )
             can_stop = chart.last("target_kl") is None and chart.setting("algorithm.guards")
             stop = {"algorithm.target_kl": 0.05} if can_stop else {}
@@ -356,7 +356,9 @@ def gradient_explosion(chart: Chart) -> Iterator[Finding]:
         if index and norm > _LARGE_GRADIENT:
             before = statistics.median(value for _, value in norms[max(0, index - 5) : index])
             if norm > _GRADIENT_GROWTH * before:
-                problem = f"The gradient's mean norm leapt from {before:.3g} to {norm:.3g}. {first_mover(chart, steps)}"
+                problem = (
+                    f"The gradient's mean norm leapt from {before:.3g} to {norm:.3g}. {earliest_signal(chart, steps)}"
+                )
                 can_clip = chart.last("grad_clip") is None and chart.setting("algorithm.guards")
                 clip = {"algorithm.grad_clip": 10} if can_clip else {}
                 yield Finding("gradient_explosion", problem, "", slower(chart) | clip, steps)
@@ -378,7 +380,7 @@ def value_divergence(chart: Chart) -> Iterator[Finding]:
         if abs(value) > _VALUE_MARGIN * allowed + _FIRST_VALUES:
             problem = (
                 f"The mean value is {value:.4g}, but rewards within ±{reward:.3g} at gamma {gamma:g} allow only "
-                f"±{allowed:.4g}. The critic is feeding on its own errors. {first_mover(chart, steps)}"
+                f"±{allowed:.4g}. The critic is feeding on its own errors. {earliest_signal(chart, steps)}"
             )
             overrides: dict[str, float] = {"algorithm.gamma": 0.99} if gamma == 1 else slower(chart)
             if chart.last("tau", 0) > 0.05 and chart.last("target_sync_every") < 100:
@@ -387,7 +389,7 @@ def value_divergence(chart: Chart) -> Iterator[Finding]:
             return
 
 
-def first_mover(chart: Chart, until: int) -> str:
+def earliest_signal(chart: Chart, until: int) -> str:
     """Which signal first grew tenfold past its recent size, and stayed there up to a blow-up."""
     moves = []
     for order, (path, name) in enumerate(_SIGNALS.items()):

@@ -15,7 +15,15 @@ from steadyrl.runs.folder import RunFolder
 
 _MOST_NAMED = 6
 _WIDE = 3  # standard deviations of an episode's return, over the root of the window
-_TURNS = ("set", "episode_cut", "episode_dropped", "state_lost", "config_changed", "machine_changed", "weights_loaded")
+_DISTURBANCES = (
+    "set",
+    "episode_cut",
+    "episode_dropped",
+    "state_lost",
+    "config_changed",
+    "machine_changed",
+    "weights_loaded",
+)
 
 
 def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Event]:
@@ -26,14 +34,14 @@ def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Even
     # A check that was a Python object cannot be loaded. What it found is in the events.
     named = [check for check in settings.checks if is_loadable(check)]
     settings = settings.model_copy(update={"checks": (*named, *further_checks)}).located(folder.path)
-    examiner, events = settings.examiner(document.data), folder.events.read()
+    runner, events = settings.runner(document.data), folder.events.read()
     found = recorded(events)
     for event in events:
-        examiner.add_event(event)
+        runner.add_event(event)
     for row in folder.metrics.read():
-        found += [it | {"steps": row["steps"]} for it in examiner.examine()] if examiner.add_row(row) else []
+        found += [it | {"steps": row["steps"]} for it in runner.examine()] if runner.add_row(row) else []
         steps = row["steps"]
-    return ranked([*found, *(it | {"steps": steps} for it in examiner.examine())])
+    return ranked([*found, *(it | {"steps": steps} for it in runner.examine())])
 
 
 def compare(first: RunFolder, second: RunFolder) -> list[Event]:
@@ -47,7 +55,7 @@ def compare(first: RunFolder, second: RunFolder) -> list[Event]:
         if identity(finding) not in map(identity, others)
     ]
     configs = [dotted(Document.read(run.config_path).data) for run in runs]
-    notes = {"settings_differ": _settings(*configs), **dict(_parting(runs, configs[0]["episode_window"]))}
+    notes = {"settings_differ": _settings(*configs), **dict(_divergence(runs, configs[0]["episode_window"]))}
     return [*own, *(as_event(Finding(code, text, severity="note")) for code, text in notes.items() if text)]
 
 
@@ -56,7 +64,7 @@ def _settings(first: dict[str, Any], second: dict[str, Any]) -> str:
     return "\n".join(f"{key}: {json.dumps(first.get(key))} against {json.dumps(second.get(key))}" for key in keys)
 
 
-def _parting(runs: tuple[RunFolder, RunFolder], window: int) -> Iterator[tuple[str, str]]:
+def _divergence(runs: tuple[RunFolder, RunFolder], window: int) -> Iterator[tuple[str, str]]:
     first, second = ({row["steps"]: dotted(row | {"time": {}}) for row in run.metrics.read()} for run in runs)
     if not (shared := sorted(first.keys() & second.keys())):
         yield "runs_part", "They have no report at the same step, so their rows cannot be compared."
@@ -75,7 +83,7 @@ def _parting(runs: tuple[RunFolder, RunFolder], window: int) -> Iterator[tuple[s
                 f"{run.shown_path}, step {event['steps']:,}: {event['message']}"
                 for run in runs
                 for event in run.events.read()
-                if event["kind"] in _TURNS and (shared[index - 1] if index else 0) <= event["steps"] <= steps
+                if event["kind"] in _DISTURBANCES and (shared[index - 1] if index else 0) <= event["steps"] <= steps
             ]
             heading = f"{equal} by step {steps:,}, most of all in:"
             yield "runs_part", "\n".join([heading, *figures, *events[:_MOST_NAMED]])

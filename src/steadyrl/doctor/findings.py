@@ -179,7 +179,7 @@ def _find(value: Any, keys: Sequence[str]) -> Any:
     return value
 
 
-class Examiner:
+class CheckRunner:
     """Older rows are thinned, and examinations grow rarer, so that the cost for each row stays level."""
 
     def __init__(self, config: Mapping[str, Any], checks: Sequence[Check], ignored: Sequence[str]) -> None:

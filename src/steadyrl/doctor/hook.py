@@ -12,12 +12,12 @@ from steadyrl.core.experience import CollectResult, Rollout
 from steadyrl.core.parts import is_bounded
 from steadyrl.core.spaces import Part
 from steadyrl.core.tree import State, Tree
-from steadyrl.doctor import incidents, probe
-from steadyrl.doctor.checks import BLOW_UPS, dead_parameters
-from steadyrl.doctor.findings import UPDATE, Finding, as_event, explained
+from steadyrl.doctor import probe
+from steadyrl.doctor.checks import BLOW_UPS, SEED_REMEDY, dead_parameters, earliest_signal, named, slower
+from steadyrl.doctor.findings import UPDATE, Chart, Finding, as_event, explained
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.learning.learner import Learner
-from steadyrl.learning.statistics import REWARD
+from steadyrl.learning.statistics import REWARD, NonFinite
 from steadyrl.loop import Event, Hook, Row, Run
 from steadyrl.nets.actions import ActionSettings
 from steadyrl.nets.distributions import CONTINUOUS
@@ -27,9 +27,9 @@ from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import save_state
 
 _FIRST_PROBE, _PROBE_GROWTH = 4096, 4  # probes on real observations grow ever rarer
-_STARVED_STEPS = 2000
+_MOST_NON_FINITE_STEPS = 2000
 _BLOW_UP_FOLDER, _FORMAT_VERSION = "blow-up", 1
-_DIGEST_ROWS, _LEAST_ROWS = 2048, 512
+_ROWS_AT_ONCE, _LEAST_ROWS = 2048, 512
 _SAMPLE_ROWS, _USUAL_SHARE = 128, 0.8
 _OUTLIER_RATIO, _LEAST_OUTLIER = 30, 10
 _NEAR_BOUND = {"linear": 0.9, "log": 0.99}  # in the policy's units. Either is about nine tenths of the env's bound
@@ -46,37 +46,37 @@ class Doctor(Hook):
         self, settings: DoctorSettings, config: State, run: Run, folder: RunFolder, policies: Callable[[Run], State]
     ) -> None:
         self._enabled, self._folder = settings.enabled, folder
-        self._examiner, self._blow_up = settings.examiner(config), BlowUp(folder, policies)
+        self._runner, self._blow_up = settings.runner(config), BlowUp(folder, policies)
         watched = run.learners.items() if settings.enabled else ()
-        self._evidence = {name: Evidence(it.observations, it.policy_spec.actions) for name, it in watched}
+        self._stats = {name: RolloutStats(it.observations, it.policy_spec.actions) for name, it in watched}
         self._dead: dict[str, Any] = {}  # by policy, until the next row
         self._next_probe = _FIRST_PROBE
         self._skipped = dict.fromkeys(run.learners, 0)
-        self._starved = dict.fromkeys(run.learners, 0)  # steps in a row whose every reward was non-finite
+        self._non_finite_steps = dict.fromkeys(run.learners, 0)  # steps in a row whose every reward was non-finite
 
     def on_start(self, run: Run) -> None:
         for row in self._folder.metrics.read():
-            self._examiner.add_row(row)
+            self._runner.add_row(row)
         for event in self._folder.events.read():
-            self._examiner.add_event(event)
+            self._runner.add_event(event)
         self._blow_up.mark_healthy(run)
         for name, learner in run.learners.items():
             self._skipped[name] = learner.skipped_updates
             if learner.incidents.is_stuck:  # it stopped for that, and is being given another try
                 learner.incidents.forgive()
             if self._enabled and not run.steps:
-                seen = probe.made_up_observations(learner.policy_spec.spaces)
+                seen = probe.synthetic_observations(learner.policy_spec.spaces)
                 with learner.on_trial():
                     health = {"dead": probe.dead_parts(learner.algorithm, seen, real=False)}
-                chart = self._examiner.chart(name, {"steps": 0, "policies": {name: {"health": health}}})
+                chart = self._runner.chart(name, {"steps": 0, "policies": {name: {"health": health}}})
                 for finding in dead_parameters(chart):
                     self._tell(run, finding, name)
 
     def on_result(self, run: Run, result: CollectResult) -> None:
         for name, learner in run.learners.items():
             if self._enabled and name in result.rollouts:
-                self._evidence[name].add(result.rollouts[name])
-            if learner.incidents.non_finite or self._starved[name]:
+                self._stats[name].add(result.rollouts[name])
+            if learner.incidents.non_finite or self._non_finite_steps[name]:
                 self._note_non_finite(run, name, result)
             if learner.skipped_updates != self._skipped[name] or learner.incidents.idle_iterations:
                 self._note_skipped(run, name, learner, result.steps)
@@ -87,50 +87,50 @@ class Doctor(Hook):
                     self._dead[name] = probe.dead_parts(learner.algorithm, probe.sample_of(rollout), real=True)
         if result.habits and self._enabled:
             for code, what in result.habits.items():
-                self._tell(run, incidents.habit(code, what), None)
+                self._tell(run, env_habit(code, what), None)
 
     def on_report(self, run: Run, row: Row) -> None:
-        for name, evidence in self._evidence.items():
+        for name, evidence in self._stats.items():
             dead = self._dead.pop(name, None)
             if health := (evidence.report() or {}) | ({"dead": dead} if dead else {}):
                 row["policies"][name]["health"] = health
-        if self._examiner.add_row(row) or run.stop_reason:
-            for finding in self._examiner.examine() if self._enabled else ():
+        if self._runner.add_row(row) or run.stop_reason:
+            for finding in self._runner.examine() if self._enabled else ():
                 self._emit(run, finding)
             self._blow_up.mark_healthy(run)
 
     def on_event(self, run: Run, event: Event) -> None:
-        self._examiner.add_event(event)
+        self._runner.add_event(event)
 
     def state(self) -> State:
-        evidence = {name: own.state() for name, own in self._evidence.items()}
+        evidence = {name: own.state() for name, own in self._stats.items()}
         probes = {"dead": self._dead, "next_probe": self._next_probe}
-        return {"evidence": evidence, "starved": self._starved, "blown_up": self._blow_up.is_kept, **probes}
+        return {"evidence": evidence, "starved": self._non_finite_steps, "blown_up": self._blow_up.is_kept, **probes}
 
     def restore(self, state: State) -> None:
-        for name in self._evidence.keys() & state["evidence"].keys():
-            self._evidence[name].restore(state["evidence"][name])
+        for name in self._stats.keys() & state["evidence"].keys():
+            self._stats[name].restore(state["evidence"][name])
         self._dead, self._next_probe = state["dead"], state["next_probe"]
-        self._starved, self._blow_up.is_kept = state["starved"], state["blown_up"]
+        self._non_finite_steps, self._blow_up.is_kept = state["starved"], state["blown_up"]
 
     def _note_non_finite(self, run: Run, name: str, result: CollectResult) -> None:
         if (rollout := result.rollouts.get(name)) is None:
             return
-        starved, self._starved[name] = self._starved[name], 0
+        before, self._non_finite_steps[name] = self._non_finite_steps[name], 0
         for non_finite in run.learners[name].incidents.non_finite:
-            finding = incidents.non_finite_from_env(non_finite, rollout, result.steps, run)
+            finding = non_finite_from_env(non_finite, rollout, result.steps, run)
             self._tell(run, finding, name)
             if non_finite.key == REWARD and len(non_finite.rows) == np.count_nonzero(rollout.acted):
-                self._starved[name] = starved + len(result.steps)
-                if self._starved[name] >= _STARVED_STEPS:
-                    what = f"No reward has been finite for {self._starved[name]:,} steps, so nothing can be learned."
+                self._non_finite_steps[name] = steps = before + len(result.steps)
+                if steps >= _MOST_NON_FINITE_STEPS:
+                    what = f"No reward has been finite for {steps:,} steps, so nothing can be learned."
                     run.fail(f"{what} {as_event(finding)['message']}")
 
     def _note_skipped(self, run: Run, name: str, learner: Learner, steps: range) -> None:
         count, self._skipped[name] = learner.skipped_updates - self._skipped[name], learner.skipped_updates
         is_first = count and count == learner.skipped_updates
         if is_first or learner.incidents.is_stuck:
-            finding = incidents.skipped_update(self._examiner.chart(name, run.measure()), count, steps)
+            finding = skipped_update(self._runner.chart(name, run.measure()), count, steps)
         if is_first:
             self._tell(run, finding, name)
         if learner.incidents.is_stuck:
@@ -144,7 +144,7 @@ class Doctor(Hook):
             run.fail(f"{what} The weights are finite, and the run is saved. {cause}")
 
     def _tell(self, run: Run, finding: Finding, policy: str | None) -> None:
-        if told := self._examiner.tell(finding, policy):
+        if told := self._runner.tell(finding, policy):
             self._emit(run, told)
 
     def _emit(self, run: Run, finding: Event) -> None:
@@ -184,10 +184,10 @@ class BlowUp:
         return f"The run's folder {_BLOW_UP_FOLDER}/ holds {healthy}, and the worst batch."
 
 
-class Evidence:
+class RolloutStats:
     """What one policy's rollouts show, summarised for a row's `health`.
 
-    Rollouts are put aside as they come and digested many at once, since an iteration may be only a few steps.
+    Rollouts are put aside as they come and aggregated many at once, since an iteration may be only a few steps.
     """
 
     def __init__(self, observations: Preprocessor, actions: ActionSettings) -> None:
@@ -220,14 +220,14 @@ class Evidence:
             piece["/action"] = rollout.action[CONTINUOUS]
         self._pending.append(piece)
         self._pending_rows += len(rollout.acted)
-        if self._pending_rows >= _DIGEST_ROWS:
-            self._digest()
+        if self._pending_rows >= _ROWS_AT_ONCE:
+            self._aggregate()
 
     def report(self, least_rows: int = _LEAST_ROWS) -> dict[str, Any] | None:
         """Nothing until there are enough rows to judge by."""
         if self._window["rows"] + self._pending_rows < least_rows:
             return None
-        self._digest()
+        self._aggregate()
         window, self._window = self._window, self._blank_window()
         health: dict[str, Any] = self._rewards | {"observation_size": window["largest"], "scale": self._scale()}
         health["reward_size"] = window["paid"] / window["payments"] if window["payments"] else None
@@ -261,7 +261,7 @@ class Evidence:
             return self._pending[0]
         return {path: np.concatenate([piece[path] for piece in self._pending]) for path in self._pending[0]}
 
-    def _digest(self) -> None:
+    def _aggregate(self) -> None:
         if not self._pending_rows:
             return
         rows, window = self._joined(), self._window
@@ -344,3 +344,48 @@ def _merge(by_key: dict[str, Any], key: str, where: np.ndarray, seen: dict[str, 
     before = by_key.get(key, seen | {"components": [], "count": 0})
     components = sorted({*before["components"], *np.flatnonzero(where.any(1)).tolist()})
     by_key[key] = before | {"components": components, "count": before["count"] + int(where.any(0).sum())}
+
+
+def non_finite_from_env(non_finite: NonFinite, rollout: Rollout, steps: range, run: Run) -> Finding:
+    """Names the earliest value. An agent that took every step of its env shows which step that was."""
+    num_envs, agents = run.loop_settings.num_envs, list(run.assignment)
+    slots, turns_before = rollout.slot[non_finite.rows], np.cumsum(rollout.acted) - rollout.acted
+    turns = turns_before[non_finite.rows] - turns_before[np.searchsorted(rollout.slot, slots)]
+    first = int(turns.argmin())
+    row, (env, agent) = non_finite.rows[first], divmod(int(slots[first]), len(agents))
+    own_steps = steps[(env - steps.start) % num_envs :: num_envs]
+    turn = int(turns[first]) - (non_finite.key != REWARD)  # an observation comes from the turn before its row
+    if np.count_nonzero(rollout.acted[rollout.slot == slots[first]]) != len(own_steps):
+        when = f"between steps {steps.start:,} and {steps.stop:,}"
+    elif turn < 0:
+        when = f"in the reset before step {steps.start:,}"
+    else:
+        is_reset = non_finite.key != REWARD and not rollout.acted[row - 1]
+        when = f"{'in the reset after' if is_reset else 'at'} step {own_steps[turn]:,}"
+    components = (~np.isfinite(non_finite.values[first])).nonzero()[0].tolist()
+    what = "the reward" if non_finite.key == REWARD else named(non_finite.key, components)
+    whose = f" of {agents[agent]}" if len(agents) > 1 else ""
+    gave = f"Env {env} gave {non_finite.values[first, components[0]]} as {what}{whose}, {when}."
+    problem = f"{gave} Such values are read as 0, so that they reach nothing."
+    remedy = "Look in the env for a division by zero, an overflow or a solver that diverges."
+    return Finding("non_finite", problem, remedy, severity="error", subject=non_finite.key or "reward")
+
+
+def skipped_update(chart: Chart, count: int, steps: range) -> Finding:
+    problem = (
+        f"{count:,} update{' was' if count == 1 else 's were'} skipped, since the loss or its gradient was not finite. "
+        f"{earliest_signal(chart, steps.stop)}"
+    )
+    remedy = "If the loss or the model is your own, look for a log, a root or a division that can meet 0."
+    return Finding("non_finite", problem, remedy, slower(chart), steps.stop, "error", UPDATE)
+
+
+def env_habit(code: str, what: str) -> Finding:
+    if code == "nondeterministic_env":
+        problem = f"The env ignores its seed: {what}. So the run cannot be repeated, or resumed exactly."
+        return Finding(code, problem, SEED_REMEDY)
+    problem = (
+        f"The env rewrote {what} after it had returned it. steadyrl copies each observation at once, but a wrapper or "
+        "a callback that keeps one sees it change."
+    )
+    return Finding(code, problem, "Return a copy.", severity="note")

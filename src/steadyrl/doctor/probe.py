@@ -25,7 +25,7 @@ _LARGE_BIAS = 3.0
 _NUDGE = 0.01
 
 
-def made_up_observations(spaces: Spaces) -> Tree:
+def synthetic_observations(spaces: Spaces) -> Tree:
     """For before any step is taken: boxes within their bounds and near 0, and any discrete value."""
     generator, observations = stream(0, "probe"), spaces.blank_observations(_ROWS)
     for key, part in spaces.observation.parts.items():

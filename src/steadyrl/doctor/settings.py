@@ -10,7 +10,7 @@ from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Code, Reference
 from steadyrl.core.settings import Settings
 from steadyrl.doctor.checks import CHECKS
-from steadyrl.doctor.findings import CODES, Examiner
+from steadyrl.doctor.findings import CODES, CheckRunner
 
 
 class DoctorSettings(Settings):
@@ -33,5 +33,5 @@ class DoctorSettings(Settings):
             raise SettingError(check.key, f"names {check.target}, which is no function. Name one that takes a chart.")
         return self.model_copy(update={"checks": checks})
 
-    def examiner(self, config: Mapping[str, Any]) -> Examiner:
-        return Examiner(config, [*CHECKS, *(check.load() for check in self.checks)], self.ignore)
+    def runner(self, config: Mapping[str, Any]) -> CheckRunner:
+        return CheckRunner(config, [*CHECKS, *(check.load() for check in self.checks)], self.ignore)

@@ -21,7 +21,7 @@ from steadyrl.hooks.records import Notices, Records, ScriptedScores, Warnings
 from steadyrl.hooks.remote_control import RemoteControl
 from steadyrl.hooks.self_play import SelfPlay, past_actor_specs
 from steadyrl.hooks.terminal import Terminal
-from steadyrl.hooks.video import Camera, Videos
+from steadyrl.hooks.video import VideoRecorder, Videos
 from steadyrl.learning.learner import Learner
 from steadyrl.loop import Hook, Run
 from steadyrl.nets.columns import Storage
@@ -69,14 +69,14 @@ def build_evaluator(resolved: ResolvedConfig, run: Run, cleanup: ExitStack, trus
                 raise SettingError(f"evaluation.{key}", f"{problem} Set evaluation.every.")
         return None
     if settings.video:
-        Camera(resolved.env_spec, settings).check()
+        VideoRecorder(resolved.env_spec, settings).check()
     resources = evaluation_resources(resolved.settings.resources, resolved.loop_settings.policy_lag)
     pool = cleanup.enter_context(pool_for(resources))
     evaluator = Evaluator(pool, resources.workers, resolved.env_spec, settings)
     evaluator.check(resolved.env_info.agents)
     compiled = bool(resolved.settings.numerics.compile)
     matchmaker = Matchmaker(settings, resolved.policy_mapping, run.learners, compiled, trust_code=trust_code)
-    evaluator.seat(matchmaker.match(resolved.actor_specs(run, learns=False, greedy=not settings.sample)))
+    evaluator.set_match(matchmaker.match(resolved.actor_specs(run, learns=False, greedy=not settings.sample)))
     return evaluator
 
 
@@ -105,7 +105,7 @@ def build_hooks(
     doctor = Doctor(settings.doctor, resolved.written.data, run, folder, policies_state)
     hooks += [Limits(resolved.limits), doctor, Records(folder)]
     if evaluator and settings.evaluation.video:
-        hooks.append(Videos(Camera(resolved.env_spec, settings.evaluation), evaluator.match, folder))
+        hooks.append(Videos(VideoRecorder(resolved.env_spec, settings.evaluation), evaluator.match, folder))
     hooks += [Logger(name, options, folder) for name, options in settings.loggers]
     hooks.append(Terminal(_introduction(resolved, run, folder), resolved.limits, folder) if verbose else Warnings())
     return hooks

@@ -34,12 +34,9 @@ class Matchmaker:
                 raise SettingError("evaluation.policy", f"would have no effect without {_KEY}. Set that too.")
             return Match(dict(actor_specs), self.policy_mapping.assignments)
         sides = self._sides()
-        agents = [agent for agent in self.policy_mapping.spaces if any(agent not in side for side in sides)]
-        against = self._opponent(opponent, agents, actor_specs)
-        assignments = [
-            {agent: side.get(agent) or against.assignments[0][agent] for agent in self.policy_mapping.spaces}
-            for side in sides
-        ]
+        agents = list(self.policy_mapping.spaces)
+        against = self._opponent(opponent, [it for it in agents if any(it not in side for side in sides)], actor_specs)
+        assignments = [{agent: side.get(agent) or against.assignments[0][agent] for agent in agents} for side in sides]
         return Match({**actor_specs, **against.actor_specs}, assignments, against.weights, against.live, against.copies)
 
     def _sides(self) -> list[PolicyAssignment]:
@@ -49,13 +46,9 @@ class Matchmaker:
             if policy not in self.policies:
                 raise SettingError("evaluation.policy", f"is {policy!r}. Name one of: {', '.join(self.policies)}.")
             wanted = [policy]
-        if len(self.policy_mapping.teams) < 2:
+        if len(teams := self.policy_mapping.teams) < 2:
             raise SettingError(_KEY, "needs an env with two or more agents, or teams. Remove it.")
-        sides = [
-            {agent: home[agent] for agent in team}
-            for home in self.policy_mapping.assignments
-            for team in self.policy_mapping.teams
-        ]
+        sides = [{agent: home[agent] for agent in team} for home in self.policy_mapping.assignments for team in teams]
         distinct = {tuple(side.items()): side for side in sides}.values()
         return [side for side in distinct if any(name in wanted for name in side.values())]
 
@@ -89,10 +82,8 @@ class Matchmaker:
             if name not in names:
                 raise SettingError(_KEY, f"has no policy for {own[0]}. Choose a run that trained one.")
             saved, player = read_policy(state, name, self.code), f"{OPPONENT} {name}"
-            actor_spec = NetworkActorSpec(
-                own, saved.policy_spec, list(saved.live), self.compiled, reproducible=reproducible
-            )
-            match.actor_specs[player] = self._actor_spec(actor_spec, own)
+            spec = NetworkActorSpec(own, saved.policy_spec, list(saved.live), self.compiled, reproducible=reproducible)
+            match.actor_specs[player] = self._actor_spec(spec, own)
             match.weights[player], match.live[player] = Weights(saved.actor().algorithm).snapshot(), saved.live
         return match
 

@@ -25,7 +25,7 @@ from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import load_state, save_state
 from steadyrl.workers import Pool
 
-_TICKS_AN_ORDER = 512
+_TICKS_PER_REQUEST = 512
 _NON_FINITE = "The env gave a NaN or an infinity as a reward: look in it for a division by zero or an overflow."
 _METRICS = (
     *("steps", "episodes", "length_mean"),
@@ -116,7 +116,7 @@ class Evaluator:
                 problem = f"gives {agent} other spaces than those it was trained on. Keep their shapes the same."
                 raise SettingError("evaluation.env_config", problem)
 
-    def seat(self, match: Match) -> None:
+    def set_match(self, match: Match) -> None:
         self.match = match
         self.env_pool.set_actors(match.actor_specs)
 
@@ -134,7 +134,7 @@ class Evaluator:
         rows = {name: {key: np.full(width, it, np.float32) for key, it in own.items()} for name, own in live.items()}
         played, start = [], 0
         while not start or not self.env_pool.idle:
-            steps = range(start, start := start + width * _TICKS_AN_ORDER)
+            steps = range(start, start := start + width * _TICKS_PER_REQUEST)
             self.env_pool.submit(CollectRequest(steps, weights, rows, assignments, {}))
             result = self.env_pool.take()
             played += [it for it in result.episodes if it.number * width + it.env < episodes]

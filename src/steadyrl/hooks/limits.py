@@ -123,9 +123,11 @@ class Limits(Hook):
     def _warn_of_unseen(self, run: Run, now: Mapping[str, Any]) -> None:
         self._unseen -= now.keys()
         loop = run.loop_settings
-        ripe = run.episode_stats.episodes >= 5 * loop.episode_window and all(it.updates for it in run.learners.values())
-        ripe &= run.steps >= loop.report_every + loop.collect_steps  # a callback may add it to reports
-        for metric in sorted(self._unseen) if ripe else ():
+        is_late = run.episode_stats.episodes >= 5 * loop.episode_window and all(
+            it.updates for it in run.learners.values()
+        )
+        is_late &= run.steps >= loop.report_every + loop.collect_steps  # a callback may add it to reports
+        for metric in sorted(self._unseen) if is_late else ():
             if not metric.startswith("evaluation.") or "evaluation.steps" in now:
                 self._unseen.remove(metric)
                 known = dotted(run.measure())

@@ -32,7 +32,7 @@ class Saving(Hook):
         """`setup` is what a resume must compare with its own; `policies` gives what inference needs."""
         self._folder, self._settings, self._setup, self._policies = folder, settings, setup, policies
         self._saved: tuple[int, bool] | None = None
-        self._rehearsed = self._warned = False
+        self._state_checked = self._warned = False
         self._saved_at = 0.0  # in seconds of training
         self._looked_at = self._longest = 0.0  # by `time.perf_counter`; the longest wait for a chance to save
         self._most_seconds = 60 * (settings.minutes or math.inf)
@@ -42,8 +42,8 @@ class Saving(Hook):
         self.write_summary(run, "running")
 
     def on_settled(self, run: Run) -> None:
-        if not self._rehearsed:  # a state of the user's that cannot be saved must not wait for the first checkpoint
-            self._rehearsed = True
+        if not self._state_checked:  # a state of the user's that cannot be saved must not wait for the first checkpoint
+            self._state_checked = True
             states = {"envs": run.env_pool.state(), **run.hooks_state()}
             encode(states, store=lambda segment: segment.name)
         by_steps, by_time = run.reached(self._settings.every), self._is_time(run)

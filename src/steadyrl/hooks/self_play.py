@@ -1,8 +1,8 @@
 """Self-play: the policies meet their latest selves and a pool of their past ones, in every seat.
 
-The pool lives here. Workers know only two benches of past players, however large it is. New episodes are seated
-against one bench; the other gets a new snapshot once its last episode has ended, and then they change places. So an
-opponent never changes in mid-game, and acting, compiling and snapshot cost what two opponents cost.
+The pool lives here. However large it is, the workers hold only two past opponents, as a double buffer. New episodes
+meet one; the other gets a new snapshot once its last episode has ended, and then they change places. So an opponent
+never changes in mid-game, and acting and compiling cost what two opponents cost.
 """
 
 from collections.abc import Collection as Names
@@ -22,7 +22,7 @@ from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import State, Tree
 from steadyrl.loop import Hook, Row, Run
 
-_BENCHES = 0, 1
+_OPPONENTS = 0, 1
 _ELO_STEP, _ELO_SCALE = 8.0, 400.0
 _SCORES = dict(zip(OUTCOMES, (1.0, 0.5, 0.0)))
 _PRESENT, _PAST = "present", "past"
@@ -44,11 +44,11 @@ class _Snapshot:
 
 
 def past_actor_specs(
-    actor_specs: Mapping[str, ActorSpec], home: PolicyAssignment, teams: list[list[Agent]]
+    actor_specs: Mapping[str, ActorSpec], usual: PolicyAssignment, teams: list[list[Agent]]
 ) -> dict[str, ActorSpec]:
-    """The players on the benches. Refuses an assignment in which policies have nobody to meet."""
+    """The past players. Refuses an assignment in which policies have nobody to meet."""
     policies = {name: spec for name, spec in actor_specs.items() if isinstance(spec, NetworkActorSpec)}
-    _learning_teams(home, teams, policies)
+    _learning_teams(usual, teams, policies)
     return {past: replace(spec, learns=False) for name, spec in policies.items() for past in _past_players(name)}
 
 
@@ -59,12 +59,14 @@ class SelfPlay(Hook):
         self._settings, self._seed = settings, seed
         self._teams = {"+".join(team): team for team in teams}
         self._assignments = [
-            _assignments(run.assignment, teams, run.learners, settings.latest, bench) for bench in _BENCHES
+            _assignments(run.assignment, teams, run.learners, settings.latest, opponent) for opponent in _OPPONENTS
         ]
-        self._bench_of = {past: bench for name in run.learners for bench, past in enumerate(_past_players(name))}
+        self._opponent_of = {
+            past: opponent for name in run.learners for opponent, past in enumerate(_past_players(name))
+        }
         self._pool: list[_Snapshot] = []
-        self._benches: list[_Snapshot] = []
-        self._open = 0  # the bench that new episodes meet
+        self._opponents: list[_Snapshot] = []
+        self._current = 0  # the opponent that new episodes meet
         self._closed_at = 0  # the step from which the other has had no new episode
         self._moved_on: set[int] = set()  # the envs that have ended an episode since
         self._rating = 0.0
@@ -74,14 +76,14 @@ class SelfPlay(Hook):
     def on_request(self, run: Run, request: CollectRequest) -> None:
         if not self._pool:
             self._take_snapshot(run)
-            self._benches = self._pool * len(_BENCHES)
+            self._opponents = self._pool * len(_OPPONENTS)
         if self._moved_on.issuperset(range(run.loop_settings.num_envs)):
-            self._open, self._closed_at, self._moved_on = 1 - self._open, request.steps.start, set()
+            self._current, self._closed_at, self._moved_on = 1 - self._current, request.steps.start, set()
             draw = derive_seed(self._seed, "opponent", request.steps.start)
-            self._benches[self._open] = self._pool[draw % len(self._pool)]
-        request.assignments = self._assignments[self._open]
+            self._opponents[self._current] = self._pool[draw % len(self._pool)]
+        request.assignments = self._assignments[self._current]
         for name in run.learners:
-            for past, snapshot in zip(_past_players(name), self._benches):
+            for past, snapshot in zip(_past_players(name), self._opponents):
                 request.weights[past], request.live[past] = snapshot.weights[name], request.live[name]
 
     def on_result(self, run: Run, result: CollectResult) -> None:
@@ -106,8 +108,8 @@ class SelfPlay(Hook):
     def state(self) -> State:
         return {
             "pool": [vars(snapshot) for snapshot in self._pool],
-            "benches": [vars(snapshot) for snapshot in self._benches],
-            "open": self._open,
+            "benches": [vars(snapshot) for snapshot in self._opponents],
+            "open": self._current,
             "closed_at": self._closed_at,
             "moved_on": sorted(self._moved_on),
             "rating": self._rating,
@@ -116,8 +118,8 @@ class SelfPlay(Hook):
 
     def restore(self, state: State) -> None:
         self._pool = [_Snapshot(**it) for it in state["pool"][-self._settings.pool :]]
-        self._benches = [_Snapshot(**it) for it in state["benches"]]
-        self._open, self._closed_at, self._moved_on = state["open"], state["closed_at"], set(state["moved_on"])
+        self._opponents = [_Snapshot(**it) for it in state["benches"]]
+        self._current, self._closed_at, self._moved_on = state["open"], state["closed_at"], set(state["moved_on"])
         self._rating = state["rating"]
         for episode_stats, own in zip((self._against_past, self._by_team), state["tallies"]):
             episode_stats.restore(own)
@@ -128,32 +130,32 @@ class SelfPlay(Hook):
 
     def _score(self, episode: Episode) -> None:
         """Elo's update, against a snapshot whose own rating stays fixed."""
-        sides = {agent: _PAST if name in self._bench_of else _PRESENT for agent, name in episode.players.items()}
+        sides = {agent: _PAST if name in self._opponent_of else _PRESENT for agent, name in episode.players.items()}
         match = episode._replace(players=sides)
         if outcome := outcomes(match).get(_PRESENT):
-            bench = next(self._bench_of[name] for name in episode.players.values() if name in self._bench_of)
-            expected = 1 / (1 + 10 ** ((self._benches[bench].rating - self._rating) / _ELO_SCALE))
+            opponent = next(self._opponent_of[name] for name in episode.players.values() if name in self._opponent_of)
+            expected = 1 / (1 + 10 ** ((self._opponents[opponent].rating - self._rating) / _ELO_SCALE))
             self._rating += _ELO_STEP * (_SCORES[outcome] - expected)
             self._against_past.add([match])
 
 
-def _learning_teams(home: PolicyAssignment, teams: Iterable[list[Agent]], policies: Names[str]) -> list[list[Agent]]:
-    found = [team for team in teams if any(home[agent] in policies for agent in team)]
+def _learning_teams(usual: PolicyAssignment, teams: Iterable[list[Agent]], policies: Names[str]) -> list[list[Agent]]:
+    found = [team for team in teams if any(usual[agent] in policies for agent in team)]
     if len(found) < 2:
         raise SettingError("self_play", "needs two or more agents, or teams, that are played by policies. Remove it.")
     return found
 
 
 def _assignments(
-    home: PolicyAssignment, teams: list[list[Agent]], policies: Names[str], latest: float, bench: int
+    usual: PolicyAssignment, teams: list[list[Agent]], policies: Names[str], latest: float, opponent: int
 ) -> list[PolicyAssignment]:
     """Each episode draws one, so each is listed as often as its share asks."""
-    past = {agent: _past_players(name)[bench] if name in policies else name for agent, name in home.items()}
-    against_past = [past | {agent: home[agent] for agent in team} for team in _learning_teams(home, teams, policies)]
+    past = {agent: _past_players(name)[opponent] if name in policies else name for agent, name in usual.items()}
+    against_past = [past | {agent: usual[agent] for agent in team} for team in _learning_teams(usual, teams, policies)]
     share = Fraction(latest).limit_denominator(100)
-    return [home] * (share.numerator * len(against_past)) + against_past * (share.denominator - share.numerator)
+    return [usual] * (share.numerator * len(against_past)) + against_past * (share.denominator - share.numerator)
 
 
 def _past_players(policy: str) -> list[str]:
-    """One for each bench."""
-    return [f"{policy} (past {bench})" for bench in _BENCHES]
+    """One for each opponent."""
+    return [f"{policy} (past {opponent})" for opponent in _OPPONENTS]

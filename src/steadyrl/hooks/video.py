@@ -17,7 +17,7 @@ from steadyrl.runs.videos import ffmpeg
 from steadyrl.workers import Pool, open_pool
 
 
-class Camera:
+class VideoRecorder:
     def __init__(self, training: EnvGroupSpec, settings: EvaluationSettings) -> None:
         self._training = training
         self._settings = settings.model_copy(update={"episodes": settings.video_episodes})
@@ -34,7 +34,7 @@ class Camera:
         earlier = path.stat().st_mtime_ns if path.exists() else None
         with open_pool("process", preload=PRELOAD) as pool:
             evaluator = self._evaluator(pool, path.absolute(), own.statistics)
-            evaluator.seat(match)
+            evaluator.set_match(match)
             evaluator.score(own._replace(statistics={}))  # its envs were made with them
         if not path.is_file() or path.stat().st_mtime_ns == earlier:
             raise RunError(f"{path} could not be written. Check that its folder is writable and has room.")
@@ -50,8 +50,8 @@ class Camera:
 class Videos(Hook):
     due_steps = math.inf
 
-    def __init__(self, camera: Camera, match: Match, folder: RunFolder) -> None:
-        self._camera, self._match, self._folder = camera, match, folder
+    def __init__(self, recorder: VideoRecorder, match: Match, folder: RunFolder) -> None:
+        self._recorder, self._match, self._folder = recorder, match, folder
 
     def on_event(self, run: Run, event: Event) -> None:
         if event["kind"] == "evaluation":
@@ -61,7 +61,7 @@ class Videos(Hook):
         self.due_steps = math.inf
         file = f"videos/step-{run.steps:010d}.mp4"
         try:
-            self._camera.film(self._folder.path / file, self._match, policies_of(run))
+            self._recorder.film(self._folder.path / file, self._match, policies_of(run))
         except (SteadyError, OSError) as error:
             run.emit("video_failed", f"No video was made, and training goes on. {error}", warning=True)
         else:

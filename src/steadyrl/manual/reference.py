@@ -11,9 +11,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
-from steadyrl.core.annotations import choices, option_of_kind, options
 from steadyrl.core.references import Code
-from steadyrl.core.settings import Live, Mutability
+from steadyrl.core.settings import Live, Mutability, choices, option_of_kind, options
 from steadyrl.manual.json_schema import algorithms
 from steadyrl.nets.actions import ActionSettings
 from steadyrl.nets.observation_specs import ObservationSpec
@@ -99,8 +98,7 @@ def _takes(field: FieldInfo) -> str:
     else:
         kinds = ["name or code"] if Code in marks else [f"`{choice}`" for choice in choices(field.annotation)]
         for option in options(field.annotation):
-            kinds += (
-                ["text"] if option is str else [it for kind, it in _KINDS.items() if option_of_kind(option, kind)][:1]
-            )
+            named = [it for kind, it in _KINDS.items() if option_of_kind(option, kind)]
+            kinds += ["text"] if option is str else named[:1]
     nullable = types.NoneType in get_args(field.annotation)
     return " ".join([" or ".join(dict.fromkeys(kinds)), " and ".join(bounds)]).strip() + ", or null" * nullable

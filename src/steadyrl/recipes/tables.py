@@ -39,19 +39,11 @@ def page(recipes: Sequence[Recipe]) -> str:
     for recipe in recipes:
         runs, claim = _runs(recipe), recipe.claim
         steps = [f"{count:,}" for count in sorted({run.steps for run in runs})]
-        rows.append(
-            [
-                f"`{recipe.name}`",
-                f"`{recipe.config.data.get('env')}`",
-                claim_in_words(claim),
-                ", ".join(str(run.seed) for run in runs) or "-",
-                _scores(runs),
-                " to ".join(dict.fromkeys(steps[:1] + steps[-1:])) or "-",
-                _time(runs).replace("*", r"\*"),
-                recipe.status(),
-                "; ".join(f"{it.score} at {it.steps:,} steps ({it.source})" for it in claim.published) or "-",
-            ]
-        )
+        names = f"`{recipe.name}`", f"`{recipe.config.data.get('env')}`"
+        seeds, span = ", ".join(str(run.seed) for run in runs), " to ".join(dict.fromkeys(steps[:1] + steps[-1:]))
+        measured = seeds or "-", _scores(runs), span or "-", _time(runs).replace("*", r"\*")
+        published = "; ".join(f"{it.score} at {it.steps:,} steps ({it.source})" for it in claim.published)
+        rows.append([*names, claim_in_words(claim), *measured, recipe.status(), published or "-"])
     head, *body = (f"| {' | '.join(row)} |" for row in rows)
     everything = [run for recipe in recipes for run in _runs(recipe)]
     versions = sorted({item for run in everything for item in run.versions.items()})

@@ -26,12 +26,12 @@ def read_columns(path: Path) -> Columns:
     import_extra("orjson", "report", "A report")
     size = path.stat().st_size if path.exists() else 0
     count = min(usable_cpus(), 1 + size // _BYTES_WORTH_A_PROCESS) if size else 0
-    stretches = [_Stretch(path, *ends) for ends in pairwise(np.linspace(0, size, count + 1, dtype=int).tolist())]
+    ranges = [_ByteRange(path, *ends) for ends in pairwise(np.linspace(0, size, count + 1, dtype=int).tolist())]
     with open_pool("process" if count > 1 else "inline") as pool:
-        helpers = [pool.start(partial(_Stretch, path, it.start, it.stop), name="A reader") for it in stretches[1:]]
+        helpers = [pool.start(partial(_ByteRange, path, it.start, it.stop), name="A reader") for it in ranges[1:]]
         for helper in helpers:
             helper.submit("read")
-        parts = [stretch.read() for stretch in stretches[:1]] + [helper.result() for helper in helpers]
+        parts = [own.read() for own in ranges[:1]] + [helper.result() for helper in helpers]
     for damaged_at, _, _ in parts:
         if damaged_at is not None:
             with path.open("rb") as file:
@@ -48,7 +48,7 @@ def _joined(pieces: list[tuple[np.ndarray, int]]) -> np.ndarray:
     return np.concatenate([np.broadcast_to(values, rows) for values, rows in pieces])
 
 
-class _Stretch:
+class _ByteRange:
     """The lines that start between two bytes of the file."""
 
     def __init__(self, path: Path, start: int, stop: int) -> None:

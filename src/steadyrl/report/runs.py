@@ -43,9 +43,8 @@ class _Run:
         if key.startswith("evaluation."):  # rows repeat the latest one
             known &= np.diff(self.columns["evaluation.steps"], prepend=np.nan) != 0
         rows = slice(None) if known.all() else known
-        return (
-            {axis: self.columns[it][rows] for axis, it in _AXES.items()} | {"y": values[rows]} if known.any() else None
-        )
+        axes = {axis: self.columns[it][rows] for axis, it in _AXES.items()}
+        return axes | {"y": values[rows]} if known.any() else None
 
     def seconds_at(self, steps: list[int]) -> list[float]:
         reported, seconds = (np.append(0, self.columns.get(key, [])) for key in _AXES.values())
@@ -140,9 +139,8 @@ def _chart(key: str, runs: list[_Run], groups: list[tuple[str, list[int]]], most
     bands = []
     for index, curve in curves.items():
         kept = extremes(curve["y"], most)
-        lines.append(
-            {"run": index, **{name: short(it[kept], 12 if name == "steps" else 6) for name, it in curve.items()}}
-        )
+        points = {name: short(it[kept], 12 if name == "steps" else 6) for name, it in curve.items()}
+        lines.append({"run": index, **points})
     for group, (_, members) in enumerate(groups):
         if len(own := [curves[index] for index in members if index in curves]) > 1:
             bands.append({"group": group} | {axis: pooled([(it[axis], it["y"]) for it in own]) for axis in _AXES})

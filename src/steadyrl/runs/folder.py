@@ -63,7 +63,7 @@ class RunFolder:
         if run.path.exists() and not run.path.is_dir():
             raise InputError(f"{path} is a file, but a run needs a folder. Use another --out.")
         if cls.holds_run(path):
-            lock.refuse_if_held(run.path)  # names the process that is writing it, if one is
+            lock.acquire(run.path).release()  # names the process that is writing it, if one is
             raise InputError(f"{path} already holds a run. Continue it with --resume, or use another --out.")
         if cls.owns(run.path / _MARKER):
             raise InputError(f"{path} holds a saved policy, or is a part of a run. Use another --out.")

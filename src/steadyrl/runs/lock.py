@@ -22,7 +22,7 @@ _HOLDER, _SOFT_LOCK = ".holder", ".soft.lock"
 
 class WriterLock:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, _acquired_or_refused(folder)
+        self._folder, self._lock = folder, acquire(folder)
         self._holder = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}"
         (folder / _HOLDER).write_text(self._holder)
 
@@ -43,10 +43,6 @@ class WriterLock:
         return self.is_held
 
 
-def refuse_if_held(folder: Path) -> None:
-    _acquired_or_refused(folder).release()
-
-
 def is_held(folder: Path) -> bool:
     try:
         _acquired(folder, 0).release()
@@ -57,7 +53,7 @@ def is_held(folder: Path) -> bool:
     return False
 
 
-def _acquired_or_refused(folder: Path) -> BaseFileLock:
+def acquire(folder: Path) -> BaseFileLock:
     try:
         return _acquired(folder, _PATIENCE_SECONDS)
     except Timeout as error:

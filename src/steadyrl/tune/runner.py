@@ -28,7 +28,7 @@ from steadyrl.tune.supervisor import Supervisor, Trainable
 from steadyrl.tune.trial import FAILURES, Status, Trial
 from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool
 from steadyrl.workers.calls import Parts, copied, pack
-from steadyrl.workers.child import Surroundings
+from steadyrl.workers.child import ProcessContext
 
 _TICK_SECONDS = 0.1  # between looks at signals and timeouts
 _SAVE_SECONDS = 60.0  # how long an interrupted trial that saves itself may take to do so
@@ -83,7 +83,7 @@ class Runner:
         # Taken now, or a worker that replaces another would start from what the hooks have changed since.
         function, seed = copied(pack((task.function, self._plan.module_values))), derive_seed(settings.seed, "load")
         self._trainable = Trainable(function, self._plan.sources.files, settings.metric, seed, self._plan.late_imports)
-        self._surroundings = Surroundings.here({})
+        self._surroundings = ProcessContext.here({})
         with handled_by(self._note_signal, JOB_SIGNALS), pool:
             try:
                 while self._goes_on():
@@ -208,8 +208,8 @@ class Runner:
 
 
 @contextlib.contextmanager
-def _back_in(earlier: Surroundings) -> Iterator[None]:
-    now = Surroundings.here({})
+def _back_in(earlier: ProcessContext) -> Iterator[None]:
+    now = ProcessContext.here({})
     with contextlib.ExitStack() as stack:
         if now.environment != earlier.environment:
             stack.enter_context(mock.patch.dict(os.environ, earlier.environment, clear=True))

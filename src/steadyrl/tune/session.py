@@ -18,7 +18,7 @@ from steadyrl.core.provenance import find_spec
 from steadyrl.core.references import user_traceback
 from steadyrl.tune.values import MISSING, as_json, from_tree, is_number, lookup, to_tree
 from steadyrl.workers.calls import Parts, copied, pack, unpack
-from steadyrl.workers.forking import exit_as_a_script_does
+from steadyrl.workers.forking import exit_normally
 
 _SEEDING_FUNCTIONS = {"numpy.random": "seed", "torch": "manual_seed"}
 
@@ -106,7 +106,7 @@ def serve(pipe: Any, function: Callable[[dict[str, Any]], Any], metric: str | No
     global _current
     _current = Session(pipe, metric)
     _current.run(function)
-    exit_as_a_script_does()
+    exit_normally()
 
 
 def _scalar(value: Any) -> Any:

@@ -25,7 +25,7 @@ from steadyrl.tune import session, sources
 from steadyrl.tune.session import Message, seed_globals
 from steadyrl.workers import forking, system
 from steadyrl.workers.calls import Parts, unpack
-from steadyrl.workers.child import Surroundings
+from steadyrl.workers.child import ProcessContext
 
 EXIT_SECONDS = 10.0  # for the threads and exit handlers that a trial leaves behind
 _POLL_SECONDS = 0.05
@@ -85,7 +85,7 @@ class Supervisor:
         with ours, theirs:
             process = system.start_python("steadyrl.tune.supervisor:main", theirs, dict(os.environ))
             system.send_files(ours, process.pid, pipe, [1])
-            ours.send((Surroundings.here({}), self._trainable))
+            ours.send((ProcessContext.here({}), self._trainable))
         return process
 
     def _expect(self, *kinds: str) -> Message:

@@ -18,7 +18,7 @@ FILES = 4  # memory for calls and for answers, standard output and standard erro
 
 
 @dataclass
-class Surroundings:
+class ProcessContext:
     """What a worker takes from the driver, as it is when the worker starts."""
 
     path: list[str]
@@ -27,7 +27,7 @@ class Surroundings:
     environment: dict[str, str]
 
     @classmethod
-    def here(cls, thread_limits: dict[str, str]) -> "Surroundings":
+    def here(cls, thread_limits: dict[str, str]) -> "ProcessContext":
         try:
             folder = str(Path.cwd())
         except FileNotFoundError:
@@ -56,8 +56,8 @@ def serve(pipe: Any, files: list[int]) -> None:
     channel = Channel(pipe, outgoing=answers, incoming=calls)
     with contextlib.suppress(EOFError, ConnectionError):
         _, slot, parts = channel.receive()
-        name, factory, surroundings = unpack(parts)
-        surroundings.enter()
+        name, factory, context = unpack(parts)
+        context.enter()
         channel.send(slot, [])
         host = Host(name, factory)
         while True:

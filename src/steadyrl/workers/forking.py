@@ -53,7 +53,7 @@ def prepare_to_fork() -> None:
     gc.freeze()
 
 
-def exit_as_a_script_does() -> NoReturn:
+def exit_normally() -> NoReturn:
     """A fork must not return into its parent's code, so it takes the interpreter's last steps itself."""
     try:
         threads: Any = threading
@@ -77,12 +77,8 @@ def kill_adopted() -> None:
     """Ends what a child that is gone had started. Linux hands those to this process, a generation at a time."""
     with contextlib.suppress(ChildProcessError):
         while sys.platform == "linux":
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                orphans = psutil.Process().children()
-                for orphan in orphans:
-                    system.kill_tree(orphan.pid)
-                if psutil.wait_procs(orphans, timeout=5)[1]:
-                    return  # stuck in the kernel
+            if not os.waitpid(-1, os.WNOHANG)[0] and not system.kill_children():
+                return
 
 
 def _flush_files() -> None:

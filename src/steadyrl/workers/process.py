@@ -17,7 +17,7 @@ from steadyrl.workers import system
 from steadyrl.workers.base import Pool, Resources, Worker, WorkerDied, WorkerTimeout
 from steadyrl.workers.calls import Parts, Shared, copied, open_answer, pack
 from steadyrl.workers.channel import SLOTS, Channel
-from steadyrl.workers.child import Surroundings
+from steadyrl.workers.child import ProcessContext
 from steadyrl.workers.output import Output
 
 _KILL_SECONDS = 30.0  # a server that is still importing cannot kill yet
@@ -26,14 +26,14 @@ _KILL_SECONDS = 30.0  # a server that is still importing cannot kill yet
 class ServerLink:
     """The driver's end of a server, which is kept for the driver's life so that later pools start at once."""
 
-    def __init__(self, preload: Sequence[str], thread_limits: dict[str, str], sheltered: bool = False) -> None:
-        """A sheltered server outlives the killing of this process's children, which Ray does when it ends an actor."""
+    def __init__(self, preload: Sequence[str], thread_limits: dict[str, str], detached: bool = False) -> None:
+        """A detached server outlives the killing of this process's children, which Ray does when it ends an actor."""
         method = system.start_method()
         system.allow_many_files()
         self._control, theirs = connection.Pipe()
         with theirs:
             self.process = system.start_python("steadyrl.workers.server:main", theirs, os.environ | thread_limits)
-        self._control.send((os.getpid(), method, list(preload), sheltered))
+        self._control.send((os.getpid(), method, list(preload), detached))
         self._driver = os.getpid()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
@@ -68,7 +68,7 @@ _servers: dict[tuple[Any, ...], ServerLink] = {}
 
 
 class ProcessWorker(Worker):
-    def __init__(self, server: ServerLink, name: str, factory: Parts, surroundings: Surroundings) -> None:
+    def __init__(self, server: ServerLink, name: str, factory: Parts, context: ProcessContext) -> None:
         super().__init__(name)
         self._server = server
         self._pid: int | None = None
@@ -78,7 +78,7 @@ class ProcessWorker(Worker):
         self._answers: deque[Parts] = deque()
 
         ours, theirs = connection.Pipe()
-        calls, answers = system.nameless_file(), system.nameless_file()
+        calls, answers = system.anonymous_file(), system.anonymous_file()
         (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
         with theirs:
             self._number = server.start(theirs, [calls, answers, their_stdout, their_stderr])
@@ -86,7 +86,7 @@ class ProcessWorker(Worker):
         os.close(their_stderr)
         self._channel = Channel(cast(Any, ours), outgoing=calls, incoming=answers)
         self._output = Output(stdout, stderr)
-        self._send(pack((name, copied(factory), surroundings)))
+        self._send(pack((name, copied(factory), context)))
 
     @property
     def pid(self) -> int:
@@ -193,7 +193,7 @@ class ProcessPool(Pool):
         return _servers[key]
 
     def _start(self, factory: Callable[[], object], name: str) -> Worker:
-        return ProcessWorker(self._server(), name, pack(factory), Surroundings.here(self._thread_limits))
+        return ProcessWorker(self._server(), name, pack(factory), ProcessContext.here(self._thread_limits))
 
     def share(self, value: Any) -> Any:
         return Shared(pack(value))

@@ -1,4 +1,4 @@
-"""Workers on Ray. An actor holds the resources and minds one process worker on its node.
+"""Workers on Ray. An actor holds the resources and supervises one process worker on its node.
 
 So a crash, a hang and a simulator's children are handled, and reported, exactly as on one machine.
 """
@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 
 from steadyrl.workers.base import NoRoom, Pool, Resources, Worker, WorkerDied, WorkerTimeout
 from steadyrl.workers.calls import Parts, Shared, copied, open_answer, pack
-from steadyrl.workers.child import Surroundings
+from steadyrl.workers.child import ProcessContext
 from steadyrl.workers.process import ProcessWorker, ServerLink
 
 _NOTICE_SECONDS = 10.0  # of waiting for room, before the user is told
@@ -35,19 +35,19 @@ def _split(blob: _Blob) -> Parts:
     return [view[start:end] for start, end in itertools.pairwise(ends)]
 
 
-class _Minder:
+class _Supervisor:
     """The actor. It passes bytes on, and unpickles nothing of the user's."""
 
-    def start(self, name: str, factory: _Blob, driver: Surroundings, driver_node: str, resources: Resources) -> int:
+    def start(self, name: str, factory: _Blob, driver: ProcessContext, driver_node: str, resources: Resources) -> int:
         context = ray.get_runtime_context()
-        surroundings = Surroundings.here(resources.thread_limits())
+        inherited = ProcessContext.here(resources.thread_limits())
         if context.get_node_id() == driver_node:
             devices = {key: value for key, value in os.environ.items() if key.endswith("_VISIBLE_DEVICES")}
-            surroundings, driver.environment = driver, driver.environment | devices
+            inherited, driver.environment = driver, driver.environment | devices
         else:
-            surroundings.path += driver.path  # of use where nodes share a disk
-        server = ServerLink((), resources.thread_limits(), sheltered=True)
-        self._worker = ProcessWorker(server, name, _split(factory), surroundings)
+            inherited.path += driver.path  # of use where nodes share a disk
+        server = ServerLink((), resources.thread_limits(), detached=True)
+        self._worker = ProcessWorker(server, name, _split(factory), inherited)
         return self._worker.pid
 
     def call(self, method: str, *args: _Blob) -> _Blob | WorkerDied:
@@ -58,7 +58,7 @@ class _Minder:
             return death
 
 
-_Actor: Any = ray.remote(_Minder)
+_Actor: Any = ray.remote(_Supervisor)
 
 
 class RayWorker(Worker):
@@ -135,9 +135,9 @@ class RayPool(Pool):
         actor = _Actor.options(
             num_cpus=self._wanted.get("CPU", 0), num_gpus=self._resources.gpus, resources=dict(self._resources.custom)
         ).remote()
-        surroundings = Surroundings.here(self._resources.thread_limits())
+        inherited = ProcessContext.here(self._resources.thread_limits())
         node = ray.get_runtime_context().get_node_id()
-        worker = RayWorker(self, name, actor, actor.start.remote(name, blob, surroundings, node, self._resources))
+        worker = RayWorker(self, name, actor, actor.start.remote(name, blob, inherited, node, self._resources))
         self._progress_at = time.monotonic()
         if self._is_own and self._wanted:  # it has no autoscaler to wait for
             living = sum(not cast(RayWorker, other).failure for other in self._workers)
@@ -181,10 +181,10 @@ class RayPool(Pool):
             done.pop().arrive()
             self._progress_at = time.monotonic()
         elif unplaced:
-            self._mind_the_wait(unplaced[-1])
+            self._check_wait(unplaced[-1])
         return done
 
-    def _mind_the_wait(self, worker: RayWorker) -> None:
+    def _check_wait(self, worker: RayWorker) -> None:
         waited = time.monotonic() - self._progress_at
         if waited > self._patience:
             worker.fail(self._no_room(worker.name))

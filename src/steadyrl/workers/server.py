@@ -36,12 +36,12 @@ def main(handle: int) -> None:
     system.ignore_job_signals()
     control = system.open_pipe(handle)
     try:
-        driver_pid, method, preload, sheltered = control.recv()
+        driver_pid, method, preload, detached = control.recv()
         driver = psutil.Process(driver_pid)
     except (EOFError, OSError, psutil.Error):
         return  # the driver is gone already
-    if sheltered:
-        system.go_on_in_a_child()
+    if detached:
+        system.detach()
     system.adopt_orphans()
     for module in preload if method == "fork" else ():
         with contextlib.suppress(Exception):  # a worker that needs it will fail with the same error, and report it
@@ -88,8 +88,7 @@ class _Server:
         for worker in self._children.values():
             system.kill_tree(worker.process.pid)
             system.kill_group(worker.process.pid)
-        self._children.clear()
-        self._kill_strays()
+        system.kill_children()
         return None
 
     def _driver_lives(self) -> bool:
@@ -125,15 +124,6 @@ class _Server:
             if (status := worker.process.poll()) is not None:
                 del self._children[number]
                 system.kill_group(worker.process.pid)
-                self._kill_strays()
+                system.kill_children({other.process.pid for other in self._children.values()})  # its orphans
                 notify(worker.pipe, "exited", status)
                 worker.pipe.close()
-
-    def _kill_strays(self) -> None:
-        """What dead workers started has been handed to this process, a generation at a time."""
-        workers = {worker.process.pid for worker in self._children.values()}
-        while strays := [process for process in psutil.Process().children() if process.pid not in workers]:
-            for stray in strays:
-                system.kill_tree(stray.pid)
-            if psutil.wait_procs(strays, timeout=5)[1]:
-                return  # stuck in the kernel; the other workers must not wait for it

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from multiprocessing import connection, reduction
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ def describe_exit(status: int) -> str:
     return f"was killed by {name}" + (" (by a person, or by the system for lack of memory)" * (name == "SIGKILL"))
 
 
-def nameless_file() -> int:
+def anonymous_file() -> int:
     """Memory to share that has no name to leak: the system frees it with its last user."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("steadyrl")
@@ -163,7 +163,7 @@ def die_with_parent() -> None:
         _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
-def go_on_in_a_child() -> None:
+def detach() -> None:
     """Leaves a parent behind that only waits, and whose death changes nothing."""
     if sys.platform != "win32" and (pid := os.fork()):
         os.closerange(3, 256)
@@ -207,6 +207,16 @@ def kill_tree(pid: int) -> None:
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+def kill_children(spared: Container[int] = ()) -> bool:
+    """Also those that their deaths hand to this process. False if one is stuck in the kernel."""
+    while children := [process for process in psutil.Process().children() if process.pid not in spared]:
+        for child in children:
+            kill_tree(child.pid)
+        if psutil.wait_procs(children, timeout=5)[1]:
+            return False
+    return True
 
 
 class Fork:

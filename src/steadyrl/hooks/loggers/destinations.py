@@ -1,25 +1,158 @@
-"""What each logger makes of a run's rows, config, events and videos."""
+"""Runs in a logger's process: sends each destination the rows, config, events and videos that it has not yet had."""
 
 import csv
+import hashlib
 import html
 import io
+import json
 import os
 import re
+import sys
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from steadyrl.core.documents import to_yaml
+from steadyrl.core.documents import Document, to_yaml
 from steadyrl.core.errors import InputError
 from steadyrl.core.tree import dotted
-from steadyrl.hooks.loggers.follower import Destination, Record
-from steadyrl.runs.files import strict_json, write_atomically
+from steadyrl.runs.files import refuse_newer, strict_json, write_atomically
+from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.videos import as_gif
 
+FORMAT_VERSION = 1
+_BYTES_AT_ONCE = 1 << 20
+_NOT_SENT = ("evaluation",)  # kinds of event that the rows already show
+_PLACE = {"folder", "project", "entity", "tracking_uri"}  # another one gets the whole history
+
+Record = dict[str, Any]
 _EVENT_COLUMNS = ("steps", "kind", "code", "severity", "message")
 _UNFINISHED = "unfinished"
 _MLFLOW_METRICS, _MLFLOW_PARAMS, _MLFLOW_KEY, _MLFLOW_VALUE = 1000, 100, 250, 6000  # its limits
+
+
+class Destination:
+    """`run_id` is that of the earlier invocations of the run, if there were any."""
+
+    keeps_what_is_flushed = True  # or else only what it had when it last finished is sure to survive a kill
+
+    def __init__(self, settings: Any, folder: RunFolder, run_id: str | None) -> None:
+        self.settings, self.folder, self.run_id = settings, folder, run_id
+
+    def open(self, sent: int, resumed_at: int) -> int:
+        """It has been sent rows up to step `sent`. Returns the step up to which it keeps them."""
+        raise NotImplementedError
+
+    def shared_events(self) -> list[Record]:
+        return list(map(self.folder.secrets().hidden_in_event, self.folder.events.read()))
+
+    def write_rows(self, rows: list[Record]) -> None:
+        """Each is numbers by dotted path, `steps` among them."""
+        raise NotImplementedError
+
+    def write_config(self, config: Record) -> None: ...
+
+    def write_event(self, event: Record) -> None: ...
+
+    def write_video(self, path: Path, steps: int) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def finish(self, status: str) -> None: ...
+
+
+class Forwarder:
+    """If a call raises, a new forwarder takes over where the progress in the run's folder says."""
+
+    def __init__(self, kind: Callable[..., Destination], name: str, settings: Any, run: Path, resumed_at: int) -> None:
+        self._folder = folder = RunFolder(run)
+        self._progress_path = folder.path / "loggers" / f"{name}.json"
+        place = settings.model_dump(include=_PLACE)
+        self._place = hashlib.sha256(strict_json(place).encode()).hexdigest()[:16]
+        progress = self._read_progress()
+        del sys.argv[1:]  # a tracker records the command line, on which an override may hold a secret
+        self._destination = kind(settings, folder, progress["run_id"])
+        self._sent = self._destination.open(progress["steps"], resumed_at)
+        rewound = self._sent < progress["steps"]
+        self._sent_events = {key: at for key, at in progress["events"].items() if not rewound or at <= self._sent}
+        self._rows, self._events = _Tail(folder.metrics.path), _Tail(folder.events.path)
+        self._config: bytes | None = None
+        self._evaluated: int | None = None
+        self._write_progress()
+
+    def catch_up(self) -> None:
+        # Read first, so that all rows from before an event are sent before it.
+        new_events = list(self._events.batches())
+        secrets = self._folder.secrets()
+        if (config := self._folder.config_path.read_bytes()) != self._config:
+            self._destination.write_config(secrets.hidden(Document.read(self._folder.config_path).data))
+            self._config = config
+        for rows in self._rows.batches():
+            if new := [row for row in map(self._numbers, rows) if row["steps"] > self._sent]:
+                self._destination.write_rows(new)
+                self._sent = new[-1]["steps"]
+                self._flush()
+        for events in new_events:
+            for event in events:
+                self._send_event(event)
+            self._flush()
+
+    def finish(self, status: str) -> None:
+        self.catch_up()
+        self._destination.finish(status)
+        self._write_progress()
+
+    def _numbers(self, row: Record) -> Record:
+        """Every row repeats the latest evaluation, which would draw as steps and not as a curve."""
+        earlier, self._evaluated = self._evaluated, (row.get("evaluation") or {}).get("steps")
+        fresh = row if self._evaluated != earlier else row | {"evaluation": None}
+        return {path: value for path, value in dotted(fresh).items() if isinstance(value, int | float)}
+
+    def _send_event(self, event: Record) -> None:
+        digest = hashlib.sha256(strict_json(event).encode()).hexdigest()[:16]
+        if event["kind"] in _NOT_SENT or digest in self._sent_events:
+            return
+        if event["kind"] != "video":
+            self._destination.write_event(self._folder.secrets().hidden_in_event(event))
+        elif (video := self._folder.path / "videos" / Path(event["file"]).name).is_file():
+            self._destination.write_video(video, event["steps"])
+        self._sent_events[digest] = event["steps"]
+
+    def _flush(self) -> None:
+        self._destination.flush()
+        if self._destination.keeps_what_is_flushed:
+            self._write_progress()
+
+    def _read_progress(self) -> Record:
+        blank: Record = {"run_id": None, "steps": -1, "events": {}}
+        if not self._progress_path.exists():
+            return blank
+        progress = json.loads(self._progress_path.read_bytes())
+        refuse_newer(self._progress_path, progress["format_version"], FORMAT_VERSION)
+        return progress if progress.get("place", self._place) == self._place else blank
+
+    def _write_progress(self) -> None:
+        progress = {"run_id": self._destination.run_id, "steps": self._sent, "events": self._sent_events}
+        progress["place"] = self._place
+        self._progress_path.parent.mkdir(exist_ok=True)
+        write_atomically(self._progress_path, strict_json({"format_version": FORMAT_VERSION, **progress}))
+
+
+class _Tail:
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+
+    def batches(self) -> Iterator[list[Record]]:
+        """The whole lines that have been added since the last call."""
+        while self._path.exists():
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                lines = [line for line in file.readlines(_BYTES_AT_ONCE) if line.endswith(b"\n")]
+            if not lines:
+                return
+            self._offset += sum(map(len, lines))
+            yield [json.loads(line) for line in lines if line.strip()]
 
 
 class Csv(Destination):

@@ -10,8 +10,7 @@ import time
 from functools import partial
 
 from steadyrl.core.errors import SteadyError
-from steadyrl.hooks.loggers.destinations import DESTINATIONS
-from steadyrl.hooks.loggers.follower import Follower
+from steadyrl.hooks.loggers.destinations import DESTINATIONS, Forwarder
 from steadyrl.hooks.loggers.settings import DestinationSettings
 from steadyrl.loop import Hook, Run
 from steadyrl.runs.folder import RunFolder
@@ -71,7 +70,7 @@ class Logger(Hook):
     def _submit(self, method: str, *arguments: str) -> Worker:
         if self._worker is None:
             details = self._name, self._settings, self._folder.path, self._resumed_at
-            self._worker = self._pool.start(partial(Follower, DESTINATIONS[self._name], *details), name="It")
+            self._worker = self._pool.start(partial(Forwarder, DESTINATIONS[self._name], *details), name="It")
         self._worker.submit(method, *arguments)
         return self._worker
 
