@@ -13,7 +13,7 @@ from steadyrl.algorithms.sac import SAC
 from steadyrl.core.errors import InputError
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.nets.observations import ObservationSettings, Preprocessor
-from steadyrl.nets.soft_actor_critic import SquashedGaussian
+from steadyrl.nets.off_policy import SquashedGaussian
 
 ROWS = 32
 

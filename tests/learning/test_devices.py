@@ -18,8 +18,7 @@ from steadyrl.driver import assembly
 from steadyrl.learning.learner import Learner
 from steadyrl.learning.statistics import Incidents
 from steadyrl.nets import columns
-from steadyrl.nets.columns import Rows, Storage, as_column, blank_column, write_rows
-from steadyrl.nets.mirror import Mirror
+from steadyrl.nets.columns import Mirror, Rows, Storage, as_column, blank_column, write_rows
 from steadyrl.nets.program import Program
 from steadyrl.nets.torch_settings import torch_settings
 

@@ -13,8 +13,7 @@ from support import PROJECT, environment, events, rows, summary
 
 import steadyrl as rl
 from steadyrl import tune
-from steadyrl.core.segment import Segment
-from steadyrl.core.tree import dotted, section
+from steadyrl.core.tree import Segment, dotted, section
 from steadyrl.runs.folder import RunFolder
 
 RELEASE = "6600cbe"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from steadyrl.core.errors import Damaged, InputError, RunError
-from steadyrl.core.segment import Segment
+from steadyrl.core.tree import Segment
 from steadyrl.runs.checkpoints import Checkpoints
 
 

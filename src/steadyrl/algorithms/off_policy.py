@@ -19,8 +19,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from steadyrl.buffers.memory import replay_bytes
-from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed
+from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed, replay_bytes
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import LiveValues
 from steadyrl.core.parts import is_bounded

@@ -23,17 +23,19 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.nets.algorithm import Decision, Loss
-from steadyrl.nets.critics import Critics, held, least
 from steadyrl.nets.distributions import CONTINUOUS, DISCRETE, Categorical, bounded, masked
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
-from steadyrl.nets.program import Tensors
-from steadyrl.nets.soft_actor_critic import (
+from steadyrl.nets.off_policy import (
+    Critics,
     SoftActorCriticSettings,
     SoftPolicy,
     SquashedGaussian,
     UserSoftPolicy,
+    held,
+    least,
 )
+from steadyrl.nets.program import Tensors
 
 PositiveOrNull = Annotated[Scheduled | None, Live(least=0, optional=True)]
 

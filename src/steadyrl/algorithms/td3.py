@@ -23,10 +23,10 @@ from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.nets.algorithm import Decision, Loss, UpdateStage
-from steadyrl.nets.critics import Critics, CriticSettings, DeterministicPolicy, least
 from steadyrl.nets.distributions import CONTINUOUS
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.off_policy import Critics, CriticSettings, DeterministicPolicy, least
 from steadyrl.nets.program import Tensors
 
 Noise = Annotated[Scheduled, Live(least=0)]  # for actions scaled to ±1

@@ -1,12 +1,15 @@
-"""The off-policy feed. Updates and target syncs are owed by the count of steps, never by who is ready."""
+"""The off-policy feed and its size. Updates and target syncs are owed by the count of steps, never by who is ready."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
+import psutil
 from pydantic import Field
 
-from steadyrl.buffers.replay import ACTED_Q, ReplayBuffer, example_row
+from steadyrl.buffers.replay import ACTED_Q, ReplayBuffer, example_row, row_bytes
 from steadyrl.buffers.samplers import Prioritized, Uniform
 from steadyrl.core.envs import TERMINATED
 from steadyrl.core.errors import SettingError
@@ -15,10 +18,13 @@ from steadyrl.core.settings import Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
+from steadyrl.nets.policy_spec import PolicySpec
 
 BEST_Q = "best_q"  # an actor's own estimate for the best action
 
 _ROUNDING = 1e-9  # so that ten steps at 0.1 owe an update
+_LINK_BYTES, _PRIORITY_BYTES = 17, 5
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class ReplaySettings(Settings):
@@ -178,3 +184,34 @@ class ReplayFeed:
                 whole = whole & np.isfinite(errors)
                 self._sampler.rank(places[whole], errors[whole])
             places = buffer.previous.take(places)
+
+
+def replay_bytes(spaces: Spaces, settings: ReplaySettings) -> int:
+    row = row_bytes(example_row(spaces, with_q=False)) + _LINK_BYTES + settings.prioritized * _PRIORITY_BYTES
+    return settings.capacity * row
+
+
+def check_memory(policy: PolicySpec, policies: Iterable[PolicySpec]) -> None:
+    """Refuses `policy` if the replay of all `policies` does not fit together, and its own is the largest."""
+    if not isinstance(policy.settings, FeedSettings):
+        return
+    capacity, own = policy.settings.replay.capacity, replay_bytes(policy.spaces, policy.settings.replay)
+    sizes = [replay_bytes(it.spaces, it.settings.replay) for it in policies if isinstance(it.settings, FeedSettings)]
+    needed, present = sum(sizes), _machine_bytes()
+    if needed > present and own == max(sizes):
+        together = f", or {needed / 1e9:,.1f} GB with the other policies' replay buffers" if len(sizes) > 1 else ""
+        others = " and theirs in proportion" if len(sizes) > 1 else ""
+        raise SettingError(
+            "algorithm.replay.capacity",
+            f"is {capacity:,}, which needs {own / 1e9:,.1f} GB when full{together}, and this machine has "
+            f"{present / 1e9:,.1f} GB. Lower it to {capacity * present // needed // 2:,}{others}, which takes half "
+            "of that, or make the observations smaller.",
+        )
+
+
+def _machine_bytes() -> int:
+    present = psutil.virtual_memory().total
+    for limit in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            present = min(present, int(Path(limit).read_text()))
+    return present

@@ -1,21 +1,23 @@
 """Who acts for an agent: the interface, the networks behind it, their noise, and the choice for each episode."""
 
 import math
+import platform
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from steadyrl.collect.env_group import EnvGroupSpec
-from steadyrl.collect.machines import Machine
+from steadyrl.compiler import toolchain
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Reference, user_traceback
 from steadyrl.core.streams import NoiseSpec, derive_seed, draw_noise, stream
 from steadyrl.core.tree import Tree, nest, raw_bytes, under
+from steadyrl.nets.columns import HOST
 from steadyrl.nets.policy_spec import PolicySpec
 from steadyrl.nets.program import Program, Tensors, without_gradients
 from steadyrl.nets.python_state import unpacked
@@ -26,6 +28,37 @@ _TILE_WORK = 2_000_000  # rows × parameters. A costly model gets small tiles, s
 _SMALLEST_TILE, _IMAGE_TILE = 8, 4
 _BLOCK_SIZE = 8192  # numbers drawn from one stream
 PolicyAssignment = dict[Agent, str]
+
+
+class Machine(NamedTuple):
+    """What an actor's bits depend on, besides the config. A worker must agree with the trainer on all of it."""
+
+    cpu: str
+    torch: str
+    numpy: str
+    compiler: str | None
+
+    @classmethod
+    def here(cls, *, compiled: bool) -> "Machine":
+        cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        return cls(cpu, torch.__version__.partition("+")[0], np.__version__, toolchain() if compiled else None)
+
+    def admit_worker(self, device: str, *, compiled: bool, reproducible: bool) -> bool:
+        """Checks the machine that this runs on, and returns whether it is to compile. CUDA graphs need no compiler."""
+        builds = compiled and device == HOST and self.compiler is not None
+        worker = Machine.here(compiled=builds)
+        if reproducible:
+            if builds and worker.compiler is None:
+                problem = "is true, but a worker has no C compiler, and would compute other bits than the rest."
+                raise SettingError("numerics.compile", f"{problem} Install gcc or clang there, or set this to false.")
+            for part, own, other in zip(("CPU", "torch", "NumPy", *["C compiler"] * builds), self, worker):
+                if own != other:
+                    raise SettingError(
+                        "numerics.reproducible",
+                        f"is true, but a worker's {part} is {other} and the trainer's is {own}, so the result would "
+                        "depend on where the workers run. Use like machines, or set this to false.",
+                    )
+        return compiled if device != HOST else builds and worker.compiler is not None
 
 
 class BatchActor(Protocol):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from steadyrl.buffers.memory import check_memory
+from steadyrl.buffers.replay_feed import check_memory
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.config.config import Config

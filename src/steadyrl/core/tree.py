@@ -1,6 +1,7 @@
 """A tree is a flat dict of arrays, keyed by paths such as "obs/position"."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -10,6 +11,18 @@ State: TypeAlias = dict[str, Any]  # arrays, bytes and JSON, nested: what a chec
 
 Leaf = TypeVar("Leaf")
 Path: TypeAlias = tuple[str | int, ...]  # the keys and indices that lead to a value
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Large data in a state, such as a chunk of the replay buffer. Written once, and shared by every checkpoint.
+
+    The owner promises that, since the run started or last resumed, one name has meant one content.
+    In a state that was loaded, `read` returns the arrays or raises `Damaged`.
+    """
+
+    name: str
+    read: Callable[[], dict[str, np.ndarray]]
 
 
 def under(prefix: str, tree: Mapping[str, Leaf]) -> dict[str, Leaf]:

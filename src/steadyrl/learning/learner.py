@@ -20,11 +20,16 @@ from steadyrl.core.tree import State, Tree, nest, under
 from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
 from steadyrl.learning.statistics import Incidents, Statistics, screened
 from steadyrl.learning.update import GRADIENT_NORM, Stages, Update, warnings_about
-from steadyrl.learning.users_code import arrays_for_acting, arrays_for_actors, state_of_feed, state_of_networks
+from steadyrl.learning.users_code import (
+    TrainingMode,
+    arrays_for_acting,
+    arrays_for_actors,
+    state_of_feed,
+    state_of_networks,
+)
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import HOST, Storage, as_array_on_host, copy_to_host, fetch, overwrite
 from steadyrl.nets.guards import LearningGuard
-from steadyrl.nets.modes import TrainingMode
 from steadyrl.nets.observations import Normalizer, Preprocessor
 from steadyrl.nets.policy_spec import PolicySpec
 from steadyrl.nets.program import Numerics, Program, Tensors

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from steadyrl.core.errors import SettingError
 from steadyrl.core.tree import State
-from steadyrl.learning.extra_loss import ExtraLoss
 from steadyrl.learning.optimizers import Adam, TorchOptimizer
+from steadyrl.learning.users_code import ExtraLoss
 from steadyrl.nets.algorithm import Algorithm, Loss, UpdateStage
 from steadyrl.nets.program import Tensors, without_gradients
 from steadyrl.nets.python_state import PythonState

@@ -1,6 +1,7 @@
-"""Columns of observations, in the host's memory or in a device's, and rows of them that are yet to be gathered."""
+"""Data in the host's memory or in a device's: columns, rows of them that are yet to be gathered, and mirrors."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from steadyrl.core.tree import Tree
 HOST = "cpu"  # any other name is a memory of its own, even "cpu:0", by which the tests go a device's way
 
 Column: TypeAlias = np.ndarray | Tensor  # [row, ...]: an array on the host, a tensor on a device
+_ALIGNMENT = 512  # as CUDA's allocator has it, since libraries choose their kernels by a tensor's alignment
 
 
 @dataclass(slots=True)
@@ -105,3 +107,47 @@ def _is_free(size: int, device: str) -> bool:
 
 def _tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(array, requirements=("C", "W")))
+
+
+class Mirror:
+    """`arrays` on the host and their twins on a device, `tensors`, packed so that all cross in one copy.
+
+    They have the shapes of the examples and start as zeros. Without a device they are one memory.
+    """
+
+    def __init__(self, examples: dict[str, Tensor], device: str) -> None:
+        self._uploaded = torch.cuda.Event() if device.startswith("cuda") else None
+        if device == HOST:  # apart, since the compiler takes views of one block to depend on each other
+            on_host = self.tensors = {path: torch.zeros(it.shape, dtype=it.dtype) for path, it in examples.items()}
+        else:
+            *starts, size = accumulate((_padded(it.nbytes) for it in examples.values()), initial=0)
+            self._device_block = torch.zeros(size, dtype=torch.uint8, device=device)
+            self._host_block = torch.zeros(size, dtype=torch.uint8, pin_memory=self._device_block.is_cuda)
+            on_host, self.tensors = (
+                {path: _view(block, start, it) for (path, it), start in zip(examples.items(), starts)}
+                for block in (self._host_block, self._device_block)
+            )
+        self.arrays: Tree = {path: tensor.numpy() for path, tensor in on_host.items()}
+
+    def upload(self) -> None:
+        """Only queues the copy: `arrays` must not be written before `await_upload`."""
+        self._device_block.copy_(self._host_block, non_blocking=True)
+        if self._uploaded is not None:
+            self._uploaded.record(torch.cuda.current_stream(self._device_block.device))
+
+    def await_upload(self) -> None:
+        if self._uploaded is not None:
+            self._uploaded.synchronize()
+
+    def download(self) -> None:
+        """Waits for the copy, and so for all that was queued before it."""
+        self._host_block.copy_(self._device_block)
+
+
+def _padded(size: int) -> int:
+    return (size // _ALIGNMENT + 1) * _ALIGNMENT
+
+
+def _view(block: Tensor, start: int, example: Tensor) -> Tensor:
+    """With `data`, autograd does not take a write to one view for a write to them all."""
+    return block[start : start + example.nbytes].view(example.dtype).view(example.shape).data

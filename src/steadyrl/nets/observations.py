@@ -1,11 +1,13 @@
 """From raw observations to what a network reads."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from steadyrl.core.errors import SettingError, suggestion
@@ -13,10 +15,69 @@ from steadyrl.core.settings import Fixed, Settings
 from steadyrl.core.spaces import MASK, Part, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.nets.observation_specs import Evidence, ObservationSpec, completed, with_kind
-from steadyrl.nets.observation_transforms import ObservationTransform, Treatment, treatments_by_key
 from steadyrl.nets.program import Tensors
 
 _VARIANCE_FLOOR = 1e-8
+_KEY = "observations.treatments"
+
+
+class Treatment(Settings):
+    """One of `clip`, `clip_keeping_ratios` and `log`, for a group of components."""
+
+    key: str | None = Field(None, description="An observation key, or a dict of them; null is each vector.")
+    components: tuple[Annotated[int, Field(ge=0)], ...] | None = Field(None, description="Counted flat; null is all.")
+    clip: float | None = Field(None, gt=0, description="Each component is clipped to ± this.")
+    clip_keeping_ratios: float | None = Field(None, gt=0, description="The group shrinks until it is within ± this.")
+    log: float | None = Field(None, gt=0, description="x becomes sign(x) log(1 + |x| / this).")
+
+    @model_validator(mode="after")
+    def _does_one_thing(self) -> "Treatment":
+        if sum(it is not None for it in (self.clip, self.clip_keeping_ratios, self.log)) != 1:
+            raise ValueError("must have exactly one of clip, clip_keeping_ratios and log")
+        return self
+
+
+def treatments_by_key(treatments: Sequence[Treatment], parts: Mapping[str, Part]) -> dict[str, list[Treatment]]:
+    """`parts` are the observation's vectors."""
+    boxes = list(parts)
+    found: dict[str, list[Treatment]] = {key: [] for key in parts}
+    for treatment in treatments:
+        keys = [key for key in boxes if treatment.key is None or f"{key}/".startswith(f"{treatment.key}/")]
+        if not keys:
+            hint = suggestion(treatment.key or "", boxes) or f" Those are: {', '.join(boxes) or 'none'}."
+            what = "has nothing to treat" if treatment.key is None else f"names {treatment.key!r}"
+            raise SettingError(_KEY, f"{what}, but only keys of the kind vector can be treated.{hint}")
+        for key in keys:
+            size, chosen = math.prod(parts[key].shape), treatment.components
+            if chosen is not None and not 0 <= max(chosen, default=-1) < size:
+                problem = f"has the components {list(chosen)} for {key}."
+                raise SettingError(_KEY, f"{problem} Give at least one, each from 0 to {size - 1}.")
+            found[key].append(treatment)
+    return found
+
+
+class ObservationTransform(nn.Module):
+    """Values are [..., *shape], so each frame of a stack is treated alone."""
+
+    chosen: Tensor
+
+    def __init__(self, treatment: Treatment, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self._treatment = treatment
+        size = math.prod(shape)
+        chosen = [treatment.components is None or index in treatment.components for index in range(size)]
+        self.register_buffer("chosen", torch.tensor(chosen), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        flat, treatment = values.reshape(-1, self.chosen.shape[0]), self._treatment
+        if limit := treatment.clip:
+            treated = flat.clamp(-limit, limit)
+        elif limit := treatment.clip_keeping_ratios:
+            largest = torch.where(self.chosen, flat.abs(), 0.0).amax(-1, keepdim=True)
+            treated = flat / (largest / limit).clamp(min=1)
+        else:
+            treated = flat.sign() * (flat.abs() / (treatment.log or 1.0)).log1p()
+        return torch.where(self.chosen, treated, flat).reshape(values.shape)
 
 
 class Normalizer(nn.Module):

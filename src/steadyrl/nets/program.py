@@ -16,8 +16,7 @@ from steadyrl.core.errors import RunError
 from steadyrl.core.experience import Batch
 from steadyrl.core.settings import Settings
 from steadyrl.core.tree import Tree, nest
-from steadyrl.nets.columns import HOST, Rows, fetch
-from steadyrl.nets.mirror import Mirror
+from steadyrl.nets.columns import HOST, Mirror, Rows, fetch
 from steadyrl.workers import watchdog
 
 Tensors: TypeAlias = dict[str, Tensor]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from steadyrl.core.errors import Damaged, InputError
-from steadyrl.core.segment import Segment
+from steadyrl.core.tree import Segment
 from steadyrl.runs.codec import decode, stored_segments
 from steadyrl.runs.files import explaining_disk_errors
 from steadyrl.runs.migrations import upgraded_checkpoint

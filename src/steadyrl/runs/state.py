@@ -14,7 +14,7 @@ from typing import Any
 import safetensors.numpy
 
 from steadyrl.core.errors import Damaged
-from steadyrl.core.segment import Segment
+from steadyrl.core.tree import Segment
 from steadyrl.runs import codec
 from steadyrl.runs.files import explaining_disk_errors, refuse_newer, sync_folder, write_atomically
 
