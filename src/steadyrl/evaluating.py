@@ -25,8 +25,7 @@ from steadyrl.driver.assembly import pool_for
 from steadyrl.driver.edited_code import edited_modules
 from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read_policy
-from steadyrl.hooks.evaluation import Evaluator, PolicySnapshot, curriculum_note, non_finite_note
-from steadyrl.hooks.video import VideoRecorder
+from steadyrl.hooks.evaluation import Evaluator, PolicySnapshot, VideoRecorder, curriculum_note, non_finite_note
 from steadyrl.nets.weights import Weights
 from steadyrl.runs.files import json_copy
 from steadyrl.runs.folder import RunFolder

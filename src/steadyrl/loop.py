@@ -6,18 +6,20 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from steadyrl.collect.env_pool import EnvPool
 from steadyrl.collect.episodes import EpisodeStats
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import CollectRequest, CollectResult
 from steadyrl.core.schedules import Schedules
 from steadyrl.core.tree import State
-from steadyrl.learning.learner import Learner
+
+if TYPE_CHECKING:  # hooks are imported to check a config, which must not wait for torch
+    from steadyrl.collect.env_pool import EnvPool
+    from steadyrl.learning.learner import Learner
 
 Row = dict[str, Any]  # of metrics.jsonl
 Event = dict[str, Any]  # of events.jsonl
@@ -129,8 +131,8 @@ class Run:
     def __init__(
         self,
         loop_settings: LoopSettings,
-        env_pool: EnvPool,
-        learners: dict[str, Learner],
+        env_pool: "EnvPool",
+        learners: dict[str, "Learner"],
         schedules: Schedules,
         assignment: dict[Agent, str],
     ) -> None:

@@ -29,8 +29,7 @@ from steadyrl.core.tree import State
 from steadyrl.core.validation import located
 from steadyrl.core.yaml_text import MAX_SIZE, TOO_LARGE
 from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, initial_weights_path, start_envs
-from steadyrl.driver.initial_weights import keep_initial_weights, load_initial_weights, load_weights
-from steadyrl.driver.saved_policies import policies_state
+from steadyrl.driver.saved_policies import keep_initial_weights, load_initial_weights, load_weights, policies_state
 from steadyrl.driver.start import Start, restore, setup_of
 from steadyrl.hooks.evaluation import Evaluator
 from steadyrl.hooks.limits import TimeLimit

@@ -7,7 +7,7 @@ from support import PROJECT, script
 from support.commands import call
 
 import steadyrl as rl
-from steadyrl.core.sources import shipped_recipes
+from steadyrl.core.documents import shipped_recipes
 from steadyrl.recipes.recipe import Recipe
 
 RECIPES = {name: Recipe.find(name) for name in shipped_recipes()}

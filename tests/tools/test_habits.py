@@ -10,8 +10,7 @@ from support import PROJECT, small, summary, train
 from support.commands import call
 
 import steadyrl as rl
-from steadyrl.core.documents import Document, to_yaml
-from steadyrl.core.sources import shipped_recipes
+from steadyrl.core.documents import Document, shipped_recipes, to_yaml
 
 EAGER = ("numerics.compile=false", "numerics.threads=1")
 DQN = {"name": "dqn", "batch_size": 8, "learning_starts": 100, "updates_per_step": [[0, 0], [300, 0.3]]}

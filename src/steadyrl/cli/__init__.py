@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import configs, doctor, recipes, results, training
+from steadyrl.cli import configs, recipes, results, training
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -21,8 +21,8 @@ app.command()(training.train)
 app.command()(training.resume)
 app.command("set")(training.set_settings)
 app.command("eval")(results.evaluate)
-app.command()(doctor.doctor)
-app.command("check-env")(doctor.check_env)
+app.command()(results.doctor)
+app.command("check-env")(results.check_env)
 app.command()(recipes.recipes)
 app.command()(recipes.verify)
 app.command()(training.tune)

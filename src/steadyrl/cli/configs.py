@@ -39,7 +39,7 @@ def schema(markdown: Annotated[bool, typer.Option("--markdown", help="As a page 
 
 
 def _schema_text() -> str:
-    from steadyrl.manual.json_schema import config_schema
+    from steadyrl.manual.reference import config_schema
 
     return json.dumps(config_schema(), indent=1) + "\n"
 
@@ -81,7 +81,7 @@ def import_rllib(
 
 def read_config(source: str) -> "Document":
     """As `read_source`, but an RLlib file is converted, and its account printed."""
-    from steadyrl.core.sources import read_source
+    from steadyrl.core.documents import read_source
 
     document = read_source(source)
     if "env" in document.data and "run" not in document.data:

@@ -30,7 +30,7 @@ def recipes(
     as_json: Json = False,
 ) -> None:
     """List the tuned configs, and what each is claimed to reach."""
-    from steadyrl.core.sources import shipped_recipes
+    from steadyrl.core.documents import shipped_recipes
     from steadyrl.recipes import tables
     from steadyrl.recipes.recipe import Recipe
 

@@ -12,12 +12,11 @@ from steadyrl.config.policy_mapping import Players
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.stored_code import opened
 from steadyrl.config.storing import check_nothing_is_missing
-from steadyrl.core.documents import Document
+from steadyrl.core.documents import Document, read_source
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import Reference
 from steadyrl.core.schedules import env_value, is_env_schedule
 from steadyrl.core.settings import Live, Settings
-from steadyrl.core.sources import read_source
 from steadyrl.core.tree import dotted
 from steadyrl.core.validation import located, validate
 from steadyrl.envs.source import EnvSource

@@ -10,18 +10,16 @@ from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.errors import SettingError
 from steadyrl.doctor.hook import Doctor
-from steadyrl.driver.initial_weights import source_policies
 from steadyrl.driver.matches import Matchmaker
-from steadyrl.driver.saved_policies import policies_state
+from steadyrl.driver.saved_policies import policies_state, source_policies
 from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
-from steadyrl.hooks.evaluation import Evaluation, Evaluator
+from steadyrl.hooks.evaluation import Evaluation, Evaluator, VideoRecorder, Videos
 from steadyrl.hooks.limits import Limits
 from steadyrl.hooks.loggers.hook import Logger
 from steadyrl.hooks.records import Notices, Records, ScriptedScores, Warnings
 from steadyrl.hooks.remote_control import RemoteControl
 from steadyrl.hooks.self_play import SelfPlay, past_actor_specs
 from steadyrl.hooks.terminal import Terminal
-from steadyrl.hooks.video import VideoRecorder, Videos
 from steadyrl.learning.learner import Learner
 from steadyrl.loop import Hook, Run
 from steadyrl.nets.columns import Storage

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from pydantic import Field
 
 from steadyrl.collect.actors import ActorSpec, PolicyAssignment
 from steadyrl.collect.env_group import EnvGroupSpec
-from steadyrl.collect.env_pool import EnvPool
+from steadyrl.collect.env_pool import PRELOAD, EnvPool
 from steadyrl.collect.episodes import EpisodeStats
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
@@ -20,10 +20,13 @@ from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import State, Tree, dotted
+from steadyrl.envs.filming import FilmedSource
+from steadyrl.envs.source import EnvSource
 from steadyrl.loop import Event, Hook, Row, Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import load_state, save_state
-from steadyrl.workers import Pool
+from steadyrl.runs.videos import ffmpeg
+from steadyrl.workers import Pool, open_pool
 
 _TICKS_PER_REQUEST = 512
 _NON_FINITE = "The env gave a NaN or an infinity as a reward: look in it for a division by zero or an overflow."
@@ -280,3 +283,56 @@ def fits(spaces: Spaces, trained: Spaces | None) -> bool:
     parts = (it.observation.parts for it in (spaces, trained))
     first, second = ({key: (part.shape, part.choices) for key, part in own.items()} for own in parts)
     return first == second
+
+
+class VideoRecorder:
+    """Films the first episodes of an evaluation, by playing them again in a process of their own."""
+
+    def __init__(self, training: EnvGroupSpec, settings: EvaluationSettings) -> None:
+        self._training = training
+        self._settings = settings.model_copy(update={"episodes": settings.video_episodes})
+        self._number = training.num_envs + min(settings.episodes, training.num_envs)  # after the evaluation's envs
+
+    def check(self) -> None:
+        """Refuses an env that cannot be filmed."""
+        ffmpeg()
+        with open_pool("process", preload=PRELOAD) as pool:
+            self._evaluator(pool, None, {})
+
+    def film(self, path: Path, match: Match, own: PolicySnapshot) -> None:
+        ffmpeg()
+        earlier = path.stat().st_mtime_ns if path.exists() else None
+        with open_pool("process", preload=PRELOAD) as pool:
+            evaluator = self._evaluator(pool, path.absolute(), own.statistics)
+            evaluator.set_match(match)
+            evaluator.score(own._replace(statistics={}))  # its envs were made with them
+        if not path.is_file() or path.stat().st_mtime_ns == earlier:
+            raise RunError(f"{path} could not be written. Check that its folder is writable and has room.")
+
+    def _evaluator(self, pool: Pool, path: Path | None, statistics: State) -> Evaluator:
+        training, most = replace(self._training, statistics=statistics), self._settings.video_steps
+        common = {field.name: getattr(training.source, field.name) for field in fields(EnvSource)}
+        source = FilmedSource(**common, original=training.source, number=self._number, path=path)
+        limit = min(training.max_episode_steps or most, most)
+        return Evaluator(pool, 1, replace(training, source=source, num_envs=1, max_episode_steps=limit), self._settings)
+
+
+class Videos(Hook):
+    due_steps = math.inf
+
+    def __init__(self, recorder: VideoRecorder, match: Match, folder: RunFolder) -> None:
+        self._recorder, self._match, self._folder = recorder, match, folder
+
+    def on_event(self, run: Run, event: Event) -> None:
+        if event["kind"] == "evaluation":
+            run.make_due(self)
+
+    def on_iteration(self, run: Run) -> None:
+        self.due_steps = math.inf
+        file = f"videos/step-{run.steps:010d}.mp4"
+        try:
+            self._recorder.film(self._folder.path / file, self._match, policies_of(run))
+        except (SteadyError, OSError) as error:
+            run.emit("video_failed", f"No video was made, and training goes on. {error}", warning=True)
+        else:
+            run.emit("video", f"Recorded {file}.", file=file)

@@ -12,10 +12,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
-from steadyrl.core.documents import Document
+from steadyrl.core.documents import CLAIM_ENDING, Document, path_of, shipped_recipes, unknown_recipe
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.settings import Settings
-from steadyrl.core.sources import CLAIM_ENDING, path_of, shipped_recipes, unknown_recipe
 from steadyrl.core.validation import located, validate
 from steadyrl.runs.files import refuse_newer, strict_json
 from steadyrl.runs.folder import write_output

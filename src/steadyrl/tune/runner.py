@@ -28,7 +28,7 @@ from steadyrl.tune.supervisor import Supervisor, Trainable
 from steadyrl.tune.trial import FAILURES, Status, Trial
 from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool
 from steadyrl.workers.calls import Parts, copied, pack
-from steadyrl.workers.child import ProcessContext
+from steadyrl.workers.server import ProcessContext
 
 _TICK_SECONDS = 0.1  # between looks at signals and timeouts
 _SAVE_SECONDS = 60.0  # how long an interrupted trial that saves itself may take to do so

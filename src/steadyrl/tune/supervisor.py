@@ -25,7 +25,7 @@ from steadyrl.tune import session, sources
 from steadyrl.tune.session import Message, seed_globals
 from steadyrl.workers import forking, system
 from steadyrl.workers.calls import Parts, unpack
-from steadyrl.workers.child import ProcessContext
+from steadyrl.workers.server import ProcessContext
 
 EXIT_SECONDS = 10.0  # for the threads and exit handlers that a trial leaves behind
 _POLL_SECONDS = 0.05

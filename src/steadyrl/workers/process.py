@@ -17,8 +17,8 @@ from steadyrl.workers import system
 from steadyrl.workers.base import Pool, Resources, Worker, WorkerDied, WorkerTimeout
 from steadyrl.workers.calls import Parts, Shared, copied, open_answer, pack
 from steadyrl.workers.channel import SLOTS, Channel
-from steadyrl.workers.child import ProcessContext
 from steadyrl.workers.output import Output
+from steadyrl.workers.server import ProcessContext
 
 _KILL_SECONDS = 30.0  # a server that is still importing cannot kill yet
 

@@ -17,8 +17,8 @@ from ray.exceptions import RayError
 
 from steadyrl.workers.base import NoRoom, Pool, Resources, Worker, WorkerDied, WorkerTimeout
 from steadyrl.workers.calls import Parts, Shared, copied, open_answer, pack
-from steadyrl.workers.child import ProcessContext
 from steadyrl.workers.process import ProcessWorker, ServerLink
+from steadyrl.workers.server import ProcessContext
 
 _NOTICE_SECONDS = 10.0  # of waiting for room, before the user is told
 _log = logging.getLogger("steadyrl")

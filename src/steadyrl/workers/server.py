@@ -5,6 +5,7 @@ modules first, and workers share their memory.
 """
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import os
@@ -20,10 +21,12 @@ from typing import Any
 import psutil
 
 from steadyrl.core.references import SCRATCH
-from steadyrl.workers import child, system
-from steadyrl.workers.channel import notify
+from steadyrl.workers import system
+from steadyrl.workers.calls import Host, unpack
+from steadyrl.workers.channel import Channel, notify
 
 _POLL_SECONDS = 0.25
+FILES = 4  # memory for calls and for answers, standard output and standard error
 
 
 @dataclass
@@ -52,7 +55,7 @@ def main(handle: int) -> None:
     os.environ[SCRATCH], tempfile.tempdir = str(scratch), None  # a worker looks TMPDIR up for itself
     forked = _Server(control, driver, method).serve()
     if forked:
-        child.serve(*forked)
+        _work(*forked)
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
@@ -98,7 +101,7 @@ class _Server:
             return False
 
     def _start(self, number: int) -> tuple[Any, list[int]] | None:
-        pipe, files = system.receive_files(self._control, child.FILES)
+        pipe, files = system.receive_files(self._control, FILES)
         process: system.Fork | subprocess.Popen[bytes]
         if self._method == "fork":
             process = system.Fork(os.fork())
@@ -111,7 +114,7 @@ class _Server:
         else:
             ours, theirs = connection.Pipe()
             with ours, theirs:
-                process = system.start_python("steadyrl.workers.child:main", theirs, dict(os.environ))
+                process = system.start_python("steadyrl.workers.server:spawned", theirs, dict(os.environ))
                 system.send_files(ours, process.pid, pipe, files)
         for file in files:
             os.close(file)
@@ -127,3 +130,64 @@ class _Server:
                 system.kill_children({other.process.pid for other in self._children.values()})  # its orphans
                 notify(worker.pipe, "exited", status)
                 worker.pipe.close()
+
+
+@dataclass
+class ProcessContext:
+    """What a worker takes from the driver, as it is when the worker starts."""
+
+    path: list[str]
+    argv: list[str]
+    folder: str
+    environment: dict[str, str]
+
+    @classmethod
+    def here(cls, thread_limits: dict[str, str]) -> "ProcessContext":
+        try:
+            folder = str(Path.cwd())
+        except FileNotFoundError:
+            folder = "."
+        return cls(list(map(str, sys.path)), list(sys.argv), folder, os.environ | thread_limits)
+
+    def enter(self) -> None:
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        environment = self.environment | {SCRATCH: os.environ[SCRATCH]}
+        os.environ.clear()
+        os.environ.update(environment)
+        os.chdir(self.folder)
+        importlib.invalidate_caches()
+
+
+def spawned(handle: int) -> None:
+    with system.open_pipe(handle) as server:
+        pipe, files = system.receive_files(server, FILES)
+    _work(pipe, files)
+
+
+def _work(pipe: Any, files: list[int]) -> None:
+    """The life of a worker process."""
+    system.become_worker()
+    calls, answers, stdout, stderr = files
+    _redirect_output(stdout, stderr)
+    channel = Channel(pipe, outgoing=answers, incoming=calls)
+    with contextlib.suppress(EOFError, ConnectionError):
+        _, slot, parts = channel.receive()
+        name, factory, context = unpack(parts)
+        context.enter()
+        channel.send(slot, [])
+        host = Host(name, factory)
+        while True:
+            _, slot, parts = channel.receive()
+            channel.send(slot, host.answer(parts))
+    os._exit(0)
+
+
+def _redirect_output(stdout: int, stderr: int) -> None:
+    for number, file in ((1, stdout), (2, stderr)):
+        os.dup2(file, number)
+        os.close(file)
+    sys.stdout, sys.stderr = (
+        open(number, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        for number in (1, 2)
+    )
+    faulthandler.enable()
