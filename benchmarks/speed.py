@@ -151,7 +151,7 @@ def _limit(name: str, cache: Path) -> dict:
 
 def _with_workers(name: str, side: Side) -> list[tuple[int, int]]:
     work, cores = WORKS[name], cores_for(name)
-    if not side.ways or side.name in WITHOUT_WORKERS or work.kind == "tensor" or cores == 1:
+    if not side.ways or side.name in WITHOUT_WORKERS or cores == 1:
         return []
     if work.collect_steps == work.num_envs:  # a message costs more than one step of these envs
         return []
