@@ -87,6 +87,8 @@ def compare_pong(earlier: Path, seeds: list[int]) -> None:
         steps = f"{new['steps']:,} steps against {old['steps']:,}"
         print(f"{PONG}, seed {seed}: {now:.0f} s against {before:.0f}, {steps}, {weights}", flush=True)
     before, now = map(statistics.median, zip(*times))
+    if math.inf in (before, now):
+        print(f"{PONG}: inf is a run that ended short of {PONG_SCORE}")
     print(f"{PONG}, the median: {now:.0f} s against {before:.0f}, which is {now / before:.2f} of its time")
 
 

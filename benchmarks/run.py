@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import atari
 import guards_cost
 import machine
 import results
@@ -27,6 +28,7 @@ WHOLE_RUNS = {
     "solve": whole_runs.time_to_solve,
     "start-up": whole_runs.start_up,
     "guards": guards_cost.cost,
+    "atari": atari.cost,
     "memory": whole_runs.memory,
     "own-model": whole_runs.own_model,
     "replay": whole_runs.replay,

@@ -89,7 +89,7 @@ _SAC = Work(
     chunk_steps=256,
     algorithm=OFF_POLICY | {"name": "sac", "lr": 3e-4, "batch_size": 256, "updates_per_step": 1, "tau": 0.005},
     model=LARGE,
-    peers=tuple(PEERS),
+    peers=("sb3", "sbx", "rltools", "rejax"),  # RLlib's critics cannot be given this shape
     variants=(Variant(targets={"sb3": 4}), Variant("bf16", precision="bf16")),
 )
 _SAC_ON_ONE_CORE = replace(_SAC, group="one-core", cores=1, variants=(Variant(targets={"rltools": 1.5}),))

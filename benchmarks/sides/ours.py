@@ -14,7 +14,7 @@ def config_of(work, variant, threads):
         "policy_lag": variant.policy_lag,
         "report_every": work.chunk_steps,
         "stop": {"steps": 10**9},
-        "checkpoint": {"every": None, "minutes": None},
+        "checkpoint": {"every": None},
         "algorithm": work.algorithm,
         "model": work.model,
         "observations": {"normalize": False},

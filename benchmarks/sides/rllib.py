@@ -9,7 +9,6 @@ import ray
 import torch
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
-from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
@@ -36,7 +35,7 @@ def start(work, which, threads, workers):
 
 def _config(work, workers):
     ours = work.algorithm
-    config = {"ppo": _ppo, "dqn": _dqn, "sac": _sac}[ours["name"]](work)
+    config = {"ppo": _ppo, "dqn": _dqn}[ours["name"]](work)
     config.training(gamma=ours["gamma"], grad_clip=ours.get("grad_clip"))
     config.debugging(seed=0).fault_tolerance(restart_failed_env_runners=False)
     config.env_runners(num_env_runners=workers, num_envs_per_env_runner=work.num_envs // max(workers, 1))
@@ -80,28 +79,18 @@ def _ppo(work):
 
 
 def _dqn(work):
+    """It makes one update after each collection, as the work does."""
     ours = work.algorithm
-    return _off_policy(DQNConfig(), work).training(
+    model = DefaultModelConfig(fcnet_hiddens=work.model["hidden"], fcnet_activation=work.model["activation"])
+    config = DQNConfig().rl_module(model_config=model)
+    config.env_runners(rollout_fragment_length=work.collect_steps // work.num_envs)
+    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=64)
+    return config.training(
         lr=ours["lr"],
         double_q=ours["double"],
         dueling=ours["dueling"],
         epsilon=ours["epsilon"],
         target_network_update_freq=ours["target_sync_every"],
-    )
-
-
-def _sac(work):
-    rates = dict.fromkeys(("actor_lr", "critic_lr", "alpha_lr"), work.algorithm["lr"])
-    return _off_policy(SACConfig(), work).training(tau=work.algorithm["tau"], **rates)
-
-
-def _off_policy(config, work):
-    """It makes one update after each collection, as these works do."""
-    ours = work.algorithm
-    model = DefaultModelConfig(fcnet_hiddens=work.model["hidden"], fcnet_activation=work.model["activation"])
-    config.rl_module(model_config=model).env_runners(rollout_fragment_length=work.collect_steps // work.num_envs)
-    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=64)
-    return config.training(
         train_batch_size_per_learner=ours["batch_size"],
         num_steps_sampled_before_learning_starts=ours["learning_starts"],
         n_step=ours["n_step"],
