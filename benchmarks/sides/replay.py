@@ -33,7 +33,7 @@ def filled(spaces, frames, frame_stack, capacity):
 
     def draw():
         (_,) = map(fetch, replay.batches(None, range(1), live))
-        replay.feedback({"finite": True, "priority": generator.random(BATCH)})
+        replay.feedback({"finite": [True], "priority": generator.random((1, BATCH))})
 
     return draw
 

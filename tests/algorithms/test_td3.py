@@ -27,14 +27,14 @@ def test_its_updates_are_those_of_the_paper(tmp_path, monkeypatch, compiled, del
     trainer = rl.Trainer(rl.Config(config, {"numerics.compile": compiled}), out=tmp_path)
     learner, batches = trainer._session.run.learners["default"], []
     actor, critics = copy.deepcopy(learner.algorithm.actor), copy.deepcopy(learner.algorithm.critics)
-    run_update = learner._run_update
+    run_updates = learner._run_updates
 
-    def recording(stages, batch):
-        outputs = run_update(stages, batch)
-        batches.append(nest({path: torch.tensor(it) for path, it in fetch(batch).items()}))
+    def recording(stages, stack, updates):
+        outputs = run_updates(stages, stack, updates)
+        batches.append(nest({path: torch.tensor(it[updates.start]) for path, it in fetch(stack).items()}))
         return outputs
 
-    monkeypatch.setattr(learner, "_run_update", recording)
+    monkeypatch.setattr(learner, "_run_updates", recording)
     trainer.run()
 
     slow_actor, slow_critics = copy.deepcopy(actor), copy.deepcopy(critics)

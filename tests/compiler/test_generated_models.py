@@ -95,7 +95,7 @@ IMPURE += ["reseeding", "caught read"]
 
 class Updates(Epochs):
     def batches(self, rollout, steps, live):
-        return ({"weight": np.ones(1, np.float32)} for _ in range(UPDATES))
+        return [{"weight": np.ones((UPDATES, 1), np.float32)}]
 
 
 class Settings(AlgorithmSettings):

@@ -150,7 +150,7 @@ def test_the_worst_batch_outlasts_its_rows(device):
     column, incidents = blank_column(np.zeros(1, np.int64), 4, device), Incidents()
     write_rows(column, 1, np.array([7, 8, 9]))
     for place, norm in ((1, 1.0), (2, 5.0), (3, 2.0)):
-        incidents.note_batch({"obs": Rows(column, np.array([place, 0]))}, norm)
+        incidents.note_batch({"obs": Rows(column, np.array([[place, 0]]))}, 0, norm)
     incidents.note_iteration(3, 0, 0)
     write_rows(column, 0, np.full(4, -1))
     assert incidents.batch["obs"].tolist() == [8, 0]

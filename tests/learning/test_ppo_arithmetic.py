@@ -5,13 +5,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.batches import unstacked
 
 from steadyrl.buffers.epochs import Epochs, generalized_advantages
 from steadyrl.core.envs import TERMINATED, TRUNCATED
 from steadyrl.core.experience import Rollout
 from steadyrl.learning.optimizers import Adam
 from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
-from steadyrl.nets.columns import fetch
 from steadyrl.nets.distributions import Categorical, Gaussian, MultiCategorical, bounded, masked
 from steadyrl.nets.memory import Recurrent
 from steadyrl.nets.observations import Normalizer
@@ -65,7 +65,7 @@ def test_an_epoch_weighs_every_transition_once_and_nothing_else(stretches, lengt
 
     rollout = rollout_of(*stretches)
     feed = Numbered(FeedContext(np.random.default_rng(0), 1, 1, None), 8, length)
-    batches = list(map(fetch, feed.batches(rollout, range(1), {"epochs": 1})))
+    batches = unstacked(feed.batches(rollout, range(1), {"epochs": 1}))
     assert all(len(batch["row"]) == 8 and batch["weight"].sum() == pytest.approx(1) for batch in batches)
     weighed = [row for batch in batches for row in batch["row"][batch["weight"] > 0]]
     assert sorted(weighed) == np.flatnonzero(rollout.acted).tolist()

@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces as gym
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.batches import unstacked
 
 from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed
 from steadyrl.buffers.samplers import SumTree
@@ -14,7 +15,6 @@ from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED
 from steadyrl.core.experience import Rollout
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.nets.algorithm import FeedContext
-from steadyrl.nets.columns import fetch
 from steadyrl.runs.checkpoints import Checkpoints
 
 SPACES = Spaces.of(gym.Box(0, 10**6, (1,), np.int32), gym.Discrete(3), mask_in_info=True)
@@ -67,13 +67,13 @@ class Feed:
     def iterate(self, by_slot=None, steps=1):
         self.steps += steps
         rollout = rollout_of(by_slot) if by_slot else None
-        return list(map(fetch, self.replay.batches(rollout, range(self.steps - steps, self.steps), self.live)))
+        return unstacked(self.replay.batches(rollout, range(self.steps - steps, self.steps), self.live))
 
     def set_errors(self, by_number):
         """Through a batch, as an update would."""
         numbers = starts(self.iterate()[0])
         assert set(numbers) == set(by_number)
-        self.replay.feedback({"finite": True, "priority": np.array([by_number[n] for n in numbers], np.float32)})
+        self.replay.feedback({"finite": [True], "priority": np.array([[by_number[n] for n in numbers]], np.float32)})
 
     def resumed(self, checkpoints, **keys):
         other = Feed(**keys)
@@ -229,7 +229,7 @@ def test_chances_and_importance_weights_follow_the_formula():
 def test_a_skipped_update_demotes_only_the_transitions_that_spoilt_it():
     feed = Feed(replay={"prioritized": True})
     (batch,) = feed.iterate({0: chain(1, 4)})
-    feed.replay.feedback({"finite": False, "priority": np.array([9, 1, np.nan])[np.array(starts(batch)) - 1]})
+    feed.replay.feedback({"finite": [False], "priority": np.array([9, 1, np.nan])[np.array([starts(batch)]) - 1]})
     assert shares(feed.iterate()[0]) == pytest.approx({1: 0.5, 2: 0.5}, abs=3e-3)
 
 
@@ -289,7 +289,7 @@ def test_memory_is_taken_as_replay_fills_and_each_frame_is_stored_once():
     rollout = rollout_of({0: chain(1, 101)})
     rollout.obs = {"obs": np.ones((101, 84, 84), np.uint8)}
     for _ in range(100):
-        (batch,) = map(fetch, feed.replay.batches(rollout, range(1), feed.live))
+        (batch,) = unstacked(feed.replay.batches(rollout, range(1), feed.live))
     assert batch["obs/obs"].dtype == np.uint8
     assert 0.5 < (psutil.Process().memory_info().rss - before) / (10_000 * 84 * 84) < 1.5
 

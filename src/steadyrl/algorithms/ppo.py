@@ -234,8 +234,10 @@ class Advantages(Epochs):
         return self._rows
 
     def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Batch]:
-        weight = {"kl_weight": np.array(self._kl_weight, np.float32)} if self._kl_weight else {}
-        yield from (batch | weight for batch in super().batches(rollout, steps, live))
+        for epoch in super().batches(rollout, steps, live):
+            if self._kl_weight:
+                epoch["kl_weight"] = np.full(len(epoch["weight"]), self._kl_weight, np.float32)
+            yield epoch
         if self._statistics:
             self._statistics["kl_stops"] = float(self._halted)
             if self._kl_weight and rollout is not None:

@@ -6,7 +6,8 @@ import numpy as np
 
 from steadyrl.core.envs import TERMINATED
 from steadyrl.core.experience import Batch, LiveValues, Rollout
-from steadyrl.core.tree import State, Tree, section, under
+from steadyrl.core.streams import draw_noise
+from steadyrl.core.tree import State, Tree, concatenate, section, under
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import Column, Rows, as_column
 
@@ -19,7 +20,7 @@ class Epochs:
 
     def __init__(self, context: FeedContext, minibatch_size: int, length: int = 1) -> None:
         self._generator, self._size, self._length = context.generator, minibatch_size, length
-        self._storage = context.storage
+        self._storage, self._noise = context.storage, context.noise
         self._device: str | None = None  # of the observations; the first rollout decides
         self._halted = False
         self._statistics: dict[str, float] = {}
@@ -44,15 +45,16 @@ class Epochs:
             shuffled = self._generator.permutation(len(sequences)).take(places, mode="wrap")
             minibatches = sequences[shuffled].reshape(len(places), -1)
             weights = (rollout.acted[minibatches] & is_first_use).astype(np.float32)
-            for chosen, weight in zip(minibatches, weights / weights.sum(1, keepdims=True)):
-                batch: Batch = {path: Rows(column, chosen) for path, column in columns.items()}
-                batch["weight"] = weight
-                yield batch
-                if self._halted:
-                    return
+            epoch: Batch = {path: Rows(column, minibatches) for path, column in columns.items()}
+            if self._noise:
+                epoch |= concatenate([draw_noise(self._noise, self._generator, (1,)) for _ in minibatches])
+            yield epoch | {"weight": weights / weights.sum(1, keepdims=True)}
+            if self._halted:
+                return
 
-    def feedback(self, outputs: Tree) -> None:
-        self._halted = bool(outputs["halted"])
+    def feedback(self, outputs: Tree) -> bool:
+        self._halted = outputs["halted"].item(-1)
+        return not self._halted
 
     def skip(self) -> None:
         pass

@@ -133,15 +133,16 @@ class ReplayBuffer:
     def gather(self, places: np.ndarray, n_step: int, gamma: float, reward_clip: float | None, endless: bool) -> Batch:
         """Windows stop early at an episode's end and at the newest row, and are discounted by the steps they have."""
         reward, last = self.rewards(places, reward_clip), places
-        discount = np.full(len(places), gamma, np.float32)
+        discount: Any = (factor := np.float32(gamma))
         for _ in range(n_step - 1):
             onward = self._next.take(last)
             moved, last = onward != last, onward
             reward += self.rewards(last, reward_clip) * discount * moved
-            np.multiply(discount, gamma, discount, where=moved)
-        batch: Batch = {"reward": reward, "discount": discount if endless else discount * self.goes_on.take(last)}
+            discount = np.where(moved, discount * factor, discount)
+        goes_on = np.ones(places.shape, bool) if endless else self.goes_on.take(last)
+        batch: Batch = {"reward": reward, "discount": discount * goes_on}
         for kind, column in self._actions.items():
-            batch[f"action/{kind}"] = column.take(places, 0)
+            batch[f"action/{kind}"] = Rows(column, places)
         for name, newest in (("obs", self.previous.take(places)), ("next_obs", last)):
             frames = self._stack(newest) if self._frame_stack > 1 else newest
             for key, column in self._obs.items():
@@ -206,9 +207,9 @@ class ReplayBuffer:
             yield places
 
     def _stack(self, newest: np.ndarray) -> np.ndarray:
-        frames = np.empty((len(newest), self._frame_stack), np.int64)
+        frames = np.empty((*newest.shape, self._frame_stack), np.int64)
         for frame in reversed(range(self._frame_stack)):
-            frames[:, frame] = newest
+            frames[..., frame] = newest
             newest = self.previous.take(newest)
         return frames
 

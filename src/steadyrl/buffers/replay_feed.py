@@ -16,12 +16,14 @@ from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.settings import Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.tree import State, Tree
+from steadyrl.core.streams import draw_noise
+from steadyrl.core.tree import State, Tree, concatenate
 from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
 from steadyrl.nets.policy_spec import PolicySpec
 
 BEST_Q = "best_q"  # an actor's own estimate for the best action
 
+_UPDATES_AT_ONCE = 64
 _ROUNDING = 1e-9  # so that ten steps at 0.1 owe an update
 _LINK_BYTES, _PRIORITY_BYTES = 17, 5
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -81,6 +83,8 @@ class ReplayFeed:
             if replay.prioritized
             else Uniform(*common)
         )
+        self._generator, self._noise = context.generator, context.noise
+        self._at_once = 1 if replay.prioritized else _UPDATES_AT_ONCE  # each update changes the next one's priorities
         self._filled = 0  # steps collected since the start, or since the replay buffer was lost
         self._owed = 0.0
         self._synced: int | None = None  # the step up to which syncs are done
@@ -104,26 +108,27 @@ class ReplayFeed:
         count = int(self._owed + _ROUNDING)
         self._owed -= count
         self._counted = count / len(steps)
-        for update in range(1, count + 1):
-            self._drawn, weight = self._sampler.draw(live["replay.importance_exponent"])
-            batch = buffer.gather(
+        for done in range(0, count, self._at_once):
+            # Updates stand at even steps through the iteration, so that its length does not move the syncs.
+            updates = range(done + 1, min(done + self._at_once, count) + 1)
+            batches = concatenate([self._draw(earning.start + len(earning) * it // count, live) for it in updates])
+            self._drawn = batches.pop("places")
+            yield batches | buffer.gather(
                 self._drawn, settings.n_step, live["gamma"], settings.reward_clip, settings.bootstrap_terminations
             )
-            # Updates stand at even steps through the iteration, so that its length does not move the syncs.
-            mix = self._sync(earning.start + len(earning) * update // count, live)
-            batch["weight"], batch["target_mix"] = weight, np.array(mix, np.float32)
-            yield batch
 
-    def feedback(self, outputs: Tree) -> None:
+    def feedback(self, outputs: Tree) -> bool:
+        if not self._settings.replay.prioritized:
+            return True
         if "priority" not in outputs:
-            if self._settings.replay.prioritized:
-                problem = "is true, but the algorithm's Loss has no priority. Give it each transition's error,"
-                raise SettingError("algorithm.replay.prioritized", f"{problem} or set this to false.")
-        elif outputs["finite"]:
-            self._sampler.rank(self._drawn, outputs["priority"])
-        else:  # the transitions to blame would otherwise keep their priority, and spoil update after update
-            non_finite = self._drawn[~np.isfinite(outputs["priority"])]
-            self._sampler.rank(non_finite, np.zeros(len(non_finite)))
+            problem = "is true, but the algorithm's Loss has no priority. Give it each transition's error,"
+            raise SettingError("algorithm.replay.prioritized", f"{problem} or set this to false.")
+        places, errors = self._drawn[0], outputs["priority"][0]
+        if not outputs["finite"][0]:  # the transitions to blame would keep their priority, and fail update after update
+            places = places[~np.isfinite(errors)]
+            errors = np.zeros(len(places))
+        self._sampler.rank(places, errors)
+        return True
 
     def skip(self) -> None:
         self._buffer.break_off()
@@ -155,6 +160,13 @@ class ReplayFeed:
             self._filled, self._synced = 0, None
         wait = self._settings.learning_starts
         return [f"{what} It refills for {wait:,} steps before learning goes on." for what in lost]
+
+    def _draw(self, step: int, live: LiveValues) -> Tree:
+        """What one update needs besides its transitions, as a stack of one."""
+        places, weight = self._sampler.draw(live["replay.importance_exponent"])
+        mix = self._sync(step, live)
+        drawn = {"places": places[None], "weight": weight[None], "target_mix": np.array([mix], np.float32)}
+        return drawn | draw_noise(self._noise, self._generator, (1,))
 
     def _has_transitions(self) -> bool:
         ring, usable = self._buffer.ring, self._buffer.usable

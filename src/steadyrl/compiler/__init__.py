@@ -13,11 +13,19 @@ from steadyrl.compiler.build import BuildFailed, toolchain, why_no_builds
 from steadyrl.compiler.cuda import capture
 from steadyrl.compiler.graph import NotCompilable, NotRepeatable
 from steadyrl.compiler.lower import lower
-from steadyrl.compiler.program import link
+from steadyrl.compiler.program import NativeProgram, link
 from steadyrl.compiler.record import record
 from steadyrl.compiler.schedule import schedule
 
-__all__ = ["BuildFailed", "NotCompilable", "NotRepeatable", "compile_step", "toolchain", "why_no_builds"]
+__all__ = [
+    "BuildFailed",
+    "NativeProgram",
+    "NotCompilable",
+    "NotRepeatable",
+    "compile_step",
+    "toolchain",
+    "why_no_builds",
+]
 
 
 def compile_step(step: Callable[[], None], *, threads: int = 1) -> Callable[[], None]:

@@ -34,6 +34,38 @@ int band(const i64 *arguments) {
     return failed;
 }
 
+/* For each run, `rows` rows of `size` bytes. They lie one after another in `kept`, or at the run's `places` there. */
+typedef struct {
+    char *own, *kept;
+    const i64 *places;
+    i64 rows, size, kept_rows;
+} Copy;
+
+INLINE void gather(const Copy *copy, i64 run, i64 size) {
+    const i64 *places = copy->places + run * copy->rows, rows = copy->rows, last = copy->kept_rows - 1;
+    char *own = copy->own, *kept = copy->kept;
+    for (i64 row = 0; row < rows; row++) {
+        i64 place = places[row] < 0 ? 0 : places[row] > last ? last : places[row];
+        __builtin_memcpy(own + row * size, kept + place * size, size);
+    }
+}
+
+/* Replays launches for each run, between copying its inputs in and its outputs out. An output without rows is carried
+   to an input. Gives the run after the last that was done, or -1 if it failed. */
+i64 repeat(i64 *launches, i64 run, i64 stop, const Copy *copies, i64 inputs, i64 count, const u8 *done) {
+    for (i64 first = run; run < stop && !(run > first && done && *done); run++) {
+        for (const Copy *it = copies; it < copies + inputs; it++)
+            if (!it->places) __builtin_memcpy(it->own, it->kept + run * it->size, it->size);
+            else if (it->size == 4) gather(it, run, 4); /* A known size is no call. */
+            else if (it->size == 8) gather(it, run, 8);
+            else gather(it, run, it->size);
+        if (replay(launches)) return -1;
+        for (const Copy *it = copies + inputs; it < copies + count; it++)
+            __builtin_memcpy(it->kept + (run - first) * it->rows * it->size, it->own, it->size);
+    }
+    return run;
+}
+
 INLINE u32 bits_of(float x) { return (union { float f; u32 u; }){.f = x}.u; }
 INLINE float float_of(u32 x) { return (union { float f; u32 u; }){.u = x}.f; }
 

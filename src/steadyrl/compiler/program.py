@@ -1,8 +1,9 @@
 """Gives scratch its addresses, and joins kernels and the calls left to PyTorch into one callable."""
 
 import ctypes
+from array import array
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
@@ -32,6 +33,8 @@ from steadyrl.compiler.graph import (
 from steadyrl.compiler.record import tensors_in
 
 PARTS = 2  # The kernels are split into this many libraries, to be compiled side by side.
+OUT_OF_RANGE = "index out of range in a compiled step. Run it eagerly to see where."
+_COPY_WORDS = 6
 Words = list[int | View]  # A view stands for its address.
 AnyProduct = Product | Convolution | Spreading
 SOURCES: dict[type, str] = {Product: "matmul.c", Convolution: "convolve.c", Spreading: "spread.c"}
@@ -89,7 +92,25 @@ class Program:
     def __call__(self) -> None:
         for segment in self.segments:
             if segment():
-                raise IndexError("index out of range in a compiled step. Run it eagerly to see where.")
+                raise IndexError(OUT_OF_RANGE)
+
+
+class NativeProgram(Program):
+    """It leaves nothing to PyTorch, so that it can run many times in one call."""
+
+    def __init__(self, library: Any, launches: ctypes.Array, memory: Memory) -> None:
+        super().__init__([partial(library.replay, launches)], memory)
+        word, address = ctypes.c_int64, ctypes.c_void_p
+        signature = ctypes.CFUNCTYPE(word, address, word, word, address, word, word, address)
+        self._repeat = partial(signature(("repeat", library)), launches)
+
+    def repeat(self, runs: range, copies_in: list[int], copies_out: list[int], done: int) -> range:
+        """The runs that were done. Copies are the words of kernel.h's `Copy`, and `done` is a flag's address or 0."""
+        copies = array("q", copies_in + copies_out)
+        inputs, count = len(copies_in) // _COPY_WORDS, len(copies) // _COPY_WORDS
+        if (stop := self._repeat(runs.start, runs.stop, copies.buffer_info()[0], inputs, count, done)) < 0:
+            raise IndexError(OUT_OF_RANGE)
+        return range(runs.start, stop)
 
 
 def link(nodes: list[Node | Band], threads: int) -> Program:
@@ -119,14 +140,18 @@ def link(nodes: list[Node | Band], threads: int) -> Program:
             function, words = functions[body], [*views]
         return [function, len(words), *words]
 
+    def launches(group: Iterable[Node | Band]) -> ctypes.Array:
+        words = [*(word for node in group for word in launch(node, threads)), 0]
+        return (ctypes.c_int64 * len(words))(*(memory.address(it) if isinstance(it, View) else it for it in words))
+
+    if not any(isinstance(node, Call) for node in nodes):
+        return NativeProgram(library, launches(nodes), memory)
     segments: list[Callable[[], Any]] = []
     for is_call, group in groupby(nodes, lambda node: isinstance(node, Call)):
         if is_call:
             segments += [eager_segment(node, memory) for node in group if isinstance(node, Call)]
         else:
-            words = [*(word for node in group for word in launch(node, threads)), 0]
-            numbers = [memory.address(word) if isinstance(word, View) else word for word in words]
-            segments.append(partial(library.replay, (ctypes.c_int64 * len(numbers))(*numbers)))
+            segments.append(partial(library.replay, launches(group)))
     return Program(segments, memory)
 
 

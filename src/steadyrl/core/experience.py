@@ -78,10 +78,13 @@ class Feed(Protocol):
     """Turns rollouts into batches: the whole difference between on-policy and off-policy learning."""
 
     def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Batch]:
-        """The batches now owed, all of one shape. A batch may hold `target_mix`: how far targets move after it."""
+        """The batches now owed, with their noise. Those that need no feedback between them are stacked, [update, ...].
 
-    def feedback(self, outputs: Tree) -> None:
-        """What the update made of the latest batch: `halted`, `finite`, and `priority` if the loss gives one."""
+        Each has a `weight`, and may have a `target_mix`: how far targets move after it.
+        """
+
+    def feedback(self, outputs: Tree) -> bool:
+        """Takes the latest updates' `halted`, `finite` and any `priority`. Returns whether to go on with the stack."""
 
     def skip(self) -> None:
         """Rollouts have gone by unseen, so the next one does not continue the last."""

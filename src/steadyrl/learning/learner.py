@@ -15,7 +15,7 @@ from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.generators import generators_seeded
 from steadyrl.core.schedules import FROZEN
-from steadyrl.core.streams import derive_seed, draw_noise, stream
+from steadyrl.core.streams import derive_seed, stream
 from steadyrl.core.tree import State, Tree, nest, under
 from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
 from steadyrl.learning.statistics import Incidents, Statistics, screened
@@ -28,7 +28,7 @@ from steadyrl.learning.users_code import (
     state_of_networks,
 )
 from steadyrl.nets.algorithm import FeedContext
-from steadyrl.nets.columns import HOST, Storage, as_array_on_host, copy_to_host, fetch, overwrite
+from steadyrl.nets.columns import HOST, Storage, as_array_on_host, batch_at, copy_to_host, fetch, overwrite
 from steadyrl.nets.guards import LearningGuard
 from steadyrl.nets.observations import Normalizer, Preprocessor
 from steadyrl.nets.policy_spec import PolicySpec
@@ -38,6 +38,7 @@ from steadyrl.nets.torch_settings import torch_settings, torch_threads
 from steadyrl.nets.weights import Weights, check_fit, network_tensors, stored_tensors, to_arrays
 
 Function = Callable[[dict[str, Any]], Tensors]
+_OUTCOME = "statistics", "finite", "halted"
 _PYTHON = "python"  # in its state, if the user's code has changed anything there
 
 
@@ -74,7 +75,8 @@ class Learner:
             self._update = Update(
                 self.algorithm, self.weights, dict(zip(self._live_names, live)), self._autocast, python
             )
-            context = FeedContext(self._generator, slots, collect_steps, self._make_pass, storage)
+            noise = under("noise", self.algorithm.learning_noise)
+            context = FeedContext(self._generator, slots, collect_steps, self._make_pass, storage, noise)
             self._feed = self.algorithm.feed(context)
             self._feeds_python = state_of_feed(self._feed, self.algorithm, context)
         if python:
@@ -224,37 +226,37 @@ class Learner:
     def _normalizers(self) -> dict[str, Normalizer]:
         return {name: module for name, module in self.algorithm.named_modules() if isinstance(module, Normalizer)}
 
-    def _learn_from(self, batches: Iterable[Batch]) -> None:
+    def _learn_from(self, stacks: Iterable[Batch]) -> None:
         rows: dict[tuple[str, ...], list[list[float]]] = {}  # by the names of their statistics
         applied = halted = skipped = 0
-        for batch in batches:
-            stages = self._update.due(self.updates + self.skipped_updates + applied + skipped)
-            outputs = self._run_update(stages, batch)
-            if outputs["finite"]:
-                rows.setdefault(self._update.statistic_names[stages], []).append(row := outputs["statistics"].tolist())
-                if outputs["halted"]:
-                    halted += 1
-                else:
-                    applied += 1
-                self.incidents.note_batch(batch, row[GRADIENT_NORM])
-            else:
-                skipped += 1
-                self.incidents.note_batch(batch, math.inf)
-            self._feed.feedback(outputs)
+        for batches in stacks:
+            index, count, is_wanted = 0, len(batches["weight"]), True
+            while is_wanted and index < count:
+                stages, alike = self._update.due(self.updates + self.skipped_updates + applied + skipped, count - index)
+                outputs = self._run_updates(stages, batches, range(index, index + alike))
+                for row, is_finite, has_halted in zip(*[outputs[key].tolist() for key in _OUTCOME]):
+                    if is_finite:
+                        rows.setdefault(self._update.statistic_names[stages], []).append(row)
+                        applied, halted = applied + (not has_halted), halted + has_halted
+                    else:
+                        skipped += 1
+                    self.incidents.note_batch(batches, index, row[GRADIENT_NORM] if is_finite else math.inf)
+                    index += 1
+                is_wanted = self._feed.feedback(outputs)
         self.updates += applied
         self.skipped_updates += skipped
         self.incidents.note_iteration(applied, skipped, halted)
         self.statistics.add(rows, self._feed.statistics())
 
-    def _run_update(self, stages: Stages, batch: Batch) -> Tree:
-        if self.algorithm.learning_noise:
-            batch |= under("noise", draw_noise(self.algorithm.learning_noise, self._generator))
+    def _run_updates(self, stages: Stages, batches: Batch, updates: range) -> Tree:
+        """In one native call, up to the first that halts. If an update needs Python, only the first is run."""
         if (program := self._programs.get(stages)) is None:
-            return self._first_update(stages, batch)
-        if not self._has_modes:
-            return program(batch)
+            outputs = self._first_update(stages, batch_at(batches, updates.start))
+            return {path: output[None] for path, output in outputs.items()}
+        if program.is_native and not self._has_modes:
+            return program.repeat(batches, updates, until="halted")
         with self._training:
-            return program(batch)
+            return program.repeat(batches, updates[:1], until="halted")
 
     def _first_update(self, stages: Stages, batch: Batch) -> Tree:
         """Of these stages in this process. A device must compute it as the CPU does."""

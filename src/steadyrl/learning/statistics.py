@@ -9,7 +9,7 @@ import numpy as np
 
 from steadyrl.core.experience import Batch, Rollout
 from steadyrl.core.tree import State, Tree
-from steadyrl.nets.columns import fetch
+from steadyrl.nets.columns import batch_at, fetch
 
 _EXTREMES: dict[str, Any] = {"_min": min, "_max": max}
 REWARD = ""  # in the place of an observation's key
@@ -93,9 +93,9 @@ class Incidents:
         self._unfetched: Batch = {}
         self.idle_iterations = self._idle_updates = 0
 
-    def note_batch(self, batch: Batch, gradient_norm: float) -> None:
+    def note_batch(self, batches: Batch, index: int, gradient_norm: float) -> None:
         if gradient_norm > self.steepest:
-            self.steepest, self._unfetched = gradient_norm, batch
+            self.steepest, self._unfetched = gradient_norm, batch_at(batches, index)
 
     def forget_batch(self) -> None:
         self.steepest, self.batch = -1.0, {}

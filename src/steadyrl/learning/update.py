@@ -84,9 +84,11 @@ class Update:
         """Those that the loss depends on, but that are not the algorithm's."""
         return [it for it in getattr(self._gradients_of, "strangers", []) if not self._is_own(it)]
 
-    def due(self, number: int) -> Stages:
-        """The stages of the update that has so many before it."""
-        return self._always or tuple(stage for stage in self.stages if (number + 1) % stage.every == 0)
+    def due(self, number: int, wanted: int) -> tuple[Stages, int]:
+        """The stages of the update that has so many before it, and how many of the `wanted` surely have the same."""
+        if self._always:
+            return self._always, wanted
+        return tuple(stage for stage in self.stages if (number + 1) % stage.every == 0), 1
 
     def __call__(self, stages: Stages, batch: dict[str, Any]) -> Tensors:
         results: list[_Result] = []

@@ -96,6 +96,7 @@ class FeedContext:
     collect_steps: int
     program: Callable[[Callable[[dict[str, Any]], Tensors], Tree], Program]  # a pass without gradients, from an example
     storage: Storage = field(default_factory=Storage)
+    noise: NoiseSpec = field(default_factory=dict)  # what each update needs, by its path in a batch
 
 
 class Algorithm(nn.Module):

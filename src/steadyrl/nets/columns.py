@@ -36,6 +36,14 @@ def fetch(batch: Batch) -> Tree:
     return {path: value.fetch() if isinstance(value, Rows) else value for path, value in batch.items()}
 
 
+def batch_at(batches: Batch, index: int) -> Batch:
+    """One of several batches that are stacked."""
+    return {
+        path: Rows(it.column, it.places[index]) if isinstance(it, Rows) else it[index, ...]
+        for path, it in batches.items()
+    }
+
+
 def blank_column(example: np.ndarray, rows: int, device: str) -> Column:
     """The host hands out zeroed memory only as it is written. A device hands it out at once."""
     shape = (rows, *example.shape[1:])

@@ -1,6 +1,6 @@
 """A torch function over arrays of fixed shapes, run compiled where it can be and eagerly where not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal, TypeAlias
@@ -11,12 +11,13 @@ from pydantic import Field
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from steadyrl.compiler import BuildFailed, NotCompilable, compile_step
+from steadyrl.compiler import BuildFailed, NativeProgram, NotCompilable, compile_step
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import Batch
 from steadyrl.core.settings import Settings
 from steadyrl.core.tree import Tree, nest
-from steadyrl.nets.columns import HOST, Mirror, Rows, fetch
+from steadyrl.nets.columns import HOST, Mirror, Rows, batch_at, fetch
+from steadyrl.nets.native_runs import NativeRuns
 from steadyrl.workers import watchdog
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -92,6 +93,7 @@ class Program:
         with nullcontext() if preview else self._guard.on_trial():
             self._make_outputs({} if preview else function(self._arguments))
         self._replay: Step | None = None
+        self._native_runs: NativeRuns | None = None
         self._refusal: str | None = None
 
     @property
@@ -115,9 +117,58 @@ class Program:
         """`around_python` is entered only if the function itself has to be called."""
         if self._replay is None or self._guard.why_eager:
             with around_python():
-                step = self._run_uncompiled if self._compiled else self._eager_step
-                return self._run_on_device(step) if self._on_device else step()
+                return self._run_on_device(self._step) if self._on_device else self._step()
         return self._run_on_device(self._replay) if self._on_device else self._replay()
+
+    @property
+    def is_native(self) -> bool:
+        """Whether `repeat` is one call, with no Python between the runs."""
+        return self._native_runs is not None and not self._guard.why_eager
+
+    def repeat(self, batches: Batch, runs: range, carried: Mapping[str, str] = {}, until: str | None = None) -> Tree:
+        """Runs on each of stacked batches, [run, ...], and stacks the outputs. Other inputs stay as they are.
+
+        After a run, each input in `carried` takes the output that it names. A true output `until` ends the runs.
+        """
+        if self._native_runs and not self._guard.why_eager:
+            return self._native_runs(batches, runs, carried, until)
+        if self._on_device and not until and not any(isinstance(it, Rows) for it in batches.values()):
+            return self._repeat_on_device(batches, runs, carried)
+        kept: dict[str, list[np.ndarray]] = {}
+        for run in runs:
+            for path, output in self(batch_at(batches, run)).items():
+                kept.setdefault(path, []).append(output.copy())
+            for path, output_path in carried.items():
+                self.inputs[path][...] = self.outputs[output_path]
+            if until and self.outputs[until]:
+                break
+        return {path: np.array(each) for path, each in kept.items() if path not in carried.values()}
+
+    def _repeat_on_device(self, batches: Batch, runs: range, carried: Mapping[str, str]) -> Tree:
+        """Nothing waits for the device until the last run is over."""
+        sent = {
+            path: torch.tensor(array[runs.start : runs.stop], device=self._device) for path, array in batches.items()
+        }
+        inputs, kept = self._inbound.tensors, []
+        self._send()
+        self._inbound.await_upload()
+        for run in range(len(runs)):
+            for path, tensor in sent.items():
+                inputs[path].copy_(tensor[run])
+            self._step()
+            outputs = self._outbound.tensors
+            kept.append({path: it.clone() for path, it in outputs.items() if path not in carried.values()})
+            for path, output_path in carried.items():
+                inputs[path].copy_(outputs[output_path])
+        self._outbound.download()
+        self._inbound.download()
+        return {path: torch.stack([own[path] for own in kept]).cpu().numpy() for path in kept[0]}
+
+    @property
+    def _step(self) -> Step:
+        if self._replay is None or self._guard.why_eager:
+            return self._run_uncompiled if self._compiled else self._eager_step
+        return self._replay
 
     def _run_on_device(self, step: Step) -> None:
         try:
@@ -156,6 +207,8 @@ class Program:
             raise RunError(f"{problem} Or set numerics.compile to false.") from None
         except NotCompilable as reason:
             self._refusal = str(reason)
+        if isinstance(self._replay, NativeProgram) and not self._on_device:
+            self._native_runs = NativeRuns(self._replay, self.inputs, self.outputs)
 
     def _eager_step(self) -> None:
         results = self._function(self._arguments)
@@ -176,16 +229,10 @@ class Program:
 def in_chunks(program: Program, inputs: Tree) -> Tree:
     """Runs a row-by-row program over any number of rows."""
     rows, size = len(next(iter(inputs.values()))), len(next(iter(program.inputs.values())))
-    outputs = {path: np.empty((rows, *array.shape[1:]), array.dtype) for path, array in program.outputs.items()}
-    for start in range(0, rows, size):
-        used = min(size, rows - start)
-        for path, array in inputs.items():
-            program.inputs[path][:used] = array[start : start + used]
-            program.inputs[path][used:] = array[start]
-        program.run()
-        for path, array in outputs.items():
-            array[start : start + used] = program.outputs[path][:used]
-    return outputs
+    places = np.arange(rows + -rows % size).reshape(-1, size)
+    places[-1, places[-1] >= rows] = places[-1, 0]
+    outputs = program.repeat({path: Rows(array, places) for path, array in inputs.items()}, range(len(places)))
+    return {path: array.reshape(-1, *array.shape[2:])[:rows] for path, array in outputs.items()}
 
 
 def without_gradients() -> AbstractContextManager[None]:
