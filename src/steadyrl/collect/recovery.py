@@ -16,14 +16,17 @@ from steadyrl.collect.snapshots import (
     MAX_REPLAY,
     ActionLog,
     EnvSnapshot,
+    Recorder,
+    Records,
     SnapshotStore,
     SnapshotUpdate,
     attributes_in,
+    read_action_log,
 )
 from steadyrl.core.envs import EnvError
 from steadyrl.core.errors import RunError, SteadyError
 from steadyrl.core.references import user_traceback
-from steadyrl.core.tree import State, Tree, concatenate, take
+from steadyrl.core.tree import State, Tree, take
 from steadyrl.workers import WorkerDied, WorkerError, WorkerTimeout, watchdog
 
 Fault = EnvError | WorkerDied
@@ -165,7 +168,7 @@ class EnvRecovery:
         self.log = FaultLog(spec.max_faults, training=spec.episodes is None)
         self.cut: list[int] = []  # envs whose latest step was never taken, and whose episodes cannot go on
         self._history = SnapshotStore(len(group.numbers))
-        self._unsent: list[Tree] = []
+        self._logged, self._unsent = Recorder({LOGGED: group.logged}), bytearray()
         self._in_a_row: Counter[int] = Counter()
         self._quiet_until = 0.0
         self._restored = False  # whether the latest rewind put attributes back
@@ -190,11 +193,11 @@ class EnvRecovery:
             self._finish_reset(error, envs, settings)
         self._group.log_reset(envs)
 
-    def take_action_log(self) -> Tree:
+    def take_action_log(self) -> Records:
         """The steps since the last call."""
-        self._keep_action_log()
-        action_logs, self._unsent = self._unsent, []
-        return concatenate(action_logs)
+        layout = self._keep_action_log().layout
+        unsent, self._unsent = self._unsent, bytearray()
+        return Records(layout, unsent)
 
     def restore(self, snapshot: EnvSnapshot, *, replay: bool) -> dict[int, Unrestored]:
         """Brings the envs to their snapshots. Returns those that could not be, with the reason."""
@@ -364,7 +367,7 @@ class EnvRecovery:
                 array[0] = snapshot.action_log[path][step]
             group.envs.step([env], actions)
             action_log.record()
-            if action_log.take()[FINGERPRINT][0, 0] != snapshot.action_log[FINGERPRINT][step]:
+            if read_action_log(action_log.take())[FINGERPRINT][0, 0] != snapshot.action_log[FINGERPRINT][step]:
                 place = snapshot.arrays["length"][0] - steps + step + 1
                 return Unrestored("other_path", int(place))
             if time.monotonic() > self._quiet_until:
@@ -372,10 +375,12 @@ class EnvRecovery:
                 _log.warning(f"Restoring env {self._first + env}: {step + 1:,} of {steps:,} steps replayed.")
         return None
 
-    def _keep_action_log(self) -> None:
-        self._unsent.append(action_log := self._group.action_log.take())
+    def _keep_action_log(self) -> Records:
+        action_log = self._group.action_log.take()
+        self._unsent += action_log.data
         if self._group.envs.rebuildable:
-            self._history.record(SnapshotUpdate({LOGGED: self._group.logged.copy()}, {}, action_log))
+            self._history.record(SnapshotUpdate(self._logged.record(), {}, action_log))
+        return action_log
 
 
 def _rows(tree: Tree, rows: slice) -> Tree:

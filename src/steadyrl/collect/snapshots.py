@@ -1,19 +1,21 @@
 """Where each env stands, in a form from which any worker can restore it: its seed, and the actions since."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from steadyrl.core.envs import Agent, TimeStep
 from steadyrl.core.streams import stream
-from steadyrl.core.tree import State, Tree, concatenate, raw_bytes, under
+from steadyrl.core.tree import State, Tree, concatenate, nest, raw_bytes, under
 
 MAX_REPLAY = 200_000  # steps of one episode. Past this, an env without get_state() is not restored
 LOGGED, STEPPED, ATTRIBUTES = "taped", "stepped", "attributes"
 FINGERPRINT = "fingerprint"
+_TICKS_BETWEEN_TRIMS = 1024
+_MOST_WORDS = 64  # of an observation that is logged as it is, and hashed only when the log is read
 
 
 @dataclass
@@ -64,13 +66,33 @@ def attributes_in(note: Mapping[str, Any]) -> State | None:
     return found if found is None or isinstance(found, dict) else found.state()
 
 
-@dataclass
-class SnapshotUpdate:
+class Records(NamedTuple):
+    """The values of some arrays at several times, as bytes, which cost far less to copy and to send than arrays."""
+
+    layout: np.dtype
+    data: bytes | bytearray
+
+    def read(self) -> Tree:
+        """[time, ...]."""
+        records = np.frombuffer(self.data, self.layout)
+        return {path: records[path] for path in self.layout.names or ()}
+
+
+class Recorder:
+    def __init__(self, arrays: Tree) -> None:
+        self.layout = np.dtype([(path, array.dtype, array.shape) for path, array in arrays.items()])
+        self.parts = [raw_bytes(array) for array in arrays.values()]
+
+    def record(self) -> Records:
+        return Records(self.layout, b"".join(self.parts))
+
+
+class SnapshotUpdate(NamedTuple):
     """How one collection moved a worker's snapshot."""
 
-    arrays: Tree
+    arrays: Records  # one: as they are now
     notes: dict[int, dict[str, Any]]  # those that changed
-    action_log: Tree  # [tick, env, ...], with `STEPPED` marking the steps that were taken
+    action_log: Records  # one for each tick
 
 
 class SnapshotStore:
@@ -78,31 +100,30 @@ class SnapshotStore:
 
     def __init__(self, envs: int, start: EnvSnapshot | None = None) -> None:
         self._start = start
-        self._arrays = start.arrays if start else None
         self._notes = list(start.notes) if start else [{} for _ in range(envs)]
-        self._action_logs: deque[Tree] = deque()
-        self._ticks_kept = self._trim_at = 0
+        self._latest: SnapshotUpdate | None = None  # since `_start`
+        self._action_log, self._ticks_to_trim = bytearray(), 0
 
     def record(self, snapshot_update: SnapshotUpdate) -> None:
-        self._arrays = snapshot_update.arrays
+        self._latest, (layout, ticks) = snapshot_update, snapshot_update.action_log
         for env, note in snapshot_update.notes.items():
             self._notes[env] = note
-        self._action_logs.append(snapshot_update.action_log)
-        self._ticks_kept += len(snapshot_update.action_log[STEPPED]) or 1
-        if self._ticks_kept > self._trim_at:
-            self._start = self.snapshot()
-            self._action_logs.clear()
-            self._ticks_kept, self._trim_at = 0, max(1024, int(snapshot_update.arrays[LOGGED].max()))
+        self._action_log += ticks
+        self._ticks_to_trim -= len(ticks) // layout.itemsize
+        if self._ticks_to_trim < 0 and (start := self.snapshot()):
+            self._start, self._latest, self._action_log = start, None, bytearray()
+            self._ticks_to_trim = max(_TICKS_BETWEEN_TRIMS, int(start.arrays[LOGGED].max()))
 
     def snapshot(self) -> EnvSnapshot | None:
         """None before the first collection, when an env's place is simply its first reset."""
-        if self._arrays is None or not self._action_logs:
+        if self._latest is None:
             return self._start
-        recent = concatenate(self._action_logs)
-        result = EnvSnapshot(self._arrays, list(self._notes), {})
+        recent = read_action_log(Records(self._latest.action_log.layout, bytes(self._action_log)))
+        arrays = {path: array[0].copy() for path, array in self._latest.arrays.read().items()}
+        result = EnvSnapshot(arrays, list(self._notes), {})
         # Steps are laid out env by env, the earlier ones first; of each env's, the last few are kept.
-        envs, ticks = np.nonzero(recent[STEPPED].T)
-        steps = {path: array[ticks, envs] for path, array in recent.items() if path != STEPPED}
+        envs, ticks = np.nonzero(recent.pop(STEPPED).T)
+        steps = {path: array[ticks, envs] for path, array in recent.items()}
         if self._start:
             envs = np.concatenate([np.repeat(np.arange(len(self._notes)), self._start.log_lengths), envs])
             steps = concatenate([self._start.action_log, steps])
@@ -114,47 +135,60 @@ class SnapshotStore:
 
 
 class ActionLog:
+    """Each step's actions, and what came of them, of which `read_action_log` makes a fingerprint."""
+
     def __init__(self, time_steps: Mapping[Agent, TimeStep], actions: Mapping[Agent, Tree]) -> None:
         self.actions: Tree = {}
         for index, own in enumerate(actions.values()):
             self.actions |= under(str(index), own)
-        # A step's bytes are read back as one record, whose fields are whole words wherever they can be.
         everyone = np.ones(len(next(iter(self.actions.values()))), bool)
         self._stepped, self._everyone = raw_bytes(everyone), everyone.tobytes()
-        watched = self.actions | {STEPPED: everyone}
-        self._agents: list[tuple[str, str, str, dict[str, np.ndarray]]] = []
-        for agent, time_step in time_steps.items():
-            words = under(f"obs/{agent}", {key: _words(array) for key, array in time_step.obs.items()})
-            ends = under(f"turn/{agent}", {"due": time_step.due, "end": time_step.end.view(np.uint8)})
-            watched |= words | ends | {f"reward/{agent}": time_step.reward.view(np.uint64)}
-            factors: dict[str, Any] = {
-                path: stream(0, "fingerprint", path).bit_generator.random_raw(array.shape[1]) | np.uint64(1)
-                for path, array in words.items()
+        watched = under("action", self.actions) | {STEPPED: everyone}
+        self._hashed: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # observations too large to keep
+        for index, (agent, time_step) in enumerate(time_steps.items()):
+            own = {
+                "due": time_step.due,
+                "end": time_step.end.view(np.uint8),
+                "reward": time_step.reward.view(np.uint64),
             }
-            self._agents.append((f"turn/{agent}/due", f"turn/{agent}/end", f"reward/{agent}", factors))
-        fields = sorted(watched.items(), key=lambda field: -field[1].itemsize)
-        fields.append(("padding", np.zeros(8 - sum(array.nbytes for _, array in fields) % 8, np.uint8)))
-        self._watched = [raw_bytes(array) for _, array in fields]
-        self._layout = np.dtype([(path, array.dtype, array.shape) for path, array in fields])
-        self._records = bytearray()
+            for path, words in under(f"obs/{agent}", {key: _words(it) for key, it in time_step.obs.items()}).items():
+                own[path] = words if words.shape[1] <= _MOST_WORDS else np.zeros(len(words), np.uint64)
+                if own[path] is not words:
+                    self._hashed.append((words, _factors(path, words.shape[1]), own[path]))
+            watched |= under(str(index), own)
+        self._recorder, self._records = Recorder(watched), bytearray()
 
     def record(self, stepped: np.ndarray | None = None) -> None:
-        """Called after every step, so it only copies bytes. `stepped` is a mask, or None for all envs."""
-        records, self._stepped[:] = self._records, self._everyone if stepped is None else stepped.tobytes()
-        for own in self._watched:
-            records += own
+        """Called after every step, so it does little but copy bytes. `stepped` is a mask, or None for all envs."""
+        self._stepped[:] = self._everyone if stepped is None else stepped.tobytes()
+        for words, factors, hashes in self._hashed:
+            np.matmul(words, factors, hashes)
+        self._records += b"".join(self._recorder.parts)
 
-    def take(self) -> Tree:
-        """What was recorded since the last call, [tick, env, ...]."""
-        steps, self._records = np.frombuffer(self._records, self._layout), bytearray()
-        fingerprint: Any = None
-        for due, end, reward, factors in self._agents:
-            own = steps[reward] + steps[end]
-            shown = np.logical_or(steps[due], steps[end])  # other observations are stale
-            for path, factor in factors.items():  # a random linear combination of each row's bits
-                own += (steps[path] @ factor) * shown
-            fingerprint = own if fingerprint is None else fingerprint * np.uint64(0x9E3779B97F4A7C15) + own
-        return {path: steps[path].copy() for path in (*self.actions, STEPPED)} | {FINGERPRINT: fingerprint}
+    def take(self) -> Records:
+        """What was recorded since the last call."""
+        records, self._records = self._records, bytearray()
+        return Records(self._recorder.layout, records)
+
+
+def read_action_log(records: Records) -> Tree:
+    """The actions, `STEPPED` and `FINGERPRINT`, each [tick, env, ...]."""
+    agents = nest(records.read())
+    actions, stepped = agents.pop("action"), agents.pop(STEPPED)
+    fingerprint = np.zeros(stepped.shape, np.uint64)
+    for own in agents.values():
+        due, end, reward = own.pop("due"), own.pop("end"), own.pop("reward")
+        fingerprint = fingerprint * np.uint64(0x9E3779B97F4A7C15) + reward + end
+        for path, words in own.items():
+            hashes = words if words.ndim == 2 else words @ _factors(path, words.shape[2])
+            fingerprint += hashes * np.logical_or(due, end)  # other observations are stale
+    return actions | {STEPPED: stepped, FINGERPRINT: fingerprint}
+
+
+@cache
+def _factors(path: str, words: int) -> np.ndarray:
+    """An observation's hash is a random linear combination of its words."""
+    return np.asarray(stream(0, "fingerprint", path).bit_generator.random_raw(words)) | np.uint64(1)
 
 
 def _words(array: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from steadyrl.collect.env_group import EnvGroup, EnvGroupSpec, EnvInfo
 from steadyrl.collect.episodes import EpisodeTracker
 from steadyrl.collect.recovery import EnvRecovery, Unrestored
 from steadyrl.collect.rollout_buffer import AgentView, RolloutBuffer
-from steadyrl.collect.snapshots import EnvSnapshot, SnapshotUpdate
+from steadyrl.collect.snapshots import EnvSnapshot, Recorder, SnapshotUpdate
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
 from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.tree import State, Tree, concatenate, under
@@ -44,6 +44,7 @@ class RolloutWorker:
         self._recovery, self._habits = EnvRecovery(group), Habits(group.envs)
         self._actors: dict[str, BatchActor] = {}
         self._arrays: Tree = {}  # all that a snapshot copies
+        self._recorder = Recorder(self._arrays)
         self._group, self._spec, self._numbers = group, group.spec, np.array(group.numbers)
         self._time_steps, count = list(group.time_steps.values()), len(group.numbers)
         self._agents = {
@@ -72,6 +73,7 @@ class RolloutWorker:
                 noise, view = ActionNoise(actor.noise, spec.seed, agent, envs, spec.num_envs), self._agents[agent]
                 self._buffers[agent, name] = RolloutBuffer(actor, view, envs, noise, keeps_rows=actor_spec.learns)
         self._arrays = self._group.arrays() | self._own_arrays()
+        self._recorder = Recorder(self._arrays)
 
     def collect(self, request: CollectRequest) -> WorkerResult:
         started = time.perf_counter()
@@ -253,8 +255,7 @@ class RolloutWorker:
     def _snapshot_update(self) -> SnapshotUpdate:
         notes = {env: self._group.notes[env] for env in self._group.changed_notes}
         self._group.changed_notes.clear()
-        arrays = {path: array.copy() for path, array in self._arrays.items()}
-        return SnapshotUpdate(arrays, notes, self._recovery.take_action_log())
+        return SnapshotUpdate(self._recorder.record(), notes, self._recovery.take_action_log())
 
     def _own_arrays(self) -> Tree:
         """Its part of the snapshot: the arrays themselves."""

@@ -160,7 +160,7 @@ class EnvList:
         return getattr(self._envs[env], "unwrapped", self._envs[env])
 
     def in_use(self) -> AbstractContextManager[None]:
-        return self._generators.set_aside()
+        return self._generators
 
     def close(self) -> None:
         with ExitStack() as closing:  # one that raises must not keep the others open

@@ -63,7 +63,7 @@ def _open(
         is_other_kind = isinstance(made, VectorEnv) or hasattr(type(made), "agent_iter") or has_several_agents(made)
         return made if is_other_kind else modernised(made)
 
-    with generators.set_aside(), ExitStack() as on_failure:
+    with generators, ExitStack() as on_failure:
         envs = []
         for env in range(len(numbers)):
             envs.append(made := make(env))

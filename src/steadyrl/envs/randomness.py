@@ -1,9 +1,10 @@
 """Gives each env global random generators of its own, since many envs draw from them."""
 
+import _random
+import ctypes
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,19 @@ _PROBATION_CALLS = 64  # for each env
 
 
 class _Python:
-    name = "random"
-    get, seed = staticmethod(random.getstate), staticmethod(random.seed)
+    name, seed = "random", staticmethod(random.seed)
+
+    def __init__(self) -> None:
+        self._generator, header = random.seed.__self__, object.__basicsize__  # type: ignore[attr-defined]
+        size = _random.Random.__basicsize__ - header
+        self._memory = (ctypes.c_char * size).from_address(id(self._generator) + header)
+        self._seen: Any = None
+
+    def get(self) -> Any:
+        """`getstate` makes 625 numbers, so it is called only if the generator's memory has changed."""
+        if (now := (self._memory.raw, self._generator.gauss_next)) != self._seen:
+            self._seen, self._state = now, random.getstate()
+        return self._state
 
     @staticmethod
     def set(state: Any) -> None:
@@ -31,10 +43,11 @@ class _Torch:
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
         self._generator = self._torch.default_generator
-        self.seed = self._generator.manual_seed
+        self.seed, self._size = self._generator.manual_seed, len(self._generator.get_state())
 
     def get(self) -> bytes:
-        return self._generator.get_state().numpy().tobytes()
+        state = self._generator.get_state()
+        return ctypes.string_at(state.data_ptr(), self._size)  # going through NumPy would cost several times as much
 
     def set(self, state: bytes) -> None:
         self._torch.set_rng_state(self._torch.frombuffer(bytearray(state), dtype=self._torch.uint8))
@@ -51,6 +64,7 @@ class GlobalGenerators:
         self._watched: list[Any] = []
         self._used = {library.name for library in self._swapped} if always else set()
         self._states: list[dict[str, Any]] = [{} for _ in range(envs)]
+        self._outside: list[tuple[Any, list[tuple[Any, Any]]]] = []  # the process's own, while the envs are in use
         self._probation = _PROBATION_CALLS * envs
 
     def seed(self, env: int, seed: int) -> None:
@@ -81,25 +95,26 @@ class GlobalGenerators:
                     self._states[env][library.name] = state
                     self._used.add(library.name)
 
-    @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Gives the process its own generators back afterwards. Trainers on other threads wait meanwhile."""
+    def __enter__(self) -> None:
+        """The process gets its own generators back at the exit. Trainers on other threads wait meanwhile."""
         if self._probation <= 0 and self._swapped:
             self._watched += [library for library in self._swapped if library.name not in self._used]
             self._swapped = [library for library in self._swapped if library.name in self._used]
-        with GENERATORS_LOCK:
-            numpy = get_bit_generator()
-            swapped, watched = [(it, it.get()) for it in self._swapped], [(it, it.get()) for it in self._watched]
-            try:
-                yield
-            finally:
-                set_bit_generator(numpy)
-                for library, state in swapped:
-                    library.set(state)
-            for library, state in watched:
-                if library.get() != state:
-                    library.set(state)
-                    raise SharedRandomness(f"The envs began to draw from the global generator of {library.name}.")
+        GENERATORS_LOCK.acquire()
+        self._outside.append((get_bit_generator(), [(it, it.get()) for it in self._swapped + self._watched]))
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        numpy, states = self._outside.pop()
+        try:
+            set_bit_generator(numpy)
+            changed = [(library, state) for library, state in states if library.get() != state]
+            for library, state in changed:
+                library.set(state)
+        finally:
+            GENERATORS_LOCK.release()
+        for library, _ in changed:
+            if library in self._watched and not failure:
+                raise SharedRandomness(f"The envs began to draw from the global generator of {library.name}.")
 
     def state(self, env: int) -> State:
         used = {name: state for name, state in self._states[env].items() if name in self._used}

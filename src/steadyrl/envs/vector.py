@@ -78,7 +78,7 @@ class VectorEnvs(BatchEnvs):
         return self._env.unwrapped
 
     def in_use(self) -> AbstractContextManager[None]:
-        return self._generators.set_aside()
+        return self._generators
 
     def close(self) -> None:
         self._env.close()
