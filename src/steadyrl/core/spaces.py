@@ -129,7 +129,10 @@ class Space:
         (key, part), *_ = self.parts.items()
         if part.path or self.paddings:
             return partial(self.unflatten, tree)
-        return tree[key].item if part.kind == "discrete" else lambda row: tree[key][row, ...].copy()
+        if part.kind == "discrete":
+            return tree[key].item
+        rows = [tree[key][row, ...] for row in range(len(tree[key]))]
+        return lambda row: rows[row].copy()
 
     def nest(self, tree: Mapping[str, Any]) -> Any:
         """Whole batches of actions, nested as a vector env has them."""
