@@ -39,12 +39,13 @@ class Epochs:
         sequences = sequences[rollout.acted[sequences].any(1)]
         # The minibatches share a remainder between them: one of a few rows would be all noise.
         each = self._size // self._length
-        places = np.arange(-(-len(sequences) // each) * each).reshape(each, -1).T
+        places = np.arange(-(-len(sequences) // each) * each).reshape(each, -1).T.copy()
         is_first_use = (places < len(sequences)).repeat(self._length, 1)
+        places %= len(sequences)
         for _ in range(round(live["epochs"])):
-            shuffled = self._generator.permutation(len(sequences)).take(places, mode="wrap")
-            minibatches = sequences[shuffled].reshape(len(places), -1)
-            weights = (rollout.acted[minibatches] & is_first_use).astype(np.float32)
+            shuffled = self._generator.permutation(len(sequences)).take(places)
+            minibatches = sequences.take(shuffled, 0).reshape(len(places), -1)
+            weights = (rollout.acted.take(minibatches) & is_first_use).astype(np.float32)
             epoch: Batch = {path: Rows(column, minibatches) for path, column in columns.items()}
             if self._noise:
                 epoch |= concatenate([draw_noise(self._noise, self._generator, (1,)) for _ in minibatches])
