@@ -253,8 +253,8 @@ class Learner:
         if (program := self._programs.get(stages)) is None:
             outputs = self._first_update(stages, batch_at(batches, updates.start))
             return {path: output[None] for path, output in outputs.items()}
-        if program.is_native and not self._has_modes:
-            return program.repeat(batches, updates, until="halted")
+        if not self._has_modes:
+            return program.repeat(batches, updates if program.is_native else updates[:1], until="halted")
         with self._training:
             return program.repeat(batches, updates[:1], until="halted")
 
