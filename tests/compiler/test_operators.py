@@ -13,6 +13,7 @@ from compiler.twins import assert_matches_eager, compiled_results, same_bits
 from steadyrl.compiler import compile_step, products, toolchain
 from steadyrl.compiler.decompose import DECOMPOSITIONS
 from steadyrl.compiler.lower import LOWERINGS
+from steadyrl.compiler.pointwise import OF_LIBM
 from steadyrl.compiler.record import Recording, record
 
 aten = torch.ops.aten
@@ -28,6 +29,8 @@ ANY_TYPE = {
     "where": lambda x, y: torch.where(x > y, x, 3).masked_fill(y == 1, 2),
     "relu": lambda x, y: x.relu(),
     "signs": lambda x, y: -x.abs() + y.sign() + y.sgn(),
+    **{name: lambda x, y, name=name: getattr(x, name)(3) for name in ("fmod", "remainder", "floor_divide")},
+    "isinf": lambda x, y: x.isinf(),
     "addcmul": lambda x, y: x.addcmul(x, y, value=2),
     "casts": lambda x, y: x.bool().double() + (y > 0).to(torch.uint8) + x.bfloat16(),
     "zeros": lambda x, y: torch.zeros(len(x)) + torch.zeros_like(x) + x.new_zeros(1) + x.clone().zero_(),
@@ -42,6 +45,8 @@ FLOAT_ONLY = {
     **{f"power {n}": lambda x, y, n=n: x**n for n in (0, 1, 2, 3, -1, -2, 1.5)},
     **{f"power {n}": lambda x, y, n=n: x.abs() ** n for n in (0.5, -0.5)},
     **{name: lambda x, y, name=name: getattr(F, name)(x) for name in ("silu", "softplus", "leaky_relu", "elu")},
+    **{name: lambda x, y, name=name: getattr(x, name)() for name in OF_LIBM},
+    **{f"{name} of two": getattr(torch, name) for name in ("atan2", "hypot", "fmod", "remainder", "floor_divide")},
     "power of a number": lambda x, y: 0.9**x,
     "div": torch.div,
     "addcdiv": lambda x, y: x.addcdiv(x, y, value=0.5),
@@ -50,6 +55,7 @@ FLOAT_ONLY = {
     "tanh_backward": aten.tanh_backward,
     "sigmoid_backward": aten.sigmoid_backward,
 }
+WHOLE_ONLY = {"left": lambda x, y: x << y, "right": lambda x, y: x >> y}
 DIFFERENTIABLE = {
     **{name: getattr(F, name) for name in ("silu", "softplus", "leaky_relu", "elu", "relu", "normalize")},
     **{
@@ -76,7 +82,7 @@ REDUCTIONS = ["sum", "mean", "amax", "amin", "argmax", "argmin", "all", "any", "
 def pointwise(dtype):
     values = torch.tensor(EDGES) if dtype.is_floating_point else torch.tensor([0, 1, -1, 2, -7, 100])
     x, y = torch.cartesian_prod(values, values).to(dtype).T.contiguous()
-    table = ANY_TYPE | FLOAT_ONLY if dtype.is_floating_point else ANY_TYPE
+    table = ANY_TYPE | FLOAT_ONLY if dtype.is_floating_point else ANY_TYPE | WHOLE_ONLY
     return lambda: {name: function(x, y) for name, function in table.items()}
 
 
@@ -126,6 +132,10 @@ def indexing():
         "scatter": x.scatter(1, places[:, :1], x),
         "scatter_add": x.scatter_add(1, places, x),
         "counts": (x > 0).sum((0, 2)) + rows.amax() + rows.min(0).indices.sum(),
+        "roll": x.roll((2, -6), (0, -1)) + x.roll(4) + x.roll(5, 1),
+        "flip": x.flip(0, -1),
+        "repeat": x.repeat(2, 1, 3, 2),
+        "cross": torch.linalg.cross(x, x[:1]),
         "bmm": x @ x.mT,
         "mm": x[0] @ x[1].T,
     }
@@ -134,6 +144,14 @@ def indexing():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8], ids=str)
 def test_pointwise_operators_match_at_nan_and_infinity_too(dtype):
     assert_matches_eager(pointwise(dtype))
+
+
+def test_a_whole_number_divided_by_zero_raises_as_in_pytorch():
+    x, y = torch.arange(4), torch.ones(4, dtype=torch.long)
+    step = compile_step(lambda: x.copy_(x % y))
+    y[2] = 0
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        step()
 
 
 def test_gradients_match():
@@ -153,11 +171,12 @@ def test_the_cases_above_use_every_table_entry(monkeypatch):
     seen, dispatch = set(), Recording.__torch_dispatch__
 
     def watch(self, func, *rest):
-        seen.add(func.__name__.partition(".")[0].removesuffix("_"))
+        seen.update((name := func.__name__.partition(".")[0], name.removesuffix("_")))
         return dispatch(self, func, *rest)
 
     monkeypatch.setattr(Recording, "__torch_dispatch__", watch)
-    for function in (pointwise(torch.float32), gradients(), reductions(0), indexing(), with_gradients(SHAPES[:1])):
+    pointwise_cases = pointwise(torch.float32), pointwise(torch.int64)
+    for function in (*pointwise_cases, gradients(), reductions(0), indexing(), with_gradients(SHAPES[:1])):
         record(function)
     assert {*LOWERINGS, *DECOMPOSITIONS} - seen == set()
 

@@ -30,6 +30,30 @@ def stack(out: Tensor, tensors: list[Tensor], dim: int) -> None:
         place.copy_(part)
 
 
+def roll(out: Tensor, x: Tensor, shifts: list[int], dims: list[int]) -> None:
+    x = x if dims else x.flatten()
+    for shift, dim in zip(shifts, dims or [0]):
+        x = torch.cat(x.tensor_split([-shift % x.shape[dim]], dim)[::-1], dim)
+    out.copy_(x.view(out.shape))
+
+
+def flip(out: Tensor, x: Tensor, dims: list[int]) -> None:
+    for dim in dims if x.dim() else ():
+        x = x.index_select(dim, x.shape[dim] - 1 - torch.arange(x.shape[dim], device=x.device))
+    out.copy_(x)
+
+
+def repeat(out: Tensor, x: Tensor, repeats: list[int]) -> None:
+    sizes = [1] * (len(repeats) - x.dim()) + [*x.shape]
+    tiles = out.view([size for pair in zip(repeats, sizes) for size in pair])
+    tiles.copy_(x.reshape([one for size in sizes for one in (1, size)]))
+
+
+def cross(out: Tensor, x: Tensor, y: Tensor, dim: int) -> None:
+    xs, ys = widen(x).unbind(dim), widen(y).unbind(dim)
+    stack(out, [xs[n - 2] * ys[n - 1] - xs[n - 1] * ys[n - 2] for n in range(3)], dim)
+
+
 def slice_backward(out: Tensor, grad: Tensor, _sizes: Any, dim: int, start: int, end: int, step: int) -> None:
     torch.ops.aten.slice(out.zero_(), dim, start, end, step).copy_(grad)
 
@@ -129,6 +153,12 @@ def loss(op: Any, out: Tensor, x: Tensor, target: Tensor, reduction: int, *optio
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "cat": cat,
     "stack": stack,
+    "roll": roll,
+    "flip": flip,
+    "repeat": repeat,
+    "linalg_cross": cross,
+    "__lshift__": lambda out, x, by: out.copy_(x.bitwise_left_shift(by)),
+    "__rshift__": lambda out, x, by: out.copy_(x.bitwise_right_shift(by)),
     "slice_backward": slice_backward,
     "select_backward": select_backward,
     "mean": mean,

@@ -1,10 +1,13 @@
 """The C expression of each element-by-element operator. Names in braces are those of the operator's schema."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
 import torch
+
+from steadyrl.compiler.graph import View
 
 # A dtype's C type in memory, and the one that its arithmetic is done in. kernel.h defines them.
 C_TYPES = {
@@ -59,8 +62,24 @@ def nan_to_num(arguments: dict[str, Any]) -> str:
     return f"{{self}} != {{self}} ? {nan} : {bounded}"
 
 
+def division(result: str, arguments: dict[str, Any]) -> str | None:
+    """A division with a remainder. Whole numbers are left to PyTorch unless the divisor cannot make C trap."""
+    x, y = arguments["self"], arguments["other"]
+    if any(isinstance(it, float) or (isinstance(it, View) and it.dtype.is_floating_point) for it in (x, y)):
+        rest = "BUILTIN(fmod, {self}, {other})"
+        quotient = f"({{other}} == 0 ? {{self}} / {{other}} : RINT(({{self}} - {rest}) / {{other}}))"
+    elif isinstance(y, int) and x.dtype != torch.bool and 0 < y <= torch.iinfo(x.dtype).max:
+        rest, quotient = "({self} % {other})", "{self} / {other}"
+    else:
+        return None
+    rounds_up = f"(({rest} != 0) & (({rest} < 0) != ({{other}} < 0)))"  # as C rounds towards zero
+    return result.format(rest=rest, quotient=quotient, rounds_up=rounds_up)
+
+
 Table = dict[str, str | Callable[[dict[str, Any]], str | None]]
 ERROR = "({self} - {target})"
+SHIFT_FITS = "(u64){other} < 8 * sizeof({self})"
+OF_LIBM = "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "erf", "log2", "log10", "trunc"
 
 # Computed in the type that their operands promote to.
 PREDICATES: Table = {
@@ -71,6 +90,7 @@ PREDICATES: Table = {
     "gt": "{self} > {other}",
     "ge": "{self} >= {other}",
     "isnan": "{self} != {self}",
+    "isinf": "ABS({self}) == INF",
     "logical_not": "{self} == 0",
     "logical_and": "({self} != 0) & ({other} != 0)",
     "logical_or": "({self} != 0) | ({other} != 0)",
@@ -103,6 +123,11 @@ ANY_TYPE: Table = {
     "bitwise_and": "{self} & {other}",
     "bitwise_or": "{self} | {other}",
     "bitwise_xor": "{self} ^ {other}",
+    "bitwise_left_shift": f"{SHIFT_FITS} ? (u64){{self}} << {{other}} : 0",
+    "bitwise_right_shift": f"{SHIFT_FITS} ? {{self}} >> {{other}} : -({{self}} < 0)",
+    "fmod": partial(division, "{rest}"),
+    "remainder": partial(division, "{rounds_up} ? {rest} + {{other}} : {rest}"),
+    "floor_divide": partial(division, "{quotient} - {rounds_up}"),
     "bitwise_not": lambda arguments: "!{self}" if arguments["self"].dtype == torch.bool else "~{self}",
 }
 
@@ -111,6 +136,8 @@ PICKS = "clone", "_to_copy", "copy", "relu", "threshold_backward", "where", "max
 
 FLOAT_ONLY: Table = {
     **{name: name.upper() + "({self})" for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt", "floor", "ceil")},
+    **{name: f"BUILTIN({name}, {{self}})" for name in OF_LIBM},
+    **{name: f"BUILTIN({name}, {{self}}, {{other}})" for name in ("atan2", "hypot")},
     "div": lambda arguments: None if arguments.get("rounding_mode") else "{self} / {other}",
     "round": lambda arguments: None if arguments.get("decimals") else "RINT({self})",
     "reciprocal": "1 / {self}",
