@@ -21,6 +21,7 @@ RUN_HERE = [
     "observations",
     "envs",
     "td3",
+    "tensor-envs",
 ]
 
 

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from steadyrl.config.config import Config as Config
     from steadyrl.core.errors import InputError as InputError
     from steadyrl.core.errors import RunError as RunError
+    from steadyrl.core.tensor_env import TensorEnv as TensorEnv
     from steadyrl.evaluating import evaluate as evaluate
+    from steadyrl.nets.noise import Noise as Noise
     from steadyrl.policy import Policy as Policy
     from steadyrl.policy import load_policy as load_policy
     from steadyrl.report import make_report as make_report
@@ -21,8 +23,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "Config": "config.config",
     "InputError": "core.errors",
+    "Noise": "nets.noise",
     "Policy": "policy",
     "RunError": "core.errors",
+    "TensorEnv": "core.tensor_env",
     "Trainer": "trainer",
     "evaluate": "evaluating",
     "from_rllib": "rllib",

@@ -11,6 +11,8 @@ from support import events, rows, small, summary, train
 import steadyrl as rl
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import EnvPool
+from steadyrl.collect.episodes import EpisodeStats
+from steadyrl.core.experience import Episode
 from steadyrl.workers import base, open_pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -94,3 +96,18 @@ def test_a_close_that_is_cut_off_or_fails_is_told(caplog, backend, action, told)
     with caplog.at_level(logging.WARNING), open_pool(backend) as pool:
         EnvPool(pool, EnvGroupSpec(rl.Config(env=closing(action))._source, 0, 1, close_timeout=0.2), 1).env_info()
     assert told in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_many_episodes_at_once_leave_the_windows_that_they_leave_one_by_one(seed):
+    draw, episodes = np.random.default_rng(seed), []
+    for step in range(200):
+        env, (other, metric, success, infinite) = int(draw.integers(3)), draw.random(4) < [0.02, 0.02, 0.02, 0.3]
+        returns, players = {"x": np.inf if infinite else draw.random()}, {"x": "b" if other else "a"}
+        metrics, successes = {"x": {"m": draw.random()}} if metric else {}, {"x": 1.0} if success else {}
+        episodes.append(Episode(step, env, 0, step, returns, players, metrics, [], successes))
+    at_once, one_by_one = (EpisodeStats(10, {"a": range(2)}) for _ in range(2))
+    at_once.add(episodes)
+    for episode in episodes:
+        one_by_one.add([episode])
+    assert at_once.state() == one_by_one.state()

@@ -2,7 +2,7 @@
 
 import math
 import platform
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +16,7 @@ from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Reference, user_traceback
 from steadyrl.core.streams import NoiseSpec, derive_seed, draw_noise, stream
-from steadyrl.core.tree import Tree, nest, raw_bytes, under
+from steadyrl.core.tree import Tree, concatenate, nest, raw_bytes, under
 from steadyrl.nets.columns import HOST
 from steadyrl.nets.policy_spec import PolicySpec
 from steadyrl.nets.program import Program, Tensors, without_gradients
@@ -115,7 +115,7 @@ class NetworkActor:
             self._actor = actor_spec.policy_spec.build().to(device)
             self._weights = Weights(self._actor.algorithm)
             self._actor.guard_code(device, follows_script=False)
-        self._in_use = partial(self._actor.in_use, device, reproducible=actor_spec.reproducible)
+        self.in_use = partial(self._actor.in_use, device, reproducible=actor_spec.reproducible)
         parameters = sum(group.vector.numel() for group in self._weights.groups.values())
         fitting = (
             _IMAGE_TILE
@@ -128,8 +128,9 @@ class NetworkActor:
         inputs = under("obs", actor_spec.policy_spec.spaces.blank_observations(self.tile))
         inputs |= under("memory", self._actor.blank_memory(self.tile)) | under("noise", noise)
         inputs |= under("live", {name: np.zeros(self.tile, np.float32) for name in actor_spec.live_names})
-        with self._in_use():
-            self._program = Program(self._decide, inputs, compiled=compiled, device=device, guard=self._actor.guard)
+        self._make_program = partial(Program, compiled=compiled, device=device, guard=self._actor.guard)
+        with self.in_use():
+            self._program = self._make_program(self.decide, inputs)
             if self._actor.guard:
                 self._refuse_draws(actor_spec.policy_spec, inputs, device)
         self.inputs, self.outputs = self._program.inputs, self._program.outputs
@@ -144,9 +145,15 @@ class NetworkActor:
             self._actor.guard.receive(unpacked(weights))
 
     def run(self) -> None:
-        self._program.run(self._in_use)
+        self._program.run(self.in_use)
 
-    def _decide(self, inputs: dict[str, Any]) -> Tensors:
+    def fuse(self, function: Callable[[dict[str, Any]], Tensors], inputs: Tree) -> Program:
+        """From now on it acts only within `function`, which calls `decide`."""
+        with self.in_use():
+            self._program = self._make_program(function, inputs)
+        return self._program
+
+    def decide(self, inputs: dict[str, Any]) -> Tensors:
         # What a user's code makes may outlive the call, or need gradients of its own, which inference mode forbids.
         with torch.no_grad() if self._actor.guard else without_gradients():
             return self._actor.forward(inputs)
@@ -154,7 +161,7 @@ class NetworkActor:
     def _refuse_draws(self, policy_spec: PolicySpec, inputs: Tree, device: str) -> None:
         assert self._actor.guard is not None
         with self._actor.guard.on_trial() as effects:
-            self._decide(nest({path: torch.tensor(array, device=device) for path, array in inputs.items()}))
+            self.decide(nest({path: torch.tensor(array, device=device) for path, array in inputs.items()}))
         for source in effects.draws + effects.generators:
             raise SettingError(
                 policy_spec.code[-1].key,
@@ -171,7 +178,7 @@ class ActionNoise:
         self._width = min(num_envs, max(8, num_envs // 16))
         size = sum(math.prod(shape) for _, shape in spec.values())
         self._ticks = min(256, max(1, _BLOCK_SIZE // (self._width * size or 1)))
-        self._block = -1
+        self._block, self._numbers = -1, dict[str, np.ndarray]()  # the latest block, [tick, env, ...]
         self.now: Tree = {name: np.zeros((len(envs), *shape), np.float32) for name, (_, shape) in spec.items()}
         self._drawn: list[tuple[memoryview, memoryview]] = []
 
@@ -182,14 +189,24 @@ class ActionNoise:
         for now, drawn in self._drawn:
             now[:] = drawn[row * len(now) : (row + 1) * len(now)]
 
+    def during(self, ticks: range) -> Tree:
+        """[tick, env, ...]."""
+        parts = []
+        for block in range(ticks.start // self._ticks, -(-ticks.stop // self._ticks)):
+            if block != self._block:
+                self._draw(block)
+            own = slice(max(0, ticks.start - block * self._ticks), ticks.stop - block * self._ticks)
+            parts.append({name: numbers[own] for name, numbers in self._numbers.items()})
+        return concatenate(parts)
+
     def _draw(self, block: int) -> None:
         first, skipped = divmod(self._envs.start, self._width)
         groups = range(first, (self._envs.stop - 1) // self._width + 1)
         shape = (self._ticks, self._width)
         parts = [draw_noise(self._spec, stream(*self._name, group, block), shape) for group in groups]
         own = slice(skipped, skipped + len(self._envs))
-        drawn = {name: np.concatenate([part[name] for part in parts], 1)[:, own].ravel() for name in self.now}
-        self._drawn = [(raw_bytes(now), raw_bytes(drawn[name])) for name, now in self.now.items()]
+        self._numbers = {name: np.concatenate([part[name] for part in parts], 1)[:, own] for name in self.now}
+        self._drawn = [(raw_bytes(now), raw_bytes(self._numbers[name].ravel())) for name, now in self.now.items()]
         self._block = block
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from steadyrl.collect.snapshots import ATTRIBUTES, LOGGED, ActionLog
+from steadyrl.collect.tensor_envs import TensorEnvs
 from steadyrl.core.envs import Agent
 from steadyrl.core.references import Reference
 from steadyrl.core.spaces import Spaces
@@ -63,6 +64,7 @@ class EnvGroup:
             isolate_all=spec.isolate_all,
             timeouts=spec.timeouts,
             close_timeout=spec.close_timeout,
+            tensor_adapter=TensorEnvs,
         )
         if self.envs.lockstep:
             spec, envs = replace(spec, num_envs=self.envs.count, lockstep=True), range(self.envs.count)
@@ -86,7 +88,7 @@ class EnvGroup:
             raise
         self.time_steps = self.envs.time_steps
         if not spec.lockstep:
-            self._unplayed = {path: it.copy() for path, it in self.arrays().items() if path.startswith("turn/")}
+            self._unplayed = {path: it.copy() for path, it in self.arrays().items() if "/" in path}
             self._as_opened = set(range(len(envs)))
         self.actions = {agent: time_step.spaces.action.zeros(len(envs)) for agent, time_step in self.time_steps.items()}
         self.action_log = ActionLog(self.time_steps, self.actions)
@@ -104,7 +106,7 @@ class EnvGroup:
 
     def arrays(self) -> Tree:
         """Its part of the snapshot: the arrays themselves."""
-        arrays = {"episode": self.episode, "length": self.length, LOGGED: self.logged}
+        arrays = {"episode": self.episode, "length": self.length, LOGGED: self.logged} | under("env", self.envs.state)
         for index, time_step in enumerate(self.time_steps.values()):
             arrays |= under(f"turn/{index}", {"due": time_step.due} | under("obs", time_step.obs))
         return arrays
@@ -153,7 +155,9 @@ class EnvGroup:
 
     def save_env_states(self) -> None:
         """An env that keeps something across resets must be saved after each, and a long replay is cut short."""
-        if len(self._without_state) == len(self.notes):
+        if self.envs.state:
+            self.logged[:] = 0
+        if self.envs.state or len(self._without_state) == len(self.notes):
             return
         for env in range(len(self.notes)):
             most = _STEPS_BETWEEN_STATES if self.envs.can_replay(env) else 1

@@ -40,20 +40,25 @@ class EpisodeTracker:
 
     def close(self, env: int, tick: int, players: dict[Agent, str]) -> None:
         group, number = self._group, self._group.numbers[env]
-        returns, infos, metrics, successes = {}, {}, {}, {}
+        returns, infos = {}, {}
         for agent, total, took_part in zip(group.time_steps, self.returns[env].tolist(), self.took_part[env].tolist()):
             if took_part or total:
-                returns[agent], infos[agent] = total, (info := group.time_steps[agent].info[env])
-                if (found := info.get(METRICS)) is not None:
-                    metrics[agent] = self._numbers(found, _INFO)
-                if (found := info.get(SUCCESS)) is not None:
-                    successes[agent] = self._success(found)
+                returns[agent], infos[agent] = total, group.time_steps[agent].info[env]
         step, length = tick * group.spec.num_envs + number, group.length.item(env)
-        episode = Episode(step, number, group.episode.item(env), length, returns, players, metrics, [], successes)
-        if self._callbacks and returns:
-            added = self._callbacks(group.envs.unwrap(env), episode, next(iter(infos.values())))
+        self.add(Episode(step, number, group.episode.item(env), length, returns, players, {}, [], {}), infos)
+
+    def add(self, episode: Episode, infos: Mapping[Agent, Mapping[str, Any]]) -> None:
+        """Completes its record with what the last infos and the callbacks have to say."""
+        env, metrics = episode.env - self._group.numbers.start, episode.metrics
+        for agent, info in infos.items():
+            if (found := info.get(METRICS)) is not None:
+                metrics[agent] = self._numbers(found, _INFO)
+            if (success := info.get(SUCCESS)) is not None:
+                episode.successes[agent] = self._success(success)
+        if self._callbacks and infos:
+            added = self._callbacks(self._group.envs.unwrap(env), episode, next(iter(infos.values())))
             added = self._numbers(added, "on_episode_end's result")
-            metrics |= {agent: metrics.get(agent, {}) | added for agent in returns}
+            metrics |= {agent: metrics.get(agent, {}) | added for agent in infos}
         if env == 0 and self._seen_on_the_way:
             self._miss(metrics)
         self.episodes.append(episode)
@@ -156,8 +161,9 @@ class EpisodeStats:
         self.episodes = 0
 
     def add(self, episodes: Iterable[Episode]) -> None:
-        for episode in episodes:
-            self.episodes += 1
+        episodes = list(episodes)
+        self.episodes += len(episodes)
+        for episode in self._that_can_stay(episodes) if len(episodes) > self._window else episodes:
             agents: dict[str, list[Agent]] = {}
             for agent in episode.returns:
                 agents.setdefault(episode.players[agent], []).append(agent)
@@ -193,6 +199,19 @@ class EpisodeStats:
         self.episodes = state["episodes"]
         for player, figures in state["values"].items():
             self._values[player] = {name: deque(own, self._window) for name, own in figures.items()}
+
+    def _that_can_stay(self, episodes: list[Episode]) -> list[Episode]:
+        """Thousands may end in an iteration. Those that later ones would push out of every window are left out."""
+        last, seen, kept = episodes[-1], 0, []
+        for episode in reversed(episodes):
+            is_alike = episode.players == last.players and episode.returns.keys() == last.returns.keys()
+            if seen < self._window or not is_alike or episode.metrics or episode.successes:
+                kept.append(episode)
+                is_scored = all(episode.env in envs for envs in self._scored.values())
+                seen += (
+                    is_alike and is_scored and not episode.successes and math.isfinite(sum(episode.returns.values()))
+                )
+        return kept[::-1]
 
     def _note(self, player: str, episode: Episode, agents: list[Agent], outcome: str | None = None) -> None:
         found = {"return": [episode.returns[agent] for agent in agents], "length": [float(episode.length)]}

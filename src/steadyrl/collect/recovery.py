@@ -204,7 +204,7 @@ class EnvRecovery:
         group, lost = self._group, {}
         group.episode[:] = snapshot.arrays["episode"]
         self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
-        for env in snapshot.arrays["busy"].nonzero()[0].tolist():
+        for env in () if group.envs.state else snapshot.arrays["busy"].nonzero()[0].tolist():
             reason = self._restore_env(env, snapshot.select(range(env, env + 1))) if replay else Unrestored("failing")
             if reason:
                 lost[env] = reason

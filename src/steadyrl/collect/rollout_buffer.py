@@ -30,7 +30,7 @@ class RolloutBuffer:
     def __init__(
         self, actor: BatchActor, agent: AgentView, envs: range, noise: ActionNoise, *, keeps_rows: bool
     ) -> None:
-        self._actor, self._agent, self._noise = actor, agent, noise
+        self.actor, self.agent, self.noise = actor, agent, noise
         count = len(envs)
         inputs = {path: _zeros_like(array, count) for path, array in actor.inputs.items()}
         inputs |= unnest(obs=agent.time_step.obs, noise=noise.now)
@@ -68,7 +68,7 @@ class RolloutBuffer:
     def begin_collection(self) -> None:
         """An agent that waits for its next turn goes on from the row in which it acted."""
         self._columns, self._count = [bytearray() for _ in self._row], 0
-        if len(waiting := (self._open > self._agent.time_step.due).nonzero()[0]):
+        if len(waiting := (self._open > self.agent.time_step.due).nonzero()[0]):
             self.extend(take(self._waiting_row, waiting))
 
     def act(self, tick: int, stepping: np.ndarray | None) -> None:
@@ -76,18 +76,18 @@ class RolloutBuffer:
         if stepping is None and b"".join(self._flags) == self._all_true:
             envs, self._acted = self._every_env, None
         else:
-            due = self._agent.time_step.due & self.playing
+            due = self.agent.time_step.due & self.playing
             self._acted = due = due if stepping is None else due & stepping
             if not len(envs := due.nonzero()[0]):
                 return
             self._open |= due
         everyone = len(envs) == len(self._every_env)
-        self._noise.move_to(tick)
+        self.noise.move_to(tick)
         for own, copy_in, copy_out in self._tiles:
             if everyone or due[own].any():
                 for target, source in copy_in:
                     target[:] = source
-                self._actor.run()
+                self.actor.run()
                 for target, source in copy_out:
                     target[:] = source
         self._write_rows(envs)
@@ -123,14 +123,14 @@ class RolloutBuffer:
 
     def end_collection(self) -> Tree | None:
         """Its rows, in time order. The turn that an agent is about to take closes its last transition."""
-        due = self._agent.time_step.due
+        due = self.agent.time_step.due
         self._write_rows(closed := (self._open & due).nonzero()[0])
         if not (self._row and self._count):
             return None
         rows = self._rows()
         if len(closed) < len(due) and len(waiting := (self._open > due).nonzero()[0]):
             order = np.argsort(rows["slot"], kind="stable")
-            last = order[np.searchsorted(rows["slot"][order], self._agent.slot[waiting], side="right") - 1]
+            last = order[np.searchsorted(rows["slot"][order], self.agent.slot[waiting], side="right") - 1]
             for path, array in self._waiting_row.items():
                 array[waiting] = rows[path][last]
         return rows
@@ -140,11 +140,11 @@ class RolloutBuffer:
         if len(envs) == len(self._every_env):
             for column, own in zip(self._columns, self._row_bytes):
                 column += own
-            self._agent.earned.fill(0)
+            self.agent.earned.fill(0)
         else:
             for column, array in zip(self._columns, self._row.values()):
                 column += array.take(envs, 0).data
-            self._agent.earned[envs] = 0
+            self.agent.earned[envs] = 0
 
     def _rows(self) -> Tree:
         """Views. While one lasts, no row can be added."""

@@ -15,6 +15,7 @@ from steadyrl.collect.episodes import EpisodeTracker
 from steadyrl.collect.recovery import EnvRecovery, Unrestored
 from steadyrl.collect.rollout_buffer import AgentView, RolloutBuffer
 from steadyrl.collect.snapshots import EnvSnapshot, Recorder, SnapshotUpdate
+from steadyrl.collect.tensor_rollout import FusedRollout
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
 from steadyrl.core.experience import CollectRequest, Episode
 from steadyrl.core.tree import State, Tree, concatenate, under
@@ -55,6 +56,7 @@ class RolloutWorker:
         }
         self._buffers: dict[tuple[Agent, str], RolloutBuffer] = {}
         self._episodes = EpisodeTracker(group)
+        self._fused: FusedRollout | None = None  # a tensor env's compiled form of `_take_steps`
         self._was_asked_for_a_limit = self._spec.source.max_episode_steps not in (None, self._spec.source.time_limit)
         self._assigned = np.zeros(count, bool)
         self._busy = np.zeros(count, bool)  # false once an env has played its last episode
@@ -74,13 +76,15 @@ class RolloutWorker:
                 self._buffers[agent, name] = RolloutBuffer(actor, view, envs, noise, keeps_rows=actor_spec.learns)
         self._arrays = self._group.arrays() | self._own_arrays()
         self._recorder = Recorder(self._arrays)
+        self._fused = FusedRollout.of(self._group, list(self._buffers.values()), self._episodes)
 
     def collect(self, request: CollectRequest) -> WorkerResult:
         started = time.perf_counter()
         with torch_threads(1), self._group.envs.in_use():
             for name, weights in request.weights.items():
                 self._actors[name].load(weights)
-            acting = self._take_steps(request)
+            self._begin(request)
+            acting = (self._fused or self._take_steps)(request)
             self._group.save_env_states()
             habits, statistics = self._habits.look() if self._habits.looks_left else {}, self._group.envs.statistics()
         self._episodes.look_at_open_episode()
@@ -127,7 +131,6 @@ class RolloutWorker:
 
     def _take_steps(self, request: CollectRequest) -> float:
         """Takes the request's steps, a tick being one step of every env. Returns the seconds spent acting."""
-        self._begin(request)
         buffers, width = list(self._buffers.values()), self._spec.num_envs
         numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._episodes.returns
         whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()

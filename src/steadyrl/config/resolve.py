@@ -262,7 +262,7 @@ def check_configurable(env_info: EnvInfo, name: str) -> None:
     """What the env would raise at, at its next reset, must be refused before the run has recorded it."""
     key = f"env_config.{name}"
     if not env_info.configurable:
-        remedy = "Give it one, which is called before a reset with the settings that changed."
+        remedy = "Give it one, which is called before a reset with the settings that changed. A tensor env cannot."
         raise SettingError(key, f"cannot change mid-run, since the env has no method reconfigure(**settings). {remedy}")
     if env_info.settable is not None and name not in env_info.settable:
         taken = ", ".join(env_info.settable) or "nothing"

@@ -53,6 +53,10 @@ class Envs(Protocol):
     rebuildable: bool  # envs are called in order, a failure leaves the others whole, and `rebuild` loses nothing
     lockstep: bool  # every step is one of all the envs. One that is not due after a reset sits the next step out
     resets_singly: bool  # an episode can be cut short in one env alone
+    state: (
+        Tree  # [env, ...], if arrays are all that the envs keep. Then a snapshot holds them, and none is re-simulated
+    )
+    functions: Any  # if they are pure functions of that state, which can be compiled with the policy; else None
 
     def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None: ...
 

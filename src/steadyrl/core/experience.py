@@ -59,7 +59,7 @@ class Episode(NamedTuple):
     players: dict[Agent, str]
     metrics: dict[Agent, dict[str, float]]
     requests: list[tuple[str, Any, str | None]]  # of its callbacks: "set" or "stop", the argument, the policy
-    successes: Mapping[Agent, float] = {}  # of the agents whose last info had is_success
+    successes: dict[Agent, float]  # of the agents whose last info had is_success
 
 
 @dataclass

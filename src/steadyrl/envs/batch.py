@@ -10,7 +10,7 @@ from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent, TimeStep
 from steadyrl.core.errors import SettingError
 from steadyrl.core.parts import ValueChanged
 from steadyrl.core.spaces import MASK, ONE_HOT_KINDS, Spaces, SpaceSettings
-from steadyrl.core.tree import State
+from steadyrl.core.tree import State, Tree
 from steadyrl.envs.env_list import AGENT
 from steadyrl.envs.layers import missing_mask, unexpected_mask
 
@@ -22,10 +22,12 @@ class BatchEnvs:
     settable: list[str] | None = None
     wrappers: tuple[str, ...] = ()
     resets_singly, device = True, "cpu"
+    functions: Any = None
 
     def __init__(self, count: int, spaces: SpaceSettings) -> None:
         self.count, self._space_settings = count, spaces
         self.time_steps: dict[Agent, TimeStep] = {}
+        self.state: Tree = {}
 
     def observe(self, which: Sequence[int]) -> None: ...
 

@@ -33,7 +33,7 @@ AGENT = "agent"
 
 
 class EnvList:
-    lockstep, resets_singly, device = False, True, "cpu"
+    lockstep, resets_singly, device, functions = False, True, "cpu", None
 
     def __init__(
         self,
@@ -54,6 +54,7 @@ class EnvList:
         self._has_statistics = bool(read_statistics(envs[0]))
         self._frozen_statistics: State | None = None
         self.time_steps: dict[Agent, TimeStep] = {}
+        self.state: Tree = {}
         self.configurable = (layer := offering(envs[0], "reconfigure")) is not None
         taken = parameters_of(layer.reconfigure) if self.configurable else {}
         self.settable = None if any(it.kind is it.VAR_KEYWORD for it in taken.values()) else list(taken)

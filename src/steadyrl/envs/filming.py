@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from steadyrl.core.errors import SettingError
+from steadyrl.core.tensor_env import TensorEnv
 from steadyrl.envs.source import EnvSource
 from steadyrl.runs.videos import VideoWriter
 
@@ -31,13 +32,18 @@ class FilmedSource(EnvSource):
         try:
             env = replace(self.original, config={**self.config, "render_mode": "rgb_array"}).make(self.number)
         except TypeError as error:
-            if "render_mode" not in str(error):
+            if "render_mode" not in str(error) and "takes no arguments" not in str(error):
                 raise
             env = replace(self.original, config=self.config).make(self.number)
         if not hasattr(env, "step"):
             raise SettingError(
                 "evaluation.video", "needs an env in Python, since one in another program sends no frames."
             )
+        if not isinstance(env, TensorEnv):  # which has no state to draw, so its adapter asks to be watched
+            self.watch(env, "reset", "step")
+        return env
+
+    def watch(self, env: Any, *methods: str) -> None:
         fps = (getattr(env, "metadata", None) or {}).get("render_fps") or _DEFAULT_FPS
         writer = VideoWriter(self.path, fps) if self.path else None
 
@@ -47,10 +53,10 @@ class FilmedSource(EnvSource):
                 writer.add(frame)
 
         # Its methods are replaced, since a wrapper would have to know what kind of env it is.
-        env.reset, env.step = _followed_by(env.reset, film), _followed_by(env.step, film)
+        for name in methods:
+            setattr(env, name, _followed_by(getattr(env, name), film))
         if writer:
             env.close = _followed_by(writer.close, getattr(env, "close", lambda: None))
-        return env
 
 
 def _followed_by(method: Callable[..., Any], after: Callable[[], Any]) -> Callable[..., Any]:

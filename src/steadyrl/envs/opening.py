@@ -1,5 +1,6 @@
 """Builds a worker's envs, and picks the adapter for their kind."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ from steadyrl.core.envs import EnvError, Envs
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import user_traceback
 from steadyrl.core.streams import derive_seed
+from steadyrl.core.tensor_env import TensorEnv
 from steadyrl.envs.env_list import EnvList, SingleAgentEnvs
 from steadyrl.envs.foreign.launch import Launch
 from steadyrl.envs.foreign.served import ServedEnvs
@@ -20,6 +22,8 @@ from steadyrl.envs.timed import CLOSE_TIMEOUT, TimedEnvs, Timeouts
 from steadyrl.envs.vector import VectorEnvs
 from steadyrl.workers import watchdog
 
+TensorAdapter = Callable[[EnvSource, range], Envs]  # it needs torch, and so comes from a higher layer
+
 
 def open_envs(
     source: EnvSource,
@@ -29,9 +33,10 @@ def open_envs(
     isolate_all: bool,
     timeouts: Timeouts | None = None,
     close_timeout: float = CLOSE_TIMEOUT,
+    tensor_adapter: TensorAdapter | None = None,
 ) -> Envs:
     try:
-        envs = _open(source, numbers, seed, isolate_all, timeouts, close_timeout)
+        envs = _open(source, numbers, seed, isolate_all, timeouts, close_timeout, tensor_adapter)
     finally:
         watchdog.rest()
     if isinstance(envs, MultiAgentEnvs):
@@ -43,7 +48,13 @@ def open_envs(
 
 
 def _open(
-    source: EnvSource, numbers: range, seed: int, isolate_all: bool, timeouts: Timeouts | None, close_timeout: float
+    source: EnvSource,
+    numbers: range,
+    seed: int,
+    isolate_all: bool,
+    timeouts: Timeouts | None,
+    close_timeout: float,
+    tensor_adapter: TensorAdapter | None,
 ) -> Envs:
     source.factory.load()  # so that what its module draws at import belongs to no env
     generators = GlobalGenerators(len(numbers), always=isolate_all)
@@ -60,7 +71,9 @@ def _open(
             raise
         except Exception as error:
             raise EnvError(numbers[env], "its constructor", user_traceback(error)) from None
-        is_other_kind = isinstance(made, VectorEnv) or hasattr(type(made), "agent_iter") or has_several_agents(made)
+        is_other_kind = (
+            isinstance(made, VectorEnv | TensorEnv) or hasattr(type(made), "agent_iter") or has_several_agents(made)
+        )
         return made if is_other_kind else modernised(made)
 
     with generators, ExitStack() as on_failure:
@@ -73,6 +86,9 @@ def _open(
                 watchdog.rest()  # it has a start-up timeout of its own
                 return ServedEnvs(made, numbers, seeds, source.spaces, close_timeout)
             on_failure.callback(getattr(made, "close", lambda: None))
+            if isinstance(made, TensorEnv) and tensor_adapter:
+                _check_spaces(made)
+                return tensor_adapter(source, numbers)  # which makes its own
         if len(set(map(id, envs))) < len(envs):
             raise SettingError("env", "returns the same object each time. Make it build a new env on every call.")
         adapter = _adapter_for(envs[0])(envs, numbers.start, generators, source.config, make, source.spaces)
@@ -87,7 +103,11 @@ def _adapter_for(env: Any) -> type[EnvList]:
         return TurnBasedEnvs
     if has_several_agents(env):
         return SimultaneousEnvs
+    _check_spaces(env)
+    return SingleAgentEnvs
+
+
+def _check_spaces(env: Any) -> None:
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
             raise SettingError("env", f"returns an env with no {name}. Set it in the constructor.")
-    return SingleAgentEnvs

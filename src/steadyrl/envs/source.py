@@ -9,6 +9,7 @@ from typing import Any
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Reference, name_of, parameters_of
 from steadyrl.core.spaces import SpaceSettings
+from steadyrl.core.tensor_env import TensorEnv
 from steadyrl.envs.factories import (
     Registry,
     call_factory,
@@ -107,8 +108,22 @@ class EnvSource:
         factory = self.factory.load()
         with self.registry.installed():
             env = call_factory(factory, self.config, index)
+        if isinstance(env, TensorEnv):
+            _refuse_for_tensors(self, factory)
+        elif callable(step := getattr(env, "step", None)) and [*parameters_of(step)] == ["state", "action", "noise"]:
+            raise SettingError("env", "has the step of a tensor env, but is none. Derive it from steadyrl.TensorEnv.")
         env = wrap(env, self.wrappers) if self.wrappers else env
         return with_time_limit(env, self.max_episode_steps) if self.max_episode_steps else env
+
+    def watch(self, env: Any, *methods: str) -> None:
+        """A video's source films `env` after each call of these."""
+
+
+def _refuse_for_tensors(source: EnvSource, factory: Any) -> None:
+    if source.wrappers:
+        raise SettingError("wrappers", "cannot go round a tensor env. Subclass it, and override its methods.")
+    if "env_index" in parameters_of(factory):
+        raise SettingError("env", "takes env_index, but one tensor env serves many rows. Vary them in reset, by noise.")
 
 
 def check_reconfigurable(source: EnvSource, key: str) -> None:

@@ -1,0 +1,35 @@
+"""The base class of an env that is written as pure PyTorch functions over a batch."""
+
+from typing import TYPE_CHECKING, Any
+
+from gymnasium import spaces
+
+if TYPE_CHECKING:
+    from steadyrl.nets.noise import Noise
+
+
+class TensorEnv:
+    """A state is a tensor [row, ...], or a dict of such. Each row is an env of its own.
+
+    The methods change no attribute, and draw only from their `noise`. The trainer resets the rows that have ended.
+    """
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    max_episode_steps: int | None = None  # unless the config has its own
+    device: str = "cpu"  # of its tensors, and so of the policy that acts
+
+    def reset(self, noise: "Noise") -> Any:
+        """The first states of `noise.rows` episodes."""
+        raise NotImplementedError
+
+    def step(self, state: Any, action: Any, noise: "Noise") -> tuple[Any, ...]:
+        """The next state, the reward and whether the episode has terminated, which an `info` may follow."""
+        raise NotImplementedError
+
+    def observe(self, state: Any) -> Any:
+        return state
+
+    def render(self, state: Any) -> Any:
+        """One row's state as [height, width, 3] bytes, for videos. It is never compiled."""
+        raise NotImplementedError

@@ -1,0 +1,61 @@
+"""A tensor env's random numbers. They are computed, not drawn, so they need no generator and no Python."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+# SplitMix64 (Steele et al., 2014), whose nth number is a hash of seed + n × gamma. PyTorch's integers are signed.
+_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+_FACTORS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
+
+
+class Noise:
+    """Each call gives new numbers, [row, *shape]. A row's depend on its seed, its `step` and the calls before."""
+
+    rows: int
+    device: torch.device
+
+    def __init__(self, seeds: Tensor, step: Tensor | int = 0) -> None:
+        self.rows, self.device = len(seeds), seeds.device
+        self._seeds, self._step, self.used = seeds.long(), step, 0
+
+    def uniform(self, *shape: int, low: float | Tensor = 0.0, high: float | Tensor = 1.0) -> Tensor:
+        return low + (high - low) * _fraction(self._bits(shape))
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal, by the Box-Muller transform."""
+        bits = self._bits(shape)
+        return (-2 * (1 - _fraction(bits)).log()).sqrt() * (2 * math.pi * _fraction(bits << 24)).cos()
+
+    def integers(self, *shape: int, low: int | Tensor = 0, high: int | Tensor) -> Tensor:
+        """From `low` up to, but without, `high`. They may be up to 2³¹ apart."""
+        return low + _shifted(_shifted(self._bits(shape), 32) * (high - low), 32)
+
+    @cached_property
+    def _start(self) -> Tensor:
+        """Each step has 2³² numbers of its episode's sequence."""
+        step = torch.zeros_like(self._seeds) + self._step
+        return _hashed(self._seeds * _GAMMA) + (step << 32) * _GAMMA
+
+    def _bits(self, shape: tuple[int, ...]) -> Tensor:
+        first, self.used = self.used + 1, self.used + math.prod(shape)
+        places = torch.arange(first, self.used + 1, device=self.device)
+        return _hashed(self._start[:, None] + places * _GAMMA).view(self.rows, *shape)
+
+
+def _hashed(bits: Tensor) -> Tensor:
+    for shift, factor in zip((30, 27), _FACTORS):
+        bits = (bits ^ _shifted(bits, shift)) * factor
+    return bits ^ _shifted(bits, 31)
+
+
+def _shifted(bits: Tensor, by: int) -> Tensor:
+    """To the right, without the sign."""
+    return (bits >> by) & (2 ** (64 - by) - 1)
+
+
+def _fraction(bits: Tensor) -> Tensor:
+    """In [0, 1), from the top 24 bits."""
+    return _shifted(bits, 40).int().float() * 2.0**-24
