@@ -131,11 +131,13 @@ def check_env(
     """Try an env and its model before training: API, spaces, seeds, speed and gradients."""
     from steadyrl import Config
     from steadyrl.core.documents import read_source
-    from steadyrl.driver import dry_run
 
     document = read_source(config).trusting(trust_code).overridden(parsed(overrides))
     with output_to_stderr():
-        findings = dry_run.check_env(Config(document))
+        checked = Config(document)
+        from steadyrl.driver import dry_run
+
+        findings = dry_run.check_env(checked)
     _show(findings, as_json, "")
     if not as_json and all(finding["severity"] == "note" for finding in findings):
         print("\nNo fault was found.")

@@ -33,13 +33,16 @@ def train(
     document = read_config(config).trusting(trust_code).overridden(parsed(overrides))
     if "tune" in document.data:
         raise InputError(f"{config} is a search over several runs. Use: steadyrl tune {shlex.quote(config)}")
+    from steadyrl.config.config import resource_overrides
+
+    # Checked first, since all that trains imports torch.
+    checked = steadyrl.Config(document.overridden(resource_overrides(workers, backend), "the arguments"))
     if dry_run:
-        from steadyrl.config.config import resource_overrides
         from steadyrl.driver.dry_run import describe
 
-        print(describe(steadyrl.Config(document, resource_overrides(workers, backend))), end="")
-        return
-    _run(steadyrl.Trainer(document, workers=workers, backend=backend, out=out, resume=resume, verbose=True))
+        print(describe(checked), end="")
+    else:
+        _run(steadyrl.Trainer(document, workers=workers, backend=backend, out=out, resume=resume, verbose=True))
 
 
 def resume(
@@ -50,7 +53,10 @@ def resume(
     trust_code: TrustCode = False,
 ) -> None:
     """Go on with a run as if it had never stopped."""
+    from steadyrl.runs.folder import RunFolder
+
     changes = parsed(overrides)
+    RunFolder.open(run)  # a wrong path is refused before torch is imported
     _run(steadyrl.Trainer.resume(run, changes, workers=workers, backend=backend, trust_code=trust_code, verbose=True))
 
 

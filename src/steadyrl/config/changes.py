@@ -7,6 +7,7 @@ from typing import Any
 
 from steadyrl.config.config import check_env_schedule
 from steadyrl.config.mutability import fixed_setting, mutability, split_policy
+from steadyrl.config.observations import resolve_policy
 from steadyrl.config.policies import sections_of, unused_keys
 from steadyrl.config.resolve import ResolvedConfig, check_configurable
 from steadyrl.config.schema import POLICY_SECTIONS
@@ -129,7 +130,7 @@ def _changes_the_networks(resolved: ResolvedConfig, path: str, value: Any, owner
         policy = resolved.policies[name]
         if owner in (None, name) and rest.partition(".")[0] in policy.classes[section].model_fields:
             given = Document.of(plain(sections_of(policy_spec), lambda it: it)).overridden({path: value}).data
-            changed = replace(policy, given=given).policy_spec(policy_spec.spaces, {})
+            changed = resolve_policy(replace(policy, given=given), policy_spec.spaces, {})
             tensors = (it.build().algorithm.state_dict() for it in (policy_spec, changed))
             before, after = ({key: getattr(it, "shape", None) for key, it in own.items()} for own in tensors)
             if before != after:

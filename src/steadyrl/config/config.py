@@ -1,5 +1,6 @@
 """`Config`: what the user asked for, checked as far as it can be before an env exists."""
 
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.algorithms import BUILT_IN
-from steadyrl.config.policies import read_policies
-from steadyrl.config.policy_mapping import Players
+from steadyrl.config.policies import Players, read_policies
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
+from steadyrl.config.stand_ins import stand_in
 from steadyrl.config.stored_code import opened
 from steadyrl.config.storing import check_nothing_is_missing
 from steadyrl.core.documents import Document, read_source
@@ -22,8 +23,8 @@ from steadyrl.core.validation import located, validate
 from steadyrl.envs.source import EnvSource
 from steadyrl.envs.wrappers import read_wrappers
 from steadyrl.hooks.callbacks import check_callback
-from steadyrl.hooks.evaluation import EvaluationSettings
 from steadyrl.hooks.limits import read_limits
+from steadyrl.hooks.settings import EvaluationSettings
 from steadyrl.runs.folder import RunFolder
 
 _DOMAINS = ("steadyrl.tune.domains", "ray.tune.search.sample")
@@ -65,6 +66,8 @@ class Config:
             self._settings = top.model_copy(update={"wrappers": tuple(it.written() for it in wrappers)})
             found = EnvSource.find(top.env, first_values, self._document.folder, wrappers, top.max_episode_steps)
             self._source = replace(found, spaces=top.spaces)
+            for policy in self._policies.values():  # last, since this imports torch
+                policy.sections({})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in RunSettings.model_fields:
@@ -125,10 +128,9 @@ def _key_by_key(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _refuse_misplaced_keys(data: Mapping[str, Any]) -> None:
     for key in data.keys() - RunSettings.model_fields.keys():
-        for algorithm in (Reference("algorithm", name).load() for name in BUILT_IN.values()):
-            for section, settings in (("algorithm", algorithm.Settings), ("model", algorithm.Model)):
-                if key in settings.model_fields:
-                    raise SettingError(key, f"is not a setting at the top level. Did you mean {section}.{key}?")
+        for algorithm, section in itertools.product(BUILT_IN, ("algorithm", "model")):
+            if key in stand_in(f"{algorithm}.{section}").model_fields:
+                raise SettingError(key, f"is not a setting at the top level. Did you mean {section}.{key}?")
 
 
 def _refuse_search_spaces(key: str, value: Any, document: Document) -> None:

@@ -14,7 +14,7 @@ import torch
 from steadyrl.compiler import toolchain, why_no_builds
 from steadyrl.core.errors import SettingError
 from steadyrl.nets.algorithm import Algorithm
-from steadyrl.nets.program import Numerics
+from steadyrl.nets.numerics import Numerics
 from steadyrl.nets.torch_settings import CUBLAS_WORKSPACE, prepare_cublas
 from steadyrl.workers import usable_cpus
 

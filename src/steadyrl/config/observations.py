@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from steadyrl.config.policies import PolicyConfig
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
@@ -52,6 +53,22 @@ class SpecResolver:
             for key, spec in self._specs.items()
         }
         return settings.model_copy(update={"specs": specs})
+
+
+def spec_resolver(policy: PolicyConfig, spaces: Spaces, hints: Hints) -> SpecResolver:
+    given = policy.sections({})
+    with policy.placing_errors():
+        own_model = bool(given["model"].encoder or given["model"].custom)
+        return SpecResolver(spaces, given["observations"], hints, own_model=own_model)
+
+
+def resolve_policy(
+    policy: PolicyConfig, spaces: Spaces, defaults: Mapping[str, Any], hints: Hints | None = None
+) -> PolicySpec:
+    resolver, sections = spec_resolver(policy, spaces, hints or Hints()), policy.sections(defaults)
+    with policy.placing_errors():
+        sections["observations"] = resolver.resolve(sections["observations"])
+    return PolicySpec(resolver.spaces, policy.reference, *sections.values())
 
 
 def describe_observations(policy_spec: PolicySpec, *, has_critic: bool) -> Iterator[str]:

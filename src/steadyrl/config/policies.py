@@ -1,14 +1,16 @@
 """Each policy's sections: the algorithm's defaults, under the config's top level, under the policy's own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadyrl.algorithms import BUILT_IN
-from steadyrl.config.observations import Hints, SpecResolver
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
+from steadyrl.config.stand_ins import section_classes, stand_in
 from steadyrl.config.storing import plain
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Code, Reference
@@ -16,12 +18,14 @@ from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import GLOBAL_STATE, Spaces
 from steadyrl.core.tree import dotted, merged
 from steadyrl.core.validation import validate
-from steadyrl.nets.actions import ActionSettings
-from steadyrl.nets.algorithm import Algorithm
-from steadyrl.nets.observations import ObservationSettings
-from steadyrl.nets.policy_spec import PolicySpec
+from steadyrl.hooks.limits import Limit
+
+if TYPE_CHECKING:  # a bad config is refused before torch is imported
+    from steadyrl.nets.algorithm import Algorithm
+    from steadyrl.nets.policy_spec import PolicySpec
 
 DEFAULT_POLICY, DEFAULT_ALGORITHM = "default", "ppo"
+RANDOM = "random"
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class PolicyConfig:
     folder: Path
 
     @classmethod
-    def read(cls, name: str, top: Mapping[str, Any], own: Mapping[str, Any], folder: Path) -> "PolicyConfig":
+    def read(cls, name: str, top: Mapping[str, Any], own: Mapping[str, Any], folder: Path) -> PolicyConfig:
         top_name, own_name = (_algorithm_name(it.get("algorithm", {})) for it in (top, own))
         if own_name not in (None, top_name or DEFAULT_ALGORITHM):  # another algorithm's keys would not fit it
             top = {section: top.get(section, {}) for section in ("observations", "actions")}
@@ -43,9 +47,12 @@ class PolicyConfig:
         algorithm = own_name or top_name or DEFAULT_ALGORITHM
         key = f"policies.{name}.algorithm.name" if own_name else "algorithm.name"
         reference = _find_algorithm(key, algorithm, folder)
-        given["algorithm"] = {**given["algorithm"], "name": algorithm if algorithm in list(BUILT_IN) else reference}
+        is_built_in = algorithm in list(BUILT_IN)
+        given["algorithm"] = {**given["algorithm"], "name": algorithm if is_built_in else reference}
         policy = cls(name, reference, given, frozenset(dotted(own)), folder)
-        policy.sections({})
+        with policy.placing_errors():
+            for section in POLICY_SECTIONS if is_built_in else ():
+                validate(stand_in(f"{algorithm}.{section}"), given[section], section)
         return policy
 
     @property
@@ -54,9 +61,7 @@ class PolicyConfig:
 
     @property
     def classes(self) -> dict[str, type[Settings]]:
-        """By section."""
-        algorithm = self.algorithm
-        return dict(zip(POLICY_SECTIONS, (algorithm.Settings, algorithm.Model, ObservationSettings, ActionSettings)))
+        return section_classes(self.algorithm)
 
     def sections(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         with self.placing_errors():
@@ -64,18 +69,6 @@ class PolicyConfig:
                 section: validate(cls, self._with_code(cls, section, defaults.get(section, {})), section)
                 for section, cls in self.classes.items()
             }
-
-    def spec_resolver(self, spaces: Spaces, hints: Hints) -> SpecResolver:
-        given = self.sections({})
-        with self.placing_errors():
-            own_model = bool(given["model"].encoder or given["model"].custom)
-            return SpecResolver(spaces, given["observations"], hints, own_model=own_model)
-
-    def policy_spec(self, spaces: Spaces, defaults: Mapping[str, Any], hints: Hints | None = None) -> PolicySpec:
-        resolver, sections = self.spec_resolver(spaces, hints or Hints()), self.sections(defaults)
-        with self.placing_errors():
-            sections["observations"] = resolver.resolve(sections["observations"])
-        return PolicySpec(resolver.spaces, self.reference, *sections.values())
 
     @contextmanager
     def placing_errors(self) -> Iterator[None]:
@@ -94,6 +87,36 @@ class PolicyConfig:
             if is_code and (callable(value := data.get(key)) or (isinstance(value, str) and ":" in value)):
                 data[key] = Reference.find(f"{section}.{key}", value, self.folder)
         return data
+
+
+@dataclass(frozen=True)
+class Players:
+    """What a config says of its players before there is an env."""
+
+    scripts: dict[str, Reference | None]  # None acts at random
+    function: Reference | None  # `policy_map`, if it is one
+
+    @classmethod
+    def read(cls, settings: RunSettings, folder: Path) -> Players:
+        scripts: dict[str, Reference | None] = {} if RANDOM in settings.policies else {RANDOM: None}
+        for name, target in settings.scripted.items():
+            if name in settings.policies:
+                raise SettingError(f"scripted.{name}", "has the name of a policy. Rename one of them.")
+            scripts[name] = _function(f"scripted.{name}", target, folder)
+        mapped = isinstance(settings.policy_map, dict)
+        if settings.self_play and not mapped:
+            raise SettingError("self_play", "seats the players itself, so policy_map cannot be a function. Remove one.")
+        return cls(scripts, None if mapped else _function("policy_map", settings.policy_map, folder))
+
+    def check_limits(self, settings: RunSettings, limits: Iterable[Limit]) -> None:
+        for limit in limits:
+            if limit.metric.startswith("self_play.") and not settings.self_play:
+                raise SettingError(limit.key, "can never be reached, since self_play is off. Set self_play: true.")
+
+    def resolved(self) -> dict[str, object]:
+        """For the run's config."""
+        scripted = {name: script for name, script in self.scripts.items() if script}
+        return {"scripted": scripted} | ({"policy_map": self.function} if self.function else {})
 
 
 def read_policies(settings: RunSettings, scripted: Collection[str], folder: Path) -> dict[str, PolicyConfig]:
@@ -152,13 +175,22 @@ def _algorithm_name(section: Mapping[str, Any]) -> Any:
     return name.lower().replace("-", "") if isinstance(name, str) and ":" not in name else name
 
 
+def _function(key: str, target: object, folder: Path) -> Reference:
+    reference = Reference.find(key, target, folder)  # type: ignore[arg-type]
+    if not callable(reference.load()):
+        raise SettingError(key, f"is {target}, which is no function. Name one, as file.py:function.")
+    return reference
+
+
 def _find_algorithm(key: str, name: Any, folder: Path) -> Reference:
-    if not (
-        callable(name) or isinstance(name, Reference) or (isinstance(name, str) and ":" in BUILT_IN.get(name, name))
-    ):
+    if name in list(BUILT_IN):
+        return Reference(key, BUILT_IN[name])
+    if not (callable(name) or isinstance(name, Reference) or (isinstance(name, str) and ":" in name)):
         hint = suggestion(str(name), BUILT_IN) or f" Use {', '.join(BUILT_IN)}, or file.py:Class for your own."
         raise SettingError(key, f"is {name!r}, which is not an algorithm.{hint}")
-    reference = name if isinstance(name, Reference) else Reference.find(key, BUILT_IN.get(name, name), folder)
+    from steadyrl.nets.algorithm import Algorithm
+
+    reference = name if isinstance(name, Reference) else Reference.find(key, name, folder)
     if not (isinstance(found := reference.load(), type) and issubclass(found, Algorithm)):
         raise SettingError(key, "must name a subclass of steadyrl.extend.Algorithm.")
     return reference

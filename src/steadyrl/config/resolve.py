@@ -10,7 +10,7 @@ from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.config.config import Config
 from steadyrl.config.numerics import resolve_numerics
-from steadyrl.config.observations import Hints, describe_observations
+from steadyrl.config.observations import Hints, describe_observations, resolve_policy, spec_resolver
 from steadyrl.config.policies import (
     DEFAULT_POLICY,
     PolicyConfig,
@@ -135,7 +135,7 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
     policies, hints, spaces = config._policies, {}, {}
     for name, policy in policies.items():
         hints[name] = _hints(name, own := policy_mapping.spaces_of(name), env_info, initial_policies)
-        spaces[name] = policy.spec_resolver(own, hints[name]).spaces
+        spaces[name] = spec_resolver(policy, own, hints[name]).spaces
     suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in policies.items()]
     vector_notes = _check_vector(settings, env_info)
     loop_settings = _loop_settings(settings, suggested, env_spec.num_envs, env_info.vector_size)
@@ -182,7 +182,7 @@ def policy_spec_of(
     policy, of_env = config._policies[name], {"observations": {"frame_stack": config._source.frame_stack}}
     defaults = merged(of_env, policy.algorithm.defaults(spaces, collect_steps))
     defaults = with_central_critic(defaults, spaces) if config.central_critic else defaults
-    return policy.policy_spec(spaces, defaults, hints)
+    return resolve_policy(policy, spaces, defaults, hints)
 
 
 def _hints(name: str, spaces: Spaces, env_info: EnvInfo, initial_policies: State | None) -> Hints:

@@ -1,4 +1,4 @@
-"""The top level of a config. Each section is defined beside the code that reads it."""
+"""The top level of a config. Each section is defined beside the code that reads it, and needs no torch."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +13,9 @@ from steadyrl.core.spaces import SpaceSettings
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.envs.timed import CLOSE_TIMEOUT
 from steadyrl.envs.wrappers import as_list
-from steadyrl.hooks.evaluation import EvaluationSettings
 from steadyrl.hooks.loggers.settings import LoggerSettings
-from steadyrl.hooks.saving import CheckpointSettings
-from steadyrl.hooks.self_play import SelfPlaySettings
-from steadyrl.nets.program import Numerics
+from steadyrl.hooks.settings import CheckpointSettings, EvaluationSettings, SelfPlaySettings
+from steadyrl.nets.numerics import Numerics
 
 POLICY_SECTIONS = ("algorithm", "model", "observations", "actions")
 

@@ -11,7 +11,8 @@ from steadyrl.core.envs import Agent
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.tree import State
 from steadyrl.driver.saved_policies import read_policies_state, read_policy, split_checkpoint
-from steadyrl.hooks.evaluation import OPPONENT, EvaluationSettings, Match, fits
+from steadyrl.hooks.evaluation import OPPONENT, Match, fits
+from steadyrl.hooks.settings import EvaluationSettings
 from steadyrl.nets.weights import Weights
 
 _KEY = "evaluation.opponent"

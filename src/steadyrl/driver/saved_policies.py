@@ -13,6 +13,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from steadyrl.config.observations import resolve_policy
 from steadyrl.config.policies import PolicyConfig, policy_sections
 from steadyrl.config.stored_code import names_in_section
 from steadyrl.config.storing import stored_name
@@ -110,7 +111,7 @@ def read_policy(state: State, name: str | None, given: Mapping[str, Callable[...
     if source := state.get(_UNTRUSTED):
         refuse_foreign(_stored_code(sections), *source)
     config = PolicyConfig.read(name or names[0], sections, {}, Path.cwd())
-    policy_spec = config.policy_spec(Spaces.from_state(saved["spaces"]), {})
+    policy_spec = resolve_policy(config, Spaces.from_state(saved["spaces"]), {})
     return SavedPolicy(policy_spec, saved["tensors"], saved["live"], state.get("statistics", {}))
 
 

@@ -1,13 +1,12 @@
 """Plays episodes with fixed seeds in envs of their own, so that training never feels it."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import Field
 
 from steadyrl.collect.actors import ActorSpec, PolicyAssignment
 from steadyrl.collect.env_group import EnvGroupSpec
@@ -16,12 +15,12 @@ from steadyrl.collect.episodes import EpisodeStats
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import CollectRequest, Episode
-from steadyrl.core.settings import Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import State, Tree, dotted
 from steadyrl.envs.filming import FilmedSource
 from steadyrl.envs.source import EnvSource
+from steadyrl.hooks.settings import EvaluationSettings
 from steadyrl.loop import Event, Hook, Row, Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import load_state, save_state
@@ -30,44 +29,7 @@ from steadyrl.workers import Pool, open_pool
 
 _TICKS_PER_REQUEST = 512
 _NON_FINITE = "The env gave a NaN or an infinity as a reward: look in it for a division by zero or an overflow."
-_METRICS = (
-    *("steps", "episodes", "length_mean"),
-    *(f"return_{it}" for it in ("mean", "std", "min", "max")),
-    *(f"{it}_rate" for it in ("success", "win", "draw", "loss")),
-)
 OPPONENT, _SCORED = "(opponent)", "scored"  # the first starts the names of the opponent's players
-
-
-class EvaluationSettings(Settings):
-    """How a policy is scored, during training and by `steadyrl eval`."""
-
-    every: int | None = Field(None, gt=0, description="Steps between evaluations; null is never.")
-    from_return: float | None = Field(None, description="Skip those at which training's return_mean is below this.")
-    episodes: int = Field(10, ge=1, le=1_000_000, description="Episodes in each.")
-    env_config: dict[str, Any] = Field({}, description="Laid over env_config, for held-out data.")
-    sample: bool = Field(False, description="Sample actions as in training, instead of taking the best.")
-    seed: int = Field(0, ge=0, description="The same seed gives the same episodes, in every run.")
-    max_episode_steps: int = Field(100_000, ge=1, description="For envs whose episodes have no limit otherwise.")
-    opponent: str | None = Field(None, description="Plays the other seats: random, a player, RUN or RUN@CHECKPOINT.")
-    policy: str | None = Field(None, description="The policy that meets the opponent; null is each in turn.")
-    best_by: str = Field("return_mean", description="The evaluation's metric by which the best policy is kept.")
-    best_mode: Literal["max", "min"] = Field("max", description="Whether more or less of it is better.")
-    video: bool = Field(False, description="Film each evaluation, into the run's videos/.")
-    video_episodes: int = Field(1, ge=1, le=1000, description="How many of its episodes a video shows.")
-    video_steps: int = Field(5000, ge=1, description="A filmed episode is cut after so many steps.")
-
-    def check_best_by(self) -> None:
-        """As far as can be known before an evaluation: the env and the callbacks choose what is under `custom`."""
-        section, _, rest = self.best_by.partition(".")
-        if self.best_by not in _METRICS and not (section in ("custom", "policies", "scripted") and rest):
-            hint = suggestion(self.best_by, _METRICS) or f" For a metric of your own, write custom.{self.best_by}."
-            raise SettingError("evaluation.best_by", f"is {self.best_by}, which no evaluation reports.{hint}")
-
-    def located(self, players: Container[str], folder: Path) -> "EvaluationSettings":
-        """An opponent that is no player is a run, whose path starts from `folder`."""
-        if self.opponent is None or self.opponent in players:
-            return self
-        return self.model_copy(update={"opponent": str(folder.absolute() / Path(self.opponent).expanduser())})
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import Field
-
-from steadyrl.core.settings import Settings
 from steadyrl.core.tree import State
 from steadyrl.doctor.findings import recorded
+from steadyrl.hooks.settings import CheckpointSettings
 from steadyrl.loop import Hook, Run
 from steadyrl.nets.weights import sha256
 from steadyrl.runs.codec import encode
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import save_state
-
-
-class CheckpointSettings(Settings):
-    """When the run is saved. There is always a checkpoint at the end."""
-
-    every: int | None = Field(100_000, gt=0, description="Steps between checkpoints; null is none by steps.")
-    minutes: float | None = Field(10.0, gt=0, description="The most training time that a kill may lose; null is any.")
-    keep: int = Field(3, ge=1, description="How many of the latest are kept.")
 
 
 class Saving(Hook):

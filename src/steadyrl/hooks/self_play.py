@@ -10,30 +10,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from pydantic import Field
-
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec, PolicyAssignment
 from steadyrl.collect.episodes import OUTCOMES, EpisodeStats, outcomes
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode
-from steadyrl.core.settings import Settings
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import State, Tree
+from steadyrl.hooks.settings import SelfPlaySettings
 from steadyrl.loop import Hook, Row, Run
 
 _OPPONENTS = 0, 1
 _ELO_STEP, _ELO_SCALE = 8.0, 400.0
 _SCORES = dict(zip(OUTCOMES, (1.0, 0.5, 0.0)))
 _PRESENT, _PAST = "present", "past"
-
-
-class SelfPlaySettings(Settings):
-    """Whom the policies train against."""
-
-    latest: float = Field(0.5, ge=0, le=1, description="The share of episodes against the latest self; to 2 decimals.")
-    pool: int = Field(10, ge=1, le=1000, description="How many of the latest snapshots the other episodes draw from.")
-    every: int = Field(10_000, ge=1, description="Steps between snapshots.")
 
 
 @dataclass

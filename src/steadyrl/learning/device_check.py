@@ -4,7 +4,7 @@ import numpy as np
 
 from steadyrl.core.errors import RunError
 from steadyrl.core.tree import Tree
-from steadyrl.nets.program import Numerics
+from steadyrl.nets.numerics import Numerics
 
 # Shares of the CPU's value. They are wide: Adam's first step is as long for a gradient that is all rounding error.
 _OF_A_STATISTIC = {"fp32": 0.01, "tf32": 0.1, "bf16": 0.2}

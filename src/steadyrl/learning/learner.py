@@ -30,9 +30,10 @@ from steadyrl.learning.users_code import (
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import HOST, Storage, as_array_on_host, batch_at, copy_to_host, fetch, overwrite
 from steadyrl.nets.guards import LearningGuard
+from steadyrl.nets.numerics import Numerics
 from steadyrl.nets.observations import Normalizer, Preprocessor
 from steadyrl.nets.policy_spec import PolicySpec
-from steadyrl.nets.program import Numerics, Program, Tensors
+from steadyrl.nets.program import Program, Tensors
 from steadyrl.nets.python_state import Effects
 from steadyrl.nets.torch_settings import torch_settings, torch_threads
 from steadyrl.nets.weights import Weights, check_fit, network_tensors, stored_tensors, to_arrays

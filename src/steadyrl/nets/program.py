@@ -3,18 +3,16 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from steadyrl.compiler import BuildFailed, NativeProgram, NotCompilable, compile_step
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import Batch
-from steadyrl.core.settings import Settings
 from steadyrl.core.tree import Tree, nest
 from steadyrl.nets.columns import HOST, Mirror, Rows, batch_at, fetch
 from steadyrl.nets.native_runs import NativeRuns
@@ -22,21 +20,6 @@ from steadyrl.workers import watchdog
 
 Tensors: TypeAlias = dict[str, Tensor]
 Step: TypeAlias = Callable[[], None]
-
-
-class Numerics(Settings):
-    """How the arithmetic is done. Each of these changes the bits of the result."""
-
-    compile: Literal["auto"] | bool = Field("auto", description="Compile the update and the actor, or run eagerly.")
-    precision: Literal["fp32", "tf32", "bf16", "auto"] = Field(
-        "fp32",
-        description="Of the hidden layers while learning. tf32 needs a GPU. auto is bf16 where the hardware has it.",
-    )
-    threads: Literal["auto"] | int = Field("auto", description="The learner's threads. Acting always uses one.")
-    device: str = Field("auto", description="The learner's device: cpu, cuda or cuda:N. Actors follow the env.")
-    reproducible: bool = Field(
-        True, description="false allows nondeterministic CUDA kernels and workers on unlike machines; never exact."
-    )
 
 
 class Guard:

@@ -30,7 +30,7 @@ from steadyrl.core.settings import Settings
 from steadyrl.core.signals import INTERRUPTED, handled_by
 from steadyrl.core.tree import dotted
 from steadyrl.evaluating import evaluate
-from steadyrl.nets.program import Numerics
+from steadyrl.nets.numerics import Numerics
 from steadyrl.recipes.recipe import (
     FORMAT_VERSION,
     PACKAGE_OF_EXTRA,
