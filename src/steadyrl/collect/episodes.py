@@ -3,17 +3,19 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from steadyrl.collect.env_group import EnvGroup
 from steadyrl.core.envs import METRICS, SUCCESS, TRUNCATED, Agent, as_number, described, numbers_in
 from steadyrl.core.errors import RunError, SettingError
 from steadyrl.core.experience import Episode
 from steadyrl.core.references import Reference, user_traceback
 from steadyrl.core.tree import State
 from steadyrl.core.values import attributes_digest
+
+if TYPE_CHECKING:  # the loop imports this file, and must not import torch
+    from steadyrl.collect.env_group import EnvGroup
 
 _CHECKED_EPISODES = 100  # of each worker
 _INFO = f"info[{METRICS!r}]"
@@ -23,7 +25,7 @@ OUTCOMES = "win", "draw", "loss"
 
 
 class EpisodeTracker:
-    def __init__(self, group: EnvGroup) -> None:
+    def __init__(self, group: "EnvGroup") -> None:
         self._group, self._callbacks = group, EpisodeCallbacks(group.spec.callbacks, on_worker=group.spec.on_workers)
         self.returns = np.zeros((len(group.numbers), len(group.time_steps)))  # [env, agent]
         self.took_part = np.zeros(self.returns.shape, bool)
