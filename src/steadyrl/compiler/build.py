@@ -7,6 +7,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -23,6 +24,7 @@ TARGET = ["-march=native", "-mprefer-vector-width=512"] if IS_X86 else ["-mcpu=n
 # None of these changes a result: errno and floating-point traps are never looked at.
 FLAGS = ["-O2", "-shared", "-fPIC", "-pipe", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"]
 _TRIES = 3
+_REQUEST_TILES = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 class BuildFailed(NotCompilable):
@@ -82,6 +84,17 @@ def toolchain() -> str | None:
 def has_bfloat16_dot() -> bool:
     compiler = find_compiler()
     return compiler is not None and "__AVX512BF16__" in compiler.macros
+
+
+def has_amx() -> bool:
+    """Whether the CPU multiplies bfloat16 in tile registers, and this process may use them."""
+    compiler = find_compiler()
+    return compiler is not None and {"__AMX_BF16__", "__AVX512F__"} <= set(compiler.macros.split()) and _request_tiles()
+
+
+def _request_tiles() -> bool:
+    """Linux wants to be asked, as PyTorch does before its own first product in bfloat16."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES)) == 0
 
 
 def digest(data: bytes) -> str:

@@ -1,6 +1,5 @@
 /* C = A B, where A is the patches of images, read where they lie: A[i, k] is images[rows[i] + taps[k]].
    B and C are dense, and n is a multiple of LANES. Each element is one chain of multiply-adds in the order of k. */
-typedef struct { const float *images, *b; float *c; const i64 *rows, *taps; i64 m, n, k, threads; } Convolution;
 
 enum { ROWS_IN_CACHE = 96 * TALL };
 
@@ -47,7 +46,7 @@ APART void convolve(const Convolution *p, i64 start, i64 stop) {
         }
 }
 
-int run(const Convolution *p) {
+int convolution(const Convolution *p) {
     if (p->threads == 1 || p->m * p->n * p->k < 1 << 19) return convolve(p, 0, p->m), 0;
     i64 each = (p->m + p->threads * TALL - 1) / (p->threads * TALL) * TALL;
 #pragma omp parallel for num_threads(p->threads)

@@ -1,24 +1,6 @@
 /* C = A B, for any strides. Each element is one chain of multiply-adds in the order of k or, in a narrow product, one
    for each lane. So its bits do not depend on the tiling, the orientation, the threads or the other rows. */
 
-#if LANES == 16
-#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
-               n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
-#elif LANES == 8
-#define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
-#else
-#define ZIP(n) n, n + 4, n + 1, n + 5
-#endif
-
-typedef struct { float *data; i64 batch, row, column; } Matrix;
-typedef struct { Matrix a, b, c; i64 batches, m, n, k, threads; } Product;
-
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
-#endif
-
 INLINE void tile(int rows, int vectors, Matrix a, Matrix b, Matrix c, i64 depth, int resume) {
     vector sums[TALL][WIDE];
     EACH(i, rows) EACH(j, vectors) sums[i][j] = resume ? AT(c.data + i * c.row + j * LANES) : (vector){0};
@@ -152,7 +134,7 @@ static void multiply_share(Product p, i64 share, i64 shares) {
             from(p.a, i, 0), from(p.b, 0, j), from(p.c, i, j), by_rows ? count : p.m, by_rows ? p.n : count, p.k);
 }
 
-int run(const Product *given) {
+int product(const Product *given) {
     Product p = *given;
     i64 turned_cost = cost(transposed(p.a), transposed(p.c), p.n, p.m, p.k);
     if (is_narrow(p) ? p.n < p.m : turned_cost < cost(p.b, p.c, p.m, p.n, p.k))

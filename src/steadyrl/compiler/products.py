@@ -60,6 +60,8 @@ def convolve(images: View, weight: View, shape: tuple[int, ...], steps: Steps, n
     """Rows and taps are taken in the order of memory, whatever the layout."""
     patches = patches_of(images, shape[2:], weight.shape[2:], *steps)
     rows, taps = patches.in_memory_order(range(3)), weight.in_memory_order(range(1, 4))
+    if images.dtype == torch.int32:  # amx.c copies patches, a run of neighbours at a time.
+        taps = images.in_memory_order(range(1, 4))
     patches, filters = patches.pick([*rows, *(dim + 2 for dim in taps)]), dense(weight.pick([*taps, 0]), LANES, nodes)
     sums = View.scratch((*patches.shape[:3], filters.shape[3]), torch.float32)
     nodes.append(Convolution(sums, (patches, filters)))

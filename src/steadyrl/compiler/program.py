@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from steadyrl.compiler.build import build
+from steadyrl.compiler.build import build, has_amx
 from steadyrl.compiler.emit import emit_loop, emit_reduction
 from steadyrl.compiler.graph import (
     ALIGNMENT,
@@ -124,7 +124,7 @@ def link(nodes: list[Node | Band], threads: int) -> Program:
     }
     bodies = list(dict.fromkeys(body for body, _ in kernels.values()))
     products = list(dict.fromkeys(source_of(node) for node, _ in plain if isinstance(node, AnyProduct)))
-    library, functions = load_functions(bodies, products, threads)
+    library, functions, libraries = load_functions(bodies, products, threads)
 
     def launch(node: Node | Band, threads: int) -> Words:
         words: Words
@@ -134,7 +134,8 @@ def link(nodes: list[Node | Band], threads: int) -> Program:
             words += [word.per_part if isinstance(word, View) else 0 for word in inner]
             words += [word.buffer.per_thread if isinstance(word, View) else 0 for word in inner]
         elif isinstance(node, AnyProduct):
-            function, words = functions[source_of(node)], [*product_arguments(node, memory), threads]
+            function = address_of(libraries[source_of(node)][type(node).__name__.lower()])
+            words = [*product_arguments(node, memory), threads]
         else:
             body, views = kernels[id(node)]
             function, words = functions[body], [*views]
@@ -170,15 +171,16 @@ def product_arguments(node: AnyProduct, memory: Memory) -> Words:
 
 def source_of(node: AnyProduct) -> tuple[str, bool]:
     """The file that has a product's code, and whether it multiplies pairs of bfloat16."""
-    return SOURCES[type(node)], node.reads[0].dtype == torch.int32
+    pairs = node.reads[0].dtype == torch.int32
+    return "amx.c" if pairs and has_amx() else SOURCES[type(node)], pairs
 
 
 def read(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-def load_functions(bodies: list[str], products: list[tuple[str, bool]], threads: int) -> tuple[Any, dict[Any, int]]:
-    """A library with kernel.h's own functions, and the address of each kernel and product, by body or source."""
+def load_functions(bodies: list[str], products: list[tuple[str, bool]], threads: int) -> tuple[Any, Any, Any]:
+    """A library with kernel.h's own functions, each kernel's address by its body, and each product's library."""
     bodies = sorted(bodies, key=len)
     parts = [bodies[start::PARTS] for start in range(PARTS)]
     texts = ["\n".join(f"int kernel{n}(void **arguments) {body}" for n, body in enumerate(part)) for part in parts]
@@ -189,8 +191,8 @@ def load_functions(bodies: list[str], products: list[tuple[str, bool]], threads:
     ]
     libraries = build(sources, threads)
     found = {body: library[f"kernel{n}"] for library, part in zip(libraries, parts) for n, body in enumerate(part)}
-    functions = found | {source: library.run for source, library in zip(products, libraries[PARTS:])}
-    return libraries[0], {key: address_of(function) for key, function in functions.items()}
+    functions = {body: address_of(function) for body, function in found.items()}
+    return libraries[0], functions, dict(zip(products, libraries[PARTS:]))
 
 
 def address_of(function: Any) -> int:

@@ -2,12 +2,6 @@
    The images, of `size` elements each, start at zero. A is dense, B's rows lie `pitch` apart, and each vector of
    columns lies together. An image is tiled by itself, and by one thread, so its bits depend on neither the threads nor
    the other images. */
-typedef struct {
-    const float *a, *b;
-    float *images;
-    const i64 *rows, *columns;
-    i64 count, size, m, n, k, pitch, threads;
-} Spreading;
 
 INLINE void tile(int rows, int vectors, const Spreading *p, i64 row, i64 column) {
     const i64 pitch = p->pitch, depth = p->k;
@@ -39,7 +33,7 @@ APART void spread(const Spreading *p, i64 image) {
     for (; j < p->n; j += LANES) tiles_down(1, p, image * p->m, j);
 }
 
-int run(const Spreading *p) {
+int spreading(const Spreading *p) {
 #pragma omp parallel for num_threads(p->threads) if (p->threads > 1 && p->count * p->m * p->n * p->k >= 1 << 19)
     for (i64 image = 0; image < p->count; image++) spread(p, image);
     return 0;

@@ -26,6 +26,27 @@ enum { TALL = 6, DEEP = 128, PANEL = WIDE * LANES };
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int words __attribute__((vector_size(4 * LANES)));
 
+#if LANES == 16
+#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
+               n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
+#elif LANES == 8
+#define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
+#else
+#define ZIP(n) n, n + 4, n + 1, n + 5
+#endif
+
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
+#endif
+
+/* The arguments of each kind of product, which the file of that kind explains. */
+typedef struct { float *data; i64 batch, row, column; } Matrix;
+typedef struct { Matrix a, b, c; i64 batches, m, n, k, threads; } Product;
+typedef struct { float *images, *b, *c; const i64 *rows, *taps; i64 m, n, k, threads; } Convolution;
+typedef struct { float *a, *b, *images; const i64 *rows, *columns; i64 count, size, m, n, k, pitch, threads; } Spreading;
+
 INLINE vector in_every_lane(const float *word) {
     return PAIRS ? (vector)((words){0} + *(const int *)word) : *word - (vector){0};
 }
