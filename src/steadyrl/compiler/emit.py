@@ -98,7 +98,7 @@ def emit_reduction(node: Reduction, threads: int) -> tuple[str, list[View]]:
     width = (4 * LANES if axis.size >= 1024 else LANES) if across else min(axis.size, 8 * LANES)
     whole, rest = axis.size - axis.size % width, axis.size % width
     counted = [*kept, *folded, axis._replace(counter="(block + j)")]
-    element = f"VALUE(p1[{position(counted, 1)}])"
+    element = node.expression.format(f"VALUE(p1[{position(counted, 1)}])")
     element = f"({element} != 0)" if node.fold in ("ALL", "ANY") else cast(element, out.dtype)
     rounded = "round_bfloat16" * (out.dtype == torch.bfloat16)
     start = f"{C_TYPES[out.dtype][1]} total[{width}]; for (int j = 0; j < {width}; j++) total[j] = {node.start};"

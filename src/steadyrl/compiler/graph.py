@@ -140,6 +140,7 @@ class Reduction(Native):
 
     start: str
     fold: str
+    expression: str = "{0}"  # What is folded, of each element.
 
 
 class Product(Native):

@@ -3,14 +3,15 @@
 from collections import defaultdict
 
 from steadyrl.compiler.graph import LANES, Buffer, Call, Convolution, Loop, Native, Node, Spreading, Statement, View
+from steadyrl.compiler.simplify import simplify, work_in_place
 
 LONGEST_LOOP = 64  # In statements. Longer loops compile slowly, and run out of registers.
 
 
 def schedule(nodes: list[Call | Native]) -> list[Node]:
-    fused = fuse(turn_narrow_buffers(drop_dead(nodes)))
+    fused = fuse(simplify(turn_narrow_buffers(drop_dead(nodes))))
     choose_loads_and_stores(fused)
-    return fused
+    return work_in_place(fused)
 
 
 def drop_dead(nodes: list[Call | Native]) -> list[Call | Native]:
