@@ -1,6 +1,8 @@
 /* C = A B, for any strides. Each element is one chain of multiply-adds in the order of k or, in a narrow product, one
    for each lane. So its bits do not depend on the tiling, the orientation, the threads or the other rows. */
 
+enum { FITS_L2 = 1 << 17 }; /* In words, beside what else is in use. */
+
 INLINE void tile(int rows, int vectors, Matrix a, Matrix b, Matrix c, i64 depth, int resume) {
     vector sums[TALL][WIDE];
     EACH(i, rows) EACH(j, vectors) sums[i][j] = resume ? AT(c.data + i * c.row + j * LANES) : (vector){0};
@@ -15,24 +17,80 @@ INLINE void tile(int rows, int vectors, Matrix a, Matrix b, Matrix c, i64 depth,
 INLINE Matrix from(Matrix x, i64 row, i64 column) { return x.data += row * x.row + column * x.column, x; }
 INLINE Matrix transposed(Matrix x) { return (Matrix){x.data, x.batch, x.column, x.row}; }
 
-INLINE void tiles_down(int vectors, Matrix a, Matrix b, Matrix c, i64 m, i64 depth, int resume) {
+/* What is needed soon, and is fetched into L2 meanwhile: a few of its contiguous `runs` for each tile. */
+typedef struct { const float *data; i64 runs, length, pitch, runs_a_tile; } Ahead;
+
+INLINE void fetch(Ahead *next) {
+    for (i64 n = LEAST(next->runs, next->runs_a_tile); n > 0; n--, next->runs--, next->data += next->pitch)
+        for (i64 at = 0; at < next->length; at += LINE) PREFETCH(next->data + at);
+}
+
+INLINE void tiles_down(int vectors, Matrix a, Matrix b, Matrix c, i64 m, i64 depth, int resume, Ahead *next) {
     i64 i = 0;
-    for (; i + TALL <= m; i += TALL) tile(TALL, vectors, from(a, i, 0), b, from(c, i, 0), depth, resume);
+    for (; i + TALL <= m; i += TALL) {
+        if (vectors == WIDE) fetch(next);
+        tile(TALL, vectors, from(a, i, 0), b, from(c, i, 0), depth, resume);
+    }
     for (; i + 2 <= m; i += 2) tile(2, vectors, from(a, i, 0), b, from(c, i, 0), depth, resume);
     if (i < m) tile(1, vectors, from(a, i, 0), b, from(c, i, 0), depth, resume);
 }
 
 /* B's and C's rows are contiguous and have room for whole vectors. */
-APART void tiles(Matrix a, Matrix b, Matrix c, i64 m, i64 width, i64 depth, int resume) {
-    if (width > PANEL - LANES) return tiles_down(WIDE, a, b, c, m, depth, resume);
+APART void tiles(Matrix a, Matrix b, Matrix c, i64 m, i64 width, i64 depth, int resume, Ahead *next) {
+    if (width > PANEL - LANES) return tiles_down(WIDE, a, b, c, m, depth, resume, next);
     i64 j = 0;
-    if (WIDE > 2 && width > LANES) tiles_down(2, a, b, c, m, depth, resume), j = 2 * LANES;
-    if (j < width) tiles_down(1, a, from(b, 0, j), from(c, 0, j), m, depth, resume);
+    if (WIDE > 2 && width > LANES) tiles_down(2, a, b, c, m, depth, resume, next), j = 2 * LANES;
+    if (j < width) tiles_down(1, a, from(b, 0, j), from(c, 0, j), m, depth, resume, next);
 }
 
 APART void copy(Matrix to, Matrix source, i64 rows, i64 columns) {
+    if (columns < rows && (columns < LANES || to.column != 1 || source.column != 1))
+        return copy(transposed(to), transposed(source), columns, rows);
     for (i64 i = 0; i < rows; i++)
-        _Pragma("GCC unroll 4") for (i64 j = 0; j < columns; j++) *from(to, i, j).data = *from(source, i, j).data;
+        if (to.column == 1 && source.column == 1 && columns >= LANES)
+            for (i64 next = 0; next < columns; next += LANES) {
+                i64 j = LEAST(next, columns - LANES);
+                AT(to.data + i * to.row + j) = AT(source.data + i * source.row + j);
+            }
+        else
+            _Pragma("GCC unroll 4") for (i64 j = 0; j < columns; j++) *from(to, i, j).data = *from(source, i, j).data;
+}
+
+/* Four floats from each of LANES / 4 places. Inserting them from memory leaves the unit that shuffles free. */
+INLINE vector quarters(const float *data, i64 step) {
+    typedef float quarter __attribute__((vector_size(16), aligned(4)));
+#define QUARTER(n) (*(const quarter *)(data + (n) * step))
+    __asm__("" : "+r"(data)); /* Or each place gets a register of its own, and they run out. */
+#if LANES == 4
+    return QUARTER(0);
+#else
+    vector joined;
+    __asm__("vmovups %1, %x0" : "=x"(joined) : "m"(QUARTER(0)));
+#if LANES == 8
+    __asm__("vinsertf128 $1, %1, %0, %0" : "+x"(joined) : "m"(QUARTER(1)));
+#else
+    __asm__("vinsertf32x4 $1, %1, %0, %0; vinsertf32x4 $2, %2, %0, %0; vinsertf32x4 $3, %3, %0, %0"
+            : "+v"(joined) : "m"(QUARTER(1)), "m"(QUARTER(2)), "m"(QUARTER(3)));
+#endif
+    return joined;
+#endif
+}
+
+/* Transposes LANES contiguous columns into one vector of each row of a panel, four rows at a time. */
+INLINE void pack_columns(float *panel, Matrix b, i64 depth) {
+    for (i64 next = 0; next < depth; next += 4) {
+        i64 k = LEAST(next, depth - 4);
+        vector block[4], zipped[4];
+        EACH(i, 4) block[i] = quarters(b.data + k + i * b.column, 4 * b.column);
+        EACH(round, 2) {
+            EACH(i, 2) {
+                zipped[2 * i] = SHUFFLE(block[i], block[i + 2], ZIP_QUARTERS(0));
+                zipped[2 * i + 1] = SHUFFLE(block[i], block[i + 2], ZIP_QUARTERS(2));
+            }
+            EACH(i, 4) block[i] = zipped[i];
+        }
+        EACH(i, 4) AT(panel + (k + i) * PANEL) = block[i];
+    }
 }
 
 /* Copies part of B into a panel with contiguous rows. Lanes past `width` are computed and thrown away. */
@@ -40,50 +98,56 @@ static void pack(Matrix panel, Matrix b, i64 depth, i64 width) {
     if (b.column == 1 && width == PANEL) {
         for (i64 k = 0; k < depth; k++)
             EACH(j, WIDE) AT(from(panel, k, j * LANES).data) = AT(from(b, k, j * LANES).data);
-    } else if (b.row == 1 && depth >= LANES) {
-        for (i64 j = 0; j < width; j += LANES)
-            for (i64 next = 0; next < depth; next += LANES) {
-                i64 k = LEAST(next, depth - LANES);
-                vector block[LANES], zipped[LANES];
-                const float *column = b.data + k + j * b.column;
-                EACH(i, LANES) block[i] = AT(column), column += j + i + 1 < width ? b.column : 0;
-                EACH(round, __builtin_ctz(LANES)) { /* Zipping the two halves log2(LANES) times transposes. */
-                    EACH(i, LANES / 2) {
-                        zipped[2 * i] = SHUFFLE(block[i], block[i + LANES / 2], ZIP(0));
-                        zipped[2 * i + 1] = SHUFFLE(block[i], block[i + LANES / 2], ZIP(LANES / 2));
-                    }
-                    EACH(i, LANES) block[i] = zipped[i];
-                }
-                EACH(i, LANES) AT(panel.data + (k + i) * PANEL + j) = block[i];
-            }
-    } else {
-        for (i64 k = 0; k < depth; k++) AT(from(panel, k, (width - 1) / LANES * LANES).data) = (vector){0};
-        copy(panel, b, depth, width);
+        return;
+    }
+    if (width % LANES)
+        for (i64 k = 0; k < depth; k++) AT(from(panel, k, width / LANES * LANES).data) = (vector){0};
+    if (b.row != 1 || depth < 4 || width < LANES) return copy(panel, b, depth, width);
+    for (i64 next = 0; next < width; next += LANES) {
+        i64 j = LEAST(next, width - LANES);
+        pack_columns(panel.data + j, from(b, 0, j), depth);
+    }
+}
+
+INLINE Ahead ahead(Matrix x, i64 rows, i64 columns, i64 tiles) {
+    Ahead next = x.column == 1 ? (Ahead){x.data, rows, columns, x.row} : (Ahead){x.data, columns, rows, x.column};
+    next.runs_a_tile = tiles > 3 && (x.column == 1 || x.row == 1) ? next.runs / tiles + 1 : 0;
+    return next;
+}
+
+/* Panels are taken downwards if all of A stays in L2 meanwhile. If not, they are taken across, so that C does. */
+static void multiply_rows(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
+    enum { STAGED = 8 * TALL };
+    float packed[DEEP * PANEL] __attribute__((aligned(64))), staged[STAGED * PANEL] __attribute__((aligned(64)));
+    Matrix stage = {staged, 0, PANEL, 1};
+    int is_across = m * k > FITS_L2 && n < k;
+    for (i64 j = 0, done = 0, next_j, next_done; j < n && done < k; j = next_j, done = next_done) {
+        if (is_across) next_j = j + PANEL < n ? j + PANEL : 0, next_done = next_j ? done : done + DEEP;
+        else next_done = done + DEEP < k ? done + DEEP : 0, next_j = next_done ? j : j + PANEL;
+        i64 width = LEAST(PANEL, n - j), depth = LEAST(DEEP, k - done);
+        Ahead next = {0};
+        if (k * n > FITS_L2 && next_j < n && next_done < k)
+            next = ahead(from(b, next_done, next_j), LEAST(DEEP, k - next_done), LEAST(PANEL, n - next_j), m / TALL);
+        Matrix panel = from(b, done, j);
+        int is_ragged = width % LANES != 0, is_sparse = b.row > PANEL && m > 2 * TALL;
+        if (b.column != 1 || is_ragged || is_sparse)
+            pack(panel = (Matrix){packed, 0, PANEL, 1}, from(b, done, j), depth, width);
+        if (c.column == 1 && !is_ragged) {
+            tiles(from(a, 0, done), panel, from(c, 0, j), m, width, depth, done > 0, &next);
+            continue;
+        }
+        for (i64 i = 0; i < m; i += STAGED) { /* C cannot take whole vectors. */
+            i64 rows = LEAST(STAGED, m - i);
+            if (done) copy(stage, from(c, i, j), rows, width);
+            tiles(from(a, i, done), panel, stage, rows, width, depth, done > 0, &next);
+            copy(from(c, i, j), stage, rows, width);
+        }
     }
 }
 
 static void multiply(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
-    enum { STAGED = 8 * TALL };
-    float packed[DEEP * PANEL] __attribute__((aligned(64))), staged[STAGED * PANEL] __attribute__((aligned(64)));
-    Matrix stage = {staged, 0, PANEL, 1};
-    for (i64 j = 0; j < n; j += PANEL)
-        for (i64 done = 0; done < k; done += DEEP) {
-            i64 width = LEAST(PANEL, n - j), depth = LEAST(DEEP, k - done);
-            Matrix panel = from(b, done, j);
-            int is_ragged = width % LANES != 0, is_sparse = b.row > PANEL && m > 2 * TALL;
-            if (b.column != 1 || is_ragged || is_sparse)
-                pack(panel = (Matrix){packed, 0, PANEL, 1}, from(b, done, j), depth, width);
-            if (c.column == 1 && !is_ragged) {
-                tiles(from(a, 0, done), panel, from(c, 0, j), m, width, depth, done > 0);
-                continue;
-            }
-            for (i64 i = 0; i < m; i += STAGED) { /* C cannot take whole vectors. */
-                i64 rows = LEAST(STAGED, m - i);
-                if (done) copy(stage, from(c, i, j), rows, width);
-                tiles(from(a, i, done), panel, stage, rows, width, depth, done > 0);
-                copy(from(c, i, j), stage, rows, width);
-            }
-        }
+    enum { ROWS = 86 * TALL };
+    for (i64 i = 0; i < m; i += ROWS) multiply_rows(from(a, i, 0), b, from(c, i, 0), LEAST(ROWS, m - i), n, k);
 }
 
 /* LANES elements of C, as `rows` rows. A tile that overhangs repeats the last row or column. */
@@ -120,14 +184,14 @@ static int is_narrow(Product p) {
 /* Rough cycles: multiply-adds, packing B, and staging C. */
 static i64 cost(Matrix b, Matrix c, i64 m, i64 n, i64 k) {
     i64 vectors = (n + LANES - 1) / LANES, is_ragged = n % LANES != 0;
-    i64 packing = b.column == 1 && !is_ragged ? 0 : b.row == 1 && k >= LANES ? 3 * vectors * k : n * k;
+    i64 packing = b.column == 1 && !is_ragged ? 0 : b.row == 1 && k >= 4 && n >= LANES ? 3 * vectors * k : n * k;
     return m * vectors * k / 2 + packing + (c.column == 1 && !is_ragged ? 0 : m * n * (1 + 2 * ((k - 1) / DEEP)));
 }
 
 /* One of `shares` parts of the work: some of the rows or, where they are few, some of the columns. */
 static void multiply_share(Product p, i64 share, i64 shares) {
     int by_rows = 2 * p.m >= p.n;
-    i64 total = by_rows ? p.m : p.n, each = ((total + shares - 1) / shares + LANES - 1) / LANES * LANES;
+    i64 total = by_rows ? p.m : p.n, each = shares == 1 ? total : ((total + shares - 1) / shares + LANES - 1) / LANES * LANES;
     i64 start = share * each, count = LEAST(each, total - start), i = by_rows ? start : 0, j = start - i;
     for (; count > 0 && p.batches--; p.a.data += p.a.batch, p.b.data += p.b.batch, p.c.data += p.c.batch)
         (is_narrow(p) ? multiply_narrow : multiply)(

@@ -15,24 +15,29 @@ typedef long long i64;
 #else
 #define WIDE 2
 #endif
-enum { TALL = 6, DEEP = 128, PANEL = WIDE * LANES };
+enum { TALL = 6, DEEP = 128, PANEL = WIDE * LANES, LINE = 16 /* words in a cache line */ };
 
 #define INLINE static inline __attribute__((always_inline))
 #define APART static __attribute__((noinline))
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define AT(pointer) (*(vector *)(pointer))
+#define PREFETCH(pointer) __builtin_prefetch(pointer, 0, 2) /* Into L2. Any address is harmless. */
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int words __attribute__((vector_size(4 * LANES)));
 
+/* Lanes that interleave two vectors from lane n on: as wholes, or within each four, which is cheaper. */
+#define ZIP_TWO(n) n, n + LANES, n + 1, n + 1 + LANES
 #if LANES == 16
-#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
-               n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
+#define ZIP(n) ZIP_TWO(n), ZIP_TWO(n + 2), ZIP_TWO(n + 4), ZIP_TWO(n + 6)
+#define ZIP_QUARTERS(n) ZIP_TWO(n), ZIP_TWO(n + 4), ZIP_TWO(n + 8), ZIP_TWO(n + 12)
 #elif LANES == 8
-#define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
+#define ZIP(n) ZIP_TWO(n), ZIP_TWO(n + 2)
+#define ZIP_QUARTERS(n) ZIP_TWO(n), ZIP_TWO(n + 4)
 #else
-#define ZIP(n) n, n + 4, n + 1, n + 5
+#define ZIP ZIP_TWO
+#define ZIP_QUARTERS ZIP_TWO
 #endif
 
 #ifdef __clang__
