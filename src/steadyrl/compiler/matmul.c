@@ -1,6 +1,11 @@
 /* C = A B, for any strides. Each element is one chain of multiply-adds in the order of k or, in a narrow product, one
    for each lane. So its bits do not depend on the tiling, the orientation, the threads or the other rows. */
 
+#ifndef T8
+#define T8 170
+#define T4 140
+#define TT 20
+#endif
 enum { FITS_L2 = 1 << 17 }; /* In words, beside what else is in use. */
 
 INLINE void tile(int rows, int vectors, Matrix a, Matrix b, Matrix c, i64 depth, int resume) {
@@ -77,7 +82,7 @@ INLINE vector quarters(const float *data, i64 step) {
 }
 
 /* Transposes LANES contiguous columns into one vector of each row of a panel, four rows at a time. */
-INLINE void pack_columns(float *panel, Matrix b, i64 depth) {
+INLINE void pack_columns(Matrix panel, Matrix b, i64 depth) {
     for (i64 next = 0; next < depth; next += 4) {
         i64 k = LEAST(next, depth - 4);
         vector block[4], zipped[4];
@@ -89,15 +94,16 @@ INLINE void pack_columns(float *panel, Matrix b, i64 depth) {
             }
             EACH(i, 4) block[i] = zipped[i];
         }
-        EACH(i, 4) AT(panel + (k + i) * PANEL) = block[i];
+        EACH(i, 4) AT(panel.data + (k + i) * panel.row) = block[i];
     }
 }
 
 /* Copies part of B into a panel with contiguous rows. Lanes past `width` are computed and thrown away. */
-static void pack(Matrix panel, Matrix b, i64 depth, i64 width) {
-    if (b.column == 1 && width == PANEL) {
+APART void pack(Matrix panel, Matrix b, i64 depth, i64 width) {
+    if (b.column == 1 && width % PANEL == 0) {
         for (i64 k = 0; k < depth; k++)
-            EACH(j, WIDE) AT(from(panel, k, j * LANES).data) = AT(from(b, k, j * LANES).data);
+            for (i64 j = 0; j < width; j += PANEL)
+                EACH(v, WIDE) AT(panel.data + k * panel.row + j + v * LANES) = AT(b.data + k * b.row + j + v * LANES);
         return;
     }
     if (width % LANES)
@@ -105,7 +111,7 @@ static void pack(Matrix panel, Matrix b, i64 depth, i64 width) {
     if (b.row != 1 || depth < 4 || width < LANES) return copy(panel, b, depth, width);
     for (i64 next = 0; next < width; next += LANES) {
         i64 j = LEAST(next, width - LANES);
-        pack_columns(panel.data + j, from(b, 0, j), depth);
+        pack_columns(from(panel, 0, j), from(b, 0, j), depth);
     }
 }
 
@@ -145,8 +151,104 @@ static void multiply_rows(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
     }
 }
 
+#if defined __AVX2__ && defined __FMA__ && !PAIRS
+/* After a ReLU, half of A or more is zero, and so is its gradient. Leaving those terms out changes no bit, unless B is
+   not finite or a sum underflows to -0. Then the product is made again in full. */
+typedef unsigned long long u64;
+enum { BITS = 64, BROAD = 8 * LANES, SPARSE_BLOCK = 256, MINUS_ZERO = -0x7fffffff - 1 };
+
+INLINE u64 nonzero_lanes(vector x) {
+#if LANES == 16
+    return __builtin_ia32_cmpps512_mask(x, (vector){0}, 4 /* not equal */, -1, 4 /* usual rounding */);
+#else
+    return __builtin_ia32_movmskps256((vector)(x != 0));
+#endif
+}
+
+INLINE u64 nonzero_terms(const float *row) {
+    u64 terms = 0;
+    EACH(j, BITS / LANES) terms |= nonzero_lanes(AT(row + j * LANES)) << j * LANES;
+    return terms;
+}
+
+/* A tile is one row, so that it can skip its own zeros. Returns the least of the sums' bits, as integers. */
+INLINE words sparse_rows(int vectors, Matrix a, const float *panel, Matrix c, i64 m, i64 depth, int resume) {
+    words least = {0};
+    u64 next = nonzero_terms(a.data);
+    for (; m--; a.data += a.row, c.data += c.row) {
+        u64 terms = next & -1ULL >> (BITS - depth);
+        if (m) next = nonzero_terms(a.data + a.row);
+        vector sums[BROAD / LANES];
+        EACH(j, vectors) sums[j] = resume ? AT(c.data + j * LANES) : (vector){0};
+        for (; terms; terms &= terms - 1) {
+            u64 k = __builtin_ctzll(terms);
+            vector factor = in_every_lane(a.data + k);
+            const float *row = panel + k * vectors * LANES;
+            __asm__("" : "+r"(row)); /* An address of two registers would cost each multiply-add a second slot. */
+            EACH(j, vectors) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums[j]) : "v"(factor), "m"(AT(row + j * LANES)));
+        }
+        EACH(j, vectors) {
+            AT(c.data + j * LANES) = sums[j];
+            __asm__("vpminsd %1, %0, %0" : "+v"(least) : "v"(sums[j]));
+        }
+    }
+    return least;
+}
+
+/* Returns whether the result is that of the full product. */
+APART int sparse_panel(Matrix a, const float *panel, Matrix c, i64 m, i64 width, i64 depth, int resume) {
+    vector spoilt[4] = {0};
+    for (i64 at = 0; at < depth * width; at += 4 * LANES)
+        EACH(j, 4) spoilt[j] = multiply_add(spoilt[j], (vector){0}, AT(panel + at + j * LANES));
+    words least = width == BROAD ? sparse_rows(8, a, panel, c, m, depth, resume) : sparse_rows(4, a, panel, c, m, depth, resume);
+    return !nonzero_lanes(spoilt[0] + spoilt[1] + spoilt[2] + spoilt[3] + (vector)(least == MINUS_ZERO));
+}
+
+static int sparse_block(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
+    float left[SPARSE_BLOCK * BITS] __attribute__((aligned(64))), right[BITS * BROAD] __attribute__((aligned(64)));
+    for (i64 done = 0; done < k; done += BITS) {
+        i64 depth = LEAST(BITS, k - done);
+        Matrix rows = from(a, 0, done);
+        if (a.column != 1 || depth < BITS) pack(rows = (Matrix){left, 0, BITS, 1}, from(a, 0, done), m, depth);
+        for (i64 j = 0; j < n; j += BROAD) {
+            i64 width = LEAST(BROAD, n - j);
+            pack((Matrix){right, 0, width, 1}, from(b, done, j), depth, width);
+            if (!sparse_panel(rows, right, from(c, 0, j), m, width, depth, done > 0)) return 0;
+        }
+    }
+    return 1;
+}
+
+/* Of 256 elements along a diagonal of A, whose rows are contiguous. */
+static int count_nonzero(Matrix a, i64 rows, i64 columns) {
+    enum { SAMPLES = 256 / LANES };
+    int count = 0;
+    for (i64 n = 0; n < SAMPLES; n++) {
+        const float *sample = from(a, n * rows / SAMPLES, n * (columns - LANES) / (SAMPLES - 1)).data;
+        count += __builtin_popcountll(nonzero_lanes(AT(sample)));
+    }
+    return count;
+}
+
+/* Returns whether it has made the product, which it does where that is faster. */
+static int multiply_sparse(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
+    if (m < 32 || k < 32 || n % (BROAD / 2) || c.column != 1 || (a.column != 1 && a.row != 1)) return 0;
+    int count = a.column == 1 ? count_nonzero(a, m, k) : count_nonzero(transposed(a), k, m);
+    if (count > (n >= BROAD ? T8 : T4) - (a.column == 1 ? 0 : TT)) return 0;
+    for (i64 i = 0; i < m; i += SPARSE_BLOCK)
+        for (i64 j = 0; j < n; j += SPARSE_BLOCK) {
+            i64 rows = LEAST(SPARSE_BLOCK, m - i), columns = LEAST(SPARSE_BLOCK, n - j);
+            if (!sparse_block(from(a, i, 0), from(b, 0, j), from(c, i, j), rows, columns, k)) return 0;
+        }
+    return 1;
+}
+#else
+#define multiply_sparse(...) 0
+#endif
+
 static void multiply(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
     enum { ROWS = 86 * TALL };
+    if (multiply_sparse(a, b, c, m, n, k)) return;
     for (i64 i = 0; i < m; i += ROWS) multiply_rows(from(a, i, 0), b, from(c, i, 0), LEAST(ROWS, m - i), n, k);
 }
 
