@@ -1,11 +1,6 @@
 /* C = A B, for any strides. Each element is one chain of multiply-adds in the order of k or, in a narrow product, one
    for each lane. So its bits do not depend on the tiling, the orientation, the threads or the other rows. */
 
-#ifndef T8
-#define T8 170
-#define T4 140
-#define TT 20
-#endif
 enum { FITS_L2 = 1 << 17 }; /* In words, beside what else is in use. */
 
 INLINE void tile(int rows, int vectors, Matrix a, Matrix b, Matrix c, i64 depth, int resume) {
@@ -234,7 +229,7 @@ static int count_nonzero(Matrix a, i64 rows, i64 columns) {
 static int multiply_sparse(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
     if (m < 32 || k < 32 || n % (BROAD / 2) || c.column != 1 || (a.column != 1 && a.row != 1)) return 0;
     int count = a.column == 1 ? count_nonzero(a, m, k) : count_nonzero(transposed(a), k, m);
-    if (count > (n >= BROAD ? T8 : T4) - (a.column == 1 ? 0 : TT)) return 0;
+    if (count > (n >= BROAD ? 170 : 130) - (a.column == 1 ? 0 : 25)) return 0; /* About where both are as fast. */
     for (i64 i = 0; i < m; i += SPARSE_BLOCK)
         for (i64 j = 0; j < n; j += SPARSE_BLOCK) {
             i64 rows = LEAST(SPARSE_BLOCK, m - i), columns = LEAST(SPARSE_BLOCK, n - j);
