@@ -23,6 +23,7 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 TARGET = ["-march=native", "-mprefer-vector-width=512"] if IS_X86 else ["-mcpu=native"]
 # None of these changes a result: errno and floating-point traps are never looked at.
 FLAGS = ["-O2", "-shared", "-fPIC", "-pipe", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"]
+GCC_FLAGS = ["-fno-tree-pre"]  # That pass merges conditions in ways that keep a loop from vectorising.
 _TRIES = 3
 _REQUEST_TILES = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
@@ -108,6 +109,7 @@ def build(sources: list[tuple[str, list[str]]], threads: int) -> list[ctypes.CDL
         raise BuildFailed("no working C compiler was found. Install gcc or clang, or set CC to one.")
 
     def library(source: str, flags: list[str]) -> ctypes.CDLL:
+        flags = flags if "__clang__" in compiler.macros else [*flags, *GCC_FLAGS]
         if threads > 1:
             with suppress(BuildFailed):  # Not every compiler has OpenMP.
                 return load(compiler, source, [*FLAGS, *flags, "-fopenmp"])

@@ -1,6 +1,6 @@
 """What a step is made of: memory, views of it, and the kinds of work that read and write them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import Any, NamedTuple
@@ -170,6 +170,10 @@ class Loop:
     reads: tuple[View, ...] = ()  # What is loaded from memory,
     writes: tuple[View, ...] = ()  # and what is stored there.
 
+    def with_each_view(self, change: Callable[[View], View]) -> "Loop":
+        statements = [it.with_views([change(view) for view in it.writes + it.reads]) for it in self.statements]
+        return Loop(statements, tuple(map(change, self.reads)), tuple(map(change, self.writes)))
+
 
 Node = Call | Native | Loop
 
@@ -188,3 +192,27 @@ class Band:
     @property
     def writes(self) -> tuple[View, ...]:
         return tuple(view for node in self.nodes for view in node.writes)
+
+
+class Task(NamedTuple):
+    node: Node | Band
+    thread: int
+    waits: list[int]  # For each thread: how many of the graph's tasks it must have got past.
+
+
+@dataclass
+class TaskGraph:
+    """Nodes that each run whole on one thread, in an order in which a single thread could run them too."""
+
+    tasks: list[Task]
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return tuple(view for task in self.tasks for view in task.node.reads)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return tuple(view for task in self.tasks for view in task.node.writes)
+
+
+Launch = Node | Band | TaskGraph

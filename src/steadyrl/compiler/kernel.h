@@ -18,6 +18,51 @@ int replay(i64 *launch) {
     return 0;
 }
 
+#ifdef _OPENMP
+int omp_get_thread_num(void), omp_get_num_threads(void), sched_yield(void);
+#else
+#define omp_get_thread_num() 0
+#define omp_get_num_threads() 1
+#define sched_yield()
+#endif
+#if defined __x86_64__
+#define PAUSE() __builtin_ia32_pause()
+#else
+#define PAUSE()
+#endif
+
+/* Waits are short, so it spins. But the other thread may need this core. A count below zero means that it failed. */
+INLINE int await(const i64 *count, i64 wanted) {
+    i64 seen;
+    for (int spins = 0; (u64)(seen = __atomic_load_n(count, __ATOMIC_ACQUIRE)) < (u64)wanted; spins++)
+        if (spins < 500) PAUSE();
+        else sched_yield();
+    return seen < 0;
+}
+
+/* Runs tasks, each a thread's number, how many tasks it waits for each thread to get past, and a launch. Any fewer
+   threads than were planned for can do it too. */
+int task_graph(const i64 *arguments) {
+    i64 threads = arguments[0], tasks = arguments[1];
+    struct { i64 count, apart[15]; } passed[threads];
+    for (i64 thread = 0; thread < threads; thread++) passed[thread].count = 0;
+    int failed = 0;
+    OMP(parallel num_threads(threads) reduction(|:failed))
+    {
+        int own = omp_get_thread_num(), team = omp_get_num_threads();
+        const i64 *task = arguments + 2, *launch;
+        for (i64 n = 0; n < tasks && !failed; n++, task = launch + 2 + launch[1]) {
+            launch = task + 1 + threads;
+            if ((int)task[0] % team != own) continue;
+            for (int other = 0; other < threads; other++)
+                if (task[1 + other] && other % team != own) failed |= await(&passed[other % team].count, task[1 + other]);
+            failed = failed || ((int (*)(const void *))launch[0])(launch + 2);
+            __atomic_store_n(&passed[own].count, failed ? -1 : n + 1, __ATOMIC_RELEASE);
+        }
+    }
+    return failed;
+}
+
 /* Replays launches once for each part, which the threads take in turn. The words of the first part come first, then
    how much each grows from part to part, then from thread to thread. */
 int band(const i64 *arguments) {

@@ -3,7 +3,7 @@
 import ctypes
 from array import array
 from bisect import insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
@@ -22,11 +22,13 @@ from steadyrl.compiler.graph import (
     Buffer,
     Call,
     Convolution,
+    Launch,
     Loop,
     Node,
     Product,
     Reduction,
     Spreading,
+    TaskGraph,
     View,
     aligned,
 )
@@ -43,7 +45,7 @@ SOURCES: dict[type, str] = {Product: "matmul.c", Convolution: "convolve.c", Spre
 class Memory:
     """One arena, in which buffers that are never needed at the same time share a place."""
 
-    def __init__(self, nodes: list[Node | Band]) -> None:
+    def __init__(self, nodes: Sequence[Launch]) -> None:
         last_use = {view.buffer: n for n, node in enumerate(nodes) for view in node.reads + node.writes}
         self.places: dict[Buffer, int] = {}
         taken: list[tuple[int, int, int]] = []  # Start, end and last use, in the order of memory.
@@ -113,10 +115,9 @@ class NativeProgram(Program):
         return range(runs.start, stop)
 
 
-def link(nodes: list[Node | Band], threads: int) -> Program:
+def link(nodes: Sequence[Launch], threads: int) -> Program:
     memory = Memory(nodes)
-    plain = [(node, threads) for node in nodes if not isinstance(node, Band)]
-    plain += [(inner, 1) for node in nodes if isinstance(node, Band) for inner in node.nodes]
+    plain = plain_nodes(nodes, threads)
     kernels = {
         id(node): emit_loop(node, own_threads) if isinstance(node, Loop) else emit_reduction(node, own_threads)
         for node, own_threads in plain
@@ -126,9 +127,12 @@ def link(nodes: list[Node | Band], threads: int) -> Program:
     products = list(dict.fromkeys(source_of(node) for node, _ in plain if isinstance(node, AnyProduct)))
     library, functions, libraries = load_functions(bodies, products, threads)
 
-    def launch(node: Node | Band, threads: int) -> Words:
+    def launch(node: Launch, threads: int) -> Words:
         words: Words
-        if isinstance(node, Band):
+        if isinstance(node, TaskGraph):
+            function, words = address_of(library.task_graph), [threads, len(node.tasks)]
+            words += [word for task in node.tasks for word in (task.thread, *task.waits, *launch(task.node, 1))]
+        elif isinstance(node, Band):
             inner = [*(word for own in node.nodes for word in launch(own, 1)), 0]
             function, words = address_of(library.band), [threads, node.parts, len(inner), *inner]
             words += [word.per_part if isinstance(word, View) else 0 for word in inner]
@@ -141,7 +145,7 @@ def link(nodes: list[Node | Band], threads: int) -> Program:
             function, words = functions[body], [*views]
         return [function, len(words), *words]
 
-    def launches(group: Iterable[Node | Band]) -> ctypes.Array:
+    def launches(group: Iterable[Launch]) -> ctypes.Array:
         words = [*(word for node in group for word in launch(node, threads)), 0]
         return (ctypes.c_int64 * len(words))(*(memory.address(it) if isinstance(it, View) else it for it in words))
 
@@ -154,6 +158,14 @@ def link(nodes: list[Node | Band], threads: int) -> Program:
         else:
             segments.append(partial(library.replay, launches(group)))
     return Program(segments, memory)
+
+
+def plain_nodes(nodes: Sequence[Launch], threads: int) -> list[tuple[Node, int]]:
+    """Each with the threads that it may use."""
+    plain = [(node, threads) for node in nodes if not isinstance(node, Band | TaskGraph)]
+    plain += [(inner, 1) for node in nodes if isinstance(node, Band) for inner in node.nodes]
+    tasks = [task.node for node in nodes if isinstance(node, TaskGraph) for task in node.tasks]
+    return plain + plain_nodes(tasks, 1) if tasks else plain
 
 
 def product_arguments(node: AnyProduct, memory: Memory) -> Words:

@@ -5,6 +5,7 @@ No layout and no element's arithmetic changes, so neither do the bits.
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -37,10 +38,9 @@ def moved_view(view: View, homes: Homes) -> View:
 def moved(node: Any, homes: Homes) -> Any:
     if not any(view.buffer in homes for view in node.writes + node.reads):
         return node
-    writes, reads = (tuple(moved_view(view, homes) for view in views) for views in (node.writes, node.reads))
     if isinstance(node, Loop):
-        return Loop([moved(statement, homes) for statement in node.statements], reads, writes)
-    return node.with_views(writes + reads)
+        return node.with_each_view(partial(moved_view, homes=homes))
+    return node.with_views([moved_view(view, homes) for view in node.writes + node.reads])
 
 
 def drop_repeats(nodes: list[Call | Native]) -> list[Call | Native]:
