@@ -13,7 +13,6 @@ from steadyrl.compiler.graph import Band, Buffer, Call, Loop, Node, Product, Red
 
 FITS_THE_CACHE = 1 << 19  # Bytes that one part may touch. A 64th of that would not be worth its launches.
 WORTH_PARTING = 1 << 15  # Elements in the largest view of a chain's first node.
-WORTH_PACKING_FOR = 256  # Rows of a product, beside which packing its right matrix takes little time.
 LEAST_PRODUCT_ROWS = 16  # A part with fewer might count as narrow in matmul.c, and be summed in another order.
 
 
@@ -104,11 +103,10 @@ def row_dim(node: Node) -> int:
 def most_parts(node: Node, threads: int) -> int:
     if isinstance(node, Call) or not node.writes or not (out := node.writes[0]).shape or out.reach is not None:
         return 1
-    if isinstance(node, Product):  # Each part packs all of the right matrix again, so there are few.
+    if isinstance(node, Product):  # Each part packs all of the right matrix again, so there is only one a thread.
         batches, rows, columns = out.shape
         is_tall = batches == 1 and 2 * rows >= columns and rows >= LEAST_PRODUCT_ROWS * threads
-        halvings = (rows // (threads * WORTH_PACKING_FOR) >> 1).bit_length()
-        return gcd(rows, threads << halvings) if is_tall else 1
+        return gcd(rows, threads) if is_tall else 1
     if isinstance(node, Reduction):  # A lone row would be summed in another order.
         return out.shape[0] // 2 if out.strides[0] and out.shape[0] % 2 == 0 else 1
     return out.shape[0]

@@ -159,7 +159,7 @@ INLINE float expm1_moderate(float x) {
 INLINE float expm1_float(float x) { return choose(__builtin_fabsf(x) < 20, expm1_moderate(x), exp_float(x) - 1); }
 
 INLINE float tanh_float(float x) {
-    float size = __builtin_fabsf(x), grown = expm1_moderate(2 * choose(size > 10, 10, size));
+    float size = __builtin_fabsf(x), grown = expm1_moderate(2 * (10 < size ? 10 : size));
     return __builtin_copysignf(grown / (grown + 2), x);
 }
 

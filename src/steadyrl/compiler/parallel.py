@@ -26,12 +26,14 @@ from steadyrl.compiler.graph import (
 # Rough nanoseconds. They decide who does what, and so change no bit.
 LAUNCH, MULTIPLY_ADD, OPERATION, SLOW_FUNCTION = 30, 0.015, 0.04, 0.4
 FORK, SIGNAL, BYTE_BETWEEN_CORES = 4000, 300, 0.05
-SHARING_OVERHEAD = 1.2  # Of one node in parts, whose operands were made by other cores.
+SHARING_OVERHEAD = 1.5  # Of one node in parts, whose operands were made by other cores.
+MOST_TASKS, LONGEST_GRAPH = 500, 2e7  # Beyond these, planning would take too long, and scratch too much memory.
 
 
 def parallelize(nodes: list[Node], threads: int) -> list[Node | Band] | list[TaskGraph]:
     in_parts = band(nodes, threads)
-    if threads == 1 or not nodes or any(isinstance(node, Call) for node in nodes):
+    is_native = not any(isinstance(node, Call) for node in nodes)
+    if threads == 1 or not is_native or len(nodes) > MOST_TASKS or sum(map(duration, nodes)) > LONGEST_GRAPH:
         return in_parts
     graph, time = list_schedule([piece for node in band(nodes, 1) for piece in pieces(node, threads)], threads)
     time_in_parts = sum(min(it, FORK + it * SHARING_OVERHEAD / threads) for it in map(duration, in_parts))
