@@ -20,7 +20,7 @@ INLINE Operand turned(Operand x) { return (Operand){x.data, x.column, x.row}; }
 INLINE Operand strided(float *data, i64 row, i64 column) { return (Operand){data, {row}, {column}}; }
 INLINE Tiles in_place(Operand x) { return (Tiles){x.data, x.row.stride, SIDE * x.row.stride, SIDE}; }
 
-INLINE Operand from(Operand x, i64 row, i64 column) {
+INLINE Operand part(Operand x, i64 row, i64 column) {
     if (x.row.table) x.row.table += row;
     if (x.column.table) x.column.table += column;
     return x.data += row * x.row.stride + column * x.column.stride, x;
@@ -122,11 +122,11 @@ APART void multiply_into_tiles(Operand a, Operand b, Operand c, i64 m, i64 n, i6
     float left[2 * SIDE * BLOCK] __attribute__((aligned(64))), right[BLOCK * BLOCK] __attribute__((aligned(64)));
     for (i64 done = 0, depth; done < k; done += depth) {
         depth = k - done <= BLOCK ? k - done : k - done < 2 * BLOCK ? ROUNDED_UP((k - done) / 2) : BLOCK;
-        Tiles block = as_tiles(right, from(b, done, 0), depth, n, m <= 2 * SIDE);
+        Tiles block = as_tiles(right, part(b, done, 0), depth, n, m <= 2 * SIDE);
         for (i64 i = 0; i < m; i += 2 * SIDE) {
-            Tiles strips = as_tiles(left, from(a, i, done), LEAST(2 * SIDE, m - i), depth, n <= 2 * SIDE), panel = block;
+            Tiles strips = as_tiles(left, part(a, i, done), LEAST(2 * SIDE, m - i), depth, n <= 2 * SIDE), panel = block;
             for (i64 j = 0; j < n; j += 2 * SIDE, panel.data += 2 * panel.across)
-                multiply_tiles(m - i > SIDE, n - j > SIDE, strips, panel, in_place(from(c, i, j)), depth, done > 0);
+                multiply_tiles(m - i > SIDE, n - j > SIDE, strips, panel, in_place(part(c, i, j)), depth, done > 0);
         }
     }
 }
@@ -136,9 +136,9 @@ static void unpack(Operand c, Operand sums, i64 m, i64 n) {
     for (i64 i = 0; i < m; i += SIDE)
         for (i64 j = 0; j < n; j += SIDE) {
             vector block[SIDE];
-            EACH(row, SIDE) block[row] = AT(from(sums, i + row, j).data);
+            EACH(row, SIDE) block[row] = AT(part(sums, i + row, j).data);
             if (turning) transpose(block);
-            Operand to = turning ? turned(from(c, i, j)) : from(c, i, j);
+            Operand to = turning ? turned(part(c, i, j)) : part(c, i, j);
             int rows = LEAST(SIDE, turning ? n - j : m - i), columns = LEAST(SIDE, turning ? m - i : n - j);
             for (int row = 0; row < rows; row++, to.data += to.row.stride)
                 if (to.column.stride == 1) __builtin_ia32_storeups512_mask(to.data, block[row], (1 << columns) - 1);
@@ -151,13 +151,13 @@ static void multiply(Operand a, Operand b, Operand c, i64 m, i64 n, i64 k) {
     for (i64 j = 0; j < n; j += BLOCK) {
         i64 width = LEAST(BLOCK, n - j);
         if (is_whole_tiles(c, m, width)) {
-            multiply_into_tiles(a, from(b, 0, j), from(c, 0, j), m, width, k);
+            multiply_into_tiles(a, part(b, 0, j), part(c, 0, j), m, width, k);
             continue;
         }
         Operand sums = strided(staged, ROUNDED_UP(width) | SIDE, 1);
         for (i64 i = 0; i < m; i += BLOCK) {
-            multiply_into_tiles(from(a, i, 0), from(b, 0, j), sums, LEAST(BLOCK, m - i), width, k);
-            unpack(from(c, i, j), sums, LEAST(BLOCK, m - i), width);
+            multiply_into_tiles(part(a, i, 0), part(b, 0, j), sums, LEAST(BLOCK, m - i), width, k);
+            unpack(part(c, i, j), sums, LEAST(BLOCK, m - i), width);
         }
     }
 }
@@ -184,8 +184,8 @@ static void multiply_on(i64 threads, Operand a, Operand b, Operand c, i64 m, i64
 #pragma omp parallel for num_threads(threads) if (shares > 1)
     for (i64 start = 0; start < total; start += each) {
         take_tiles();
-        if (m >= n) multiply(from(a, start, 0), b, from(c, start, 0), LEAST(each, m - start), n, k);
-        else multiply(a, from(b, 0, start), from(c, 0, start), m, LEAST(each, n - start), k);
+        if (m >= n) multiply(part(a, start, 0), b, part(c, start, 0), LEAST(each, m - start), n, k);
+        else multiply(a, part(b, 0, start), part(c, 0, start), m, LEAST(each, n - start), k);
         release_tiles();
     }
 }
@@ -215,7 +215,7 @@ static void spread(const Spreading *p, i64 first_image, i64 images) {
         for (; zeroed * p->m < row + rows; zeroed++) __builtin_memset(p->images + zeroed * p->size, 0, 4 * p->size);
         for (i64 column = (p->n - 1) / COLUMNS * COLUMNS; column >= 0; column -= COLUMNS) {
             i64 width = LEAST(COLUMNS, p->n - column);
-            multiply_into_tiles(from(a, row, 0), from(b, 0, column), strided(staged, COLUMNS, 1), rows, width, p->k);
+            multiply_into_tiles(part(a, row, 0), part(b, 0, column), strided(staged, COLUMNS, 1), rows, width, p->k);
             for (i64 j = width - SIDE; j >= 0; j -= SIDE) {
                 float *place = p->images + p->columns[column + j];
                 const i64 *offsets = p->rows + row;

@@ -14,9 +14,6 @@ INLINE void tile(int rows, int vectors, Matrix a, Matrix b, Matrix c, i64 depth,
     EACH(i, rows) EACH(j, vectors) AT(c.data + i * c.row + j * LANES) = sums[i][j];
 }
 
-INLINE Matrix from(Matrix x, i64 row, i64 column) { return x.data += row * x.row + column * x.column, x; }
-INLINE Matrix transposed(Matrix x) { return (Matrix){x.data, x.batch, x.column, x.row}; }
-
 /* What is needed soon, and is fetched into L2 meanwhile: a few of its contiguous `runs` for each tile. */
 typedef struct { const float *data; i64 runs, length, pitch, runs_a_tile; } Ahead;
 
@@ -41,73 +38,6 @@ APART void tiles(Matrix a, Matrix b, Matrix c, i64 m, i64 width, i64 depth, int 
     i64 j = 0;
     if (WIDE > 2 && width > LANES) tiles_down(2, a, b, c, m, depth, resume, next), j = 2 * LANES;
     if (j < width) tiles_down(1, a, from(b, 0, j), from(c, 0, j), m, depth, resume, next);
-}
-
-APART void copy(Matrix to, Matrix source, i64 rows, i64 columns) {
-    if (columns < rows && (columns < LANES || to.column != 1 || source.column != 1))
-        return copy(transposed(to), transposed(source), columns, rows);
-    for (i64 i = 0; i < rows; i++)
-        if (to.column == 1 && source.column == 1 && columns >= LANES)
-            for (i64 next = 0; next < columns; next += LANES) {
-                i64 j = LEAST(next, columns - LANES);
-                AT(to.data + i * to.row + j) = AT(source.data + i * source.row + j);
-            }
-        else
-            _Pragma("GCC unroll 4") for (i64 j = 0; j < columns; j++) *from(to, i, j).data = *from(source, i, j).data;
-}
-
-/* Four floats from each of LANES / 4 places. Inserting them from memory leaves the unit that shuffles free. */
-INLINE vector quarters(const float *data, i64 step) {
-    typedef float quarter __attribute__((vector_size(16), aligned(4)));
-#define QUARTER(n) (*(const quarter *)(data + (n) * step))
-    __asm__("" : "+r"(data)); /* Or each place gets a register of its own, and they run out. */
-#if LANES == 4
-    return QUARTER(0);
-#else
-    vector joined;
-    __asm__("vmovups %1, %x0" : "=x"(joined) : "m"(QUARTER(0)));
-#if LANES == 8
-    __asm__("vinsertf128 $1, %1, %0, %0" : "+x"(joined) : "m"(QUARTER(1)));
-#else
-    __asm__("vinsertf32x4 $1, %1, %0, %0; vinsertf32x4 $2, %2, %0, %0; vinsertf32x4 $3, %3, %0, %0"
-            : "+v"(joined) : "m"(QUARTER(1)), "m"(QUARTER(2)), "m"(QUARTER(3)));
-#endif
-    return joined;
-#endif
-}
-
-/* Transposes LANES contiguous columns into one vector of each row of a panel, four rows at a time. */
-INLINE void pack_columns(Matrix panel, Matrix b, i64 depth) {
-    for (i64 next = 0; next < depth; next += 4) {
-        i64 k = LEAST(next, depth - 4);
-        vector block[4], zipped[4];
-        EACH(i, 4) block[i] = quarters(b.data + k + i * b.column, 4 * b.column);
-        EACH(round, 2) {
-            EACH(i, 2) {
-                zipped[2 * i] = SHUFFLE(block[i], block[i + 2], ZIP_QUARTERS(0));
-                zipped[2 * i + 1] = SHUFFLE(block[i], block[i + 2], ZIP_QUARTERS(2));
-            }
-            EACH(i, 4) block[i] = zipped[i];
-        }
-        EACH(i, 4) AT(panel.data + (k + i) * panel.row) = block[i];
-    }
-}
-
-/* Copies part of B into a panel with contiguous rows. Lanes past `width` are computed and thrown away. */
-APART void pack(Matrix panel, Matrix b, i64 depth, i64 width) {
-    if (b.column == 1 && width % PANEL == 0) {
-        for (i64 k = 0; k < depth; k++)
-            for (i64 j = 0; j < width; j += PANEL)
-                EACH(v, WIDE) AT(panel.data + k * panel.row + j + v * LANES) = AT(b.data + k * b.row + j + v * LANES);
-        return;
-    }
-    if (width % LANES)
-        for (i64 k = 0; k < depth; k++) AT(from(panel, k, width / LANES * LANES).data) = (vector){0};
-    if (b.row != 1 || depth < 4 || width < LANES) return copy(panel, b, depth, width);
-    for (i64 next = 0; next < width; next += LANES) {
-        i64 j = LEAST(next, width - LANES);
-        pack_columns(from(panel, 0, j), from(b, 0, j), depth);
-    }
 }
 
 INLINE Ahead ahead(Matrix x, i64 rows, i64 columns, i64 tiles) {
@@ -146,58 +76,8 @@ static void multiply_rows(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
     }
 }
 
-#if defined __AVX2__ && defined __FMA__ && !PAIRS
-/* After a ReLU, half of A or more is zero, and so is its gradient. Leaving those terms out changes no bit, unless B is
-   not finite or a sum underflows to -0. Then the product is made again in full. */
-typedef unsigned long long u64;
-enum { BITS = 64, BROAD = 8 * LANES, SPARSE_BLOCK = 256, MINUS_ZERO = -0x7fffffff - 1 };
-
-INLINE u64 nonzero_lanes(vector x) {
-#if LANES == 16
-    return __builtin_ia32_cmpps512_mask(x, (vector){0}, 4 /* not equal */, -1, 4 /* usual rounding */);
-#else
-    return __builtin_ia32_movmskps256((vector)(x != 0));
-#endif
-}
-
-INLINE u64 nonzero_terms(const float *row) {
-    u64 terms = 0;
-    EACH(j, BITS / LANES) terms |= nonzero_lanes(AT(row + j * LANES)) << j * LANES;
-    return terms;
-}
-
-/* A tile is one row, so that it can skip its own zeros. Returns the least of the sums' bits, as integers. */
-INLINE words sparse_rows(int vectors, Matrix a, const float *panel, Matrix c, i64 m, i64 depth, int resume) {
-    words least = {0};
-    u64 next = nonzero_terms(a.data);
-    for (; m--; a.data += a.row, c.data += c.row) {
-        u64 terms = next & -1ULL >> (BITS - depth);
-        if (m) next = nonzero_terms(a.data + a.row);
-        vector sums[BROAD / LANES];
-        EACH(j, vectors) sums[j] = resume ? AT(c.data + j * LANES) : (vector){0};
-        for (; terms; terms &= terms - 1) {
-            u64 k = __builtin_ctzll(terms);
-            vector factor = in_every_lane(a.data + k);
-            const float *row = panel + k * vectors * LANES;
-            __asm__("" : "+r"(row)); /* An address of two registers would cost each multiply-add a second slot. */
-            EACH(j, vectors) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums[j]) : "v"(factor), "m"(AT(row + j * LANES)));
-        }
-        EACH(j, vectors) {
-            AT(c.data + j * LANES) = sums[j];
-            __asm__("vpminsd %1, %0, %0" : "+v"(least) : "v"(sums[j]));
-        }
-    }
-    return least;
-}
-
-/* Returns whether the result is that of the full product. */
-APART int sparse_panel(Matrix a, const float *panel, Matrix c, i64 m, i64 width, i64 depth, int resume) {
-    vector spoilt[4] = {0};
-    for (i64 at = 0; at < depth * width; at += 4 * LANES)
-        EACH(j, 4) spoilt[j] = multiply_add(spoilt[j], (vector){0}, AT(panel + at + j * LANES));
-    words least = width == BROAD ? sparse_rows(8, a, panel, c, m, depth, resume) : sparse_rows(4, a, panel, c, m, depth, resume);
-    return !nonzero_lanes(spoilt[0] + spoilt[1] + spoilt[2] + spoilt[3] + (vector)(least == MINUS_ZERO));
-}
+#if SPARSE
+enum { SPARSE_BLOCK = 256 };
 
 static int sparse_block(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
     float left[SPARSE_BLOCK * BITS] __attribute__((aligned(64))), right[BITS * BROAD] __attribute__((aligned(64)));
@@ -214,22 +94,11 @@ static int sparse_block(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
     return 1;
 }
 
-/* Of 256 elements along a diagonal of A, whose rows are contiguous. */
-static int count_nonzero(Matrix a, i64 rows, i64 columns) {
-    enum { SAMPLES = 256 / LANES };
-    int count = 0;
-    for (i64 n = 0; n < SAMPLES; n++) {
-        const float *sample = from(a, n * rows / SAMPLES, n * (columns - LANES) / (SAMPLES - 1)).data;
-        count += __builtin_popcountll(nonzero_lanes(AT(sample)));
-    }
-    return count;
-}
-
 /* Returns whether it has made the product, which it does where that is faster. */
 static int multiply_sparse(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
     if (m < 32 || k < 32 || n % (BROAD / 2) || c.column != 1 || (a.column != 1 && a.row != 1)) return 0;
-    int count = a.column == 1 ? count_nonzero(a, m, k) : count_nonzero(transposed(a), k, m);
-    if (count > (n >= BROAD ? 170 : 130) - (a.column == 1 ? 0 : 25)) return 0; /* About where both are as fast. */
+    int percent = a.column == 1 ? percent_nonzero(a, m, k) : percent_nonzero(transposed(a), k, m) + TO_TRANSPOSE;
+    if (percent > (n >= BROAD ? PAYS_IF_BROAD : PAYS_IF_HALF)) return 0;
     for (i64 i = 0; i < m; i += SPARSE_BLOCK)
         for (i64 j = 0; j < n; j += SPARSE_BLOCK) {
             i64 rows = LEAST(SPARSE_BLOCK, m - i), columns = LEAST(SPARSE_BLOCK, n - j);

@@ -198,9 +198,9 @@ def load_functions(bodies: list[str], products: list[tuple[str, bool]], threads:
     texts = ["\n".join(f"int kernel{n}(void **arguments) {body}" for n, body in enumerate(part)) for part in parts]
     # A compiler free to fuse a * b + c might do so in a loop's vector part and not in its remainder.
     sources = [(read("kernel.h") + text, ["-ffp-contract=off"]) for text in texts]
-    sources += [
-        (read("tiles.h") + read(name), ["-ffp-contract=fast", f"-DPAIRS={pairs:d}"]) for name, pairs in products
-    ]
+    headers = "".join(map(read, ["tiles.h", "pack.h", "sparse.h"]))
+    flags = ["-ffp-contract=fast", "-fno-tree-vectorize"]  # Their vectors are written out.
+    sources += [(headers + read(name), [*flags, f"-DPAIRS={pairs:d}"]) for name, pairs in products]
     libraries = build(sources, threads)
     found = {body: library[f"kernel{n}"] for library, part in zip(libraries, parts) for n, body in enumerate(part)}
     functions = {body: address_of(function) for body, function in found.items()}
