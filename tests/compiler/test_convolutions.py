@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from compiler.twins import compiled_results, same_bits
+from compiler.twins import compiled_results, multiply_bfloat16_as, same_bits
 from torch.nn.functional import conv2d
-
-from steadyrl.compiler import products
 
 # images, channels, height, width; filters, their height and width; stride; padding
 SHAPES = [
@@ -48,16 +46,19 @@ def test_they_are_exact_on_whole_numbers():
     torch.testing.assert_close(compiled_results(function, native=True), exact, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("pairs", [False, True])
-def test_bfloat16_is_rounded_once(pairs, monkeypatch):
-    monkeypatch.setattr(products, "has_bfloat16_dot", lambda: pairs)
-    function = with_gradients(SHAPES[:3], torch.bfloat16)
+@pytest.mark.parametrize("kind", ["floats", "pairs", "tiles"])
+def test_bfloat16_is_rounded_once(kind, monkeypatch):
+    multiply_bfloat16_as(kind, monkeypatch)
+    function = with_gradients(SHAPES if kind == "tiles" else SHAPES[:3], torch.bfloat16)
     exact = {name: it.bfloat16() for name, it in function(torch.float64).items()}
     torch.testing.assert_close(compiled_results(function, native=True), exact, rtol=0, atol=0)
 
 
-def test_threads_do_not_change_a_bit():
-    function = with_gradients(SHAPES[-1:], whole=False)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_threads_do_not_change_a_bit(dtype):
+    function = with_gradients(
+        [((18, 16, 17, 17), (32, 3, 3), (1, 1), (0, 0))] if dtype == torch.bfloat16 else SHAPES[-1:], dtype, whole=False
+    )
     one, two = compiled_results(function), compiled_results(function, threads=2)
     assert all(same_bits(one[name], two[name]) for name in one)
 

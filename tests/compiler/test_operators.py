@@ -1,6 +1,7 @@
 """Every operator that runs as C gives what PyTorch gives."""
 
 import random
+from functools import partial
 from itertools import product
 from math import inf, nan
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiler.test_convolutions import SHAPES, with_gradients
-from compiler.twins import assert_matches_eager, compiled_results, same_bits
+from compiler.twins import assert_matches_eager, compiled_results, multiply_bfloat16_as, same_bits
 
 from steadyrl.compiler import compile_step, products, toolchain
 from steadyrl.compiler.decompose import DECOMPOSITIONS
@@ -196,13 +197,24 @@ def matrices(dtype, count):
     return [(scrambled(rng, (m, k), dtype), scrambled(rng, (k, n), dtype)) for m, n, k in shapes]
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "bfloat16 in pairs"])
+@pytest.mark.parametrize("kind", ["float32", "floats", "pairs", "tiles"])
 def test_matrix_products_are_right_for_any_shape_and_strides(kind, monkeypatch):
-    monkeypatch.setattr(products, "has_bfloat16_dot", lambda: kind.endswith("pairs"))
+    multiply_bfloat16_as(kind, monkeypatch)
     pairs, rtol = (matrices(torch.float32, 300), 0) if kind == "float32" else (matrices(torch.bfloat16, 40), 2**-8)
     results = compiled_results(lambda: {n: a @ b for n, (a, b) in enumerate(pairs)}, native=True)
     for n, (a, b) in enumerate(pairs):
         torch.testing.assert_close(results[n].double(), a.double() @ b.double(), rtol=rtol, atol=2e-4)
+
+
+def test_bfloat16_products_larger_than_a_block_are_exact_on_whole_numbers():
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 272, 288, 1088), (2, 301, 270, 600), (1, 32, 48, 64)]
+    draw = partial(torch.randint, -2, 3, generator=generator, dtype=torch.bfloat16)
+    pairs = [(draw((batch, m, k)), draw((batch, n, k)).mT) for batch, m, n, k in shapes]
+    pairs += [(a, b.contiguous()) for a, b in pairs]
+    results = compiled_results(lambda: {n: a @ b for n, (a, b) in enumerate(pairs)}, threads=2, native=True)
+    for n, (a, b) in enumerate(pairs):
+        assert torch.equal(results[n], (a.float() @ b.float()).bfloat16())
 
 
 def test_a_number_copied_into_bfloat16_is_rounded():

@@ -9,7 +9,7 @@ import torch
 from compiler.twins import assert_matches_eager, compiled_results, same_bits
 from torch import nn
 
-from steadyrl.compiler import compile_step
+from steadyrl.compiler import compile_step, parallel
 
 
 class Recurrent(nn.Module):
@@ -142,7 +142,11 @@ def test_constants_numpy_arrays_and_out_arguments_work_under_inference_mode():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_writes_through_overlapping_views_keep_their_order(seed):
+def test_writes_through_overlapping_views_keep_their_order(seed, monkeypatch):
+    for free in ("FORK", "SIGNAL", "BYTE_BETWEEN_CORES"):  # So that even these are shared out among threads.
+        monkeypatch.setattr(parallel, free, 0)
+    monkeypatch.setattr(parallel, "SHARING_OVERHEAD", 9)
+
     def step(state):
         rng = random.Random(seed)
         tensors = [state[0], state[1], state[0] + 1, state[1] * 2]
@@ -170,7 +174,7 @@ def test_writes_through_overlapping_views_keep_their_order(seed):
 
     state = torch.randint(9, (2, 20, 4)).float()
     expected = state.clone()
-    compiled = compile_step(lambda: step(state))
+    compiled = compile_step(lambda: step(state), threads=1 + seed % 3)
     for _ in range(2):
         compiled(), step(expected)
         assert torch.equal(state, expected)

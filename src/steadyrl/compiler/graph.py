@@ -48,10 +48,14 @@ class View(NamedTuple):
         strides = tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return View(Buffer(prod(shape) * dtype.itemsize), 0, tuple(shape), strides, dtype)
 
+    @staticmethod
+    def scratch_in_order(shape: Sequence[int], order: list[int], dtype: torch.dtype) -> "View":
+        """Its dimensions lie in this order in memory."""
+        return View.scratch([shape[dim] for dim in order], dtype).pick([order.index(dim) for dim in range(len(order))])
+
     def scratch_like(self, dtype: torch.dtype) -> "View":
         """Of the same shape, with its dimensions in the same order in memory."""
-        order = self.in_memory_order(range(len(self.shape)))
-        return View.scratch(self.pick(order).shape, dtype).pick([order.index(dim) for dim in range(len(order))])
+        return View.scratch_in_order(self.shape, self.in_memory_order(range(len(self.shape))), dtype)
 
     def in_memory_order(self, dims: Iterable[int]) -> list[int]:
         return sorted(dims, key=lambda dim: -(self.strides[dim] or inf) if self.shape[dim] > 1 else -inf)

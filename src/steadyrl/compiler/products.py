@@ -12,6 +12,7 @@ from steadyrl.compiler.pointwise import literal
 
 DTYPES = torch.float32, torch.bfloat16
 CHANNELS_LAST = 0, 2, 3, 1
+FEW_WORDS = 4
 
 Sides = Sequence[int]
 Steps = tuple[Sides, Sides]  # stride and dilation
@@ -60,8 +61,6 @@ def convolve(images: View, weight: View, shape: tuple[int, ...], steps: Steps, n
     """Rows and taps are taken in the order of memory, whatever the layout."""
     patches = patches_of(images, shape[2:], weight.shape[2:], *steps)
     rows, taps = patches.in_memory_order(range(3)), weight.in_memory_order(range(1, 4))
-    if images.dtype == torch.int32:  # amx.c copies patches, a run of neighbours at a time.
-        taps = images.in_memory_order(range(1, 4))
     patches, filters = patches.pick([*rows, *(dim + 2 for dim in taps)]), dense(weight.pick([*taps, 0]), LANES, nodes)
     sums = View.scratch((*patches.shape[:3], filters.shape[3]), torch.float32)
     nodes.append(Convolution(sums, (patches, filters)))
@@ -114,5 +113,8 @@ def as_words(operand: View, dim: int, nodes: list[Native]) -> View:
         return View(operand.buffer, operand.offset // 2, shape, tuple(n // 2 for n in strides), torch.int32)
     even = operand._replace(shape=shape, strides=strides)
     odd = even._replace(offset=even.offset + operand.strides[dim])
-    nodes.append(assign(even.scratch_like(torch.int32), "pair({0}, {1})", even, odd))
+    order = even.in_memory_order(range(len(shape)))
+    if shape[dim] <= FEW_WORDS:  # A frame stack's channels go last, so that a patch has longer runs of neighbours.
+        order.sort(key=lambda it: it == dim)
+    nodes.append(assign(View.scratch_in_order(shape, order, torch.int32), "pair({0}, {1})", even, odd))
     return nodes[-1].out

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+import torch
+
 from steadyrl.compiler.graph import LANES, Buffer, Call, Convolution, Loop, Native, Node, Spreading, Statement, View
 from steadyrl.compiler.simplify import simplify, work_in_place
 
@@ -33,6 +35,8 @@ def turn_narrow_buffers(nodes: list[Call | Native]) -> list[Call | Native]:
             uses[view.buffer].append(view)
     fixed = {view.buffer for node in nodes if isinstance(node, Call | Spreading) for view in node.writes + node.reads}
     fixed |= {view.buffer for node in nodes if isinstance(node, Convolution) for view in (node.out, node.reads[1])}
+    patches = [node.reads[0] for node in nodes if isinstance(node, Convolution)]
+    fixed |= {view.buffer for view in patches if view.dtype == torch.int32}  # `as_words` has laid these out.
     moved: dict[View, View] = {}
     for buffer, views in uses.items():
         first = views[0]
