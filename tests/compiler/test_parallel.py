@@ -41,7 +41,7 @@ def as_step(function):
 def test_each_thread_gets_half_of_the_large_products():
     (graph,) = planned(as_step(actor_and_critic()[0]), 2)
     products = [task for task in graph.tasks if isinstance(task.node, Product)]
-    large = [task.thread for task in products if min(view.shape[2] for view in task.node.reads) >= 64]
+    large = [task.thread for task in products if all(min(view.shape[1:]) >= 64 for view in task.node.reads)]
     assert sorted(large) == [0, 0, 0, 1, 1, 1]
 
 

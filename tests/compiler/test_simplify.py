@@ -40,7 +40,9 @@ def test_a_value_that_changes_meanwhile_is_not_shared():
         overwritten = given @ given
         first, second = overwritten * 2, overwritten + 1
         squares = x.square()
-        results = x @ x, before, twin, copy, kept, joined, first @ second, squares.sum(), squares
+        folded = given + 2
+        torch.sum(folded.square(), 1, out=folded[:, 0])
+        results = folded, x @ x, before, twin, copy, kept, joined, first @ second, squares.sum(), squares
         return {str(n): result for n, result in enumerate(results)}
 
     assert_matches_eager(function, rtol=1e-3, atol=1e-2)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from math import prod
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -107,26 +107,35 @@ def fold_into_reductions(nodes: list[Call | Native]) -> list[Call | Native]:
     uses = Counter(view.buffer for node in nodes for view in node.writes + node.reads)
     kept = nodes[:1]
     for before, node in pairwise(nodes):
-        if isinstance(node, Reduction) and isinstance(before, Statement) and node.reads == before.writes:
-            out, (source, *others) = before.out, before.reads or before.writes
-            is_private = out.buffer.storage is None and uses[out.buffer] == 2 and source != out
-            if is_private and not others and out.dtype == torch.float32 and is_alike(out, source):
+        if isinstance(node, Reduction) and is_unary(before) and node.reads == before.writes:
+            out, source = before.out, before.reads[0]
+            is_private = out.buffer.storage is None and uses[out.buffer] == 2
+            if is_private and out.dtype == torch.float32 and is_alike(out, source) and not node.out.overlaps(source):
                 kept[-1] = replace(node, reads=(source,), expression=cast(before.expression, out.dtype))
                 continue
         kept.append(node)
     return kept
 
 
+def is_unary(node: Call | Native) -> TypeGuard[Statement]:
+    return isinstance(node, Statement) and len(node.reads) == 1
+
+
+def views_of(node: Node) -> set[View]:
+    """With those of a loop that never leave its registers."""
+    return {view for it in (node.statements if isinstance(node, Loop) else [node]) for view in it.writes + it.reads}
+
+
 def work_in_place(nodes: list[Node]) -> list[Node]:
     """A loop writes its result over an operand that nothing needs afterwards, which is still in the cache."""
     movable = movable_buffers(nodes)
-    uses = [(view.buffer, n) for n, node in enumerate(nodes) for view in node.writes + node.reads]
+    uses = [(view.buffer, n) for n, node in enumerate(nodes) for view in views_of(node)]
     first_use, last_use = dict(reversed(uses)), dict(uses)
     homes: Homes = {}
     for n, loop in enumerate(nodes):
         if not isinstance(loop, Loop) or not loop.statements[0].out.shape:
             continue
-        views = Counter(view.buffer for view in {it for own in loop.statements for it in own.writes + own.reads})
+        views = Counter(view.buffer for view in views_of(loop))
         alone = [view for view in loop.reads + loop.writes if view.buffer in movable and views[view.buffer] == 1]
         spent = [view for view in alone if view not in loop.writes and last_use[view.buffer] == n]
         for out in (view for view in alone if view not in loop.reads and first_use[view.buffer] == n):
@@ -138,6 +147,6 @@ def work_in_place(nodes: list[Node]) -> list[Node]:
 
 def can_overwrite(loop: Loop, operand: View, out: View) -> bool:
     made = next(n for n, statement in enumerate(loop.statements) if statement.out == out)
-    is_read_later = any(operand in statement.reads for statement in loop.statements[made + 1 :])
+    is_used_later = any(operand in views_of(statement) for statement in loop.statements[made + 1 :])
     fits = is_alike(operand, out) and (operand.offset, operand.buffer.nbytes) == (out.offset, out.buffer.nbytes)
-    return fits and not is_read_later
+    return fits and not is_used_later
