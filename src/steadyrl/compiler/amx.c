@@ -4,8 +4,9 @@
 enum { SIDE = 16, AREA = SIDE * SIDE, BLOCK = 16 * SIDE, WORTH_THREADS = 1 << 21 };
 
 #define ROUNDED_UP(count) (((count) + SIDE - 1) / SIDE * SIDE)
-#define LOAD(tile, from, pitch) __asm__ volatile("tileloadd (%0,%1), %%tmm" #tile ::"r"(from), "r"(4 * (pitch)) : "memory")
-#define STORE(tile, to, pitch) __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1)" ::"r"(to), "r"(4 * (pitch)) : "memory")
+#define MOVE(instruction, place, pitch) __asm__ volatile(instruction ::"r"(place), "r"(4 * (pitch)) : "memory")
+#define LOAD(tile, place, pitch) MOVE("tileloadd (%0,%1), %%tmm" #tile, place, pitch)
+#define STORE(tile, place, pitch) MOVE("tilestored %%tmm" #tile ", (%0,%1)", place, pitch)
 #define ZERO(tile) __asm__ volatile("tilezero %%tmm" #tile ::)
 #define MULTIPLY_ADD(sum, a, b) __asm__ volatile("tdpbf16ps %%tmm" #b ", %%tmm" #a ", %%tmm" #sum ::)
 
@@ -72,7 +73,8 @@ APART void pack_strip(float *to, i64 step, const Operand *x, i64 first_row, i64 
         for (int lane = 0, end; ends; lane = end, ends &= ends - 1) {
             end = __builtin_ctz(ends) + 1;
             i64 shift = offset(x->column, j + lane) - lane;
-            EACH(i, SIDE) block[i] = __builtin_ia32_loadups512_mask(starts[i] + shift, block[i], (1 << end) - (1 << lane));
+            unsigned short lanes = (1 << end) - (1 << lane);
+            EACH(i, SIDE) block[i] = __builtin_ia32_loadups512_mask(starts[i] + shift, block[i], lanes);
         }
         if (rows < SIDE) EACH(i, SIDE) block[i] = (vector)((words)block[i] & -(i < rows));
         if (turning) transpose(block);
@@ -87,9 +89,11 @@ static Tiles as_tiles(float *room, Operand x, i64 rows, i64 columns, int read_on
     Tiles tiles = {room, SIDE, ROUNDED_UP(columns) * SIDE, AREA};
     Operand other = turned(x);
     if (cycles(x, rows, columns, 0) <= cycles(x, rows, columns, 1))
-        for (i64 i = 0; i < rows; i += SIDE) pack_strip(room + i / SIDE * tiles.down, AREA, &x, i, rows - i, columns, 0);
+        for (i64 i = 0; i < rows; i += SIDE)
+            pack_strip(room + i / SIDE * tiles.down, AREA, &x, i, rows - i, columns, 0);
     else
-        for (i64 j = 0; j < columns; j += SIDE) pack_strip(room + j * SIDE, tiles.down, &other, j, columns - j, rows, 1);
+        for (i64 j = 0; j < columns; j += SIDE)
+            pack_strip(room + j * SIDE, tiles.down, &other, j, columns - j, rows, 1);
     return tiles;
 }
 
@@ -124,7 +128,8 @@ APART void multiply_into_tiles(Operand a, Operand b, Operand c, i64 m, i64 n, i6
         depth = k - done <= BLOCK ? k - done : k - done < 2 * BLOCK ? ROUNDED_UP((k - done) / 2) : BLOCK;
         Tiles block = as_tiles(right, part(b, done, 0), depth, n, m <= 2 * SIDE);
         for (i64 i = 0; i < m; i += 2 * SIDE) {
-            Tiles strips = as_tiles(left, part(a, i, done), LEAST(2 * SIDE, m - i), depth, n <= 2 * SIDE), panel = block;
+            Tiles strips = as_tiles(left, part(a, i, done), LEAST(2 * SIDE, m - i), depth, n <= 2 * SIDE);
+            Tiles panel = block;
             for (i64 j = 0; j < n; j += 2 * SIDE, panel.data += 2 * panel.across)
                 multiply_tiles(m - i > SIDE, n - j > SIDE, strips, panel, in_place(part(c, i, j)), depth, done > 0);
         }
@@ -142,7 +147,7 @@ static void unpack(Operand c, Operand sums, i64 m, i64 n) {
             int rows = LEAST(SIDE, turning ? n - j : m - i), columns = LEAST(SIDE, turning ? m - i : n - j);
             for (int row = 0; row < rows; row++, to.data += to.row.stride)
                 if (to.column.stride == 1) __builtin_ia32_storeups512_mask(to.data, block[row], (1 << columns) - 1);
-                else for (int column = 0; column < columns; column++) to.data[column * to.column.stride] = block[row][column];
+                else for (int lane = 0; lane < columns; lane++) to.data[lane * to.column.stride] = block[row][lane];
         }
 }
 
@@ -226,7 +231,8 @@ static void spread(const Spreading *p, i64 first_image, i64 images) {
 }
 
 int spreading(const Spreading *p) {
-    i64 shares = p->count * p->m * p->n * p->k < WORTH_THREADS ? 1 : p->threads, each = (p->count + shares - 1) / shares;
+    i64 shares = p->count * p->m * p->n * p->k < WORTH_THREADS ? 1 : p->threads;
+    i64 each = (p->count + shares - 1) / shares;
 #pragma omp parallel for num_threads(p->threads) if (shares > 1)
     for (i64 image = 0; image < p->count; image += each) {
         take_tiles();

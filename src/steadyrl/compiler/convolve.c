@@ -76,7 +76,8 @@ static int sparse_block(const Convolution *p, i64 row, i64 rows, i64 column, i64
             for (i64 k = 0; k < depth; k++) {
                 const float *patch = p->images + p->taps[first + k];
                 for (i64 j = 0; j < width; j += BROAD / 2)
-                    EACH(v, BROAD / 2 / RUN) *(run *)(panel + k * width + j + v * RUN) = *(run *)(patch + offsets[j + v * RUN]);
+                    EACH(v, BROAD / 2 / RUN)
+                        *(run *)(panel + k * width + j + v * RUN) = *(run *)(patch + offsets[j + v * RUN]);
             }
             fetch_taps(p, first + BITS, BITS, i / BROAD, (rows - 1) / BROAD + 1);
             if (!sparse_panel(factors, panel, from(sums, 0, i), columns, width, depth, first > 0)) return 0;
@@ -94,7 +95,8 @@ static int convolve_sparse(const Convolution *p, i64 start, i64 stop) {
     if (percent_nonzero((Matrix){p->b, 0, p->n, 1}, p->k, p->n) + TO_TRANSPOSE > PAYS_IF_BROAD) return 0;
     for (i64 row = start; row < stop; row += MOST_ROWS)
         for (i64 column = 0; column < p->n; column += MOST_COLUMNS)
-            if (!sparse_block(p, row, LEAST(MOST_ROWS, stop - row), column, LEAST(MOST_COLUMNS, p->n - column))) return 0;
+            if (!sparse_block(p, row, LEAST(MOST_ROWS, stop - row), column, LEAST(MOST_COLUMNS, p->n - column)))
+                return 0;
     return 1;
 }
 #else
@@ -112,7 +114,8 @@ static void convolve_rows(const Convolution *p, i64 start, i64 stop) {
 
 int convolution(const Convolution *p) {
     if (p->threads == 1 || p->m * p->n * p->k < 1 << 19) return convolve_rows(p, 0, p->m), 0;
-    i64 unit = p->m % (4 * LANES) || p->m < 8 * LANES * p->threads ? TALL : 4 * LANES; /* So that shares can be sparse. */
+    /* Shares are whole sparse panels, where there are enough of those. */
+    i64 unit = p->m % (4 * LANES) || p->m < 8 * LANES * p->threads ? TALL : 4 * LANES;
     i64 each = (p->m + p->threads * unit - 1) / (p->threads * unit) * unit;
 #pragma omp parallel for num_threads(p->threads)
     for (i64 start = 0; start < p->m; start += each) convolve_rows(p, start, LEAST(start + each, p->m));

@@ -55,7 +55,8 @@ int task_graph(const i64 *arguments) {
             launch = task + 1 + threads;
             if ((int)task[0] % team != own) continue;
             for (int other = 0; other < threads; other++)
-                if (task[1 + other] && other % team != own) failed |= await(&passed[other % team].count, task[1 + other]);
+                if (task[1 + other] && other % team != own)
+                    failed |= await(&passed[other % team].count, task[1 + other]);
             failed = failed || ((int (*)(const void *))launch[0])(launch + 2);
             __atomic_store_n(&passed[own].count, failed ? -1 : n + 1, __ATOMIC_RELEASE);
         }

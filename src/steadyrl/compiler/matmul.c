@@ -157,7 +157,8 @@ static i64 cost(Matrix b, Matrix c, i64 m, i64 n, i64 k) {
 /* One of `shares` parts of the work: some of the rows or, where they are few, some of the columns. */
 static void multiply_share(Product p, i64 share, i64 shares) {
     int by_rows = 2 * p.m >= p.n;
-    i64 total = by_rows ? p.m : p.n, each = shares == 1 ? total : ((total + shares - 1) / shares + LANES - 1) / LANES * LANES;
+    i64 total = by_rows ? p.m : p.n;
+    i64 each = shares == 1 ? total : ((total + shares - 1) / shares + LANES - 1) / LANES * LANES;
     i64 start = share * each, count = LEAST(each, total - start), i = by_rows ? start : 0, j = start - i;
     for (; count > 0 && p.batches--; p.a.data += p.a.batch, p.b.data += p.b.batch, p.c.data += p.c.batch)
         (is_narrow(p) ? multiply_narrow : multiply)(

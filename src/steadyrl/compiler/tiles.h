@@ -50,7 +50,11 @@ typedef int words __attribute__((vector_size(4 * LANES)));
 typedef struct { float *data; i64 batch, row, column; } Matrix;
 typedef struct { Matrix a, b, c; i64 batches, m, n, k, threads; } Product;
 typedef struct { float *images, *b, *c; const i64 *rows, *taps; i64 m, n, k, threads; } Convolution;
-typedef struct { float *a, *b, *images; const i64 *rows, *columns; i64 count, size, m, n, k, pitch, threads; } Spreading;
+typedef struct {
+    float *a, *b, *images;
+    const i64 *rows, *columns;
+    i64 count, size, m, n, k, pitch, threads;
+} Spreading;
 
 INLINE vector in_every_lane(const float *word) {
     return PAIRS ? (vector)((words){0} + *(const int *)word) : *word - (vector){0};
