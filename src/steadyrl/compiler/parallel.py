@@ -85,8 +85,8 @@ def dependencies(nodes: list[Node | Band]) -> list[dict[int, int]]:
             for other, has_written, other_start, other_end in uses[buffer]:
                 if (writes or has_written) and (shared := min(end, other_end) - max(start, other_start)) > 0:
                     earlier[other] = max(earlier[other], shared * has_written)
-        for buffer, *use in spans:
-            uses[buffer].append((n, *use))
+        for buffer, writes, start, end in spans:
+            uses[buffer].append((n, writes, start, end))
         result.append(earlier)
     return result
 
