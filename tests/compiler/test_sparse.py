@@ -43,10 +43,10 @@ def test_matrix_products(assert_same_as_in_full):
     assert_same_as_in_full(lambda: {n: a @ b for n, (a, b) in enumerate(pairs)})
 
 
-def test_gradients_of_convolutions(assert_same_as_in_full):
+def test_convolutions_and_their_gradients(assert_same_as_in_full):
     cases = []
     for channels, side, kernel, stride in [(32, 20, 4, 2), (64, 11, 3, 1), (16, 12, 4, 1)] * 2:
-        x, weight = torch.randn(21, channels, side, side), torch.randn(64, channels, kernel, kernel)
+        x, weight = mostly_zeros(21, channels, side, side), torch.randn(64, channels, kernel, kernel)
         if len(cases) >= 3:
             x[3, 1, 4, 1] = weight[5, 9, 2, 1] = torch.nan
         inputs = [it.to(memory_format=torch.channels_last).requires_grad_() for it in (x, weight)]
@@ -54,7 +54,10 @@ def test_gradients_of_convolutions(assert_same_as_in_full):
         cases.append((inputs, stride, gradient))
 
     def function():
-        gradients = [torch.autograd.grad(conv2d(*it, None, stride), it, gradient) for it, stride, gradient in cases]
-        return {f"{n} {k}": it for n, both in enumerate(gradients) for k, it in enumerate(both)}
+        results = {}
+        for n, (inputs, stride, gradient) in enumerate(cases):
+            y = conv2d(*inputs, None, stride)
+            results |= {f"{n} {k}": it for k, it in enumerate((y, *torch.autograd.grad(y, inputs, gradient)))}
+        return results
 
     assert_same_as_in_full(function)

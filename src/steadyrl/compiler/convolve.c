@@ -62,6 +62,39 @@ APART void convolve(const Convolution *p, i64 start, i64 stop, i64 column, i64 v
 enum { RUN = 8, MOST_ROWS = 640, MOST_COLUMNS = 64 };
 typedef float run __attribute__((vector_size(4 * RUN), aligned(4)));
 
+INLINE int has_runs(const i64 *offsets, i64 count, i64 length) {
+    for (i64 n = 0; n < count; n++)
+        if (n % length && offsets[n] != offsets[n - 1] + 1) return 0;
+    return count % length == 0;
+}
+
+/* Returns whether it has made these rows from patches that have zeros. BITS rows of B are a panel as they lie. */
+static int sparse_patches(const Convolution *p, i64 start, i64 stop) {
+    enum { ROWS = 48 };
+    float patches[ROWS * BITS] __attribute__((aligned(64)));
+    i64 m = stop - start, n = p->n;
+    if ((n != BROAD && n != BROAD / 2) || m < 32 || !has_runs(p->taps, p->k, BITS)) return 0;
+    int percent = 0;
+    for (i64 sample = 0; sample < 4; sample++) {
+        float *patch = p->images + p->rows[start + sample * m / 4] + p->taps[sample * (p->k / BITS) / 4 * BITS];
+        percent += 25 * __builtin_popcountll(nonzero_terms(patch)) / BITS;
+    }
+    if (percent + TO_COPY > (n == BROAD ? PAYS_IF_BROAD : PAYS_IF_HALF)) return 0;
+    for (i64 first = 0; first < p->k; first += BITS) {
+        if (!is_finite(p->b + first * n, BITS * n)) return 0;
+        for (i64 row = start; row < stop; row += ROWS) {
+            i64 rows = LEAST(ROWS, stop - row);
+            for (i64 i = 0; i < rows; i++) {
+                const float *patch = p->images + p->rows[row + i] + p->taps[first];
+                EACH(j, BITS / LANES) AT(patches + i * BITS + j * LANES) = AT(patch + j * LANES);
+            }
+            Matrix a = {patches, 0, BITS, 1}, c = {p->c + row * n, 0, n, 1};
+            if (!sparse_panel(a, p->b + first * n, c, rows, n, BITS, first > 0)) return 0;
+        }
+    }
+    return 1;
+}
+
 /* In a weight's gradient it is B that has the zeros. So this makes the transpose of C, with patches for panels. */
 static int sparse_block(const Convolution *p, i64 row, i64 rows, i64 column, i64 columns) {
     float left[MOST_COLUMNS * BITS] __attribute__((aligned(64))), panel[BITS * BROAD] __attribute__((aligned(64)));
@@ -80,6 +113,7 @@ static int sparse_block(const Convolution *p, i64 row, i64 rows, i64 column, i64
                         *(run *)(panel + k * width + j + v * RUN) = *(run *)(patch + offsets[j + v * RUN]);
             }
             fetch_taps(p, first + BITS, BITS, i / BROAD, (rows - 1) / BROAD + 1);
+            if (!is_finite(panel, depth * width)) return 0;
             if (!sparse_panel(factors, panel, from(sums, 0, i), columns, width, depth, first > 0)) return 0;
         }
     }
@@ -88,10 +122,9 @@ static int sparse_block(const Convolution *p, i64 row, i64 rows, i64 column, i64
 }
 
 /* Returns whether it has made these rows, which it does where that is faster. */
-static int convolve_sparse(const Convolution *p, i64 start, i64 stop) {
+static int sparse_gradient(const Convolution *p, i64 start, i64 stop) {
     if (p->k < LONG_SUM || (stop - start) % (BROAD / 2) || stop - start < BROAD || p->n < 32) return 0;
-    for (i64 row = start; row < stop; row++)
-        if ((row - start) % RUN && p->rows[row] != p->rows[row - 1] + 1) return 0;
+    if (!has_runs(p->rows + start, stop - start, RUN)) return 0;
     if (percent_nonzero((Matrix){p->b, 0, p->n, 1}, p->k, p->n) + TO_TRANSPOSE > PAYS_IF_BROAD) return 0;
     for (i64 row = start; row < stop; row += MOST_ROWS)
         for (i64 column = 0; column < p->n; column += MOST_COLUMNS)
@@ -100,16 +133,19 @@ static int convolve_sparse(const Convolution *p, i64 start, i64 stop) {
     return 1;
 }
 #else
-#define convolve_sparse(...) 0
+#define sparse_gradient(...) 0
+#define sparse_patches(...) 0
 #endif
 
 static void convolve_rows(const Convolution *p, i64 start, i64 stop) {
-    if (convolve_sparse(p, start, stop)) return;
-    for (; start < stop; start += ROWS_IN_CACHE)
+    if (sparse_gradient(p, start, stop)) return;
+    for (; start < stop; start += ROWS_IN_CACHE) {
+        if (sparse_patches(p, start, LEAST(start + ROWS_IN_CACHE, stop))) continue;
         for (i64 column = 0, vectors; column < p->n; column += vectors * LANES) {
             vectors = p->n - column >= PANEL ? WIDE : LEAST(2, (p->n - column) / LANES);
             convolve(p, start, LEAST(start + ROWS_IN_CACHE, stop), column, vectors);
         }
+    }
 }
 
 int convolution(const Convolution *p) {

@@ -60,8 +60,8 @@ static void multiply_rows(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
         if (k * n > FITS_L2 && next_j < n && next_done < k)
             next = ahead(from(b, next_done, next_j), LEAST(DEEP, k - next_done), LEAST(PANEL, n - next_j), m / TALL);
         Matrix panel = from(b, done, j);
-        int is_ragged = width % LANES != 0, is_sparse = b.row > PANEL && m > 2 * TALL;
-        if (b.column != 1 || is_ragged || is_sparse)
+        int is_ragged = width % LANES != 0, is_scattered = b.row > PANEL && m > 2 * TALL;
+        if (b.column != 1 || is_ragged || is_scattered)
             pack(panel = (Matrix){packed, 0, PANEL, 1}, from(b, done, j), depth, width);
         if (c.column == 1 && !is_ragged) {
             tiles(from(a, 0, done), panel, from(c, 0, j), m, width, depth, done > 0, &next);
@@ -88,6 +88,7 @@ static int sparse_block(Matrix a, Matrix b, Matrix c, i64 m, i64 n, i64 k) {
         for (i64 j = 0; j < n; j += BROAD) {
             i64 width = LEAST(BROAD, n - j);
             pack((Matrix){right, 0, width, 1}, from(b, done, j), depth, width);
+            if (!is_finite(right, depth * width)) return 0;
             if (!sparse_panel(rows, right, from(c, 0, j), m, width, depth, done > 0)) return 0;
         }
     }

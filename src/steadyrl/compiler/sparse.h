@@ -5,8 +5,8 @@
 #define SPARSE 1
 typedef unsigned long long u64;
 enum { BITS = 64, BROAD = 8 * LANES, MINUS_ZERO = -0x7fffffff - 1 };
-/* The percentages of nonzero terms below which it is faster, and how many more a transposed matrix counts for. */
-enum { PAYS_IF_BROAD = 66, PAYS_IF_HALF = 50, TO_TRANSPOSE = 10 };
+/* The percentages of nonzero terms below which it is faster, and how many more a matrix counts for if it is moved. */
+enum { PAYS_IF_BROAD = 66, PAYS_IF_HALF = 50, TO_TRANSPOSE = 10, TO_COPY = 4 };
 
 INLINE u64 nonzero_lanes(vector x) {
 #if LANES == 16
@@ -67,9 +67,8 @@ INLINE int sparse_rows(int vectors, Matrix a, const float *panel, Matrix c, i64 
     return !nonzero_lanes((vector)(least == MINUS_ZERO));
 }
 
-/* Returns whether C is what the full product would give. A's rows are contiguous, and have room for BITS terms. */
+/* Returns whether C is what the full product gives, if the panel is finite. A's rows have room for BITS terms. */
 APART int sparse_panel(Matrix a, const float *panel, Matrix c, i64 m, i64 width, i64 depth, int resume) {
-    if (!is_finite(panel, depth * width)) return 0;
     if (width == BROAD) return sparse_rows(8, a, panel, c, m, depth, resume);
     return sparse_rows(4, a, panel, c, m, depth, resume);
 }
