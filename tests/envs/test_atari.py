@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from steadyrl.core.errors import SettingError
-from steadyrl.envs.atari import make_atari
+from steadyrl.envs.atari import _Resizer, make_atari
 from steadyrl.runs.state import load_state, save_state
 
 pytest.importorskip("ale_py")
-pytest.importorskip("cv2")
+cv2 = pytest.importorskip("cv2")
 
 ACTIONS = np.random.default_rng(0).integers(4, size=150).tolist()
 
@@ -27,6 +27,18 @@ def test_frames_and_rewards_are_those_of_gymnasiums_preprocessing(env_id):
     steps = play(ours, ACTIONS)
     np.testing.assert_equal(steps, play(theirs, ACTIONS))
     assert any(step[1] for step in steps)
+
+
+@pytest.mark.parametrize("height", [210, 214, 230, 250])
+def test_resizing_what_has_changed_equals_resizing_the_whole_screen(height):
+    generator = np.random.default_rng(0)
+    for size in range(8, 161):
+        resize, screen, frames, expected = _Resizer((height, 160), size), np.zeros((height, 160), np.uint8), [], []
+        for rows in (0, height, 1, 0, 20):
+            screen[generator.choice(height, rows, replace=False)] = generator.integers(256, size=(rows, 160))
+            frames.append(resize(screen.copy()))
+            expected.append(cv2.resize(screen, (size, size), interpolation=cv2.INTER_AREA))
+        assert np.array_equal(frames, expected), size
 
 
 def test_a_seed_repeats_a_sticky_game_whatever_was_played_before():

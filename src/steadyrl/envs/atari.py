@@ -4,6 +4,7 @@ An episode is a whole game and rewards are the game's own. Frames are single: th
 All randomness, sticky actions too, is drawn here: a seed needs no reload of the ROM, and a state restores exactly.
 """
 
+import math
 from typing import Any
 
 import gymnasium
@@ -87,11 +88,11 @@ class Atari(gymnasium.Env):
         sticky: float,
         render_mode: str | None,
     ) -> None:
-        self._cv2 = import_extra("cv2", "atari", "Atari")
+        self._resize = _Resizer(ale.getScreenDims(), size)
         self._ale, self._start = ale, ale.cloneState(include_rng=True)
         self._buttons = {int(button.value): button for button in ale.getLegalActionSet()}
         self._actions = [int(button.value) for button in actions]
-        self._size, self._skips, self._noop_max, self._fires, self._sticky = size, skips, noop_max, fires, sticky
+        self._skips, self._noop_max, self._fires, self._sticky = skips, noop_max, fires, sticky
         self._skip = skips[-1]
         self._screens = np.zeros((2, *ale.getScreenDims()), np.uint8)
         self._held = _NOOP
@@ -142,8 +143,36 @@ class Atari(gymnasium.Env):
         return reward
 
     def _observation(self) -> np.ndarray:
-        screen = np.maximum(*self._screens) if self._skip > 1 else self._screens[0]
-        return self._cv2.resize(screen, (self._size, self._size), interpolation=self._cv2.INTER_AREA)
+        last, earlier = self._screens[0], self._screens[1]
+        return self._resize(np.maximum(last, earlier) if self._skip > 1 else last.copy())
+
+
+class _Resizer:
+    """Resizes screens by area, and only where they differ from the one before, since most of a screen stands still.
+
+    A strip is a run of the screen's rows that becomes whole rows of the frame, so that it can be resized alone.
+    """
+
+    def __init__(self, screen_shape: tuple[int, int], size: int) -> None:
+        self._cv2 = import_extra("cv2", "atari", "Atari")
+        height, width = screen_shape
+        strips = math.gcd(height, size)
+        if size // strips > 2:  # OpenCV may then round a row's weights differently in another place
+            strips = 1
+        self._width, self._size = width, size
+        self._screen = np.zeros((strips, height // strips * width), np.uint8)
+        self._frame = np.zeros((strips, size // strips, size), np.uint8)
+
+    def __call__(self, screen: np.ndarray) -> np.ndarray:
+        """Keeps `screen`, which must not be written to again."""
+        before, self._screen = self._screen, screen.reshape(self._screen.shape)
+        (changed,) = (self._screen != before).any(axis=1).nonzero()
+        if len(changed):
+            rows = self._screen.take(changed, axis=0).reshape(-1, self._width)
+            shape = self._size, len(changed) * self._frame.shape[1]
+            resized = self._cv2.resize(rows, shape, interpolation=self._cv2.INTER_AREA)
+            self._frame[changed] = resized.reshape(len(changed), -1, self._size)
+        return self._frame.reshape(self._size, self._size).copy()
 
 
 def _check(key: str, value: Any, least: float, most: float) -> None:
