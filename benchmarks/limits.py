@@ -57,7 +57,9 @@ def env_seconds(work: Work) -> float:
 
 
 def operations_per_step(work: Work) -> float:
-    work = replace(work, chunk_steps=max(work.collect_steps, 32))
+    """In a collection of at most eight minibatches, since counting is slow."""
+    collect_steps = min(work.collect_steps, 8 * work.algorithm.get("minibatch_size", work.collect_steps))
+    work = replace(work, collect_steps=collect_steps, chunk_steps=max(collect_steps, 32))
     with rl.Trainer(config_of(work, Variant(compile=False), 1), out="run") as trainer:
         while trainer.train()["steps"] <= work.algorithm.get("learning_starts", 0):
             pass
@@ -67,13 +69,17 @@ def operations_per_step(work: Work) -> float:
 
 
 def operations_per_second(dtype: torch.dtype) -> float:
-    a, b, c = torch.randn(192, 128).to(dtype), torch.randn(128, 64).to(dtype), torch.zeros(192, 64, dtype=dtype)
+    """Each product feeds the next, so that the compiler can leave none out."""
+    rows, others = torch.randn(192, 128).to(dtype), torch.zeros(192, 128, dtype=dtype)
+    rotation = torch.linalg.qr(torch.randn(128, 128)).Q.contiguous().to(dtype)
+    back = rotation.T.contiguous()
 
     def multiply() -> None:
-        for _ in range(8):
-            torch.mm(a, b, out=c)
+        for _ in range(4):
+            torch.mm(rows, rotation, out=others)
+            torch.mm(others, back, out=rows)
 
-    return 8 * 2 * a.numel() * b.shape[1] / min(least_seconds(it, 20) for it in (multiply, compile_step(multiply)))
+    return 8 * 2 * rows.numel() * 128 / min(least_seconds(it, 20) for it in (multiply, compile_step(multiply)))
 
 
 if __name__ == "__main__":
