@@ -158,6 +158,14 @@ REFUSED = {
     "state as a ndarray in reset": spoilt(reset=lambda self, noise: np.zeros((noise.rows, 2))),
     r"shape \[2\] in reset": spoilt(reset=lambda self, noise: torch.zeros(2)),
     r"the observation as .* Give a tensor of shape \[46, 2\]": spoilt(observe=lambda self, state: state[:, :1]),
+    "observation as a torch.int64 .* Give torch.uint8": spoilt(
+        observation_space=gymnasium.spaces.Box(0, 255, (2,), np.uint8), observe=lambda self, state: state.long() + 256
+    ),
+    r"shape \(-1, 1\).*name the bounds": spoilt(reset=lambda self, noise: noise.uniform(-1, 1)),
+    r"shape \(\(2,\),\).*one row's sizes": spoilt(reset=lambda self, noise: noise.normal((2,))),
+    "Give numbers or tensors": spoilt(reset=lambda self, noise: noise.uniform(2, high=[1, 2])),
+    "whole numbers as bounds": spoilt(reset=lambda self, noise: noise.integers(2, high=torch.ones(2))),
+    "high above low": spoilt(reset=lambda self, noise: noise.integers(2, low=3, high=1)),
     "max_episode_steps of 0.5": spoilt(max_episode_steps=0.5),
     "no action_space": spoilt(action_space=None),
     "Derive it from steadyrl.TensorEnv": type("Plain", (), dict(vars(Drift))),
@@ -170,6 +178,25 @@ def test_an_impure_or_ill_shaped_env_is_refused_before_anything_is_written(messa
     with pytest.raises(rl.InputError, match=message):
         rl.Trainer(small(REFUSED[message]), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_an_if_on_a_tensor_is_shown_with_its_remedy(tmp_path):
+    with pytest.raises(rl.RunError, match=r"(?s)r - 1 if t else r.*Write torch\.where"):
+        rl.Trainer(small(stepping(lambda _, s, r, t: (s, r - 1 if t else r, t))), out=tmp_path)
+
+
+def test_an_operator_that_fails_late_in_a_compiled_rollout_is_reported(tmp_path):
+    class Countdown(Drift):
+        max_episode_steps = np.int64(30)
+
+        def reset(self, noise):
+            return torch.full((noise.rows, 2), 12.0)
+
+        def step(self, state, action, noise):
+            return state - 1, 5 // state[:, 0].long(), state[:, 0] < -5
+
+    with pytest.raises(rl.RunError, match=r"ZeroDivisionError\. Set numerics\.compile to false"):
+        train(small(Countdown, **COMPILED), tmp_path)
 
 
 def test_what_cannot_apply_to_a_tensor_env_is_refused(tmp_path):

@@ -33,7 +33,7 @@ class TensorEnvs(BatchEnvs):
             raise SettingError("env", f"has the device {self.device}, but PyTorch finds no GPU. Make it cpu.")
         self.metadata = getattr(env, "metadata", None)
         limit = source.max_episode_steps or env.max_episode_steps
-        if limit is not None and not (isinstance(limit, int) and limit > 0):
+        if limit is not None and not (isinstance(limit, int | np.integer) and limit > 0):
             raise SettingError("env", f"has a max_episode_steps of {limit!r}. Give it a whole number above 0, or None.")
         self._add_agent(env.observation_space, env.action_space, has_masks=False)
         self._time_step = self.time_steps[AGENT]

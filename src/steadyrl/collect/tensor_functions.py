@@ -21,6 +21,7 @@ from steadyrl.nets.noise import Noise
 from steadyrl.nets.program import Tensors
 
 _TRUNCATED = "truncated"
+_INSTEAD_OF_IF = "\nA tensor has a row for each env. Write torch.where for `if`, and &, | and ~ for and, or and not."
 
 
 class TensorFunctions:
@@ -115,7 +116,8 @@ class TensorFunctions:
         except (NotCompilable, InputError):
             raise
         except Exception as error:  # no fault to recover from, since a pure function would fail again
-            raise RunError(f"The env failed in {method}:\n{user_traceback(error)}") from None
+            remedy = _INSTEAD_OF_IF if "Boolean value of Tensor" in str(error) else ""
+            raise RunError(f"The env failed in {method}:\n{user_traceback(error)}{remedy}") from None
         if noise and self._noise_used.setdefault(method, noise.used) != noise.used:
             problem = f"takes more noise in some calls of {method} than in others, so one row's depends on the others."
             raise SettingError("env", f"{problem} Take it outside any `if`, and choose with torch.where.")
@@ -128,10 +130,11 @@ def chosen(condition: Tensor, yes: Tensors, no: Tensors) -> Tensors:
 
 
 def _checked(method: str, name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """In that dtype. A wrong shape would broadcast in silence."""
+    """In that dtype. A wrong shape would broadcast in silence, and a wider integer wrap round."""
     if not isinstance(value, Tensor) or value.shape != shape:
         raise _misfit(method, name, value, f"a tensor of shape {list(shape)}, for these {shape[0]} rows")
-    if not torch.can_cast(value.dtype, dtype):
+    wraps = not dtype.is_floating_point and value.dtype.itemsize > dtype.itemsize
+    if wraps or not torch.can_cast(value.dtype, dtype):
         raise _misfit(method, name, value, str(dtype))
     return value.to(dtype)
 

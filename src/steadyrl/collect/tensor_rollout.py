@@ -21,6 +21,7 @@ from steadyrl.nets.program import Tensors
 from steadyrl.workers import watchdog
 
 _NEXT_SEED = 2**31  # an env's first seed is below this, so no later one is another env's
+_SEE_WHERE = "Set numerics.compile to false to see where."
 
 
 class FusedRollout:
@@ -78,8 +79,11 @@ class FusedRollout:
             with self._actor.in_use():
                 return self._program.repeat(noise, range(ticks), self._next)
         except IndexError:
-            remedy = "Set numerics.compile to false to see where."
-            raise RunError(f"An index is out of range in the compiled env or policy. {remedy}") from None
+            raise RunError(f"An index is out of range in the compiled env or policy. {_SEE_WHERE}") from None
+        except RunError:
+            raise
+        except RuntimeError as error:  # from an operator that is left to PyTorch, such as a division of integers
+            raise RunError(f"The compiled env or policy failed: {error}. {_SEE_WHERE}") from error
 
     def _tick(self, inputs: dict[str, Any]) -> Tensors:
         """Gives the `turn`'s row, where each env stands `after` it, and what the `next` tick begins with."""

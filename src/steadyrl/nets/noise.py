@@ -2,9 +2,12 @@
 
 import math
 from functools import cached_property
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
+
+from steadyrl.core.errors import InputError
 
 # SplitMix64 (Steele et al., 2014), whose nth number is a hash of seed + n × gamma. PyTorch's integers are signed.
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
@@ -22,6 +25,8 @@ class Noise:
         self._seeds, self._step, self.used = seeds.long(), step, 0
 
     def uniform(self, *shape: int, low: float | Tensor = 0.0, high: float | Tensor = 1.0) -> Tensor:
+        if not all(isinstance(it, Real | Tensor) for it in (low, high)):
+            raise InputError(f"noise.uniform has the bounds {low!r} and {high!r}. Give numbers or tensors.")
         return low + (high - low) * _fraction(self._bits(shape))
 
     def normal(self, *shape: int) -> Tensor:
@@ -31,7 +36,10 @@ class Noise:
 
     def integers(self, *shape: int, low: int | Tensor = 0, high: int | Tensor) -> Tensor:
         """From `low` up to, but without, `high`. They may be up to 2³¹ apart."""
-        return low + _shifted(_shifted(self._bits(shape), 32) * (high - low), 32)
+        span = high - low
+        if span.is_floating_point() if isinstance(span, Tensor) else not (isinstance(span, Integral) and span > 0):
+            raise InputError("noise.integers needs whole numbers as bounds, with high above low.")
+        return low + _shifted(_shifted(self._bits(shape), 32) * span, 32)
 
     @cached_property
     def _start(self) -> Tensor:
@@ -40,6 +48,9 @@ class Noise:
         return _hashed(self._seeds * _GAMMA) + (step << 32) * _GAMMA
 
     def _bits(self, shape: tuple[int, ...]) -> Tensor:
+        if not all(isinstance(size, Integral) and size >= 0 for size in shape):
+            remedy = "Give one row's sizes, and name the bounds, as in noise.uniform(3, low=-1, high=1)."
+            raise InputError(f"The noise was asked for the shape {shape}. {remedy}")
         first, self.used = self.used + 1, self.used + math.prod(shape)
         places = torch.arange(first, self.used + 1, device=self.device)
         return _hashed(self._start[:, None] + places * _GAMMA).view(self.rows, *shape)
