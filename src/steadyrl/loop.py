@@ -303,7 +303,7 @@ class Run:
             range(start, self._requested_steps), {}, {}, [self.assignment], self.schedules.env_settings_at(start)
         )
         for name, learner in self.learners.items():
-            request.weights[name] = learner.weights.snapshot()
+            request.weights[name] = learner.weights.snapshot(lasting=self.loop_settings.policy_lag > 0)
             request.live[name] = self.acting_settings(name, start)
         self.notify("on_request", request)
         return request

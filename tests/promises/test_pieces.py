@@ -1,5 +1,6 @@
 """A slow collection is made in pieces, and can be saved between them, with no change to any result."""
 
+import numpy as np
 import pytest
 from support import outcome, small, summary, train
 from support.envs import Walk
@@ -42,7 +43,22 @@ def test_a_run_that_is_saved_in_mid_collection_ends_like_one_made_whole(tmp_path
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 
 
-def test_pieces_take_about_a_minute_and_a_quick_order_goes_whole():
+def test_an_interrupted_collection_keeps_the_weights_that_it_began_with(tmp_path, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with rl.Trainer(small(Walk), out=tmp_path) as trainer:
+        run = trainer._session.run
+        began_with = run.learners["default"].weights.snapshot()
+        monkeypatch.setattr(run.env_pool, "on_progress", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train()
+        trainer.load_weights({name: tensor + 1 for name, tensor in trainer.weights().items()})
+        (pending,) = run.env_pool.state()["orders"]
+        np.testing.assert_equal(pending["weights"]["default"], began_with)
+
+
+def test_pieces_take_about_a_minute_and_a_quick_request_goes_whole():
     sizer, steps = env_pool.PieceSizer(), range(1000, 3000)
     assert sizer.first_of(steps, 8, whole_ticks=True) == range(1000, 1008)
     sizer.measure(8, 12.0)

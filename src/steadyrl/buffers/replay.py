@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.envs import ONGOING, TERMINATED
+from steadyrl.core.envs import TERMINATED
 from steadyrl.core.errors import Damaged
 from steadyrl.core.experience import Batch, Rollout
 from steadyrl.core.spaces import MASK, Spaces
@@ -108,13 +108,12 @@ class ReplayBuffer:
         """Returns the number that each of the rollout's rows has, and the places where `usable` was written."""
         slot, tails = rollout.slot, self._tails.take(rollout.slot)
         tails[1:][slot[1:] == slot[:-1]] = _BETWEEN_EPISODES  # only a slot's first row can repeat its tail
-        is_new = tails < 0
-        numbers = np.where(is_new, is_new.cumsum() + (self.ring.count - 1), tails)
-        self._tails[slot] = np.where(rollout.end == ONGOING, numbers, _BETWEEN_EPISODES)
+        numbers, new = tails.copy(), (tails < 0).nonzero()[0]
+        numbers[new] = own = np.arange(self.ring.count, self.ring.count + len(new))
+        self._tails[slot] = np.where(rollout.end, _BETWEEN_EPISODES, numbers)
 
-        new = is_new.nonzero()[0]
         before = new - 1
-        back = (numbers.take(new) - numbers.take(before)) * rollout.acted.take(before)
+        back = np.where(rollout.acted.take(before), own - numbers.take(before), 0)
         if self._frame_stack > 1:
             back[tails.take(new) == _UNKNOWN] = _OUT_OF_REACH
         rows = {"back": back, "reward": rollout.reward.take(before), "goes_on": rollout.end.take(new) != TERMINATED}

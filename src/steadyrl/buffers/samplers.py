@@ -24,7 +24,7 @@ class Uniform:
             tried = (self._generator.random(2 * self._size) * len(ring)).astype(np.int64)
             if ring.first and len(ring) < ring.capacity:  # after a loss, rows do not start at the first place
                 tried = (tried + ring.first) % ring.capacity
-            usable = tried[self._buffer.usable.take(tried)]
+            usable = tried.take(self._buffer.usable.take(tried).nonzero()[0])
             places = usable if places is None else np.concatenate([places, usable])
         return places[: self._size], self._equal
 

@@ -5,6 +5,7 @@ envs from their snapshots, then send the pending requests again.
 import itertools
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -101,11 +102,15 @@ class EnvPool:
 
     def take(self) -> CollectResult:
         """The answer to the oldest request. If this raises, the request is still pending, with its finished pieces."""
-        steps = self._requests[0].steps
-        self._take_piece()
-        while self._collected.steps < len(steps):
-            self.on_progress()
+        steps, weights = self._requests[0].steps, self._requests[0].weights
+        try:
             self._take_piece()
+            while self._collected.steps < len(steps):
+                self.on_progress()
+                self._take_piece()
+        except BaseException:
+            weights.update(deepcopy(weights))  # they may be the learner's own, which the script is now free to change
+            raise
         done, self._collected = self._collected, Collected()
         self._requests.popleft()
         self._send_ahead()

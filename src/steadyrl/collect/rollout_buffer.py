@@ -205,10 +205,11 @@ def _spliced(pieces: list[Tree]) -> Tree:
 def _rollout(rows: Tree) -> Rollout:
     columns = nest(take(rows, rows["slot"].argsort(kind="stable")))
     slot, end = columns["slot"], columns["end"]
-    acted, reward = np.zeros(len(slot), bool), np.zeros(len(slot))
-    acted[:-1] = (slot[:-1] == slot[1:]) & (end[:-1] == ONGOING)
-    np.copyto(reward[:-1], columns["earned"][1:], where=acted[:-1])
-    for action in columns["action"].values():
-        action[~acted] = 0  # what is left there depends on who else was acting
+    acted, reward = end == ONGOING, np.zeros(len(slot))
+    acted[:-1] &= slot[:-1] == slot[1:]
+    acted[-1], reward[:-1] = False, columns["earned"][1:]
+    closing = (~acted).nonzero()[0]
+    for column in (reward, *columns["action"].values()):
+        column[closing] = 0  # what is left there depends on who else was acting
     memory, extras = columns.get("memory", {}), columns.get("extras", {})
     return Rollout(slot, acted, end, columns["obs"], memory, columns["action"], extras, reward)

@@ -19,6 +19,7 @@ class NativeRuns:
 
     def __init__(self, program: NativeProgram, inputs: Tree, outputs: Tree) -> None:
         self._program = program
+        self._planned: tuple[int, Mapping[str, str]] | None = None  # most calls are like the one before
         self._inputs, self._outputs = (
             {path: (_address(it), it.shape, it.dtype, it.nbytes) for path, it in arrays.items()}
             for arrays in (inputs, outputs)
@@ -26,7 +27,6 @@ class NativeRuns:
 
     def __call__(self, batches: Batch, runs: range, carried: Mapping[str, str], until: str | None) -> Tree:
         copies_in: list[int] = []
-        copies_out: list[int] = []
         alive: list[np.ndarray] = []  # until the call is over
         for path, value in batches.items():
             address, shape, dtype, size = self._inputs[path]
@@ -42,18 +42,23 @@ class NativeRuns:
                 copies_in += address, _address(array), 0, 1, size, 0
             if given[1:] != shape or given[0] < runs.stop:
                 raise ValueError(f"{path} has the shape {given}, where {runs.stop} runs need {shape} each.")
-        kept = {}
+        if self._planned != (len(runs), carried):
+            self._plan_outputs(len(runs), carried)
+        done = self._program.repeat(runs, copies_in, self._copies_out, self._outputs[until][0] if until else 0)
+        return self._kept if done == runs else {path: array[: len(done)] for path, array in self._kept.items()}
+
+    def _plan_outputs(self, count: int, carried: Mapping[str, str]) -> None:
+        kept, copies = {}, list[int]()
         for path, (address, shape, dtype, size) in self._outputs.items():
             if path not in carried.values():
-                kept[path] = np.empty((len(runs), *shape), dtype)
-                copies_out += address, _address(kept[path]), 0, 1, size, 0
+                kept[path] = np.empty((count, *shape), dtype)
+                copies += address, _address(kept[path]), 0, 1, size, 0
         for path, output in carried.items():
             (to, *layout), (address, *its_layout) = self._inputs[path], self._outputs[output]
             if layout != its_layout:
                 raise ValueError(f"{output} cannot be carried to {path}, which has another shape or dtype.")
-            copies_out += address, to, 0, 0, self._inputs[path][-1], 0
-        done = self._program.repeat(runs, copies_in, copies_out, self._outputs[until][0] if until else 0)
-        return kept if done == runs else {path: array[: len(done)] for path, array in kept.items()}
+            copies += address, to, 0, 0, self._inputs[path][-1], 0
+        self._planned, self._kept, self._copies_out = (count, dict(carried)), kept, copies
 
 
 def _address(array: Any) -> int:

@@ -112,6 +112,7 @@ class Program:
         """Runs on each of stacked batches, [run, ...], and stacks the outputs. Other inputs stay as they are.
 
         After a run, each input in `carried` takes the output that it names. A true output `until` ends the runs.
+        The next call may overwrite the result.
         """
         if self._native_runs and not self._guard.why_eager:
             return self._native_runs(batches, runs, carried, until)
@@ -215,7 +216,7 @@ def in_chunks(program: Program, inputs: Tree) -> Tree:
     places = np.arange(rows + -rows % size).reshape(-1, size)
     places[-1, places[-1] >= rows] = places[-1, 0]
     outputs = program.repeat({path: Rows(array, places) for path, array in inputs.items()}, range(len(places)))
-    return {path: array.reshape(-1, *array.shape[2:])[:rows] for path, array in outputs.items()}
+    return {path: array.reshape(-1, *array.shape[2:])[:rows].copy() for path, array in outputs.items()}
 
 
 def without_gradients() -> AbstractContextManager[None]:

@@ -63,8 +63,12 @@ class Weights:
         self.python_arrays: Callable[[], Tree] = algorithm._python_arrays.copy  # what the user's code keeps in Python
         self._acting = {name: as_array_on_host(tensor.detach()) for name, tensor in (vectors | others).items()}
 
-    def snapshot(self) -> Tree:
-        return {name: copy_to_host(own) for name, own in self._acting.items()} | self.python_arrays()
+    def snapshot(self, *, lasting: bool = True) -> Tree:
+        """Unless it is `lasting`, it may be the weights' own memory, and so holds only until they change."""
+        arrays = self.python_arrays()
+        for name, own in self._acting.items():
+            arrays[name] = copy_to_host(own) if lasting or isinstance(own, Tensor) else own
+        return arrays
 
     def load(self, snapshot: Tree) -> None:
         for name, own in self._acting.items():
