@@ -1,6 +1,7 @@
 """Self-play, and evaluation against an opponent."""
 
 from collections import Counter
+from copy import deepcopy
 
 import pytest
 from support import rows, small, train
@@ -30,16 +31,16 @@ class LeftWins(OneRound):
 
 @pytest.fixture
 def history(monkeypatch):
-    """The orders and episodes of a run, as the hooks have left them."""
-    orders, episodes, notify = [], [], Run.notify
+    """The requests and episodes of a run, as the hooks have left them."""
+    requests, episodes, notify = [], [], Run.notify
 
     def noting(self, event, *details, **options):
         notify(self, event, *details, **options)
-        orders.extend(details if event == "on_request" else [])
+        requests.extend(deepcopy(details) if event == "on_request" else [])
         episodes.extend(details[0].episodes if event == "on_result" else [])
 
     monkeypatch.setattr(Run, "notify", noting)
-    return orders, episodes
+    return requests, episodes
 
 
 def seats_of_the_learner(episode):
@@ -62,12 +63,12 @@ def test_seats_are_swapped_and_the_latest_self_has_its_share(tmp_path, history, 
 def test_an_opponent_is_a_recent_snapshot_and_stays_for_whole_episodes(tmp_path, history, lag):
     config = small(Shifts, env_config={"spread": 12}, self_play={"every": 16, "pool": 3, "latest": 0}, policy_lag=lag)
     train(config | {"collect_steps": 16, "stop": {"steps": 480}, "algorithm": {"epochs": 1}}, tmp_path)
-    orders, episodes = history
-    own, met = [sha256(order.weights["default"]) for order in orders], set()
+    requests, episodes = history
+    own, met = [sha256(request.weights["default"]) for request in requests], set()
     for episode in episodes:
         (past,) = set(episode.players.values()) - {"default"}
         first, last = (episode.step - 4 * (episode.length - 1)) // 16, episode.step // 16
-        (weights,) = {sha256(order.weights[past]) for order in orders[first : last + 1]}
+        (weights,) = {sha256(request.weights[past]) for request in requests[first : last + 1]}
         assert weights in own[: first + 1]
         met.add(own.index(weights))
     assert len(met) >= 4

@@ -18,7 +18,7 @@ class CollectRequest:
     """All that a collection depends on, besides the envs' snapshot."""
 
     steps: range  # step n falls to env n % num_envs
-    weights: dict[str, Tree]  # by player; normalisers count as weights
+    weights: dict[str, Tree]  # by player, with the normalisers. They may change once the request is answered
     live: dict[str, Tree]  # by player: its acting settings, [env]
     assignments: list[dict[Agent, str]]  # who plays each agent. Every new episode draws one
     env_settings: dict[str, Any]  # the `env_config` values that have changed since the envs were made
