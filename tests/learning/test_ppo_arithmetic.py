@@ -6,54 +6,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.batches import unstacked
+from support.rollouts import STRETCHES, rollout_of
 
-from steadyrl.buffers.epochs import Epochs, generalized_advantages
-from steadyrl.core.envs import TERMINATED, TRUNCATED
-from steadyrl.core.experience import Rollout
+from steadyrl.buffers.epochs import Epochs
 from steadyrl.learning.optimizers import Adam
 from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
 from steadyrl.nets.distributions import Categorical, Gaussian, MultiCategorical, bounded, masked
 from steadyrl.nets.memory import Recurrent
 from steadyrl.nets.observations import Normalizer
 from steadyrl.nets.weights import ParameterGroup
-
-
-def rollout_of(*stretches):
-    """Each stretch is its rewards and how it ends."""
-    acted = [flag for rewards, _ in stretches for flag in [True] * len(rewards) + [False]]
-    end = [flag for rewards, how in stretches for flag in [0] * len(rewards) + [how]]
-    reward = [value for rewards, _ in stretches for value in [*rewards, 0]]
-    return Rollout(np.zeros(len(end), int), np.array(acted), np.array(end), {}, {}, {}, {}, np.array(reward, float))
-
-
-@pytest.mark.parametrize(("end", "expected"), [(TRUNCATED, [2.7824, 2.67, 2.5]), (TERMINATED, [1.84928, 1.374, 0.7])])
-def test_advantages_match_the_worked_figures(end, expected):
-    advantages = generalized_advantages(rollout_of(([1, 1, 1], end)), np.array([0.5, 0.4, 0.3, 2]), 0.9, 0.8)
-    assert advantages[:3] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("end", "expected"), [(TRUNCATED, [2.5, 3]), (TERMINATED, [1.5, 1])])
-def test_the_next_episode_never_leaks_into_a_target(end, expected):
-    values = np.array([0, 0, 4, 0, 0.0])
-    advantages = generalized_advantages(rollout_of(([1, 1], end), ([100], TERMINATED)), values, 0.5, 1)
-    assert advantages[:2] == pytest.approx(expected)
-
-
-STRETCHES = st.lists(
-    st.tuples(st.lists(st.floats(-9, 9), max_size=40), st.sampled_from([0, 1, 2])), min_size=1, max_size=5
-)
-
-
-@settings(derandomize=True, max_examples=60, deadline=None)
-@given(STRETCHES, st.floats(0, 1), st.floats(0, 1))
-def test_advantages_match_a_backward_loop(stretches, gamma, trace):
-    rollout = rollout_of(*stretches)
-    values = np.random.default_rng(0).normal(size=len(rollout.acted))
-    expected = np.zeros(len(values))
-    for row in reversed(np.flatnonzero(rollout.acted)):
-        after = 0 if rollout.end[row + 1] == TERMINATED else values[row + 1]
-        expected[row] = rollout.reward[row] + gamma * after - values[row] + gamma * trace * expected[row + 1]
-    assert generalized_advantages(rollout, values, gamma, trace) == pytest.approx(expected, abs=1e-9)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -6,47 +6,43 @@ older (`policy_lag`), or have had other normalisers, so its samples are reweight
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from steadyrl.buffers.epochs import Epochs, generalized_advantages
-from steadyrl.core.errors import SettingError
+from steadyrl.algorithms.on_policy import (
+    LOG_RATIO_LIMIT,
+    AssessedEpochs,
+    PolicyGradient,
+    PolicyGradientSettings,
+    Positive,
+    Share,
+    fitted,
+    log_std_statistics,
+    standardized,
+    value_statistics,
+)
 from steadyrl.core.experience import Batch, LiveValues, Rollout
-from steadyrl.core.settings import Live, Scheduled, value_at
-from steadyrl.core.spaces import MASK, Spaces
-from steadyrl.core.tree import State, Tree, under
-from steadyrl.nets.actor import stack_frames
-from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings, UserActorCritic
-from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, FeedContext, Loss
-from steadyrl.nets.custom import UserDistributions
-from steadyrl.nets.distributions import ActionDistributions
+from steadyrl.core.settings import Live, Scheduled
+from steadyrl.core.spaces import Spaces
+from steadyrl.core.tree import State, Tree
+from steadyrl.learning.returns import generalized_advantages
+from steadyrl.nets.algorithm import FeedContext, Loss
 from steadyrl.nets.encoders import default_convolutions
-from steadyrl.nets.memory import STATE
-from steadyrl.nets.observations import Normalizer, Preprocessor
-from steadyrl.nets.program import Program, Tensors, in_chunks
+from steadyrl.nets.program import Tensors
 
-Positive = Annotated[Scheduled, Live(least=0)]
 PositiveOrOff = Annotated[Scheduled | None, Live(least=0, optional=True)]
 
-_LOG_RATIO_LIMIT = 20.0  # with a negative advantage, the loss has no bound as the ratio grows
 _LAG_WEIGHT_LIMIT = 2.0
 _KL_STOP_MARGIN = 1.5
-_CLOSING_SHARE = 1 / 16  # room in each assessing pass for the rows that are no transition, so that they add no pass
 
 
-class PPOSettings(AlgorithmSettings):
-    epochs: Annotated[Scheduled, Live(least=1, whole=True)] = Field(10, description="Passes over each collection.")
-    minibatch_size: int = Field(256, ge=1, description="Transitions in each update.")
+class PPOSettings(PolicyGradientSettings):
     clip: Positive = Field(0.2, description="How far the probability ratio may move from 1 and still be rewarded.")
-    gae_lambda: Annotated[Scheduled, Live(least=0, most=1)] = Field(0.95, description="0: one step. 1: Monte Carlo.")
-    entropy_coef: Annotated[Scheduled, Live()] = Field(0.0, description="The weight of the entropy bonus.")
-    value_coef: Positive = Field(0.5, description="The weight of the value's squared error.")
+    gae_lambda: Share = Field(0.95, description="0: one step. 1: Monte Carlo.")
     target_kl: PositiveOrOff = Field(
         0.1, description="An iteration ends once the KL passes 1.5 times this; null is off."
     )
@@ -55,10 +51,6 @@ class PPOSettings(AlgorithmSettings):
     )
     kl_penalty: float = Field(0.0, ge=0, description="The first weight of an adaptive KL penalty; 0 is none.")
     kl_penalty_target: Positive = Field(0.01, description="The KL that the penalty's weight is steered towards.")
-    normalize_advantages: bool = Field(True, description="To mean 0 and standard deviation 1 over each collection.")
-    normalize_returns: bool = Field(True, description="The critic learns returns divided by their running size.")
-    reward_clip: float | None = Field(None, gt=0, description="Learn from rewards clipped to ± this; null is off.")
-    bootstrap_terminations: bool = Field(False, description="Treat true ends like time limits, and bootstrap there.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)
@@ -67,22 +59,9 @@ class PPOSettings(AlgorithmSettings):
         return unused if self.kl_penalty else unused | {"kl_penalty_target": "algorithm.kl_penalty is 0"}
 
 
-class PPO(Algorithm):
-    Settings, Model = PPOSettings, ActorCriticSettings
+class PPO(PolicyGradient):
+    Settings = PPOSettings
     settings: PPOSettings
-
-    def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: PPOSettings) -> None:
-        super().__init__(spaces, observations, model, settings)
-        self._policies = (
-            UserDistributions(model.distribution, spaces) if model.distribution else ActionDistributions(spaces)
-        )
-        self.model = (UserActorCritic if model.custom else ActorCritic)(observations, model, self._policies.sizes)
-        self.normalizers["returns"] = Normalizer(())
-        self.acting_noise = self._policies.noise
-        self.value_reads_mask = bool(model.encoder or model.custom)
-        self.sequence_length = model.sequence_length if model.memory else 1
-        if recurrent := getattr(self.model, "recurrent", None):
-            self.memory_sizes = {STATE: recurrent.state_size}
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
@@ -106,48 +85,11 @@ class PPO(Algorithm):
                 "algorithm": {"lr": 1e-3, "minibatch_size": 128},
                 "observations": {"normalize": True},
             }
-        config["algorithm"]["minibatch_size"] = min(config["algorithm"]["minibatch_size"], collect_steps or math.inf)
-        return config
+        return fitted(config, collect_steps)
 
     def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
-        settings, size = self.settings, self.settings.minibatch_size
-        epochs = sum(round(value_at(settings.epochs, steps * iteration)) for iteration in range(1, iterations + 1))
-        bound = "" if settings.target_kl is None else "At most "
-        return f"{bound}{epochs * -(-transitions // size):,} updates in minibatches of {size:,}", {}
-
-    def check(self, most_transitions: int) -> None:
-        if self.settings.minibatch_size > most_transitions:
-            raise SettingError(
-                "algorithm.minibatch_size",
-                f"is {self.settings.minibatch_size}, but an iteration collects only {most_transitions} transitions. "
-                f"Lower it to {most_transitions} or less, or raise collect_steps.",
-            )
-        if self.settings.minibatch_size % self.sequence_length:
-            problem = f"is {self.settings.minibatch_size}, which holds no whole number of sequences."
-            remedy = f"Make it a multiple of model.sequence_length, {self.sequence_length}."
-            raise SettingError("algorithm.minibatch_size", f"{problem} {remedy}")
-
-    @property
-    def returns(self) -> Normalizer:
-        return self.normalizers["returns"]  # type: ignore[return-value]
-
-    def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
-        outputs = self.model.forward(features, memory, with_value=False)
-        policy = self._policies(outputs, features.get(MASK))
-        action = policy.sample(noise)
-        memory = {STATE: outputs[STATE]} if self.memory_sizes else {}
-        return Decision(action, {"log_prob": policy.log_prob(action)}, memory)
-
-    def value(self, features: Tensors, memory: Tensors) -> Tensor:
-        return self.model(features, memory, with_value=True)["value"] * self.returns.deviation
-
-    def outputs(self, features: Tensors, memory: Tensors) -> Tensors:
-        return self.model.forward(features, memory, with_value=True)
-
-    def assess(self, rows: dict[str, Any]) -> Tensors:
-        """What the networks make of collected rows before they learn from them."""
-        policy, outputs = self._evaluate(rows)
-        return {"log_prob": policy.log_prob(rows["action"]), "value": outputs["value"] * self.returns.deviation}
+        updates, buffers = super().forecast(iterations, steps, transitions)
+        return updates if self.settings.target_kl is None else f"At most {updates}", buffers
 
     def feed(self, context: FeedContext) -> "Advantages":
         return Advantages(self, context)
@@ -156,8 +98,7 @@ class PPO(Algorithm):
         policy, outputs = self._evaluate(batch)
         weight, advantage = batch["weight"], batch["advantage"]
 
-        limit = _LOG_RATIO_LIMIT if self.settings.guards else math.inf
-        log_ratio = (policy.log_prob(batch["action"]) - batch["log_prob"]).clamp(-limit, limit)
+        log_ratio = self._bounded(policy.log_prob(batch["action"]) - batch["log_prob"])
         ratio = log_ratio.exp()
         clipped = ratio.detach().clamp(1 - live["clip"], 1 + live["clip"])
         # min(ρA, clip(ρ) A), written so that the backward pass has only one branch to follow.
@@ -178,60 +119,28 @@ class PPO(Algorithm):
             total = total + batch["kl_weight"] * kl
         statistics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
         statistics |= {"kl_max": kl, "clip_fraction": (ratio != clipped).float().dot(weight)}
-        if "log_std" in outputs:
-            log_std = outputs["log_std"].detach()
-            statistics |= {"log_std_min": log_std.amin(), "log_std_mean": log_std.mean(), "log_std_max": log_std.amax()}
+        statistics |= log_std_statistics(outputs)
         return Loss(total, statistics, halt=kl > _KL_STOP_MARGIN * live["target_kl"])
 
-    def _evaluate(self, rows: dict[str, Any]) -> tuple[Any, Tensors]:
-        features = self.observe(rows["obs"])
-        outputs = self.model.forward(features, rows.get("memory", {}), with_value=True)
-        return self._policies(outputs, features.get(MASK)), outputs
 
-
-class Advantages(Epochs):
+class Advantages(AssessedEpochs):
     """Epochs over a rollout with its advantages and value targets, and the weight of the KL penalty."""
 
     def __init__(self, ppo: PPO, context: FeedContext) -> None:
-        super().__init__(context, ppo.settings.minibatch_size, ppo.sequence_length)
-        self._ppo, self._context = ppo, context
-        self._assess: Program | None = None
+        super().__init__(ppo, context)
+        self._settings = ppo.settings
         self._kl_weight = ppo.settings.kl_penalty
 
-    def prepare(self, rollout: Rollout, live: LiveValues) -> Tree:
-        settings, returns, acted = self._ppo.settings, self._ppo.returns, rollout.acted
-        rows = under("obs", stack_frames(rollout.obs, rollout.memory)) | under("action", rollout.action)
-        if STATE in rollout.memory:
-            rows |= under("memory", {STATE: rollout.memory[STATE], "continues": np.append(False, acted[:-1])})
-        if settings.reward_clip:
-            rollout = replace(rollout, reward=rollout.reward.clip(-settings.reward_clip, settings.reward_clip))
-        now = self._assessment(rows)
-        advantages = generalized_advantages(
-            rollout,
-            now["value"],
-            live["gamma"],
-            live["gae_lambda"],
-            through_terminations=settings.bootstrap_terminations,
-        )
-        targets = advantages + now["value"]
-        spread = advantages[acted].std()
-        self._statistics = {"value_mean": float(now["value"][acted].mean())}
-        if targets[acted].std() > 0:
-            self._statistics["explained_variance"] = float(1 - (spread / targets[acted].std()) ** 2)
-
-        if settings.normalize_advantages and acted.sum() > 1:
-            advantages = (advantages - advantages[acted].mean()) / (spread + 1e-8)
+    def columns(self, rollout: Rollout, now: Tree, live: LiveValues, scale: float) -> Tree:
+        values, acted = now["value"], rollout.acted
+        advantages = generalized_advantages(rollout, values, live["gamma"], live["gae_lambda"])
+        targets = advantages + values
+        self._statistics = value_statistics(values[acted], advantages[acted])
+        if self._settings.normalize_advantages:
+            advantages = standardized(advantages, acted)
         advantages *= np.exp(np.minimum(now["log_prob"] - rollout.extras["log_prob"], math.log(_LAG_WEIGHT_LIMIT)))
-        if settings.normalize_returns:
-            # Their root mean square, from rewards alone: a scale that followed the critic would drag it along.
-            earned = generalized_advantages(rollout, np.zeros(len(acted)), live["gamma"], 1)[acted]
-            returns.update(np.concatenate([earned, -earned]))
-        scale = float(returns.deviation)
         columns = {"advantage": advantages, "log_prob": now["log_prob"], "value_target": targets / scale}
-        if settings.value_clip is not None:
-            columns["value"] = now["value"] / scale
-        self._rows = rows | {name: column.astype(np.float32) for name, column in columns.items()}
-        return self._rows
+        return columns if self._settings.value_clip is None else columns | {"value": values / scale}
 
     def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Batch]:
         for epoch in super().batches(rollout, steps, live):
@@ -245,23 +154,15 @@ class Advantages(Epochs):
                 self._adapt_penalty(rollout.acted, live["kl_penalty_target"])
 
     def state(self) -> State:
-        return {"kl_weight": self._kl_weight, "first_kl_weight": self._ppo.settings.kl_penalty}
+        return {"kl_weight": self._kl_weight, "first_kl_weight": self._settings.kl_penalty}
 
     def restore(self, state: State) -> list[str]:
-        if state["first_kl_weight"] == self._ppo.settings.kl_penalty:
+        if state["first_kl_weight"] == self._settings.kl_penalty:
             self._kl_weight = state["kl_weight"]
         return []
 
     def _adapt_penalty(self, acted: np.ndarray, target: float) -> None:
         log_ratio = (self._assessment(self._rows)["log_prob"] - self._rows["log_prob"])[acted]
-        kl = np.mean(np.expm1(log_ratio.clip(max=_LOG_RATIO_LIMIT)) - log_ratio)
+        kl = np.mean(np.expm1(log_ratio.clip(max=LOG_RATIO_LIMIT)) - log_ratio)
         factor = 1.5 if kl > 2 * target else 0.5 if kl < target / 2 else 1.0
         self._kl_weight = min(max(self._kl_weight * factor, 1e-6), 1e6)
-
-    def _assessment(self, rows: Tree) -> Tree:
-        inputs = {path: array for path, array in rows.items() if "/" in path}
-        if self._assess is None:
-            size = self._size + int(self._size * _CLOSING_SHARE) // self._length * self._length
-            example = {path: array[:1].repeat(size, 0) for path, array in inputs.items()}
-            self._assess = self._context.program(self._ppo.assess, example)
-        return in_chunks(self._assess, inputs)
