@@ -10,36 +10,29 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor, nn
+from torch import Tensor
 
-from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon_greedy, exploration_noise
+from steadyrl.algorithms.q_learning import QLearning, QLearningSettings
 from steadyrl.buffers.replay import ACTED_Q
 from steadyrl.buffers.replay_feed import BEST_Q, ReplayFeed
-from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import LiveValues
 from steadyrl.core.settings import Fixed, Live, Scheduled
-from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
-from steadyrl.nets.algorithm import Decision, FeedContext, Loss
-from steadyrl.nets.distributions import DISCRETE, masked
-from steadyrl.nets.encoders import default_convolutions
+from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.q_network import QModelSettings, QNetwork, UserQNetwork
 
 
-class DQNSettings(OffPolicySettings):
-    double: bool = Field(True, description="The learner picks the next action, and the target network values it.")
-    dueling: Fixed[bool] = Field(True, description="Learn a state's value and each action's advantage apart.")
+class DQNSettings(QLearningSettings):
     loss: Literal["huber", "squared"] = Field("huber", description="huber is linear in errors beyond 1.")
     distributional: Fixed[bool] = Field(False, description="Learn the distribution of the return, not only its mean.")
     atoms: Fixed[int] = Field(51, ge=2, le=1024, description="The number of returns that the distribution is over.")
     support: tuple[float, float] = Field((-10.0, 10.0), description="The least and greatest discounted return.")
     noisy: Fixed[bool] = Field(False, description="Explore through learned noise in the heads' weights.")
     noise_scale: Fixed[float] = Field(0.5, gt=0, description="That noise's first size, before dividing by √inputs.")
-    average_over: int | None = Field(
-        None, ge=1, description="Act with a running average of the weights over about so many updates; null is off."
-    )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)
@@ -56,96 +49,48 @@ class DQNSettings(OffPolicySettings):
         return self
 
 
-class DQN(OffPolicy):
-    Settings, Model = DQNSettings, QModelSettings
-    num_envs = 4
+class DQN(QLearning):
+    Settings = DQNSettings
     settings: DQNSettings
     support: Tensor
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: DQNSettings) -> None:
         super().__init__(spaces, observations, model, settings)
-        if spaces.continuous or len(spaces.choices) != 1:
-            raise InputError(
-                f"{settings.name} needs one Discrete action, and the env's actions are {spaces.action}. "
-                f"Set algorithm.name to ppo{'' if spaces.choices else ' or sac'}."
-            )
-        actions, atoms = spaces.choices[0], settings.atoms if settings.distributional else 1
-        self.model: QNetwork | UserQNetwork
-        if not model.custom:
-            noise = settings.noise_scale if settings.noisy else None
-            self.model = QNetwork(
-                observations, model, actions, atoms=atoms, dueling=settings.dueling, noise_scale=noise
-            )
-        elif settings.dueling or settings.noisy:
-            problem = "gives the Q-values itself, so it cannot have dueling or noisy heads."
-            remedy = "Set algorithm.dueling and algorithm.noisy to false, or give your module as model.encoder."
-            raise SettingError("model.custom", f"{problem} {remedy}")
-        else:
-            self.model = UserQNetwork(observations, model, actions, atoms=atoms)
-        self.add_target("model")
-        if settings.average_over:
-            self.add_average("model", settings.average_over)
         self.register_buffer("support", torch.linspace(*settings.support, settings.atoms), persistent=False)
-        self.acting_noise = exploration_noise(spaces.choices[0]) | self.model.noise("weights")
-        self.learning_noise = self.model.noise("weights", "choice", "target")
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
-        algorithm: dict[str, Any] = {"batch_size": 64, "n_step": 5, "tau": 1.0, "grad_clip": 10.0}
-        model: dict[str, Any] = {"hidden": [64, 64], "activation": "relu", "layer_norm": True}
-        observations: dict[str, Any] = {"normalize": True}
-        if spaces.has_images:
-            algorithm |= {"updates_per_step": 1 / 16, "learning_starts": 10_000, "target_sync_every": 4000}
-            algorithm |= {"epsilon": [[10_000, 1.0], [100_000, 0.01]], "reward_clip": 1.0}
-            algorithm |= {"replay": {"capacity": 200_000}}
-            model |= {"conv": default_convolutions(spaces), "hidden": [256]}
-            observations |= {"normalize_until": 10_000}
-        else:
+        config = super().defaults(spaces, collect_steps)
+        if not spaces.has_images:
             # Huber's loss makes light of the few failures in the replay buffer, and a good policy forgets them.
-            algorithm |= {"updates_per_step": 0.25, "target_sync_every": 250, "loss": "squared"}
-            algorithm |= {"epsilon": [[0, 1.0], [20_000, 0.05]], "lr": [[0, 1e-3], [100_000, 1e-4]]}
-        return {"collect_steps": 64, "algorithm": algorithm, "model": model, "observations": observations}
+            config["algorithm"]["loss"] = "squared"
+        return config
 
-    def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
-        values, mask = self._values(self._acting.forward(features, (noise or {}).get("weights"))), features.get(MASK)
-        best = masked(values, mask).argmax(-1, keepdim=True)
-        action = epsilon_greedy(best, mask, noise, live["epsilon"]) if noise else best
-        return Decision({DISCRETE: action}, self._notes(values, action, best), {})
-
-    def value(self, features: Tensors, memory: Tensors) -> Tensor:
-        return masked(self._values(self._acting(features)), features.get(MASK)).amax(-1)
-
-    def outputs(self, features: Tensors, memory: Tensors) -> Tensors:
-        return {"q": self.model.forward(features)}
-
-    def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
-        with torch.no_grad():
-            after = self.observe(batch["next_obs"])
-            future = self.targets["model"].forward(after, noise.get("target"))
-            chooser = self.model.forward(after, noise.get("choice")) if self.settings.double else future
-            best = masked(self._values(chooser), after.get(MASK)).argmax(-1, keepdim=True)
-            future = _pick(future, best)
-            target = batch["reward"] + batch["discount"] * self._values(future)
-
-        taken = _pick(self.model.forward(self.observe(batch["obs"]), noise.get("weights")), batch["action"][DISCRETE])
-        q = self._values(taken)
-        error = (q - target).detach().abs()
-        if self.settings.distributional:
-            wanted = self._project(future.softmax(-1), batch["reward"], batch["discount"])
-            losses = -(wanted * taken.log_softmax(-1)).sum(-1)
-        elif self.settings.loss == "huber":
-            losses = torch.nn.functional.huber_loss(q, target, reduction="none")
-        else:
-            losses = (q - target).square()
-        statistics = {"q_mean": q.detach().mean(), "q_max": q.detach().amax(), "td_error": error.mean()}
-        return Loss(losses.dot(batch["weight"]), statistics, priority=losses if self.settings.distributional else error)
-
-    @property
-    def _acting(self) -> nn.Module:
-        return self.averages["model"] if self.averages else self.model
+    def _network(self, observations: Preprocessor, model: QModelSettings, actions: int) -> QNetwork | UserQNetwork:
+        settings = self.settings
+        atoms = settings.atoms if settings.distributional else 1
+        if not model.custom:
+            noise = settings.noise_scale if settings.noisy else None
+            return QNetwork(observations, model, actions, atoms=atoms, dueling=settings.dueling, noise_scale=noise)
+        if settings.dueling or settings.noisy:
+            problem = "gives the Q-values itself, so it cannot have dueling or noisy heads."
+            remedy = "Set algorithm.dueling and algorithm.noisy to false, or give your module as model.encoder."
+            raise SettingError("model.custom", f"{problem} {remedy}")
+        return UserQNetwork(observations, model, actions, atoms=atoms)
 
     def _values(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(-1) * self.support).sum(-1) if self.settings.distributional else outputs.squeeze(-1)
+
+    def _losses(self, taken: Tensor, future: Tensor, reward: Tensor, discount: Tensor, noise: Tensors) -> Tensor:
+        if self.settings.distributional:
+            return -(self._project(future.softmax(-1), reward, discount) * taken.log_softmax(-1)).sum(-1)
+        q, target = self._values(taken), reward + discount * self._values(future)
+        if self.settings.loss == "huber":
+            return torch.nn.functional.huber_loss(q, target, reduction="none")
+        return (q - target).square()
+
+    def _priority(self, losses: Tensor, error: Tensor) -> Tensor:
+        return losses if self.settings.distributional else error
 
     def _project(self, probabilities: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
         """The distribution of reward + discount × return, on the atoms (Bellemare et al., 2017)."""
@@ -156,14 +101,6 @@ class DQN(OffPolicy):
         below = position.long().clamp(0, last - 1)
         upper = probabilities * (position - below)
         return torch.zeros_like(upper).scatter_add(1, below, probabilities - upper).scatter_add(1, below + 1, upper)
-
-    def _notes(self, values: Tensor, action: Tensor, best: Tensor) -> Tensors:
-        return {}
-
-
-def _pick(outputs: Tensor, action: Tensor) -> Tensor:
-    """[row, atom] of [row, action, atom]."""
-    return outputs.gather(1, action[:, :, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
 
 
 class Rainbow(DQN):

@@ -51,7 +51,9 @@ class QNetwork(nn.Module):
         return {name: ("normal", (self.noise_size,)) for name in names if self.noise_size}
 
     def forward(self, features: Tensors, noise: Tensor | None = None) -> Tensor:
-        body = self.body.forward(features)
+        return self.heads(self.body.forward(features), noise)
+
+    def heads(self, body: Tensor, noise: Tensor | None) -> Tensor:
         factors = None if noise is None else noise.sign() * noise.abs().sqrt()
         columns = [stream.forward(body, factors) for stream in self.streams]
         outputs = (columns[0] if len(columns) == 1 else torch.cat(columns, -1)).reshape(self._shape)
@@ -62,13 +64,18 @@ class QNetwork(nn.Module):
 
 
 class UserQNetwork(nn.Module):
-    """The user's module gives [row, action × atom] itself, so it has no dueling or noisy heads of ours."""
+    """The user's module gives [row, action × atom] itself, so it has no dueling or noisy heads of ours.
 
-    def __init__(self, observations: Preprocessor, settings: QModelSettings, actions: int, *, atoms: int) -> None:
+    With `extra`, it takes a second argument of so many columns.
+    """
+
+    def __init__(
+        self, observations: Preprocessor, settings: QModelSettings, actions: int, *, atoms: int, extra: int = 0
+    ) -> None:
         super().__init__()
         self._shape, keys = (-1, actions, atoms), settings.keys_of("actor", observations)
         network = build_module(settings.custom, settings.config, observations, keys)
-        self.own = UserNetwork(network, {"q": actions * atoms}, observations, keys)
+        self.own = UserNetwork(network, {"q": actions * atoms}, observations, keys, extra)
 
     def noise(self, *names: str) -> NoiseSpec:
         return {}

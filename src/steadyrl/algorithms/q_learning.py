@@ -1,0 +1,118 @@
+"""What DQN and IQN share: ε-greedy acting on Q-values, and learning from a target network's best next action."""
+
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon_greedy, exploration_noise
+from steadyrl.core.errors import InputError
+from steadyrl.core.settings import Fixed
+from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.nets.algorithm import Decision, Loss
+from steadyrl.nets.distributions import DISCRETE, masked
+from steadyrl.nets.encoders import default_convolutions
+from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.program import Tensors
+from steadyrl.nets.q_network import QModelSettings, QNetwork, UserQNetwork
+
+
+class QLearningSettings(OffPolicySettings):
+    double: bool = Field(True, description="The learner picks the next action, and the target network values it.")
+    dueling: Fixed[bool] = Field(True, description="Learn a state's value and each action's advantage apart.")
+    average_over: int | None = Field(
+        None, ge=1, description="Act with a running average of the weights over about so many updates; null is off."
+    )
+
+
+class QLearning(OffPolicy):
+    """What DQN shares with IQN. The network gives [row, action, atom], and a subclass says what an atom is."""
+
+    Model = QModelSettings
+    num_envs = 4
+    settings: QLearningSettings
+
+    def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: QLearningSettings) -> None:
+        super().__init__(spaces, observations, model, settings)
+        if spaces.continuous or len(spaces.choices) != 1:
+            raise InputError(
+                f"{settings.name} needs one Discrete action, and the env's actions are {spaces.action}. "
+                f"Set algorithm.name to ppo{'' if spaces.choices else ' or sac'}."
+            )
+        self.model = self._network(observations, model, spaces.choices[0])
+        self.add_target("model")
+        if settings.average_over:
+            self.add_average("model", settings.average_over)
+        self.acting_noise = exploration_noise(spaces.choices[0]) | self.model.noise("online")
+        self.learning_noise = self.model.noise("online", "choice", "target")
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
+        algorithm: dict[str, Any] = {"batch_size": 64, "n_step": 5, "tau": 1.0, "grad_clip": 10.0}
+        model: dict[str, Any] = {"hidden": [64, 64], "activation": "relu", "layer_norm": True}
+        observations: dict[str, Any] = {"normalize": True}
+        if spaces.has_images:
+            algorithm |= {"updates_per_step": 1 / 16, "learning_starts": 10_000, "target_sync_every": 4000}
+            algorithm |= {"epsilon": [[10_000, 1.0], [100_000, 0.01]], "reward_clip": 1.0}
+            algorithm |= {"replay": {"capacity": 200_000}}
+            model |= {"conv": default_convolutions(spaces), "hidden": [256]}
+            observations |= {"normalize_until": 10_000}
+        else:
+            algorithm |= {"updates_per_step": 0.25, "target_sync_every": 250}
+            algorithm |= {"epsilon": [[0, 1.0], [20_000, 0.05]], "lr": [[0, 1e-3], [100_000, 1e-4]]}
+        return {"collect_steps": 64, "algorithm": algorithm, "model": model, "observations": observations}
+
+    def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
+        values, mask = self._values(self._acting.forward(features, (noise or {}).get("online"))), features.get(MASK)
+        best = masked(values, mask).argmax(-1, keepdim=True)
+        action = epsilon_greedy(best, mask, noise, live["epsilon"]) if noise else best
+        return Decision({DISCRETE: action}, self._notes(values, action, best), {})
+
+    def value(self, features: Tensors, memory: Tensors) -> Tensor:
+        return masked(self._values(self._acting(features)), features.get(MASK)).amax(-1)
+
+    def outputs(self, features: Tensors, memory: Tensors) -> Tensors:
+        return {"q": self.model.forward(features)}
+
+    def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
+        with torch.no_grad():
+            after = self.observe(batch["next_obs"])
+            future = self.targets["model"].forward(after, noise.get("target"))
+            chooser = self.model.forward(after, noise.get("choice")) if self.settings.double else future
+            best = masked(self._values(chooser), after.get(MASK)).argmax(-1, keepdim=True)
+            future = _pick(future, best)
+            target = batch["reward"] + batch["discount"] * self._values(future)
+
+        taken = _pick(self.model.forward(self.observe(batch["obs"]), noise.get("online")), batch["action"][DISCRETE])
+        losses = self._losses(taken, future, batch["reward"], batch["discount"], noise)
+        q = self._values(taken.detach())
+        error = (q - target).abs()
+        statistics = {"q_mean": q.mean(), "q_max": q.amax(), "td_error": error.mean()}
+        return Loss(losses.dot(batch["weight"]), statistics, priority=self._priority(losses, error))
+
+    @property
+    def _acting(self) -> nn.Module:
+        return self.averages["model"] if self.averages else self.model
+
+    def _network(self, observations: Preprocessor, model: QModelSettings, actions: int) -> QNetwork | UserQNetwork:
+        raise NotImplementedError
+
+    def _values(self, outputs: Tensor) -> Tensor:
+        """The expected return [...] of [..., atom]."""
+        raise NotImplementedError
+
+    def _losses(self, taken: Tensor, future: Tensor, reward: Tensor, discount: Tensor, noise: Tensors) -> Tensor:
+        """[row], from the [row, atom] of the action taken, and the target network's of the best next action."""
+        raise NotImplementedError
+
+    def _priority(self, losses: Tensor, error: Tensor) -> Tensor:
+        return error
+
+    def _notes(self, values: Tensor, action: Tensor, best: Tensor) -> Tensors:
+        return {}
+
+
+def _pick(outputs: Tensor, action: Tensor) -> Tensor:
+    """[row, atom] of [row, action, atom]."""
+    return outputs.gather(1, action[:, :, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
