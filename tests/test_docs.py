@@ -16,6 +16,7 @@ RUN_HERE = [
     "repeating",
     "live-control",
     "customizing",
+    "memory",
     "ppo",
     "doctor",
     "observations",

@@ -73,6 +73,8 @@ def _outputs(algorithm: Algorithm, observations: Tree, device: str) -> Tensors:
     rows = len(next(iter(raw.values())))
     memory = {name: torch.rand(rows, size, device=device) for name, size in algorithm.memory_sizes.items()}
     outputs = algorithm.outputs(algorithm.observe(raw), memory)
+    if carried := {name: it for name, it in outputs.items() if name in memory}:  # some layers only write to it
+        outputs = algorithm.outputs(algorithm.observe(raw), memory | carried)
     return {name: it for name, it in outputs.items() if name not in memory and it.requires_grad}
 
 

@@ -12,8 +12,8 @@ from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.custom import UserNetwork, part_of
 from steadyrl.nets.distributions import bounded
-from steadyrl.nets.encoders import Encoder, Head, Keys, Layers, ModelSettings, Size, initialize_orthogonally
-from steadyrl.nets.memory import STATE, Recurrent
+from steadyrl.nets.encoders import Encoder, Head, Keys, Layers, ModelSettings, initialize_orthogonally
+from steadyrl.nets.memory import STATE, MemorySettings
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
@@ -49,22 +49,17 @@ class StochasticPolicySettings(ModelSettings):
         return self
 
 
-class ActorCriticSettings(StochasticPolicySettings):
+class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
     shared: Fixed[bool] = Field(False, description="One body under both the policy and the value, instead of one each.")
     value_hidden: Fixed[Layers | None] = Field(
         None, description="The value network's widths; null is the same as hidden."
     )
-    memory: Fixed[Literal["lstm", "gru"] | None] = Field(None, description="A recurrent layer after the policy's body.")
-    memory_size: Fixed[Size] = Field(64, description="Its width.")
-    sequence_length: int = Field(16, ge=1, le=1024, description="The turns through which its gradient flows.")
     distribution: Annotated[Any, Code()] = Field(None, description="Your own action distribution.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused: dict[str, str] = {}
         if self.shared:
             unused |= dict.fromkeys(("value_hidden", "critic_keys"), "model.shared is true")
-        if not self.memory:
-            unused |= dict.fromkeys(("memory_size", "sequence_length"), "model.memory is null")
         if self.distribution:
             unused |= dict.fromkeys(("std", "initial_log_std", "log_std_bounds"), "model.distribution is your own")
         if self.custom:
@@ -82,8 +77,8 @@ class ActorCritic(nn.Module):
         super().__init__()
         self._settings = settings
         self.policy_body = Encoder(observations, settings, settings.hidden)
-        self.recurrent = settings.memory and Recurrent(settings.memory, self.policy_body.size, settings.memory_size)
-        remembered = settings.memory_size if settings.memory else 0
+        self.recurrent = settings.memory and settings.build_memory(self.policy_body.size)
+        remembered = self.recurrent.size if self.recurrent else 0
         hidden = settings.hidden if settings.value_hidden is None else settings.value_hidden
         self.value_body = (
             None if settings.shared else Encoder(observations, settings, hidden, role="critic", extra=remembered)

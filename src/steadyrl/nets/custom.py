@@ -40,6 +40,10 @@ def build_module(reference: Reference, config: Mapping[str, Any], observations: 
         "input_size": sum(math.prod(shape) for shape in shapes.values()),
         "action_size": sum(spaces.choices) + spaces.continuous,
     }
+    return build_from(reference, offered, config, "model.config")
+
+
+def build_from(reference: Reference, offered: Mapping[str, Any], config: Mapping[str, Any], config_key: str) -> Any:
     target = reference.load()
     if isinstance(target, nn.Module):
         raise SettingError(reference.key, "is a module that is already built. Give its class, or a function for it.")
@@ -48,7 +52,7 @@ def build_module(reference: Reference, config: Mapping[str, Any], observations: 
     try:
         module = build()
     except Exception as error:
-        problem = f"cannot be built. It is given model.config, and may ask for {', '.join(offered)}."
+        problem = f"cannot be built. It is given {config_key}, and may ask for {', '.join(offered)}."
         raise SettingError(reference.key, f"{problem}\n{user_traceback(error)}") from None
     if not isinstance(module, nn.Module):
         raise SettingError(reference.key, f"gives a {type(module).__name__}, but it must give a torch.nn.Module.")
@@ -131,13 +135,14 @@ class Caller:
             problem = f"fails on a batch of {TRIAL_ROWS} observations ({shapes}). Make it fit that input."
             raise SettingError(self._key, f"{problem}\n{user_traceback(error)}") from None
 
-    def expect(self, what: str, tensor: Any, *shapes: Sequence[int]) -> None:
-        if not isinstance(tensor, Tensor) or list(tensor.shape) not in map(list, shapes):
-            got = f"of shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else f"as a {type(tensor).__name__}"
-            wanted = " or ".join(str(list(shape)) for shape in shapes)
-            raise SettingError(self._key, f"gives {what} {got} for {TRIAL_ROWS} rows, but must give a tensor {wanted}.")
-        if tensor.dtype != torch.float32:
-            raise SettingError(self._key, f"gives {what} as {tensor.dtype}, but it must be torch.float32. Convert it.")
+
+def expect(key: str, what: str, tensor: Any, *shapes: Sequence[int]) -> None:
+    if not isinstance(tensor, Tensor) or list(tensor.shape) not in map(list, shapes):
+        got = f"of shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else f"as a {type(tensor).__name__}"
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise SettingError(key, f"gives {what} {got} for {TRIAL_ROWS} rows, but must give a tensor {wanted}.")
+    if tensor.dtype != torch.float32:
+        raise SettingError(key, f"gives {what} as {tensor.dtype}, but it must be torch.float32. Convert it.")
 
 
 class UserEncoder(nn.Module):
@@ -151,7 +156,7 @@ class UserEncoder(nn.Module):
         self._call = Caller(reference.key, self.network, keys)
         output = self._call.trial(observations)
         self.size = math.prod(output.shape[1:]) if isinstance(output, Tensor) else 1
-        self._call.expect("features", output, (TRIAL_ROWS, self.size))
+        expect(reference.key, "features", output, (TRIAL_ROWS, self.size))
 
     def forward(self, features: Tensors) -> Tensor:
         return self._call(features)
@@ -172,7 +177,7 @@ class UserNetwork(nn.Module):
         outputs = self._named(self._call.trial(observations, *([torch.zeros(TRIAL_ROWS, extra)] if extra else [])))
         for name, size in sizes.items():
             others = [(size,), (1, size)] if name == "log_std" else [(TRIAL_ROWS,)] * (size == 1)
-            self._call.expect(name, outputs[name], (TRIAL_ROWS, size), *others)
+            expect("model.custom", name, outputs[name], (TRIAL_ROWS, size), *others)
 
     def forward(self, features: Tensors, *extra: Tensor) -> Tensors:
         outputs = self._named(self._call(features, *extra))

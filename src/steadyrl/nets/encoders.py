@@ -12,7 +12,7 @@ from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Code
 from steadyrl.core.settings import Fixed, Settings
 from steadyrl.core.spaces import Part, Spaces
-from steadyrl.nets.custom import UserEncoder, build_module
+from steadyrl.nets.custom import UserEncoder, build_module, is_users
 from steadyrl.nets.observation_specs import ObservationSpec, Role
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
@@ -184,10 +184,12 @@ class Head(nn.Linear):
 
 def initialize_orthogonally(module: nn.Module, gain: float = math.sqrt(2)) -> None:
     """Leaves the user's own modules as they made them."""
+    if is_users(module):
+        return
     if isinstance(module, nn.Linear | nn.Conv2d):
         module.weight.data.copy_(nn.init.orthogonal_(torch.empty(module.weight.shape), gain))
         nn.init.zeros_(module.get_parameter("bias"))
-    for child in () if isinstance(module, UserEncoder) else module.children():
+    for child in module.children():
         initialize_orthogonally(child, gain)
 
 
