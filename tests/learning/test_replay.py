@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.batches import unstacked
 
+from steadyrl.buffers.replay import ReplayBuffer, example_row
 from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed
 from steadyrl.buffers.samplers import SumTree
 from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED
 from steadyrl.core.experience import Rollout
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.nets.algorithm import FeedContext
+from steadyrl.nets.columns import Storage
 from steadyrl.runs.checkpoints import Checkpoints
 
 SPACES = Spaces.of(gym.Box(0, 10**6, (1,), np.int32), gym.Discrete(3), mask_in_info=True)
@@ -49,7 +51,7 @@ def rollout_of(by_slot):
         acted=acted,
         end=np.array([step.end for step in steps], np.int8),
         obs={"obs": numbers.astype(np.int32), MASK: np.array([step.mask for step in steps])},
-        memory={},
+        memory={"state": np.float32(-numbers * [1, 2])},
         action={"discrete": np.where(acted[:, None], numbers % 3, -1)},
         extras={"q": if_acted("q"), "best_q": if_acted("best_q")},
         reward=if_acted("reward").astype(float),
@@ -57,11 +59,13 @@ def rollout_of(by_slot):
 
 
 class Feed:
-    def __init__(self, *, slots=1, stack=1, spaces=SPACES, actor_priorities=False, **keys):
+    def __init__(self, *, slots=1, stack=1, spaces=SPACES, actor_priorities=False, columns=None, **keys):
         keys = {"name": "test", "learning_starts": 0, "gamma": 0.5, "batch_size": 512, **keys}
         self.settings, self.generator, self.steps = FeedSettings(**keys), np.random.default_rng(0), 0
         context = FeedContext(self.generator, slots, 1, None)
-        self.replay = ReplayFeed(spaces, stack, self.settings, context, actor_priorities=actor_priorities)
+        self.replay = ReplayFeed(
+            spaces, stack, self.settings, context, columns=columns, actor_priorities=actor_priorities
+        )
         self.live = dict(self.settings.live_settings()) | {"replay.importance_exponent": 0.4}
 
     def iterate(self, by_slot=None, steps=1):
@@ -176,6 +180,35 @@ def test_replay_holds_what_a_list_of_episodes_holds_through_wraps_and_resumes(
         if resume:
             state, feed = feed.replay.state(), Feed(**keys)
             assert feed.replay.restore(state) == []
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(
+    iterations=st.lists(st.dictionaries(st.integers(0, 2), moves, min_size=1), max_size=12),
+    capacity=st.integers(2, 40),
+    unasked=st.integers(0, 6),
+)
+def test_moving_through_an_episode_finds_what_its_list_holds(iterations, capacity, unasked):
+    buffer, reference = ReplayBuffer(example_row(SPACES), capacity, 3, 1, Storage()), Reference()
+    for iteration, by_slot in enumerate(iterations):
+        buffer.add(rollout_of({slot: reference.play(slot, by_slot[slot]) for slot in sorted(by_slot)}))
+        for episode in reference.episodes if iteration >= unasked else ():
+            held = np.array([it.number - 1 for it in episode if it.number > reference.count - capacity], int) % capacity
+            order = np.arange(len(held))
+            assert buffer.steps_before(held).tolist() == buffer.steps_left(held).tolist()[::-1] == order.tolist()
+            assert (buffer.moved(held[:, None], order - order[:, None]) == held).all()
+
+
+def test_a_batch_has_the_extras_of_its_action_and_the_memory_that_decided_it():
+    columns = {"extras/q": np.zeros(1, np.float32), "memory/state": np.zeros((1, 2), np.float32)}
+    feed, steps = Feed(n_step=2, columns=columns), [Step(n, q=10 * n) for n in range(1, 7)]
+    feed.iterate({0: steps[:3]})
+    state, feed, plain = feed.replay.state(), Feed(n_step=2, columns=columns), Feed()
+    assert feed.replay.restore(state) == plain.replay.restore(state) == []
+    (batch,) = feed.iterate({0: steps[2:]})
+    drawn = set(zip(starts(batch), batch["extras/q"], *batch["memory/state"].T))
+    assert drawn == {(n, 10 * n, -n, -2 * n) for n in range(1, 6)}
+    assert "other settings" in Feed(columns=columns).replay.restore(plain.replay.state())[0]
 
 
 @pytest.mark.parametrize(

@@ -2,27 +2,31 @@
 
 A row holds an observation, the action and reward that led to it, and how many rows back the observation before it
 lies. So a row is complete when it is written, and never changes. A transition goes by the place of the row it leads to.
+Of further columns, `extras/*` belong to that action, and `memory/*` is what the actor had on seeing that observation.
 """
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from steadyrl.buffers.jumps import EARLIER, LATER, Jumps
 from steadyrl.core.envs import TERMINATED
 from steadyrl.core.errors import Damaged
-from steadyrl.core.experience import Batch, Rollout
-from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.core.experience import Rollout
+from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Segment, State, Tree, section, under
 from steadyrl.nets.columns import HOST, Rows, Storage, blank_column, write_rows
 from steadyrl.nets.distributions import CONTINUOUS, DISCRETE
+from steadyrl.runs.migrations import upgraded_replay_rows
 
 ACTED_Q = "q"  # an actor's own estimate for the action that it took
 
 # A slot's tail is the number of the row with which its next rollout begins, or one of these.
 _BETWEEN_EPISODES, _UNKNOWN = -1, -2
 _OUT_OF_REACH = 1 << 40
+_OF_THE_ACTION = ("action", "extras")
 _SEGMENT_BYTES = 64 << 20  # what a save or a resume holds in memory at once
 
 
@@ -81,12 +85,12 @@ def row_bytes(example: Tree) -> int:
     return sum(row[:1].nbytes for row in example.values())
 
 
-def example_row(spaces: Spaces, *, with_q: bool) -> Tree:
+def example_row(spaces: Spaces) -> Tree:
+    """The columns that every replay buffer has."""
     action = {DISCRETE: np.zeros((1, len(spaces.choices)), np.int64)}
     action[CONTINUOUS] = np.zeros((1, spaces.continuous), np.float32)
     row = under("obs", spaces.blank_observations(1)) | {f"action/{kind}": a for kind, a in action.items() if a.size}
-    row |= {"reward": np.zeros(1, np.float32), "goes_on": np.zeros(1, bool), "back": np.zeros(1, np.int64)}
-    return row | ({ACTED_Q: np.zeros(1, np.float32)} if with_q else {})
+    return row | {"reward": np.zeros(1, np.float32), "goes_on": np.zeros(1, bool), "back": np.zeros(1, np.int64)}
 
 
 class ReplayBuffer:
@@ -94,8 +98,9 @@ class ReplayBuffer:
         obs = under("obs", section("obs", example))  # the other columns are small, and the host reads them
         device = storage.place("Replay's observations", (capacity + 1) * row_bytes(obs))
         self.ring, self._frame_stack = Ring(example, capacity, dict.fromkeys(obs, device)), frame_stack
-        columns = self.ring.columns
-        self._obs, self._actions = section("obs", columns), section("action", columns)
+        self.columns = columns = self.ring.columns
+        self.obs = section("obs", columns)
+        self._copied = [(path, *path.split("/", 1)) for path in columns if "/" in path]  # from a rollout's trees
         self.reward, self.goes_on, self._back = columns["reward"], columns["goes_on"], columns["back"]
         self._tails = np.full(slots, _BETWEEN_EPISODES)
         # The rest follows from the rows.
@@ -117,40 +122,47 @@ class ReplayBuffer:
         if self._frame_stack > 1:
             back[tails.take(new) == _UNKNOWN] = _OUT_OF_REACH
         rows = {"back": back, "reward": rollout.reward.take(before), "goes_on": rollout.end.take(new) != TERMINATED}
-        for key in self._obs:
-            rows[f"obs/{key}"] = rollout.obs[key].take(new, 0)
-        for kind in self._actions:
-            rows[f"action/{kind}"] = rollout.action[kind].take(before, 0)
-        if ACTED_Q in self.ring.columns:
-            rows[ACTED_Q] = rollout.extras[ACTED_Q].take(before)
+        for path, tree, key in self._copied:
+            rows[path] = getattr(rollout, tree)[key].take(before if tree in _OF_THE_ACTION else new, 0)
         return numbers, self._append(rows)
 
     def break_off(self) -> None:
         """The next rollout does not continue the last."""
         self._tails[:] = _UNKNOWN
 
-    def gather(self, places: np.ndarray, n_step: int, gamma: float, reward_clip: float | None, endless: bool) -> Batch:
-        """Windows stop early at an episode's end and at the newest row, and are discounted by the steps they have."""
-        reward, last = self.rewards(places, reward_clip), places
-        discount: Any = (factor := np.float32(gamma))
-        for _ in range(n_step - 1):
-            onward = self._next.take(last)
-            moved, last = onward != last, onward
-            reward += self.rewards(last, reward_clip) * discount * moved
-            discount = np.where(moved, discount * factor, discount)
-        goes_on = np.ones(places.shape, bool) if endless else self.goes_on.take(last)
-        batch: Batch = {"reward": reward, "discount": discount * goes_on}
-        for kind, column in self._actions.items():
-            batch[f"action/{kind}"] = Rows(column, places)
-        for name, newest in (("obs", self.previous.take(places)), ("next_obs", last)):
-            frames = self._stack(newest) if self._frame_stack > 1 else newest
-            for key, column in self._obs.items():
-                batch[f"{name}/{key}"] = Rows(column, newest if key == MASK else frames)
-        return batch
+    def following(self, places: np.ndarray, length: int) -> np.ndarray:
+        """[length, ...]: each place and those after it. The last or newest row of an episode repeats."""
+        if length == 1:
+            return places[None]
+        steps = np.empty((length, *places.shape), np.int64)
+        steps[0] = places
+        for step in range(1, length):
+            self._next.take(steps[step - 1], None, steps[step], "clip")  # in its default mode, `take` copies twice
+        return steps
 
-    def rewards(self, places: np.ndarray, clip: float | None) -> np.ndarray:
-        rewards = self.reward.take(places)
-        return rewards if clip is None else np.minimum(np.maximum(rewards, -clip), clip)
+    def frames(self, newest: np.ndarray) -> np.ndarray:
+        """With a frame stack, the places [..., frame] of its frames. Those before an episode's start are blank."""
+        if self._frame_stack == 1:
+            return newest
+        frames = np.empty((*newest.shape, self._frame_stack), np.int64)
+        for frame in reversed(range(self._frame_stack)):
+            frames[..., frame] = newest
+            newest = self.previous.take(newest)
+        return frames
+
+    def steps_left(self, places: np.ndarray) -> np.ndarray:
+        """The rows that each one's episode has after it, so far."""
+        return self._jumps.count(places, LATER)
+
+    def steps_before(self, places: np.ndarray) -> np.ndarray:
+        """The rows before it that are still held."""
+        return self._jumps.count(places, EARLIER)
+
+    def moved(self, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The places so many steps later in their episodes, or if negative, earlier. Those rows must be held."""
+        if (steps < 0).any():
+            places = self._jumps.move(places, np.maximum(-steps, 0), EARLIER)
+        return self._jumps.move(places, np.maximum(steps, 0), LATER)
 
     def state(self, *, with_rows: bool) -> State:
         ring = self.ring
@@ -165,8 +177,8 @@ class ReplayBuffer:
         lost = ["Replay was left out of the checkpoint."] if cuts[0] > state["first"] else []
         for stop, segment in zip(cuts[1:], state["segments"]):
             try:
-                rows = segment.read()
-                if _layout(rows) != _layout(ring.example):
+                rows = upgraded_replay_rows(segment.read())
+                if not _layout(rows).items() >= _layout(ring.example).items():
                     raise Damaged("it was stored under other settings.")
             except Damaged as error:
                 lost = [f"Replay lost its oldest {stop - state['first']:,} rows: {error}"]
@@ -181,10 +193,21 @@ class ReplayBuffer:
             self.break_off()
         return lost
 
+    @cached_property
+    def _jumps(self) -> Jumps:
+        """Kept up only once it has been asked for."""
+        jumps, places = Jumps(self.ring.capacity), self.ring.places(self.ring.first, self.ring.count)
+        previous = self.previous.take(places)
+        is_held = np.arange(len(places)) >= self._back.take(places)
+        jumps.add(places, np.where(is_held, previous, self.ring.blank))
+        return jumps
+
     def _append(self, rows: Tree) -> np.ndarray:
-        ring, size = self.ring, len(rows["back"])
+        ring, size, jumps = self.ring, len(rows["back"]), vars(self).get("_jumps")
         overwritten = min(ring.count, ring.count + size - ring.capacity)
         orphans = list(self._orphan(ring.places(ring.first, overwritten))) if overwritten > ring.first else []
+        if jumps:
+            jumps.forget(ring.places(ring.first, overwritten))
         places = ring.append(rows, size)
         back = self._back.take(places)
         earlier = np.arange(ring.count - len(places), ring.count) - back
@@ -192,6 +215,8 @@ class ReplayBuffer:
         previous = np.where(linked, earlier % ring.capacity, ring.blank)
         self.previous[places], self._next[places] = previous, places
         self._next[previous] = places
+        if jumps:
+            jumps.add(places, previous)
         for _ in range(self._frame_stack - 1):
             earlier -= self._back.take(earlier % ring.capacity)
             linked &= earlier >= ring.first
@@ -204,13 +229,6 @@ class ReplayBuffer:
             places = self._next.take(places)
             self.usable[places] = False
             yield places
-
-    def _stack(self, newest: np.ndarray) -> np.ndarray:
-        frames = np.empty((*newest.shape, self._frame_stack), np.int64)
-        for frame in reversed(range(self._frame_stack)):
-            frames[..., frame] = newest
-            newest = self.previous.take(newest)
-        return frames
 
 
 def _layout(rows: Tree) -> dict[str, tuple]:

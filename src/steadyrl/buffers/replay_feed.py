@@ -11,18 +11,20 @@ from pydantic import Field
 
 from steadyrl.buffers.replay import ACTED_Q, ReplayBuffer, example_row, row_bytes
 from steadyrl.buffers.samplers import Prioritized, Uniform
+from steadyrl.buffers.transforms import DRAW, PLACES, Columns, NStep, SampleTransform, Steps, clipped, observations
 from steadyrl.core.envs import TERMINATED
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.settings import Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import draw_noise
-from steadyrl.core.tree import State, Tree, concatenate
+from steadyrl.core.tree import State, Tree, concatenate, section, under
 from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
 from steadyrl.nets.policy_spec import PolicySpec
 
 BEST_Q = "best_q"  # an actor's own estimate for the best action
 
+_ACTED_Q_COLUMN = f"extras/{ACTED_Q}"
 _UPDATES_AT_ONCE = 64
 _ROUNDING = 1e-9  # so that ten steps at 0.1 owe an update
 _LINK_BYTES, _PRIORITY_BYTES = 17, 5
@@ -63,7 +65,10 @@ class FeedSettings(AlgorithmSettings):
 
 
 class ReplayFeed:
-    """With `actor_priorities`, rollouts carry the extras `ACTED_Q` and `BEST_Q`, which give first priorities."""
+    """`columns` has an example row, [1, ...], of each `extras/*` and `memory/*` that is to be kept and drawn.
+
+    With `actor_priorities`, rollouts carry the extras `ACTED_Q` and `BEST_Q`, which give first priorities.
+    """
 
     def __init__(
         self,
@@ -72,10 +77,18 @@ class ReplayFeed:
         settings: FeedSettings,
         context: FeedContext,
         *,
+        columns: Tree | None = None,
         actor_priorities: bool = False,
     ) -> None:
         self._settings, self._actor_priorities, replay = settings, actor_priorities, settings.replay
-        example = example_row(spaces, with_q=actor_priorities)
+        example = example_row(spaces) | (columns or {})
+        self.transforms: list[SampleTransform] = [
+            Steps(settings.n_step),
+            NStep(settings.reward_clip, settings.bootstrap_terminations),
+            Columns([*under("action", section("action", example)), *(columns or ())]),
+            observations,
+        ]
+        example |= {_ACTED_Q_COLUMN: np.zeros(1, np.float32)} if actor_priorities else {}
         self._buffer = ReplayBuffer(example, replay.capacity, context.slots, frame_stack, context.storage)
         common = (self._buffer, context.generator, settings.batch_size)
         self._sampler = (
@@ -112,10 +125,10 @@ class ReplayFeed:
             # Updates stand at even steps through the iteration, so that its length does not move the syncs.
             updates = range(done + 1, min(done + self._at_once, count) + 1)
             batches = concatenate([self._draw(earning.start + len(earning) * it // count, live) for it in updates])
-            self._drawn = batches.pop("places")
-            yield batches | buffer.gather(
-                self._drawn, settings.n_step, live["gamma"], settings.reward_clip, settings.bootstrap_terminations
-            )
+            self._drawn = batches[PLACES]
+            for transform in self.transforms:
+                batches = transform(batches, buffer, self._generator, live)
+            yield {path: it for path, it in batches.items() if not path.startswith(DRAW)}
 
     def feedback(self, outputs: Tree) -> bool:
         if not self._settings.replay.prioritized:
@@ -165,7 +178,7 @@ class ReplayFeed:
         """What one update needs besides its transitions, as a stack of one."""
         places, weight = self._sampler.draw(live["replay.importance_exponent"])
         mix = self._sync(step, live)
-        drawn = {"places": places[None], "weight": weight[None], "target_mix": np.array([mix], np.float32)}
+        drawn = {PLACES: places[None], "weight": weight[None], "target_mix": np.array([mix], np.float32)}
         return drawn | draw_noise(self._noise, self._generator, (1,))
 
     def _has_transitions(self) -> bool:
@@ -189,17 +202,17 @@ class ReplayFeed:
         any_ended, held = ended.any(), True
         for length in range(1, settings.n_step + 1):
             held = held & buffer.usable.take(places)
-            target = buffer.rewards(places, settings.reward_clip) + gamma * target
+            target = clipped(buffer.reward.take(places), settings.reward_clip) + gamma * target
             if length == settings.n_step or any_ended:
                 whole = held if length == settings.n_step else held & ended
-                errors = target - ring.columns[ACTED_Q].take(places)
+                errors = target - buffer.columns[_ACTED_Q_COLUMN].take(places)
                 whole = whole & np.isfinite(errors)
                 self._sampler.rank(places[whole], errors[whole])
             places = buffer.previous.take(places)
 
 
-def replay_bytes(spaces: Spaces, settings: ReplaySettings) -> int:
-    row = row_bytes(example_row(spaces, with_q=False)) + _LINK_BYTES + settings.prioritized * _PRIORITY_BYTES
+def replay_bytes(spaces: Spaces, settings: ReplaySettings, columns: Tree | None = None) -> int:
+    row = row_bytes(example_row(spaces) | (columns or {})) + _LINK_BYTES + settings.prioritized * _PRIORITY_BYTES
     return settings.capacity * row
 
 

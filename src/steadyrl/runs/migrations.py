@@ -1,7 +1,7 @@
 """Every change to a stored format. What an earlier release wrote is brought up to date here, as it is read.
 
 Format 2 records how the env's spaces are read, and each observation key's spec. Format 1 had fixed rules for both.
-It keeps the state of callbacks by name, and no longer by place.
+It keeps the state of callbacks by name, and no longer by place. The replay buffer's column `q` is `extras/q`.
 """
 
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.tree import State, merged, numbered
+from steadyrl.core.tree import State, Tree, merged, numbered
 
 FORMAT_VERSION = 2
 
@@ -40,6 +40,11 @@ def upgraded_checkpoint(state: State) -> State:
     hooks = state["run"]["hooks"] | {"Callbacks": _by_name(state["run"]["hooks"]["Callbacks"], config)}
     setup = setup | {"config": json.dumps(config), "spaces": spaces}
     return state | {"policy": policies, "setup": setup, "run": state["run"] | {"hooks": hooks}}
+
+
+def upgraded_replay_rows(rows: Tree) -> Tree:
+    """A segment is shared by later checkpoints, so it may be older than the checkpoint that names it."""
+    return {"extras/q" if path == "q" else path: column for path, column in rows.items()}
 
 
 def config_overrides(config: dict[str, Any], policies: State) -> dict[str, Any]:

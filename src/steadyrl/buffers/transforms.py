@@ -1,0 +1,85 @@
+"""Sample transforms, which make batches of the places that a sampler has drawn.
+
+A batch begins with `PLACES`, and each transform adds to it or rewrites it. What is under `DRAW` passes only between
+transforms, and never reaches the update. Places may have any shape, such as [update, row].
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from steadyrl.buffers.replay import ReplayBuffer
+from steadyrl.core.experience import Batch, LiveValues
+from steadyrl.core.spaces import MASK
+from steadyrl.nets.columns import Rows
+
+DRAW = "draw/"
+PLACES = "draw/places"  # of the transitions
+STEPS = "draw/steps"  # [step, ...]: each transition's place and those after it. The last repeats where they stop early
+REWARDS = "draw/rewards"  # [step, ...], at those places
+GOES_ON = "draw/goes_on"  # false where the last step terminates the episode
+
+
+class SampleTransform(Protocol):
+    def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+        """It may change `batch`, and return it."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Follows each transition for `length` steps, or to its episode's end or newest row."""
+
+    length: int
+
+    def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+        batch[STEPS] = steps = buffer.following(batch[PLACES], self.length)
+        batch[REWARDS], batch[GOES_ON] = buffer.reward.take(steps), buffer.goes_on.take(steps[-1])
+        return batch
+
+
+@dataclass(frozen=True)
+class NStep:
+    """`reward` is Σ γ^k r_k over the m steps that there are, and `discount` is γ^m, or 0 after a termination."""
+
+    reward_clip: float | None = None
+    bootstrap_terminations: bool = False
+
+    def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+        steps, rewards = batch[STEPS], clipped(batch[REWARDS], self.reward_clip)
+        reward = rewards[0]
+        discount: Any = (gamma := np.float32(live["gamma"]))
+        for step in range(1, len(steps)):
+            moved = steps[step] != steps[step - 1]
+            reward = reward + rewards[step] * discount * moved
+            discount = np.where(moved, discount * gamma, discount)
+        goes_on = np.ones(reward.shape, bool) if self.bootstrap_terminations else batch[GOES_ON]
+        batch["reward"], batch["discount"] = reward, discount * goes_on
+        return batch
+
+
+def observations(batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+    """`obs` before the first step and `next_obs` after the last, with their frames stacked."""
+    for name, newest in (("obs", buffer.previous[batch[PLACES]]), ("next_obs", batch[STEPS][-1])):
+        frames = buffer.frames(newest)
+        for key, column in buffer.obs.items():
+            batch[f"{name}/{key}"] = Rows(column, newest if key == MASK else frames)
+    return batch
+
+
+class Columns:
+    """Those of the first step: its `action/*` and `extras/*`, and the `memory/*` with which it was decided."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._is_memory = {path: path.startswith("memory/") for path in paths}
+
+    def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+        places = batch[PLACES]
+        for path, is_memory in self._is_memory.items():
+            batch[path] = Rows(buffer.columns[path], buffer.previous[places] if is_memory else places)
+        return batch
+
+
+def clipped(rewards: np.ndarray, limit: float | None) -> np.ndarray:
+    return rewards if limit is None else np.minimum(np.maximum(rewards, -limit), limit)
