@@ -6,6 +6,7 @@ import pytest
 from steadyrl.core.errors import Damaged, InputError, RunError
 from steadyrl.core.tree import Segment
 from steadyrl.runs.checkpoints import Checkpoints
+from steadyrl.runs.state import save_state
 
 
 def segment(name, value, reads=None):
@@ -80,6 +81,26 @@ def test_a_name_that_recurs_after_going_back_gets_its_new_content(tmp_path):
     checkpoints.load(1)
     checkpoints.save(3, [segment("a", 2)], keep=3)
     assert [checkpoints.load(steps)[0].read()["x"][0] for steps in (2, 3)] == [1, 2]
+
+
+def test_two_owners_may_give_their_segments_one_name(tmp_path):
+    reads = []
+    for steps in (1, 2):
+        checkpoints = Checkpoints(tmp_path)
+        if steps > 1:
+            checkpoints.latest()
+        checkpoints.save(steps, {"a": [segment("rows", 1, reads)], "b": [segment("rows", 2, reads)]}, keep=1)
+        assert [own[0].read()["x"][0] for own in checkpoints.load(steps).values()] == [1, 2]
+    assert len(reads) == 2
+
+
+def test_a_segment_that_format_1_took_for_another_owners_is_reported_as_lost(tmp_path):
+    save_state(tmp_path / "segments" / "one", segment("rows", 1).read())
+    save_state(tmp_path / "step-000000000001", {"a": [segment("rows", 1)], "b": [segment("rows", 2)]}, lambda _: "one")
+    state = Checkpoints(tmp_path).load(1)
+    assert state["a"][0].read()["x"][0] == 1
+    with pytest.raises(Damaged, match="another policy's rows"):
+        state["b"][0].read()
 
 
 def test_a_damaged_segment_is_reported_and_written_afresh(tmp_path):

@@ -17,7 +17,7 @@ Path: TypeAlias = tuple[str | int, ...]  # the keys and indices that lead to a v
 class Segment:
     """Large data in a state, such as a chunk of the replay buffer. Written once, and shared by every checkpoint.
 
-    The owner promises that, since the run started or last resumed, one name has meant one content.
+    The owner promises that, since the run started or last resumed, one name in its list has meant one content.
     In a state that was loaded, `read` returns the arrays or raises `Damaged`.
     """
 

@@ -5,11 +5,11 @@ In the JSON every object has one key, which names the kind of value that it hold
 
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from steadyrl.core.errors import RunError
+from steadyrl.core.errors import Damaged, RunError
 from steadyrl.core.tree import Segment
 
 _NATIVE_DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")}
@@ -43,7 +43,7 @@ def encode(state: Any, store: Callable[[Segment], str] | None) -> tuple[Any, dic
             case Mapping() if all(isinstance(key, str) for key in value):
                 return {"dict": {key: walk(item, f"{path}.{key}") for key, item in value.items()}}
             case Segment() if store:
-                return {"segment": [value.name, store(value)]}
+                return {"segment": [value.name, store(Segment(_full_name(path, value.name), value.read))]}
         raise RunError(
             f"{path} cannot be saved: it is {_describe(value)}. "
             "A state holds only numbers, text, bytes, None, numeric arrays, lists, and dicts with text keys."
@@ -56,12 +56,14 @@ def decode(tree: Any, arrays: Mapping[str, np.ndarray], fetch: Callable[[str, st
     def get(key: str, dtype: str, shape: list[int]) -> np.ndarray:
         return np.require(arrays[key].reshape(-1).view(dtype).reshape(shape), requirements=["ALIGNED", "WRITEABLE"])
 
-    def walk(node: Any) -> Any:
+    places: set[str] = set()
+
+    def walk(node: Any, path: str) -> Any:
         match node:
             case list():
-                return [walk(item) for item in node]
+                return [walk(item, f"{path}.{index}") for index, item in enumerate(node)]
             case {"dict": items}:
-                return {key: walk(item) for key, item in items.items()}
+                return {key: walk(item, f"{path}.{key}") for key, item in items.items()}
             case {"array": entry}:
                 return get(*entry)
             case {"scalar": entry}:
@@ -72,11 +74,23 @@ def decode(tree: Any, arrays: Mapping[str, np.ndarray], fetch: Callable[[str, st
                 return int(digits, 16)
             case {"float": bits}:
                 return struct.unpack(">d", bytes.fromhex(bits))[0]
-            case {"segment": entry} if fetch:
-                return fetch(*entry)
+            case {"segment": [name, place]} if place in places:  # format 1 stored only the first of equal names
+                return Segment(name, _never_stored)
+            case {"segment": [name, place]} if fetch:
+                places.add(place)
+                return Segment(name, fetch(_full_name(path, name), place).read)
         return node
 
-    return walk(tree)
+    return walk(tree, "state")
+
+
+def _full_name(path: str, name: str) -> str:
+    """Two owners, such as two policies' replay buffers, may choose one name. A place in a list can change."""
+    return f"{path.rpartition('.')[0]}.{name}"
+
+
+def _never_stored() -> NoReturn:
+    raise Damaged("release 0.1.0 saved another policy's rows in their place.")
 
 
 def _describe(value: Any) -> str:
