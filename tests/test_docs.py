@@ -22,6 +22,7 @@ RUN_HERE = [
     "observations",
     "envs",
     "td3",
+    "iqn",
     "tensor-envs",
 ]
 

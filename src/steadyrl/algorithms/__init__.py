@@ -7,4 +7,5 @@ BUILT_IN = {
     "dqn": "steadyrl.algorithms.dqn:DQN",
     "rainbow": "steadyrl.algorithms.dqn:Rainbow",
     "apex": "steadyrl.algorithms.dqn:ApeX",
+    "iqn": "steadyrl.algorithms.iqn:IQN",
 }
