@@ -87,7 +87,8 @@ _SAC = Work(
     num_envs=1,
     collect_steps=1,
     chunk_steps=256,
-    algorithm=OFF_POLICY | {"name": "sac", "lr": 3e-4, "batch_size": 256, "updates_per_step": 1, "tau": 0.005},
+    algorithm=OFF_POLICY
+    | {"name": "sac", "lr": 3e-4, "batch_size": 256, "updates_per_step": 1, "tau": 0.005, "noise_exponent": 0},
     model=LARGE,
     peers=("sb3", "sbx", "rltools", "rejax"),  # RLlib's critics cannot be given this shape
     variants=(Variant(targets={"sb3": 4}), Variant("bf16", precision="bf16")),

@@ -304,6 +304,8 @@ class Run:
         )
         for name, learner in self.learners.items():
             request.weights[name] = learner.weights.snapshot(lasting=self.loop_settings.policy_lag > 0)
-            request.live[name] = self.acting_settings(name, start)
+            live = self.schedules.at(name, start)
+            request.live[name] = learner.algorithm.acting_settings(live, start, self.loop_settings.num_envs)
+            request.noise_exponents[name] = learner.algorithm.noise_exponent(live)
         self.notify("on_request", request)
         return request

@@ -89,7 +89,7 @@ EFFECTS = {
     "sac": (
         off_policy("sac", Peak),
         {"actor_lr": 0.1, "critic_lr": 0.1, "alpha_lr": 0.1, "target_entropy": 5, "epsilon": 1},
-        {"logit_penalty": 1},
+        {"logit_penalty": 1, "noise_exponent": 0},
     ),
     "discrete sac": (off_policy("sac", Walk), {"target_entropy_share": 1}, {}),
     "fixed temperature": (off_policy("sac", Peak, algorithm={"alpha": 0.1}), {"alpha": 5}, {}),

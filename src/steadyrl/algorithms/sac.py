@@ -110,6 +110,7 @@ class SAC(OffPolicy):
         algorithm: dict[str, Any] = {"lr": 1e-3, "grad_clip": None, "adam_epsilon": 1e-8}
         model: dict[str, Any] = {"activation": "relu"}
         if spaces.continuous:
+            algorithm |= {"noise_exponent": 1.0}
             model |= {"hidden": [256, 256], "std": "state"}
         else:
             algorithm |= {"batch_size": 128, "updates_per_step": 0.25, "n_step": 3, "tau": 0.02, "initial_alpha": 0.1}

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from steadyrl.collect.colored_noise import draw_series, series_length
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.compiler import toolchain
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Reference, user_traceback
-from steadyrl.core.streams import NoiseSpec, derive_seed, draw_noise, stream
+from steadyrl.core.streams import NoiseSpec, derive_seed, stream
 from steadyrl.core.tree import Tree, concatenate, nest, raw_bytes, under
 from steadyrl.nets.columns import HOST
 from steadyrl.nets.policy_spec import PolicySpec
@@ -177,10 +178,18 @@ class ActionNoise:
         self._spec, self._name, self._envs = spec, (seed, "noise", agent), envs
         self._width = min(num_envs, max(8, num_envs // 16))
         size = sum(math.prod(shape) for _, shape in spec.values())
-        self._ticks = min(256, max(1, _BLOCK_SIZE // (self._width * size or 1)))
+        self._white_ticks = min(256, max(1, _BLOCK_SIZE // (self._width * size or 1)))
+        self._colored_ticks = series_length(num_envs * size)
+        self._exponent, self._ticks = 0.0, self._white_ticks
         self._block, self._numbers = -1, dict[str, np.ndarray]()  # the latest block, [tick, env, ...]
         self.now: Tree = {name: np.zeros((len(envs), *shape), np.float32) for name, (_, shape) in spec.items()}
         self._drawn: list[tuple[memoryview, memoryview]] = []
+
+    def use_exponent(self, exponent: float) -> None:
+        """Another exponent filters the same draws again, so a schedule does not break a series off."""
+        if exponent != self._exponent:
+            self._exponent, self._block = exponent, -1
+            self._ticks = self._colored_ticks if exponent else self._white_ticks
 
     def move_to(self, tick: int) -> None:
         block, row = divmod(tick, self._ticks)
@@ -203,7 +212,7 @@ class ActionNoise:
         first, skipped = divmod(self._envs.start, self._width)
         groups = range(first, (self._envs.stop - 1) // self._width + 1)
         shape = (self._ticks, self._width)
-        parts = [draw_noise(self._spec, stream(*self._name, group, block), shape) for group in groups]
+        parts = [draw_series(self._spec, self._exponent, stream(*self._name, group, block), shape) for group in groups]
         own = slice(skipped, skipped + len(self._envs))
         self._numbers = {name: np.concatenate([part[name] for part in parts], 1)[:, own] for name in self.now}
         self._drawn = [(raw_bytes(now), raw_bytes(self._numbers[name].ravel())) for name, now in self.now.items()]

@@ -166,6 +166,7 @@ class RolloutWorker:
         for (_, name), buffer in self._buffers.items():
             for key, values in buffer.live.items():
                 values[:] = request.live[name][key][envs.start : envs.stop]
+            buffer.noise.use_exponent(request.noise_exponents.get(name, 0.0))
             buffer.begin_collection()
         if np.count_nonzero(self._assigned) < len(envs):
             self._assign_actors((~self._assigned).nonzero()[0], request)

@@ -22,14 +22,17 @@ class CollectRequest:
     live: dict[str, Tree]  # by player: its acting settings, [env]
     assignments: list[dict[Agent, str]]  # who plays each agent. Every new episode draws one
     env_settings: dict[str, Any]  # the `env_config` values that have changed since the envs were made
+    noise_exponents: dict[str, float] = field(default_factory=dict)  # by player; any other has white noise
 
     def state(self) -> State:
-        steps, acting = [self.steps.start, self.steps.stop], {"weights": self.weights, "live": self.live}
+        steps = [self.steps.start, self.steps.stop]
+        acting = {"weights": self.weights, "live": self.live, "noise_exponents": self.noise_exponents}
         return {"steps": steps, **acting, "lineups": self.assignments, "env_settings": self.env_settings}
 
     @classmethod
     def from_state(cls, state: State) -> "CollectRequest":
-        return cls(range(*state["steps"]), state["weights"], state["live"], state["lineups"], state["env_settings"])
+        steps, exponents = range(*state["steps"]), state.get("noise_exponents", {})
+        return cls(steps, state["weights"], state["live"], state["lineups"], state["env_settings"], exponents)
 
 
 @dataclass

@@ -36,6 +36,10 @@ class Actor(nn.Module):
         self.packages: Collection[str] = ()  # that it comes from
         self.algorithm, self.spaces = algorithm, algorithm.spaces
         self.codec = ActionCodec(algorithm.spaces, actions)
+        is_colored = self.spaces.continuous and algorithm.settings.noise_exponent
+        if is_colored and all(kind == "gumbel" for kind, _ in algorithm.acting_noise.values()):
+            problem = "would have no effect, since the policy takes no normal or uniform noise when it acts."
+            raise SettingError("algorithm.noise_exponent", f"{problem} Set it to 0.")
         self._earlier_frames = observations.frame_stack - 1
 
     def guard_code(self, device: str = HOST, *, follows_script: bool) -> None:

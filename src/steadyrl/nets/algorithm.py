@@ -38,6 +38,9 @@ class AlgorithmSettings(Settings):
     reward_scale: Fixed[float] = Field(
         1.0, gt=0, description="Learn from rewards times this. Returns are reported as given."
     )
+    noise_exponent: Annotated[Scheduled, Live(least=0, most=4)] = Field(
+        0.0, description="The power of the noise on continuous actions falls as 1 / f to this: 0 is white, 1 is pink."
+    )
     optimizer: Fixed[Annotated[Any, Code()]] = Field(
         "adam", description="adam, adamw, or a class such as torch.optim:RMSprop."
     )
@@ -58,6 +61,8 @@ class AlgorithmSettings(Settings):
     def unused(self, spaces: Spaces) -> dict[str, str]:
         """Keys that would have no effect, with the reason. Setting one is an error."""
         unused = {} if self.extra_loss else {"extra_loss_coef": "there is no algorithm.extra_loss"}
+        if not spaces.continuous:
+            unused["noise_exponent"] = "the actions are not continuous"
         if not self.guards:
             unused |= dict.fromkeys(("grad_clip", "target_kl"), "algorithm.guards is false")
         if isinstance(self.optimizer, str):
@@ -159,6 +164,10 @@ class Algorithm(nn.Module):
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
         """What exploration needs to know, as float32 [env]."""
         return {}
+
+    def noise_exponent(self, live: LiveValues) -> float:
+        """That of `acting_noise` in training. A policy with discrete actions may share its config with others."""
+        return live["noise_exponent"] if self.spaces.continuous else 0.0
 
     def scored_envs(self, num_envs: int) -> range:
         """The envs whose episodes count towards `return_mean`."""

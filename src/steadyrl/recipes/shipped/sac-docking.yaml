@@ -4,7 +4,7 @@ num_envs: 8
 report_every: 5000
 stop: {steps: 16_000}
 
-algorithm: {name: sac, gamma: 0.8, initial_alpha: 0.1, target_entropy: -6}
+algorithm: {name: sac, gamma: 0.8, initial_alpha: 0.1, target_entropy: -6, noise_exponent: 0}
 model: {hidden: [64, 64]}
 actions: {scale: log}
 numerics: {threads: 1}

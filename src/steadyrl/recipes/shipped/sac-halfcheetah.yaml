@@ -9,6 +9,7 @@ algorithm:
   learning_starts: 5000
   updates_per_step: 0.4
   tau: 0.01
+  noise_exponent: 0
 model: {hidden: [128, 128]}
 observations: {normalize: true}
 numerics: {threads: 1}
