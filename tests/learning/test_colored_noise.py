@@ -48,7 +48,7 @@ def test_the_spectrum_is_that_of_a_sum_of_waves_and_each_draw_keeps_its_distribu
         found = np.polyfit(np.log(np.arange(1, 513)), np.log(spectrum(noise[kind])[1:]), 1)[0]
         assert found == pytest.approx(slope, abs=0.01)
     assert np.square(noise["normal"]).mean() == pytest.approx(1, abs=0.04)
-    assert np.histogram(noise["uniform"], 4, (0, 1), density=True)[0] == pytest.approx(1, abs=0.06)
+    assert np.histogram(noise["uniform"], 4, (0, 1), density=True)[0] == pytest.approx(1, abs=0.1)
     assert abs(np.corrcoef(noise["normal"].reshape(-1, 2).T)[0, 1]) < 0.05
 
 

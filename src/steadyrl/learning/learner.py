@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,8 +16,10 @@ from steadyrl.core.generators import generators_seeded
 from steadyrl.core.schedules import FROZEN
 from steadyrl.core.streams import derive_seed, stream
 from steadyrl.core.tree import State, Tree, nest, under
+from steadyrl.learning.curiosity import Curiosity
 from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
-from steadyrl.learning.statistics import Incidents, Statistics, screened
+from steadyrl.learning.statistics import Incidents, Statistics
+from steadyrl.learning.transforms import NonFiniteGuard, RewardScale, RolloutTransform
 from steadyrl.learning.update import GRADIENT_NORM, Stages, Update, warnings_about
 from steadyrl.learning.users_code import (
     TrainingMode,
@@ -60,6 +61,7 @@ class Learner:
         self._another = partial(Learner, name, policy_spec, seed=seed, slots=slots, collect_steps=collect_steps)
         self._generator = stream(seed, "learning", name)
         self._live_names = [name for name, _ in policy_spec.settings.live_settings()]
+        self._separate_rates = policy_spec.settings.separate_rates()
         self._values: LiveValues = {}
         self._programs: dict[Stages, Program] = {}  # one for each combination of due stages
         self._passes: list[Program] = []
@@ -84,11 +86,20 @@ class Learner:
             self.weights.python_arrays = partial(arrays_for_actors, python)
         self.statistics, self.incidents = Statistics(), Incidents()
         self.updates = self.skipped_updates = 0
+        self._transforms: list[RolloutTransform] = [
+            *[NonFiniteGuard(self.incidents)] * policy_spec.settings.guards,
+            RewardScale(policy_spec.settings.reward_scale),
+            Curiosity(self.algorithm, numerics, self._seed),
+        ]
 
     def learn(self, rollout: Rollout | None, steps: range, live: LiveValues) -> None:
         """One iteration of learning, on what was collected during `steps`."""
         self.use(live)
-        rollout = self._admit(rollout)
+        self.incidents.non_finite, statistics = [], {}
+        if rollout is not None:
+            for transform in self._transforms:
+                rollout = transform(rollout, live)
+                statistics |= transform.statistics()
         if live[FROZEN]:
             self._feed.skip()
             return
@@ -97,13 +108,13 @@ class Learner:
         if self._python:
             self._python.look()  # the script or a callback may have changed something
         with self._seeded(steps.start), torch_threads(self._threads), self._torch_settings():
-            self._learn_from(self._feed.batches(rollout, steps, live))
+            self._learn_from(self._feed.batches(rollout, steps, live), statistics)
 
     def use(self, live: LiveValues) -> None:
         """Writes the changeable settings into the tensor that the update reads."""
         if live != self._values:
             self._values = live
-            off = dict.fromkeys(self.weights.groups, live["lr"])
+            off = dict.fromkeys((*self.weights.groups, *self._separate_rates), live["lr"])
             numbers = [off.get(name, math.inf) if live[name] is None else live[name] for name in self._live_names]
             overwrite(self._live, np.array(numbers, np.float32))
 
@@ -118,7 +129,8 @@ class Learner:
     def why_eager(self) -> str | None:
         if self._numerics.compile and not self._update.compiles:
             return "a torch.optim optimiser cannot be compiled. The built-in adam and adamw can."
-        return next((p.why_eager for p in (*self._programs.values(), *self._passes) if p.why_eager), None)
+        parts: list[Program | RolloutTransform] = [*self._programs.values(), *self._passes, *self._transforms]
+        return next((part.why_eager for part in parts if part.why_eager), None)
 
     @property
     def warnings(self) -> dict[str, str]:
@@ -180,6 +192,7 @@ class Learner:
             "updates": self.updates,
             "skipped_updates": self.skipped_updates,
             "incidents": self.incidents.state(),
+            **{it.key: own for it in self._transforms if it.key and (own := it.state())},
         }
 
     def restore(self, state: State) -> list[str]:
@@ -191,6 +204,9 @@ class Learner:
         self._generator.bit_generator.state = state["generator"]
         self.statistics.restore(state["statistics"])
         self.incidents.restore(state["incidents"])
+        for transform in self._transforms:
+            if transform.key and transform.key in state:
+                transform.restore(state[transform.key])
         self.updates, self.skipped_updates = state["updates"], state["skipped_updates"]
         lost = [f"{what}, which no checkpoint can hold, so it starts afresh." for what in lost]
         return lost + self._feed.restore(state["feed"])
@@ -216,18 +232,10 @@ class Learner:
         numerics = self._numerics
         return torch_settings(numerics.device, reproducible=numerics.reproducible, tf32=numerics.precision == "tf32")
 
-    def _admit(self, rollout: Rollout | None) -> Rollout | None:
-        settings, self.incidents.non_finite = self.policy_spec.settings, []
-        if rollout is not None and settings.guards:
-            rollout, self.incidents.non_finite = screened(rollout)
-        if rollout is not None and settings.reward_scale != 1:
-            rollout = replace(rollout, reward=rollout.reward * settings.reward_scale)
-        return rollout
-
     def _normalizers(self) -> dict[str, Normalizer]:
         return {name: module for name, module in self.algorithm.named_modules() if isinstance(module, Normalizer)}
 
-    def _learn_from(self, stacks: Iterable[Batch]) -> None:
+    def _learn_from(self, stacks: Iterable[Batch], statistics: dict[str, float]) -> None:
         rows: dict[tuple[str, ...], list[list[float]]] = {}  # by the names of their statistics
         applied = halted = skipped = 0
         for batches in stacks:
@@ -247,7 +255,7 @@ class Learner:
         self.updates += applied
         self.skipped_updates += skipped
         self.incidents.note_iteration(applied, skipped, halted)
-        self.statistics.add(rows, self._feed.statistics())
+        self.statistics.add(rows, statistics | self._feed.statistics())
 
     def _run_updates(self, stages: Stages, batches: Batch, updates: range) -> Tree:
         """In one native call, up to the first that halts. If an update needs Python, only the first is run."""

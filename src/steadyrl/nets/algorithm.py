@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from steadyrl.core.experience import Feed, LiveValues
 from steadyrl.core.references import Code
-from steadyrl.core.settings import Fixed, Live, Scheduled, Settings
+from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
@@ -41,6 +41,12 @@ class AlgorithmSettings(Settings):
     noise_exponent: Annotated[Scheduled, Live(least=0, most=4)] = Field(
         0.0, description="The power of the noise on continuous actions falls as 1 / f to this: 0 is white, 1 is pink."
     )
+    curiosity: Annotated[Scheduled, Live(least=0)] = Field(
+        0.0, description="The weight of a bonus for novel observations, in units of the mean reward's size; 0 is off."
+    )
+    curiosity_lr: LearningRate = Field(
+        None, description="Its predictor's learning rate, which is how fast novelty wears off; null follows lr."
+    )
     optimizer: Fixed[Annotated[Any, Code()]] = Field(
         "adam", description="adam, adamw, or a class such as torch.optim:RMSprop."
     )
@@ -63,6 +69,8 @@ class AlgorithmSettings(Settings):
         unused = {} if self.extra_loss else {"extra_loss_coef": "there is no algorithm.extra_loss"}
         if not spaces.continuous:
             unused["noise_exponent"] = "the actions are not continuous"
+        if not self.curiosity:
+            unused["curiosity_lr"] = "algorithm.curiosity is 0"
         if not self.guards:
             unused |= dict.fromkeys(("grad_clip", "target_kl"), "algorithm.guards is false")
         if isinstance(self.optimizer, str):
