@@ -16,7 +16,7 @@ from steadyrl.core.secrets import Secrets
 from steadyrl.runs import lock
 from steadyrl.runs.checkpoints import Checkpoints
 from steadyrl.runs.files import Log, explaining_disk_errors, refuse_newer, strict_json, write_atomically
-from steadyrl.runs.migrations import FORMAT_VERSION, config_overrides, upgraded_policies
+from steadyrl.runs.migrations import FORMAT_VERSION, config_overrides, later_settings, upgraded_policies
 from steadyrl.runs.state import load_state
 
 INITIAL_WEIGHTS = "initial-weights"  # a copy, so that the run repeats without their source
@@ -116,11 +116,12 @@ class RunFolder:
             self.write_given_keys(self.read_given_keys())
 
     def read_config(self) -> Document:
-        """With what an earlier format left unsaid."""
+        """With what an earlier release left unsaid."""
         document = Document.read(self.config_path)
+        unsaid = later_settings(document.data)
         if self.format_version < FORMAT_VERSION and (policies := self._saved_policies()):
-            return document.overridden(config_overrides(document.data, policies), f"{document.origins['']}:1")
-        return document
+            unsaid |= config_overrides(document.data, policies)
+        return document.overridden(unsaid, f"{document.origins['']}:1") if unsaid else document
 
     def write_given_keys(self, keys: list[str]) -> None:
         """Those that the user's config had, so that a repeated command can tell which have been deleted since."""

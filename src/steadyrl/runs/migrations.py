@@ -9,9 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from steadyrl.core.tree import State, Tree, merged, numbered
+from steadyrl.core.tree import State, Tree, dotted, merged, numbered
 
 FORMAT_VERSION = 2
+
+# A policy's settings that a stored config may be too old to have. For each: the section that shows that the policy
+# has a use for it, and the value with which the run goes on as it was.
+_LATER_SETTINGS: dict[str, tuple[str, Any]] = {
+    "algorithm.noise_exponent": ("actions", 0.0),
+    "algorithm.curiosity": ("algorithm", 0.0),
+}
 
 
 def upgraded_policies(state: State) -> State:
@@ -28,14 +35,14 @@ def upgraded_policies(state: State) -> State:
 
 def upgraded_checkpoint(state: State) -> State:
     """A checkpoint has the format of the policy in it."""
-    if "policy" not in state or state["policy"]["format_version"] >= 2:
+    if "policy" not in state:
         return state
-    policies, setup = upgraded_policies(state["policy"]), state["setup"]
-    config = json.loads(setup["config"])
-    for path, value in config_overrides(config, policies).items():
-        for section in reversed(path.split(".")):
-            value = {section: value}
-        config = merged(config, value)
+    setup, config = state["setup"], json.loads(state["setup"]["config"])
+    config = _overridden(config, later_settings(config))
+    if state["policy"]["format_version"] >= 2:
+        return state | {"setup": setup | {"config": json.dumps(config)}}
+    policies = upgraded_policies(state["policy"])
+    config = _overridden(config, config_overrides(config, policies))
     spaces = {agent: _without_paddings(own) for agent, own in setup["spaces"].items()}
     hooks = state["run"]["hooks"] | {"Callbacks": _by_name(state["run"]["hooks"]["Callbacks"], config)}
     setup = setup | {"config": json.dumps(config), "spaces": spaces}
@@ -59,6 +66,27 @@ def config_overrides(config: dict[str, Any], policies: State) -> dict[str, Any]:
         f"{f'policies.{name}.' * ('policies' in config)}observations.specs": policy["config"]["observations"]["specs"]
         for name, policy in saved.items()
     }
+
+
+def later_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Those that a stored config of any format lacks, by dotted path."""
+    said = dotted(config)
+    owners = [path.removesuffix("algorithm.name") for path in said if path.endswith("algorithm.name")]
+    return {
+        owner + path: value
+        for owner in owners
+        if not owner or owner.startswith("policies.")
+        for path, (section, value) in _LATER_SETTINGS.items()
+        if owner + path not in said and any(key.startswith(f"{owner}{section}.") for key in said)
+    }
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    for path, value in overrides.items():
+        for section in reversed(path.split(".")):
+            value = {section: value}
+        config = merged(config, value)
+    return config
 
 
 def _by_name(callbacks: list[Any], config: dict[str, Any]) -> State:
