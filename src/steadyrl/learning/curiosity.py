@@ -47,8 +47,8 @@ class Curiosity(RolloutTransform):
         self._statistics: dict[str, float] = {}
 
     def __call__(self, rollout: Rollout, live: LiveValues) -> Rollout:
-        self._statistics, rows = {}, rollout.acted.nonzero()[0] if live["curiosity"] and not live[FROZEN] else ()
-        if not len(rows):
+        self._statistics = {}
+        if not live["curiosity"] or live[FROZEN] or not len(rows := rollout.acted.nonzero()[0]):
             return rollout
         numerics = self._numerics
         with torch_threads(int(numerics.threads)), torch_settings(numerics.device, reproducible=numerics.reproducible):
@@ -98,7 +98,7 @@ class Novelty:
             networks = Distillation(algorithm.normalizers["observations"], algorithm.acting_keys)  # type: ignore[arg-type]
         self.networks = networks.to(numerics.device)
         self._group = ParameterGroup(list(networks.predictor.parameters()))
-        self._adam = Adam(self._group, AlgorithmSettings.model_construct())
+        self._adam = Adam(self._group, AlgorithmSettings.model_construct(name=None))
         blank = algorithm.spaces.blank_observations(_BATCH_SIZE)
         obs = under("obs", {key: blank[key] for key in networks.keys})
         batch = obs | {"weight": np.zeros(_BATCH_SIZE, np.float32), "lr": np.zeros((), np.float32)}

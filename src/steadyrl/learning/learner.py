@@ -95,7 +95,7 @@ class Learner:
     def learn(self, rollout: Rollout | None, steps: range, live: LiveValues) -> None:
         """One iteration of learning, on what was collected during `steps`."""
         self.use(live)
-        self.incidents.non_finite, statistics = [], {}
+        self.incidents.non_finite, statistics = [], dict[str, float]()
         if rollout is not None:
             for transform in self._transforms:
                 rollout = transform(rollout, live)
