@@ -2,10 +2,13 @@
 
 BUILT_IN = {
     "ppo": "steadyrl.algorithms.ppo:PPO",
+    "appo": "steadyrl.algorithms.appo:APPO",
+    "impala": "steadyrl.algorithms.impala:IMPALA",
     "sac": "steadyrl.algorithms.sac:SAC",
     "td3": "steadyrl.algorithms.td3:TD3",
     "dqn": "steadyrl.algorithms.dqn:DQN",
     "rainbow": "steadyrl.algorithms.dqn:Rainbow",
     "apex": "steadyrl.algorithms.dqn:ApeX",
     "iqn": "steadyrl.algorithms.iqn:IQN",
+    "pqn": "steadyrl.algorithms.pqn:PQN",
 }

@@ -13,7 +13,7 @@ stop:                       # the first limit that is reached ends the run
   custom.success: 1.0       # any metric can be one
 
 algorithm:
-  name: ppo                 # or sac; for discrete actions also dqn, rainbow, apex, iqn
+  name: ppo                 # or appo, impala, sac; for discrete actions also dqn, rainbow, apex, iqn, pqn
   # lr: [[0, 5e-4], [100_000, 0]]   # a number, or a schedule by step
   # gamma: 0.99
 
