@@ -14,7 +14,7 @@ from steadyrl.core.tree import dotted
 from steadyrl.rllib import convert, experiments_in
 
 REAL_FILES = PROJECT.parent / "shared" / "rllib-configs"
-REFUSED = {"atari-impala": "run is IMPALA.*nearest is PPO", "multi-agent-cartpole-appo": "run is APPO.*nearest is PPO"}
+NEEDS_RAYS_CODE = "multi-agent-cartpole-appo"
 EAGER = {"numerics.compile": False, "numerics.threads": 1, "resources.workers": 0}
 SMALL = """\
 pole:
@@ -50,7 +50,7 @@ def fates(conversion):
 def assert_starts_training(config, out):
     """Only sizes are cut."""
     config = config | {"env": config["env"]["grid_search"][0]} if isinstance(config["env"], dict) else config
-    if config["algorithm"]["name"] == "ppo":
+    if config["algorithm"]["name"] in ("ppo", "appo", "impala"):
         sizes = {"algorithm.minibatch_size": 8, "algorithm.epochs": 1}
     else:
         sizes = {"algorithm.batch_size": 2, "algorithm.updates_per_step": 0.125, "algorithm.learning_starts": 8}
@@ -61,14 +61,10 @@ def assert_starts_training(config, out):
 
 
 @needs_real_files
-@pytest.mark.parametrize("name", sorted(path.stem for path in REAL_FILES.glob("*.yaml")))
-def test_a_real_file_converts_with_every_key_accounted_for_or_is_refused(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", sorted({path.stem for path in REAL_FILES.glob("*.yaml")} - {NEEDS_RAYS_CODE}))
+def test_a_real_file_converts_with_every_key_accounted_for(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     document = Document.read(REAL_FILES / f"{name}.yaml")
-    if name in REFUSED:
-        with pytest.raises(rl.InputError, match=REFUSED[name]):
-            conversions_of(document)
-        return
     (conversion,), (experiment,) = conversions_of(document), document.data.values()
     keys = {re.sub(r"\.grid_search$|(?<=env_config)\..*", "", key) for key in dotted(experiment)}
     assert {entry.key for entry in conversion.entries} == keys
@@ -78,10 +74,9 @@ def test_a_real_file_converts_with_every_key_accounted_for_or_is_refused(name, t
 
 @needs_real_files
 def test_policies_are_carried_over_and_their_mapping_function_is_named_as_missing():
-    data = Document.read(REAL_FILES / "multi-agent-cartpole-appo.yaml").data["multi-agent-cartpole-appo"]
-    config = {key: value for key, value in data["config"].items() if not key.startswith("vtrace")}
-    config["multiagent"]["policies_to_train"] = ["p0", "p1", "p2"]
-    conversion = rl.from_rllib(data | {"run": "PPO", "config": config})
+    data = Document.read(REAL_FILES / f"{NEEDS_RAYS_CODE}.yaml").data[NEEDS_RAYS_CODE]
+    data["config"]["multiagent"]["policies_to_train"] = ["p0", "p1", "p2"]
+    conversion = rl.from_rllib(data)
     assert conversion.config["policies"] == {"p0": {}, "p1": {}, "p2": {}, "p3": {"algorithm": {"lr": 0}}}
     assert conversion.config["env"] == "ray.rllib.examples.env.multi_agent:MultiAgentCartPole"
     assert [entry.key for entry in conversion.unsupported] == ["config.multiagent.policy_mapping_fn.type"]
@@ -156,6 +151,16 @@ def test_rllibs_defaults_apply_where_it_is_silent_and_not_ours(tmp_path):
         ("PPO", {"model": {"use_lstm": True}}, {"model.memory": "lstm", "model.sequence_length": 16}),
         ("PPO", {"stop": {"time_total_s": 90, "training_iteration": 3}}, {"stop.minutes": 1.5, "stop.steps": 12_000}),
         ("PPO", {"stop": {"evaluation/sampler_results/episode_reward_mean": -3}}, {"stop.evaluation.return_mean": -3}),
+        ("IMPALA", {}, {"collect_steps": 500, "policy_lag": 1, "algorithm.value_coef": 0.25, "model.shared": True}),
+        (
+            "IMPALA",
+            {"num_workers": 7, "num_envs_per_worker": 3},
+            {"collect_steps": 1500, "algorithm.minibatch_size": 500},
+        ),
+        ("IMPALA", {"train_batch_size": 300, "stop": {"training_iteration": 2}}, {"stop.steps": 20_400}),
+        ("APPO", {"circular_buffer_iterations_per_batch": 3, "num_epochs": 2}, {"algorithm.epochs": 6}),
+        ("APPO", {"num_workers": 1}, {"algorithm.epochs": 1, "algorithm.clip": 0.4}),
+        (None, {"vtrace": True, "clip_param": 0.1}, {"algorithm.name": "appo", "algorithm.epochs": 2}),
         ("DQN", {"num_atoms": 51, "noisy": True}, {"algorithm.name": "rainbow", "algorithm.support": [-10, 10]}),
         ("DQN", {"n_step": 5}, {"collect_steps": 5, "algorithm.updates_per_step": 0.2}),
         (
@@ -171,6 +176,15 @@ def test_rllibs_defaults_apply_where_it_is_silent_and_not_ours(tmp_path):
 )
 def test_keys_keep_their_meaning(algorithm, config, wanted):
     assert wanted.items() <= settings(algorithm, **config).items()
+
+
+def test_what_v_trace_here_cannot_do_is_named_and_the_rest_trains(tmp_path):
+    lacking = {"vtrace": False, "use_kl_loss": True, "vtrace_clip_rho_threshold": 2, "replay_proportion": 0.5}
+    rest = {"env": "CartPole-v1", "opt_type": "rmsprop", "decay": 0.9, "broadcast_interval": 3, "kl_coeff": 0.5}
+    conversion = rl.from_rllib(lacking | rest, "APPO")
+    assert {key for key, fate in fates(conversion).items() if fate == "unsupported"} == lacking.keys()
+    assert conversion.config["algorithm"]["optimizer_config"] == {"alpha": 0.9, "momentum": 0, "eps": 0.1}
+    assert_starts_training(conversion.config, tmp_path)
 
 
 def test_a_grid_stays_one_unless_it_decides_several_settings():

@@ -1,4 +1,4 @@
-"""The keys of PPO, DQN, Ape-X and SAC and their networks, and the ratio of learning to data that they came to."""
+"""The keys of each algorithm and its networks, and the ratio of learning to data that they came to."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -7,6 +7,9 @@ from steadyrl.rllib.common import EnvInfo
 from steadyrl.rllib.keys import Count, Found, Fraction, KeyMapper, Layers, Positive, Rate, Size
 
 _FRAGMENT = ("rollout_fragment_length", "sample_batch_size")
+_ITERATION = ("min_sample_timesteps_per_iteration", "min_sample_timesteps_per_reporting", "timesteps_per_iteration")
+_TIMED_ITERATION = 10_000  # steps, in place of the 10 seconds of IMPALA and APPO
+_NO_CAP = 1e9
 _Activation = Literal["tanh", "relu", "elu", "swish", "silu", "linear"]
 _FILTER = tuple[Size, Size | tuple[Size, Size], Size]
 
@@ -48,7 +51,7 @@ def translate_ppo(mapper: KeyMapper, info: EnvInfo) -> int:
     _advantages(mapper, info)
     _kl_penalty(mapper)
     _value_clip(mapper)
-    _ppo_model(mapper, info)
+    _actor_critic_model(mapper, info, shared=False)
     mapper.notes.append(
         f"The ratio is {epochs} samples per step, in {epochs * -(-batch // minibatch):,} updates for every "
         f"{batch:,} steps. That does not depend on the number of workers, in RLlib or here."
@@ -91,6 +94,115 @@ def _value_clip(mapper: KeyMapper) -> None:
         mapper.drop(why, "vf_clip_param")
 
 
+def translate_v_trace(mapper: KeyMapper, info: EnvInfo) -> int:
+    """IMPALA and APPO. Returns the steps of one of RLlib's iterations."""
+    steps = _fragments(mapper)
+    mapper.put("policy_lag", 1)
+    mapper.carry("algorithm.lr", Rate, 5e-4, "lr_schedule", "lr")
+    mapper.carry("algorithm.grad_clip", Positive | None, 40.0, "grad_clip", nullable=True)
+    mapper.carry("algorithm.entropy_coef", Rate, 0.01, "entropy_coeff_schedule", "entropy_coeff")
+    weight = mapper.read(Positive, 0.5, "vf_loss_coeff")
+    mapper.put("algorithm.value_coef", weight.value / 2, weight, how="RLlib halves the squared error")
+    epochs = mapper.read(Size, 1, "num_epochs", "num_sgd_iter")
+    if mapper.algorithm == "appo":
+        _appo(mapper, epochs)
+    else:
+        mapper.put("algorithm.epochs", epochs.value, epochs)
+    _v_trace(mapper)
+    _rmsprop(mapper)
+    _reward_clip(mapper, info)
+    _actor_critic_model(mapper, info, shared=True)
+
+    least = mapper.read(Count, 0, *_ITERATION)
+    iteration = steps * -(-(least.value or _TIMED_ITERATION) // steps)
+    mapper.put("report_every", iteration, least, how="whole collections" * (iteration != least.value))
+    mapper.notes.append(
+        "RLlib acted with weights as old as the hardware made them. Here they are one collection of "
+        f"{steps:,} steps old (policy_lag=1), with any number of workers."
+    )
+    if not least.value:
+        mapper.notes.append(
+            f"An iteration of RLlib's was timed. Where the file counts them, one is {iteration:,} steps."
+        )
+    return iteration
+
+
+def _fragments(mapper: KeyMapper) -> int:
+    """Returns the steps of a collection. One batch alone could leave many envs with too few steps for a trace."""
+    _workers(mapper, 2)
+    batch, origins, _ = _read_batch(mapper, 500)
+    fragment = mapper.read(Size | Literal["auto"], 50, *_FRAGMENT)
+    steps = batch if fragment.value == "auto" else batch * -(-fragment.value * mapper.config["num_envs"] // batch)
+    mapper.put("collect_steps", steps, fragment, *origins, how="whole batches, and at least a fragment for each env")
+    minibatch = mapper.read(Size | Literal["auto"], "auto", "minibatch_size", "_minibatch_size")
+    if minibatch.value == "auto":
+        mapper.put("algorithm.minibatch_size", batch, minibatch, *origins)
+    else:
+        mapper.put("algorithm.minibatch_size", minibatch.value, minibatch)
+    return steps
+
+
+def _v_trace(mapper: KeyMapper) -> None:
+    used = mapper.read(bool, True, "vtrace")
+    if used.value:
+        mapper.record(used.key, "not needed", "it is always so")
+    else:
+        mapper.record(used.key, "unsupported", "for GAE in place of V-trace, use ppo with policy_lag: 1")
+    mapper.drop("V-trace takes the place of GAE", "use_gae", "use_critic", "lambda", "lambda_")
+    mapper.drop("every step is learned from, and the next observation bootstraps", "vtrace_drop_last_ts")
+    cap, gradients_cap = (
+        mapper.read(Positive | None, 1.0, f"vtrace_clip_{name}_threshold", nullable=True) for name in ("rho", "pg_rho")
+    )
+    is_off = cap.value is None
+    mapper.put("algorithm.rho_clip", _NO_CAP if is_off else cap.value, cap, how="as good as no cap" * is_off)
+    if gradients_cap.value == cap.value:
+        mapper.record(gradients_cap.key, "not needed", "algorithm.rho_clip caps both")
+    else:
+        remedy = "one cap serves the value and the policy; give vtrace_clip_rho_threshold and its pg twin one value"
+        mapper.record(gradients_cap.key or cap.key, "unsupported", remedy)
+    mapper.put("algorithm.trace_lambda", 1.0)
+    mapper.put("algorithm.normalize_advantages", False)
+    mapper.put("algorithm.normalize_returns", False)
+
+
+def _appo(mapper: KeyMapper, epochs: Found) -> None:
+    mapper.carry("algorithm.clip", Positive, 0.4, "clip_param")
+    # The old API stack, whose spellings these are, has no circular buffer.
+    is_old = mapper.has("num_sgd_iter", "num_workers", "num_rollout_workers", "sample_batch_size")
+    circular = mapper.read(
+        bool, not is_old or mapper.has("circular_buffer_iterations_per_batch"), "use_circular_buffer"
+    )
+    if circular.value:
+        uses = mapper.read(Size, 2, "circular_buffer_iterations_per_batch")
+        mapper.put("algorithm.epochs", epochs.value * uses.value, epochs, circular, uses, how="all uses of a batch")
+    else:
+        mapper.put("algorithm.epochs", epochs.value, epochs)
+        mapper.drop("there is no circular buffer", "use_circular_buffer", "circular_buffer_iterations_per_batch")
+    target = ("target_network_update_freq", "target_update_frequency", "tau", "circular_buffer_num_batches")
+    mapper.drop("the target policy is the learner's at the start of each collection's epochs", *target)
+    mapper.drop("RLlib ignores it, and uses 2 as we do", "target_worker_clipping")
+    penalty = mapper.read(bool, False, "use_kl_loss")
+    if penalty.value:
+        mapper.record(
+            penalty.key, "unsupported", "for a KL penalty, use ppo with policy_lag: 1 and algorithm.kl_penalty"
+        )
+    mapper.drop("there is no KL penalty", "kl_coeff", "kl_target", *["use_kl_loss"] * (not penalty.value))
+
+
+def _rmsprop(mapper: KeyMapper) -> None:
+    kind = mapper.read(Literal["adam", "rmsprop"], "adam", "opt_type")
+    if kind.value == "adam":
+        mapper.put("algorithm.optimizer", "adam", kind)
+        mapper.drop("opt_type is adam", "decay", "momentum", "epsilon")
+        return
+    mapper.put("algorithm.optimizer", "torch.optim:RMSprop", kind, how="which is not compiled")
+    for ours, theirs, default in (("alpha", "decay", 0.99), ("momentum", "momentum", 0.0), ("eps", "epsilon", 0.1)):
+        mapper.carry(f"algorithm.optimizer_config.{ours}", Positive, default, theirs)
+    del mapper.config["algorithm.adam_epsilon"]
+    mapper.defaults.pop("algorithm.adam_epsilon", None)
+    mapper.drop("opt_type is rmsprop", "adam_epsilon")
+
+
 class _Defaults(NamedTuple):
     workers: int
     fragment: int
@@ -113,7 +225,6 @@ _APEX_SAMPLES_PER_STEP = 3  # in the one run whose counts RLlib published: 6M sa
 _OTHER_COUNTS = (1, 2, 4, 7, 16, 32)
 _GRAD_CLIP = ("grad_clip", "grad_norm_clipping")
 _REPLAY = "replay_buffer_config"
-_ITERATION = ("min_sample_timesteps_per_iteration", "min_sample_timesteps_per_reporting", "timesteps_per_iteration")
 _STARTS = ("num_steps_sampled_before_learning_starts", f"{_REPLAY}.learning_starts", "learning_starts")
 
 
@@ -326,9 +437,9 @@ def translate_observations(mapper: KeyMapper) -> None:
     mapper.put("model.layer_norm", False)
 
 
-def _ppo_model(mapper: KeyMapper, info: EnvInfo) -> None:
+def _actor_critic_model(mapper: KeyMapper, info: EnvInfo, *, shared: bool) -> None:
     _body(mapper, info)
-    mapper.carry("model.shared", bool, False, "vf_share_layers", *_model_keys("vf_share_layers"))
+    mapper.carry("model.shared", bool, shared, "vf_share_layers", *_model_keys("vf_share_layers"))
     free = mapper.read(bool, False, *_model_keys("free_log_std"))
     if info.continuous or (info.continuous is None and free.value):
         mapper.put("model.std", "free" if free.value else "state", free)

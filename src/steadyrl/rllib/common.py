@@ -196,7 +196,7 @@ def _evaluation(mapper: KeyMapper, iteration: int) -> None:
         mapper.put("evaluation.episodes", duration.value, duration, unit)
     else:
         mapper.put("evaluation.episodes", 10, duration, unit, how="an evaluation is a fixed number of whole episodes")
-    mapper.carry("evaluation.sample", bool, mapper.algorithm in ("ppo", "sac"), "evaluation_config.explore")
+    mapper.carry("evaluation.sample", bool, mapper.algorithm not in ("dqn", "apex"), "evaluation_config.explore")
     mapper.carry("evaluation.env_config", dict[str, Any], None, "evaluation_config.env_config")
 
 

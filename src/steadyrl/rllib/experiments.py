@@ -10,20 +10,36 @@ from typing import Any
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.validation import located
-from steadyrl.rllib.algorithms import translate_observations, translate_off_policy, translate_ppo
+from steadyrl.rllib.algorithms import translate_observations, translate_off_policy, translate_ppo, translate_v_trace
 from steadyrl.rllib.common import EnvInfo, translate_env, translate_run
 from steadyrl.rllib.keys import Conversion, Found, Fraction, KeyMapper, Positive, brief, record_unmapped
 
-_ALGORITHMS = {"PPO": "ppo", "DQN": "dqn", "SAC": "sac", "APEX": "apex", "APEX_DQN": "apex", "APEXDQN": "apex"}
+_TRANSLATORS = {
+    "ppo": translate_ppo,
+    "appo": translate_v_trace,
+    "impala": translate_v_trace,
+    "dqn": translate_off_policy,
+    "apex": translate_off_policy,
+    "sac": translate_off_policy,
+}
+_ALGORITHMS = {name.upper(): name for name in _TRANSLATORS} | {"APEX_DQN": "apex", "APEXDQN": "apex"}
+_CONVERTED = ", ".join(map(str.upper, _TRANSLATORS))
 _NEAREST = {
-    "PPO, with policy_lag: 1 so that collecting overlaps learning": "IMPALA APPO DDPPO A3C",
+    "PPO, with policy_lag: 1 so that collecting overlaps learning": "DDPPO",
+    "IMPALA": "A3C",
     "PPO": "A2C PG ES ARS MAML MBMPO MADDPG QMIX ALPHAZERO ALPHASTAR",
     "td3, set up by hand": "DDPG TD3 APEX_DDPG",
     "SAC": "RNNSAC TQC DREAMER DREAMERV3",
     "DQN": "SIMPLEQ R2D2 SLATEQ RAINBOW",
     "SAC, which needs a live env in place of stored data": "CQL CRR IQL BC MARWIL DT",
 }
-_TELLING_KEYS = {"clip_param": "PPO", "twin_q": "SAC", "double_q": "DQN"}
+_TELLING_KEYS = {
+    "APPO": "vtrace clip_param",
+    "IMPALA": "vtrace",
+    "PPO": "clip_param",
+    "SAC": "twin_q",
+    "DQN": "double_q",
+}
 _MOST_POINTS, _MOST_CONFIGS = 2000, 100
 _ORDER = ("env", "env_config", "max_episode_steps", "seed", "num_envs", "collect_steps", "stop", "algorithm", "model")
 _ABSENT = object()
@@ -76,7 +92,7 @@ def experiments_in(document: Document, algorithm: str | None = None) -> dict[str
     elif not data:
         raise InputError(f"{origins['']} is empty. Give an experiment with `run`, `env` and `config`.")
     else:
-        run = next((it for key, it in _TELLING_KEYS.items() if key in data), None)
+        run = next((it for it, keys in _TELLING_KEYS.items() if data.keys() >= set(keys.split())), None)
         inner = {f"config.{path}": it for path, it in origins.items() if path}
         found = {name: Document({"run": run, "config": data}, document.folder, inner | {"": origins[""]})}
     return {name: it.overridden({"run": algorithm} if algorithm else {}, "the algorithm") for name, it in found.items()}
@@ -123,7 +139,7 @@ def _translate(experiment: dict[str, Any], folder: Path, seen: dict[str, EnvInfo
     mapper.carry("algorithm.gamma", Fraction, 0.99, "gamma")
     mapper.carry("algorithm.adam_epsilon", Positive, 1e-8, "adam_epsilon")
     translate_observations(mapper)
-    iteration = (translate_ppo if mapper.algorithm == "ppo" else translate_off_policy)(mapper, info)
+    iteration = _TRANSLATORS[mapper.algorithm](mapper, info)
     translate_run(mapper, info, iteration)
     record_unmapped(mapper)
     return mapper
@@ -131,12 +147,12 @@ def _translate(experiment: dict[str, Any], folder: Path, seen: dict[str, EnvInfo
 
 def _algorithm(run: Any) -> str:
     if run is None:
-        raise SettingError("run", "is missing. Name the algorithm: PPO, DQN, APEX or SAC.")
+        raise SettingError("run", f"is missing. Name the algorithm, one of {_CONVERTED}.")
     name = str(getattr(run, "__name__", run)).strip().upper().replace("APE-X", "APEX").replace("-", "_")
     if (name := name.removeprefix("CONTRIB/").removesuffix("TRAINER")) in _ALGORITHMS:
         return _ALGORITHMS[name]
     nearest = next((f" The nearest is {it}." for it, names in _NEAREST.items() if name in names.split()), "")
-    remedy = nearest or suggestion(name, _ALGORITHMS) or " It has PPO, DQN, APEX and SAC."
+    remedy = nearest or suggestion(name, _ALGORITHMS) or f" It converts {_CONVERTED}."
     raise SettingError("run", f"is {brief(run)}, which steadyrl cannot convert.{remedy}")
 
 

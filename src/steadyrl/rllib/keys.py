@@ -224,6 +224,10 @@ _NOT_NEEDED = {
     "replay holds each frame once, and is in every checkpoint": "compress_observations store_buffer_in_checkpoints",
     "reports fall on steps, so that they repeat": "min_iter_time_s min_time_s_per_* min_train_timesteps_per_*",
     "an iteration has a fixed size, and episodes run on across iterations": "batch_mode",
+    "policy_lag fixes how old the acting weights are, so nothing is queued": (
+        "broadcast_interval learner_queue_* simple_queue_size minibatch_buffer_size max_sample_requests_* timeout_s_* "
+        "num_aggregat* num_data_loader_buffers num_multi_gpu_tower_stacks num_gpu_loader_threads"
+    ),
     "there is always a checkpoint at the end": "checkpoint_at_end checkpoint_config.checkpoint_at_end",
     "--out names the run's folder": "local_dir storage_path name upload_dir",
     "actions are always scaled to the env's bounds and kept within them": "clip_actions normalize_actions",
@@ -240,7 +244,7 @@ _NOT_NEEDED = {
         "*.no_local_replay_buffer *.replay_buffer_shards_* sample_async"
     ),
     "no schedule uses it": "schedule_max_timesteps",
-    "only PPO's networks can share layers": "model.vf_share_layers",
+    "only a policy and a value function can share layers": "model.vf_share_layers",
     "there is no LSTM": "model.lstm_cell_size model.max_seq_len",
     "it only applies to Atari": "model.dim model.grayscale model.zero_mean model.framestack preprocessor_pref",
 }
@@ -249,6 +253,7 @@ _UNSUPPORTED = {
     "write it as a class, and name it as model.distribution": "*custom_action_dist",
     "PPO has an LSTM or a GRU, as model.memory, fed by observations alone": "*use_lstm *lstm_* *attention*",
     'give metrics in info["metrics"], or write a callback for `callbacks`': "callbacks* custom_eval*",
+    "IMPALA and APPO learn from fresh rollouts only; algorithm.epochs reuses them": "replay_proportion replay_*_slots",
     "wrap the env instead": "*_connector *custom_preprocessor observation_fn",
     "steadyrl does not train from stored data or write it": "input* output* offline_*",
     "RLlib's checkpoints cannot be read": "restore",
