@@ -23,6 +23,7 @@ RUN_HERE = [
     "envs",
     "td3",
     "iqn",
+    "hindsight",
     "tensor-envs",
 ]
 

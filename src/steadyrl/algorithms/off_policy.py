@@ -12,14 +12,14 @@
 A `next_obs` that ends an episode may have a mask with no legal action.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed, replay_bytes
+from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings, ReplayFeed, replay_bytes
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import LiveValues
 from steadyrl.core.parts import is_bounded
@@ -27,6 +27,7 @@ from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
+from steadyrl.envs.goals import ACHIEVED, DESIRED
 from steadyrl.nets.algorithm import Algorithm, FeedContext
 from steadyrl.nets.distributions import masked
 from steadyrl.nets.observations import Preprocessor
@@ -38,13 +39,21 @@ class OffPolicySettings(FeedSettings):
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         keys = () if self.replay.prioritized else ("priority_exponent", "priority_floor", "importance_exponent")
-        return super().unused(spaces) | {f"replay.{key}": "algorithm.replay.prioritized is false" for key in keys}
+        unused = {f"replay.{key}": "algorithm.replay.prioritized is false" for key in keys}
+        if not self.replay.hindsight:
+            unused |= {f"replay.{key}": "algorithm.replay.hindsight is false" for key in HINDSIGHT_KEYS}
+        return super().unused(spaces) | unused
 
 
 class OffPolicy(Algorithm):
     """`act` gets `live["epsilon"]` [row], the chance of a random action, which is 1 until learning starts."""
 
     settings: OffPolicySettings
+
+    def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: OffPolicySettings) -> None:
+        super().__init__(spaces, observations, model, settings)
+        if settings.replay.hindsight is True:  # by the real goals' statistics alone, new ones could all be clipped
+            observations.relabelled_from[DESIRED] = ACHIEVED
 
     def check(self, most_transitions: int) -> None:
         capacity, least = self.settings.replay.capacity, max(self.settings.batch_size, most_transitions)

@@ -22,6 +22,7 @@ from steadyrl.algorithms.off_policy import (
 from steadyrl.core.errors import InputError
 from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.envs.goals import has_goals
 from steadyrl.nets.algorithm import Decision, Loss
 from steadyrl.nets.distributions import CONTINUOUS, DISCRETE, Categorical, bounded, masked
 from steadyrl.nets.encoders import default_convolutions
@@ -109,6 +110,7 @@ class SAC(OffPolicy):
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
         algorithm: dict[str, Any] = {"lr": 1e-3, "grad_clip": None, "adam_epsilon": 1e-8}
         model: dict[str, Any] = {"activation": "relu"}
+        observations: dict[str, Any] = {}
         if spaces.continuous:
             algorithm |= {"noise_exponent": 1.0}
             model |= {"hidden": [256, 256], "std": "state"}
@@ -119,7 +121,10 @@ class SAC(OffPolicy):
             algorithm |= {"lr": 3e-4, "batch_size": 64, "updates_per_step": 0.25, "learning_starts": 10_000}
             algorithm |= {"replay": {"capacity": 200_000}}
             model |= {"conv": default_convolutions(spaces), "hidden": [256], "layer_norm": True}
-        return {"collect_steps": 64, "algorithm": algorithm, "model": model}
+        elif has_goals(spaces) and spaces.continuous:  # a goal is tens of steps away, and is missed by centimetres
+            algorithm |= {"gamma": 0.95, "initial_alpha": 0.1, "tau": 0.02}
+            observations |= {"normalize": True}
+        return {"collect_steps": 64, "algorithm": algorithm, "model": model, "observations": observations}
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         groups = {"actor_lr": self.actor.parameters(), "critic_lr": self.critics.parameters()}

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import psutil
 from pydantic import Field
 
+from steadyrl.buffers.hindsight import Hindsight, Strategy
 from steadyrl.buffers.replay import ACTED_Q, ReplayBuffer, example_row, row_bytes
 from steadyrl.buffers.samplers import Prioritized, Uniform
 from steadyrl.buffers.transforms import DRAW, PLACES, Columns, NStep, SampleTransform, Steps, clipped, observations
@@ -23,6 +24,7 @@ from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
 from steadyrl.nets.policy_spec import PolicySpec
 
 BEST_Q = "best_q"  # an actor's own estimate for the best action
+HINDSIGHT_KEYS = "hindsight_share", "hindsight_strategy", "hindsight_extra_reward"
 
 _ACTED_Q_COLUMN = f"extras/{ACTED_Q}"
 _UPDATES_AT_ONCE = 64
@@ -40,6 +42,16 @@ class ReplaySettings(Settings):
     priority_floor: float = Field(1e-6, ge=1e-12, description="Added to each error, so that all can be drawn.")
     importance_exponent: Annotated[Scheduled, Live(least=0, most=1)] = Field(
         ((0, 0.4), (1_000_000, 1.0)), description="How much of the bias of priorities is weighted away; 1 is all."
+    )
+    hindsight: bool | Literal["auto"] = Field(
+        "auto", description="Relabel goals with those reached. auto: if the env has goal keys and compute_reward."
+    )
+    hindsight_share: float = Field(0.8, gt=0, le=1, description="The share of drawn transitions that is relabelled.")
+    hindsight_strategy: Strategy = Field(
+        "future", description="The new goal is what the episode achieved later, at its end, or at any step."
+    )
+    hindsight_extra_reward: bool = Field(
+        False, description="The env pays more or less than compute_reward gives, by amounts that no goal changes."
     )
     save: bool = Field(True, description="Keep the replay buffer in checkpoints. Without it, a resume is not exact.")
 
@@ -88,6 +100,12 @@ class ReplayFeed:
             Columns([*under("action", section("action", example)), *(columns or ())]),
             observations,
         ]
+        self._hindsight = None
+        if context.goal_functions:
+            choice = replay.hindsight_share, replay.hindsight_strategy
+            self._hindsight = Hindsight(context.goal_functions, *choice, settings.reward_scale)
+            self.transforms.insert(1, self._hindsight.relabel)
+            self.transforms.append(self._hindsight.show_goals)
         example |= {_ACTED_Q_COLUMN: np.zeros(1, np.float32)} if actor_priorities else {}
         self._buffer = ReplayBuffer(example, replay.capacity, context.slots, frame_stack, context.storage)
         common = (self._buffer, context.generator, settings.batch_size)
@@ -109,6 +127,8 @@ class ReplayFeed:
         if rollout is not None and len(rollout.slot):
             numbers, places = buffer.add(rollout)
             self._sampler.admit(places)
+            if self._hindsight:
+                self._hindsight.endings.read(buffer, places)
             if self._actor_priorities:
                 self._rank_by_acted_values(rollout, numbers, live["gamma"])
         self._random_share = len(range(steps.start, min(steps.stop, settings.learning_starts))) / len(steps)
@@ -163,12 +183,17 @@ class ReplayFeed:
             "filled": self._filled,
             "owed": self._owed,
             "synced": self._synced,
+            **({"hindsight": self._hindsight.endings.state()} if self._hindsight else {}),
         }
 
     def restore(self, state: State) -> list[str]:
         self._filled, self._owed, self._synced = state["filled"], state["owed"], state["synced"]
         lost = self._buffer.restore(state["transitions"])
         self._sampler.restore(state["sampler"])
+        if self._hindsight and "hindsight" in state:
+            self._hindsight.endings.restore(state["hindsight"])
+        elif self._hindsight:  # it has just been turned on
+            self._hindsight.endings.read(self._buffer, self._buffer.usable.nonzero()[0])
         if lost:
             self._filled, self._synced = 0, None
         wait = self._settings.learning_starts

@@ -52,6 +52,8 @@ class EnvInfo:
     settable: list[str] | None
     wrappers: tuple[str, ...]
     first_observations: dict[Agent, Tree]  # of the first env, for the agents that begin
+    computes_rewards: bool  # for any goal
+    replayable: bool
 
 
 class EnvGroup:
@@ -102,7 +104,8 @@ class EnvGroup:
             agent: {key: it[0, ...].copy() for key, it in time_step.obs.items()}
             for agent, time_step in beginners.items()
         }
-        return EnvInfo(spaces, envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers, first)
+        facts = envs.configurable, vector_size, envs.resets_singly, envs.settable, envs.wrappers
+        return EnvInfo(spaces, *facts, first, bool(envs.goal_layers(0)), envs.can_replay(0))
 
     def arrays(self) -> Tree:
         """Its part of the snapshot: the arrays themselves."""

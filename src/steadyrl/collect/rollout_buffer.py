@@ -209,7 +209,7 @@ def _rollout(rows: Tree) -> Rollout:
     acted[:-1] &= slot[:-1] == slot[1:]
     acted[-1], reward[:-1] = False, columns["earned"][1:]
     closing = (~acted).nonzero()[0]
-    for column in (reward, *columns["action"].values()):
+    memory, action, extras = (columns.get(name, {}) for name in ("memory", "action", "extras"))
+    for column in (reward, *action.values()):
         column[closing] = 0  # what is left there depends on who else was acting
-    memory, extras = columns.get("memory", {}), columns.get("extras", {})
-    return Rollout(slot, acted, end, columns["obs"], memory, columns["action"], extras, reward)
+    return Rollout(slot, acted, end, columns["obs"], memory, action, extras, reward)

@@ -47,6 +47,7 @@ class RolloutWorker:
         self._arrays: Tree = {}  # all that a snapshot copies
         self._recorder = Recorder(self._arrays)
         self._group, self._spec, self._numbers = group, group.spec, np.array(group.numbers)
+        self.envs = group.envs
         self._time_steps, count = list(group.time_steps.values()), len(group.numbers)
         self._agents = {
             agent: AgentView(

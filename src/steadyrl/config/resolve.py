@@ -1,7 +1,7 @@
 """A config with every default and `auto` resolved, once the envs have shown their spaces."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ from steadyrl.core.references import Reference
 from steadyrl.core.schedules import Change, Schedules
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, dotted, merged
+from steadyrl.envs.goals import GoalFunctions
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
 from steadyrl.loop import LoopSettings, Run
@@ -60,6 +61,7 @@ class ResolvedConfig:
     limits: list[Limit]
     env_schedules: dict[str, Any]
     notes: list[dict[str, Any]]  # events that say how something was resolved
+    goal_functions: dict[str, GoalFunctions] = field(default_factory=dict)  # of the policies with hindsight replay
 
     @property
     def assignment(self) -> dict[Agent, str]:

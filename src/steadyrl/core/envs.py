@@ -100,6 +100,9 @@ class Envs(Protocol):
     def unwrap(self, env: int) -> Any:
         """The user's own object, for episode callbacks."""
 
+    def goal_layers(self, env: int) -> list[Any]:
+        """Its wrappers, from the outside in, and then the object that has `compute_reward`. Empty if none has."""
+
     def in_use(self) -> AbstractContextManager[None]:
         """Surrounds each run of calls, so that process-wide state can be set aside once for all of them."""
 

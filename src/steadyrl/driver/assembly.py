@@ -5,6 +5,7 @@ from pathlib import Path
 
 from steadyrl.collect.env_pool import PRELOAD, EnvPool
 from steadyrl.config.config import Config
+from steadyrl.config.hindsight import with_hindsight
 from steadyrl.config.resolve import ResolvedConfig, env_spec_of, resolve
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
@@ -14,6 +15,7 @@ from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import policies_state, source_policies
 from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
 from steadyrl.hooks.evaluation import Evaluation, Evaluator, VideoRecorder, Videos
+from steadyrl.hooks.goal_check import GoalCheck
 from steadyrl.hooks.limits import Limits
 from steadyrl.hooks.loggers.hook import Logger
 from steadyrl.hooks.records import Notices, Records, ScriptedScores, Warnings
@@ -35,7 +37,7 @@ def start_envs(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, EnvP
         raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
     env_pool = EnvPool(cleanup.enter_context(pool_for(resources)), env_spec_of(config), resources.workers)
     initial = source_policies(path) if (path := initial_weights_path(config)) else None
-    return resolve(config, env_pool.env_info(), initial), env_pool
+    return with_hindsight(resolve(config, env_pool.env_info(), initial), cleanup), env_pool
 
 
 def initial_weights_path(config: Config) -> Path | None:
@@ -45,9 +47,10 @@ def initial_weights_path(config: Config) -> Path | None:
 def build_run(resolved: ResolvedConfig, env_pool: EnvPool) -> Run:
     settings, loop_settings, schedules = resolved.settings, resolved.loop_settings, resolved.schedules()
     slots, storage = loop_settings.num_envs * len(resolved.assignment), Storage(settings.numerics.device)
-    learners, seed, steps = {}, settings.seed, loop_settings.collect_steps
+    learners, common = {}, {"seed": settings.seed, "slots": slots, "collect_steps": loop_settings.collect_steps}
     for name, spec in resolved.policy_specs.items():
-        learners[name] = Learner(name, spec, settings.numerics, storage, seed=seed, slots=slots, collect_steps=steps)
+        goal_functions = resolved.goal_functions.get(name)
+        learners[name] = Learner(name, spec, settings.numerics, storage, **common, goal_functions=goal_functions)
         learners[name].use(schedules.at(name, 0))
     run = Run(loop_settings, env_pool, learners, schedules, resolved.assignment)
     actor_specs = resolved.actor_specs(run, learns=True, greedy=False)
@@ -95,6 +98,8 @@ def build_hooks(
     hooks: list[Hook] = [Notices()]
     if scripted := mapping.playing_scripts():
         hooks.append(ScriptedScores(scripted))
+    if resolved.goal_functions:
+        hooks.append(GoalCheck(resolved.goal_functions))
     if settings.self_play:
         hooks.append(SelfPlay(settings.self_play, run, mapping.teams, settings.seed))
     hooks += [Callbacks(settings.callbacks, RunControl(run, setter, folder.path)), RemoteControl(folder, setter)]

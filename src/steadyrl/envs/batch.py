@@ -55,6 +55,9 @@ class BatchEnvs:
 
     def unwrap(self, env: int) -> Any: ...
 
+    def goal_layers(self, env: int) -> list[Any]:
+        return []
+
     def in_use(self) -> AbstractContextManager[None]:
         return nullcontext()
 

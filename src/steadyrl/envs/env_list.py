@@ -17,6 +17,7 @@ from steadyrl.core.tree import State, Tree
 from steadyrl.core.values import to_stored
 from steadyrl.envs.attributes import Tracker, is_direct
 from steadyrl.envs.copies import is_incidental
+from steadyrl.envs.goals import goal_layers
 from steadyrl.envs.layers import (
     end_children,
     layers_of,
@@ -159,6 +160,9 @@ class EnvList:
     def unwrap(self, env: int) -> Any:
         self._generators.enter(env)  # what a callback draws must not come from another env's stream
         return getattr(self._envs[env], "unwrapped", self._envs[env])
+
+    def goal_layers(self, env: int) -> list[Any]:
+        return goal_layers(self._envs[env])
 
     def in_use(self) -> AbstractContextManager[None]:
         return self._generators

@@ -16,6 +16,7 @@ from steadyrl.core.generators import generators_seeded
 from steadyrl.core.schedules import FROZEN
 from steadyrl.core.streams import derive_seed, stream
 from steadyrl.core.tree import State, Tree, nest, under
+from steadyrl.envs.goals import GoalFunctions
 from steadyrl.learning.curiosity import Curiosity
 from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
 from steadyrl.learning.statistics import Incidents, Statistics
@@ -55,6 +56,7 @@ class Learner:
         seed: int,
         slots: int,
         collect_steps: int,
+        goal_functions: GoalFunctions | None = None,
     ) -> None:
         self.policy_spec, self._numerics, self._threads = policy_spec, numerics, int(numerics.threads)
         self.storage, self._seed = storage, derive_seed(seed, "policy", name)
@@ -79,7 +81,9 @@ class Learner:
                 self.algorithm, self.weights, dict(zip(self._live_names, live)), self._autocast, python
             )
             noise = under("noise", self.algorithm.learning_noise)
-            context = FeedContext(self._generator, slots, collect_steps, self._make_pass, storage, noise)
+            context = FeedContext(
+                self._generator, slots, collect_steps, self._make_pass, storage, noise, goal_functions
+            )
             self._feed = self.algorithm.feed(context)
             self._feeds_python = state_of_feed(self._feed, self.algorithm, context)
         if python:

@@ -15,6 +15,7 @@ from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled, Setting
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
+from steadyrl.envs.goals import GoalFunctions
 from steadyrl.nets.columns import Storage
 from steadyrl.nets.encoders import ModelSettings
 from steadyrl.nets.observations import Preprocessor
@@ -110,6 +111,7 @@ class FeedContext:
     program: Callable[[Callable[[dict[str, Any]], Tensors], Tree], Program]  # a pass without gradients, from an example
     storage: Storage = field(default_factory=Storage)
     noise: NoiseSpec = field(default_factory=dict)  # what each update needs, by its path in a batch
+    goal_functions: GoalFunctions | None = None  # the env's, if hindsight replay is on
 
 
 class Algorithm(nn.Module):

@@ -159,6 +159,7 @@ class Preprocessor(nn.Module):
         wanted = treatments_by_key(settings.treatments, vectors).items()
         self._treatments = [(key, ObservationTransform(it, self.parts[key].shape)) for key, own in wanted for it in own]
         self.treatments = nn.ModuleList(treat for _, treat in self._treatments)
+        self.relabelled_from: dict[str, str] = {}  # by key: another, whose values it may also hold in a batch
         self.image_keys = [key for key, spec in self.specs.items() if spec.channel_axis != "none"]
         self._shorter_stacks = {
             key: spec.frame_stack
@@ -196,7 +197,8 @@ class Preprocessor(nn.Module):
         if step < (self.settings.normalize_until or step + 1):
             for key, reader in self._readers_by_key:
                 if isinstance(reader, _Numbers) and reader.normalizer:
-                    reader.normalizer.update(reader.rescaled(self.treated(key, raw[key][rows])))
+                    for source in (key, self.relabelled_from[key]) if key in self.relabelled_from else (key,):
+                        reader.normalizer.update(reader.rescaled(self.treated(key, raw[source][rows])))
 
     def treated(self, key: str, values: np.ndarray) -> np.ndarray:
         """Raw values [row, ...] after the treatments."""

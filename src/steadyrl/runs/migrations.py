@@ -18,6 +18,7 @@ FORMAT_VERSION = 2
 _LATER_SETTINGS: dict[str, tuple[str, Any]] = {
     "algorithm.noise_exponent": ("actions", 0.0),
     "algorithm.curiosity": ("algorithm", 0.0),
+    "algorithm.replay.hindsight": ("algorithm.replay", False),
 }
 
 
