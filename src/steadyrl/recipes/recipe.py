@@ -20,7 +20,14 @@ from steadyrl.runs.files import refuse_newer, strict_json
 from steadyrl.runs.folder import write_output
 
 FORMAT_VERSION = 1
-PACKAGE_OF_EXTRA = {"atari": "ale-py", "box2d": "Box2D", "mujoco": "mujoco", "pettingzoo": "pettingzoo"}
+PACKAGE_OF_EXTRA = {
+    "atari": "ale-py",
+    "box2d": "Box2D",
+    "highway": "highway-env",
+    "mujoco": "mujoco",
+    "panda": "panda-gym",
+    "pettingzoo": "pettingzoo",
+}
 S = TypeVar("S", bound=Settings)
 
 _MEASURED_ENDING = ".measured.json"
@@ -86,7 +93,7 @@ class Claim(Settings):
     episodes: int = Field(100, ge=1, le=1_000_000)
     holds_for: Literal["every_seed", "mean"] = "every_seed"
     seeds: list[Annotated[int, Field(ge=0)]] = Field([11, 12, 13], min_length=1)
-    extra: Literal["atari", "box2d", "mujoco", "pettingzoo"] | None = None
+    extra: Literal["atari", "box2d", "highway", "mujoco", "panda", "pettingzoo"] | None = None
     quick: bool = False
     published: list[Published] = Field([])
 
