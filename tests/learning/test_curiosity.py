@@ -28,7 +28,8 @@ def rollout_of(generator):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_bonus_is_that_of_a_plain_distillation(tmp_path, compiled):
+def test_the_bonus_is_that_of_a_plain_distillation(tmp_path, monkeypatch, compiled):
+    monkeypatch.setattr("steadyrl.learning.curiosity._RECENT_ROWS", 34)  # two rollouts
     with rl.Trainer(small("CartPole-v1"), out=tmp_path) as trainer:
         algorithm = trainer._session.run.learners["default"].algorithm
     curiosity = Curiosity(algorithm, Numerics(compile=compiled, threads=1, device="cpu"), seed=0)
@@ -38,9 +39,16 @@ def test_the_bonus_is_that_of_a_plain_distillation(tmp_path, compiled):
     )
     adam = torch.optim.Adam(predictor.parameters(), 1e-3, eps=1e-5)
     generator, seen, novelties, rewards = np.random.default_rng(0), [], [], []
+    earlier, recent = None, 0.0
     for number in range(4):
         rollout = rollout_of(generator)
         rollout.obs["obs"][1, 0] = 50 if number == 3 else 3  # beyond the clip
+        obs, repeats = rollout.obs["obs"], [3]
+        obs[[3, 8, 14]] = obs[2]  # again in its episode, in the next one, and in another slot
+        if earlier is not None:
+            obs[[4, 9, 16]] = earlier[[7, 10, 13]]  # an episode goes on from one rollout to the next
+            repeats += [4, 16]
+        earlier = obs
         before, reached = rollout.reward.copy(), rollout.obs["obs"][1:][rollout.acted[:-1]]
         seen += list(reached)
         inputs = torch.tensor((reached - np.mean(seen, 0)) / np.std(seen, 0)).clamp(-5, 5)
@@ -48,10 +56,11 @@ def test_the_bonus_is_that_of_a_plain_distillation(tmp_path, compiled):
         adam.zero_grad()
         errors.mean().backward()
         adam.step()
-        novelty = errors.detach().sqrt().numpy()
+        novelty = errors.detach().sqrt().numpy() * ~np.isin(np.flatnonzero(rollout.acted) + 1, repeats)
+        recent = (recent + novelty.mean()) / 2 if number else novelty.mean()
         novelties, rewards = [*novelties, *novelty], [*rewards, *before[rollout.acted]]
         wanted = before.copy()
-        wanted[rollout.acted] += 0.5 * (novelty / np.mean(novelties) - 1) * np.abs(rewards).mean()
+        wanted[rollout.acted] += 0.5 * (novelty - recent) / np.mean(novelties) * np.abs(rewards).mean()
 
         found = curiosity(rollout, {"curiosity": 0.5, "curiosity_lr": 1e-3, "frozen": False})
         np.testing.assert_allclose(found.reward, wanted, atol=1e-4)
@@ -80,7 +89,7 @@ def test_it_draws_the_agent_to_what_is_new_and_returns_stay_the_env_s(tmp_path):
 
 
 def test_it_is_turned_on_mid_run_and_neither_workers_nor_a_resume_change_anything(tmp_path):
-    config = off_policy("dqn", "CartPole-v1", changes=[{"steps": 64, "set": {"algorithm.curiosity": 1}}])
+    config = off_policy("dqn", "FrozenLake-v1", changes=[{"steps": 64, "set": {"algorithm.curiosity": 1}}])
     train(config, tmp_path / "whole")
     train(config | {"stop": {"steps": 128}}, tmp_path / "parts", workers=2)
     rl.Trainer.resume(tmp_path / "parts", {"stop.steps": 256}, workers=0).run()

@@ -3,9 +3,15 @@
 The paper gives the bonus a critic of its own, which ignores the ends of episodes. Here it joins the reward, so that it
 serves any algorithm, and its recent mean is subtracted: an end is then worth as much as going on at the mean bonus.
 Otherwise the agent would be paid to put off the end, even if that is the goal.
+
+Only an episode's first visit to an observation is novel (Zhang et al., 2021). Otherwise the agent in a grid learns to
+stand still before whatever the predictor finds hardest.
 """
 
 import math
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from steadyrl.core.envs import ONGOING
 from steadyrl.core.experience import LiveValues, Rollout
 from steadyrl.core.generators import generators_for_building
 from steadyrl.core.schedules import FROZEN
@@ -32,6 +39,7 @@ from steadyrl.nets.weights import ParameterGroup, to_arrays
 _BATCH_SIZE = 64
 _RECENT_ROWS = 2000
 _LEAST_REWARD_SIZE = 0.01
+_MOST_VISITS = 1 << 18  # of all slots together, since an episode may never end
 
 
 class Curiosity(RolloutTransform):
@@ -41,7 +49,7 @@ class Curiosity(RolloutTransform):
 
     def __init__(self, algorithm: Algorithm, numerics: Numerics, seed: int) -> None:
         self._make_novelty = partial(Novelty, algorithm, numerics, derive_seed(seed, "curiosity"))
-        self._numerics = numerics
+        self._numerics, self._visits = numerics, Visits(algorithm.acting_keys)
         self._novelty: Novelty | None = None
         self._means = {"rows": 0, "novelty": 0.0, "recent_novelty": 0.0, "reward_size": 0.0}
         self._statistics: dict[str, float] = {}
@@ -49,13 +57,15 @@ class Curiosity(RolloutTransform):
     def __call__(self, rollout: Rollout, live: LiveValues) -> Rollout:
         self._statistics = {}
         if not live["curiosity"] or live[FROZEN] or not len(rows := rollout.acted.nonzero()[0]):
+            self._visits.forget()
             return rollout
         numerics = self._numerics
         with torch_threads(int(numerics.threads)), torch_settings(numerics.device, reproducible=numerics.reproducible):
             self._novelty = self._novelty or self._make_novelty()
             lr = live["lr"] if live["curiosity_lr"] is None else live["curiosity_lr"]
             errors = self._novelty.learn(take(rollout.obs, rows + 1), lr, int(self._means["rows"]))
-        bonus, reward = live["curiosity"] * self._bonus(np.sqrt(errors), rollout.reward[rows]), rollout.reward.copy()
+        novelty, reward = np.sqrt(errors) * self._visits.are_first(rollout)[rows + 1], rollout.reward.copy()
+        bonus = live["curiosity"] * self._bonus(novelty, reward[rows])
         reward[rows] += bonus
         self._statistics = {"curiosity_loss": float(errors.mean()), "curiosity_bonus": float(abs(bonus).mean())}
         self._statistics["curiosity_bonus_max"] = float(bonus.max())
@@ -69,11 +79,14 @@ class Curiosity(RolloutTransform):
         return self._statistics
 
     def state(self) -> State:
-        return {"means": dict(self._means), **self._novelty.state()} if self._novelty else {}
+        if self._novelty is None:
+            return {}
+        return {"means": dict(self._means), "visits": self._visits.state(), **self._novelty.state()}
 
     def restore(self, state: State) -> None:
         self._means, self._novelty = dict(state["means"]), self._make_novelty()
         self._novelty.restore(state)
+        self._visits.restore(state["visits"])
 
     def _bonus(self, novelty: np.ndarray, reward: np.ndarray) -> np.ndarray:
         """(novelty - its recent mean) / its mean over the run × the mean size of the env's rewards."""
@@ -87,6 +100,40 @@ class Curiosity(RolloutTransform):
         means["reward_size"] += share * (float(abs(reward).mean()) - means["reward_size"])
         unit = max(means["reward_size"], _LEAST_REWARD_SIZE) / (means["novelty"] or math.inf)
         return unit * (novelty - means["recent_novelty"])
+
+
+class Visits:
+    """The checksums of the observations in each slot's current episode."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys, self._seen = keys, defaultdict[int, set[int]](set)
+
+    def are_first(self, rollout: Rollout) -> np.ndarray:
+        checksums = [0] * len(rollout.slot)
+        for key in self._keys:
+            checksums = list(
+                map(zlib.crc32, np.ascontiguousarray(rollout.obs[key]).reshape(len(checksums), -1), checksums)
+            )
+        are_first = []
+        for slot, checksum, end in zip(rollout.slot.tolist(), checksums, rollout.end.tolist()):
+            are_first.append(checksum not in self._seen[slot])
+            self._seen[slot].add(checksum)
+            if end != ONGOING:
+                del self._seen[slot]
+        if sum(map(len, self._seen.values())) > _MOST_VISITS:
+            self.forget()
+        return np.array(are_first)
+
+    def forget(self) -> None:
+        self._seen.clear()
+
+    def state(self) -> np.ndarray:
+        return np.array([(slot, it) for slot in sorted(self._seen) for it in sorted(self._seen[slot])], np.int64)
+
+    def restore(self, state: np.ndarray) -> None:
+        self.forget()
+        for slot, checksum in state.tolist():
+            self._seen[slot].add(checksum)
 
 
 class Novelty:
