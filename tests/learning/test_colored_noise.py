@@ -7,6 +7,7 @@ from gymnasium import spaces
 from support import off_policy, outcome, small, train
 
 import steadyrl as rl
+from steadyrl.algorithms.sac import SACSettings
 from steadyrl.collect.actors import ActionNoise
 
 SPEC = {"normal": ("normal", (2,)), "uniform": ("uniform", (1,)), "gumbel": ("gumbel", (1,))}
@@ -123,3 +124,19 @@ def test_a_lagged_tensor_env_follows_its_schedule_whatever_the_workers_and_the_r
 def test_it_is_refused_for_discrete_actions(tmp_path):
     with pytest.raises(rl.InputError, match="noise_exponent would have no effect, since the actions are not contin"):
         train(small("CartPole-v1", algorithm=PINK), tmp_path)
+
+
+def test_a_run_that_was_stored_without_the_setting_goes_on_with_white_noise(tmp_path, monkeypatch):
+    config = off_policy("sac", "Pendulum-v1", algorithm={"noise_exponent": 0}, stop={"steps": 128})
+    train(config, tmp_path / "whole")
+    with monkeypatch.context() as patch:  # neither config.yaml nor a checkpoint holds a key that is unused
+        patch.setattr(SACSettings, "unused", lambda *_: {"noise_exponent": "", "curiosity": ""})
+        patch.setattr("steadyrl.config.resolve._refuse_unused_keys", lambda *_: None)
+        train(config | {"stop": {"steps": 64}}, tmp_path / "parts")
+    assert "noise_exponent" not in (tmp_path / "parts" / "config.yaml").read_text()
+    rl.Trainer.resume(tmp_path / "parts", {"stop.steps": 128}).run()
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+
+
+def test_sac_from_rllib_keeps_its_white_noise():
+    assert rl.from_rllib({"env": "Pendulum-v1"}, "SAC").config["algorithm"]["noise_exponent"] == 0

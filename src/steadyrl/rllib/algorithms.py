@@ -351,8 +351,9 @@ def _exploration(mapper: KeyMapper) -> None:
     kind = mapper.read(Any, usual, "exploration_config.type")
     name = getattr(kind.value, "__name__", str(kind.value).rpartition(".")[2])
     if name not in (usual, "EpsilonGreedy"):
-        remedy = f"Use {usual}" + ", or noisy: true." * (mapper.algorithm != "sac")
-        raise SettingError(str(kind.key), f"is {name}, which steadyrl does not have. {remedy.rstrip('.')}.")
+        other = " and then set algorithm.curiosity" if name == "Curiosity" else ", or noisy: true"
+        remedy = f"Use {usual}" + other * (name == "Curiosity" or mapper.algorithm != "sac")
+        raise SettingError(str(kind.key), f"is {name}, which steadyrl does not have. {remedy}.")
     start, end = "exploration_config.initial_epsilon", ("exploration_config.final_epsilon", "exploration_final_eps")
     length = "exploration_config.epsilon_timesteps"
     if name == "PerWorkerEpsilonGreedy":
@@ -416,6 +417,8 @@ def _sac(mapper: KeyMapper, info: EnvInfo) -> None:
         mapper.notes.append("A target of 98% of the greatest entropy keeps a policy nearly random. Our default is 0.3.")
     else:
         mapper.put("algorithm.target_entropy", None, entropy, how="-1 for each continuous component")
+    if info.continuous:
+        mapper.put("algorithm.noise_exponent", 0.0)
     _sac_model(mapper, info)
 
 
