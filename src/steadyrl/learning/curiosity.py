@@ -111,9 +111,8 @@ class Visits:
     def are_first(self, rollout: Rollout) -> np.ndarray:
         checksums = [0] * len(rollout.slot)
         for key in self._keys:
-            checksums = list(
-                map(zlib.crc32, np.ascontiguousarray(rollout.obs[key]).reshape(len(checksums), -1), checksums)
-            )
+            rows = np.ascontiguousarray(rollout.obs[key]).reshape(len(checksums), -1)
+            checksums = [zlib.crc32(row.data, checksum) for row, checksum in zip(rows, checksums)]
         are_first = []
         for slot, checksum, end in zip(rollout.slot.tolist(), checksums, rollout.end.tolist()):
             are_first.append(checksum not in self._seen[slot])
