@@ -158,6 +158,7 @@ INLINE float expm1_moderate(float x) {
     return FMA(rest, two_to(n), two_to(n) - 1);
 }
 INLINE float expm1_float(float x) { return choose(__builtin_fabsf(x) < 20, expm1_moderate(x), exp_float(x) - 1); }
+INLINE float expm1_negative(float x) { return expm1_moderate(x < -20 ? -20 : x); } /* The same bits, in half the time. */
 
 INLINE float tanh_float(float x) {
     float size = __builtin_fabsf(x), grown = expm1_moderate(2 * (10 < size ? 10 : size));
@@ -183,6 +184,7 @@ INLINE float log1p_float(float x) {
 #define BY_TYPE(x, single, name) _Generic(x, float: single(x), default: __builtin_##name(x))
 #define EXP(x) BY_TYPE(x, exp_float, exp)
 #define EXPM1(x) BY_TYPE(x, expm1_float, expm1)
+#define EXPM1_NEGATIVE(x) BY_TYPE(x, expm1_negative, expm1)
 #define LOG(x) BY_TYPE(x, log_float, log)
 #define LOG1P(x) BY_TYPE(x, log1p_float, log1p)
 #define TANH(x) BY_TYPE(x, tanh_float, tanh)

@@ -46,6 +46,11 @@ def clamp(arguments: dict[str, Any]) -> str:
     return raised if arguments.get("max") is None else f"MIN({raised}, {{max}})"
 
 
+def elu(arguments: dict[str, Any]) -> str:
+    expm1 = "EXPM1_NEGATIVE" if arguments["input_scale"] > 0 else "EXPM1"
+    return f"{{self}} > 0 ? {{self}} * {{scale}} : {expm1}({{self}} * {{input_scale}}) * {{alpha}} * {{scale}}"
+
+
 def loss_backward(slope: str) -> Callable[[dict[str, Any]], str]:
     def expression(arguments: dict[str, Any]) -> str:
         shape = torch.Size(max(pair) for pair in zip(arguments["self"].shape, arguments["target"].shape))
@@ -156,7 +161,7 @@ FLOAT_ONLY: Table = {
     "softplus_backward": "{self} * {beta} > {threshold} ? {grad_output} : {grad_output} * SIGMOID({self} * {beta})",
     "leaky_relu": "{self} > 0 ? {self} : {self} * {negative_slope}",
     "leaky_relu_backward": "{self} > 0 ? {grad_output} : {grad_output} * {negative_slope}",
-    "elu": "{self} > 0 ? {self} * {scale} : EXPM1({self} * {input_scale}) * {alpha} * {scale}",
+    "elu": elu,
     "elu_backward": "{grad_output} * ({self_or_result} <= 0 ? {input_scale} * ({is_result} ? {self_or_result}"
     " + {alpha} * {scale} : {alpha} * {scale} * EXP({self_or_result} * {input_scale})) : {scale})",
     "mse_loss": f"{ERROR} * {ERROR}",
