@@ -6,6 +6,7 @@ BUILT_IN = {
     "impala": "steadyrl.algorithms.impala:IMPALA",
     "sac": "steadyrl.algorithms.sac:SAC",
     "td3": "steadyrl.algorithms.td3:TD3",
+    "td7": "steadyrl.algorithms.td7:TD7",
     "dqn": "steadyrl.algorithms.dqn:DQN",
     "rainbow": "steadyrl.algorithms.dqn:Rainbow",
     "apex": "steadyrl.algorithms.dqn:ApeX",

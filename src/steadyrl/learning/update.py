@@ -155,6 +155,8 @@ class Update:
                 buffer.copy_(torch.where(result.allowed, buffer, before))
             if "target_mix" in batch:
                 self._targets.move(stage.targets, batch["target_mix"])
+            if stage.after_step:
+                stage.after_step(loss, result.allowed)
         return result
 
     def _loss(self, stage: UpdateStage, batch: dict[str, Any]) -> Loss:

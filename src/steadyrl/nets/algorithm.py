@@ -101,6 +101,7 @@ class UpdateStage:
     groups: tuple[str, ...] | None = None  # the parameter groups that it steps; None is all
     every: int = 1  # it is due in the last of so many updates
     targets: tuple[str, ...] = ()  # the target networks that move after it
+    after_step: Callable[[Loss, Tensor], None] | None = None  # then: of the loss, and whether its step was applied
 
 
 @dataclass(frozen=True)
