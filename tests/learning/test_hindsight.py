@@ -228,6 +228,7 @@ UNFIT = {
     "paid .* where compute_reward gives .*hindsight_extra_reward": {"env_config": {"cost": 0.25}},
     "a wrapper changes the reward .* algorithm.reward_scale": {"wrappers": [Scaling]},
     "a wrapper changes the goals": {"wrappers": [Shifting]},
+    "changes the goals, .* frame_stack": {"wrappers": [{"FrameStackObservation": {"stack_size": 2}}]},
     "key observation also shows the goal": {"wrappers": [Leaking]},
     "mix the difference": {"wrappers": [{"ClipReward": {"min_reward": -50, "max_reward": 50}}]},
     "with an empty info(.|\n)*KeyError": {"env": NeedingInfo},

@@ -26,6 +26,10 @@ _TOLERANCE = 1e-3, 1e-4  # relative and absolute, for rewards that are computed 
 _REWARD, _TERMINATED = "/reward", "/terminated"  # no observation has such keys
 _KEEP_EXTRA = "algorithm.replay.hindsight_extra_reward"
 _OWN_METHOD = "give that wrapper a compute_reward of its own"
+_OTHER_GOALS = (
+    "a wrapper changes the goals, so the env's compute_reward cannot read them. Use observations.normalize, "
+    f"treatments or frame_stack in its place, or {_OWN_METHOD}."
+)
 
 
 class CannotRelabel(Exception):
@@ -45,6 +49,9 @@ class GoalEnv:
         agents, layers = list(agents), self._worker.envs.goal_layers(0)
         steps = self._play(agents)
         achieved, desired = steps[ACHIEVED], steps[DESIRED]
+        with suppress(AttributeError, LookupError, TypeError):  # it may have no such space
+            if layers[-1].observation_space[DESIRED].shape != desired.shape[1:]:
+                raise CannotRelabel(_OTHER_GOALS)
         reached = achieved.astype(desired.dtype)
         try:
             examples = np.concatenate([achieved] * 3), np.concatenate([desired, reached, reached[::-1]])
@@ -82,10 +89,7 @@ class GoalEnv:
         known = [(own, wanted) for own, wanted in shown if own.shape == wanted.shape == achieved.shape[1:]]
         for pair in zip(achieved, desired):
             if not any(np.allclose(pair, it, equal_nan=True) for it in known):
-                raise CannotRelabel(
-                    "a wrapper changes the goals, so the env's compute_reward cannot read them. Use "
-                    f"observations.normalize, treatments or frame_stack in its place, or {_OWN_METHOD}."
-                )
+                raise CannotRelabel(_OTHER_GOALS)
         if np.array_equal(achieved, steps[ACHIEVED]):  # an env that does not repeat cannot be compared
             best, real = (functions.paid(functions.reward(achieved, it)) for it in (achieved, desired))
             if not np.allclose(again[_REWARD] - best, steps[_REWARD] - real, *_TOLERANCE, equal_nan=True):
