@@ -1,5 +1,6 @@
 """One array of an observation or action space, and how an env nests several."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +9,8 @@ from gymnasium import spaces as gym_spaces
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.tree import Path, State, pick
+
+_TEXT_SAMPLES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +129,18 @@ def nested(by_path: dict[Path, Any], mapping: Any = dict, sequence: Any = tuple)
 
 def nested_space(by_path: dict[Path, gym_spaces.Space]) -> gym_spaces.Space:
     return nested(by_path, gym_spaces.Dict, gym_spaces.Tuple)
+
+
+def is_constant_text(space: gym_spaces.Space) -> bool:
+    """Whether a package's own space holds one string and no other, as most of MiniGrid's missions do."""
+    if space.dtype is None or space.dtype.kind != "U":
+        return False
+    (own := copy.deepcopy(space)).seed(0)
+    try:
+        text, *others = {own.sample() for _ in range(_TEXT_SAMPLES)}
+        return not others and not own.contains(f"{text}?")  # BabyAI's draws one string, but takes any
+    except (NotImplementedError, TypeError):
+        return False
 
 
 def is_bounded(part: Part) -> np.ndarray:

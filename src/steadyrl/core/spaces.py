@@ -12,7 +12,7 @@ from pydantic import Field
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.padding import VARIABLE_SPACES, Padding
-from steadyrl.core.parts import Part, ValueChanged, key_of, leaves, nested, nested_space
+from steadyrl.core.parts import Part, ValueChanged, is_constant_text, key_of, leaves, nested, nested_space
 from steadyrl.core.settings import Fixed, Settings
 from steadyrl.core.tree import Path, State, Tree, pick
 
@@ -54,7 +54,7 @@ class Space:
             if isinstance(leaf, VARIABLE_SPACES):
                 paddings.append(Padding.of(leaf, path, settings.max_length, settings.max_edges))
                 parts |= paddings[-1].parts
-            else:
+            elif not is_constant_text(leaf):
                 parts[key_of(path) or "obs"] = Part.of(leaf, path)
         return cls(parts, tuple(paddings))
 

@@ -21,6 +21,7 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from steadyrl.core.errors import SettingError, import_extra, missing_extra, suggestion
 from steadyrl.core.references import Reference, parameters_of, takes_keywords
 from steadyrl.envs.atari import has_standard_preprocessing, make_atari
+from steadyrl.envs.packages import register_from_packages
 from steadyrl.envs.wrappers import Wrapper
 from steadyrl.workers.calls import Parts, copied, pack, unpack
 
@@ -116,8 +117,11 @@ def find_registration(name: str, config: Mapping[str, Any]) -> Registration:
         return _of_gymnasium(gymnasium.registry[name], config)
     if factory := _of_pettingzoo(name) or _of_mpe(name):
         return Registration(factory)
-    base = name.rpartition("-v")[0] or name
-    versions = sorted(known for known in gymnasium.registry if known.rpartition("-v")[0].lower() == base.lower())
+    if "-v" in name and not _versions_of(name):
+        register_from_packages(name)
+    if name in gymnasium.registry:
+        return _of_gymnasium(gymnasium.registry[name], config)
+    versions = _versions_of(name)
     hint = f" Did you mean {versions[-1]}?" if versions else suggestion(name, gymnasium.registry)
     if name.endswith(".py"):
         hint = f" Name the class or function in it: {name}:NAME."
@@ -125,6 +129,11 @@ def find_registration(name: str, config: Mapping[str, Any]) -> Registration:
         hint += f" If a package or a file registers it, write package:{name} or file.py:{name}."
     remedy = hint or " Give a Gymnasium or PettingZoo id, package:ID, package.module:factory or file.py:factory."
     raise SettingError("env", f"is {name!r}, which is not a known env.{remedy}")
+
+
+def _versions_of(name: str) -> list[str]:
+    base = name.rpartition("-v")[0] or name
+    return sorted(known for known in gymnasium.registry if known.rpartition("-v")[0].lower() == base.lower())
 
 
 def _of_gymnasium(spec: EnvSpec, config: Mapping[str, Any]) -> Registration:
