@@ -38,6 +38,7 @@ PositiveOrOff = Annotated[Scheduled | None, Live(least=0, optional=True)]
 
 _LAG_WEIGHT_LIMIT = 2.0
 _KL_STOP_MARGIN = 1.5
+_LEAST_PICTURE_SIDE = 24
 
 
 class PPOSettings(PolicyGradientSettings):
@@ -66,7 +67,15 @@ class PPO(PolicyGradient):
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
         config: dict[str, Any]
-        if spaces.has_images:
+        if spaces.has_images and max(map(max, spaces.images.values())) < _LEAST_PICTURE_SIDE:
+            # Boards and grids. Each cell means something already, so a small network learns them in large steps.
+            conv = default_convolutions(spaces)[:1]
+            config = {
+                "collect_steps": 1024,
+                "algorithm": {"lr": 2e-3, "epochs": 4, "minibatch_size": 128, "gae_lambda": 0.8, "entropy_coef": 0.01},
+                "model": {"conv": conv, "hidden": [128], "activation": "relu", "shared": True},
+            }
+        elif spaces.has_images:
             config = {
                 "collect_steps": 1024,
                 "algorithm": {"lr": 2.5e-4, "epochs": 4, "minibatch_size": 256, "clip": 0.1, "entropy_coef": 0.01},
