@@ -7,9 +7,10 @@ from steadyrl.doctor.findings import CODES, UPDATE, Finding, as_event, ranked
 from steadyrl.doctor.settings import DoctorSettings
 
 ROWS = 12
-CONFIG = {"num_envs": 4, "episode_window": 20, "algorithm": {"batch_size": 64, "learning_starts": 0, "guards": True}}
+ALGORITHM = {"batch_size": 64, "learning_starts": 0, "guards": True, "target_kl": None}
+CONFIG = {"num_envs": 4, "episode_window": 20, "algorithm": ALGORITHM}
 HEALTH = {"reward_min": -1.0, "reward_max": 0.5, "reward_size": 0.5, "terminations": 3, "continuous": 2}
-STEADY = {"updates": 5000, "lr": 1e-3, "gamma": 0.9, "episodes": 50, "entropy": [1 - row / 100 for row in range(ROWS)]}
+STEADY = {"updates": 5000, "lr": 1e-3, "gamma": 0.9, "episodes": 500, "entropy": [1 - row / 100 for row in range(ROWS)]}
 
 
 def findings(health=(), **figures):
@@ -44,6 +45,7 @@ CASES = [
     ("kl_spike", {"kl_max": jump(0.02, 4)}, {"kl_max": jump(0.02, 0.3)}),
     ("gradient_explosion", {"grad_norm": jump(2, 5000)}, {"grad_norm": RISING}),
     ("value_divergence", {"q_mean": jump(5, -60)}, {"q_mean": jump(5, -60), "gamma": 0.99}),
+    ("value_divergence", {"q_mean": jump(5, 60)}, {"q_mean": jump(5, 60), "curiosity_bonus_max": 3}),
     (
         "no_reward_signal",
         {"health": {"reward_max": -1.0, "terminations": 0}},

@@ -8,6 +8,7 @@ from functools import cache
 from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings
 from steadyrl.collect.goal_env import CannotRelabel, GoalEnv, check_spaces
 from steadyrl.config.resolve import ResolvedConfig
+from steadyrl.config.suitability import goal_notes
 from steadyrl.core.errors import RunError, SettingError
 from steadyrl.envs.goals import ACHIEVED, DESIRED, GoalFunctions, has_goals
 
@@ -21,6 +22,7 @@ def with_hindsight(resolved: ResolvedConfig, cleanup: ExitStack) -> ResolvedConf
         return made
 
     specs, goals, notes = dict(resolved.policy_specs), {}, list(resolved.notes)
+    notes += goal_notes(resolved.policy_specs, resolved.env_info)
     for name, spec in resolved.policy_specs.items():
         if not isinstance(spec.settings, FeedSettings) or not (replay := spec.settings.replay).hindsight:
             continue

@@ -6,14 +6,15 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from steadyrl.doctor import task_checks
 from steadyrl.doctor.findings import UPDATE, Chart, Finding, Severity
+from steadyrl.doctor.task_checks import PATIENCE
 
 SEED_REMEDY = "Call super().reset(seed=seed), draw only from self.np_random, and keep nothing from earlier episodes."
 
 _SCALE_RATIO, _LARGE_OBSERVATION = 1000, 100
 _ENDLESS_STEPS = 5000  # in each env
 _MOST_NAMED = 8
-_PATIENCE = 10_000  # steps
 _LARGE_REWARD, _SMALL_REWARD, _SMALL_IF_NORMALIZED = 1000, 1e-3, 1e-6
 _LOST_SHARE = 0.75
 _STANDARD_ERRORS = 6
@@ -116,18 +117,6 @@ def _first_by_key(chart: Chart, path: str) -> dict[str, tuple[int, dict[str, Any
     return {key: (steps, seen) for steps, by_key in reversed(chart.series(path)) for key, seen in by_key.items()}
 
 
-def no_reward_signal(chart: Chart) -> Iterator[Finding]:
-    steps, least, greatest = chart.last("steps", 0), chart.last("health.reward_min"), chart.last("health.reward_max")
-    if steps < _PATIENCE or least is None or least != greatest:
-        return
-    # A constant reward does teach, if actions decide when an episode ends.
-    if least == 0 or not chart.last("health.terminations"):
-        ends = "" if least == 0 else ", and no episode has terminated"
-        problem = f"Every reward in {steps:,} steps was {least:g}{ends}, so no action looks better than another."
-        remedy = "Check that the env pays. If its reward is rare, add one for progress, or start nearer to the goal."
-        yield Finding("no_reward_signal", problem, remedy)
-
-
 def reward_scale(chart: Chart) -> Iterator[Finding]:
     if not (usual := chart.last("health.reward_size")):
         return
@@ -137,7 +126,7 @@ def reward_scale(chart: Chart) -> Iterator[Finding]:
         problem = f"Rewards are usually about {usual:.3g}. A network takes very long to reach values of that size."
     elif (
         largest * scale < (_SMALL_IF_NORMALIZED if normalized else _SMALL_REWARD)
-        and chart.last("steps") >= _PATIENCE / 2
+        and chart.last("steps") >= PATIENCE / 2
     ):
         problem = f"No reward has been larger than {largest:.3g}. The networks' own noise drowns values of that size."
     else:
@@ -158,7 +147,7 @@ def performance_collapse(chart: Chart) -> Iterator[Finding]:
     noise = spread / math.sqrt(chart.setting("episode_window"))
     if gain <= _STANDARD_ERRORS * noise:
         return
-    lasting = max(_PATIENCE // 2, returns[-1][0] // 5)
+    lasting = max(PATIENCE // 2, returns[-1][0] // 5)
     began = chart.since("return_mean", lambda value: value < best - _LOST_SHARE * gain, lasting)
     if began is not None and began > returns[peak][0]:
         problem = (
@@ -171,6 +160,11 @@ def performance_collapse(chart: Chart) -> Iterator[Finding]:
 
 def slower(chart: Chart) -> dict[str, float]:
     return {"algorithm.lr": min(rounded(chart.last("lr", 3e-4) / 3), 3e-4)}
+
+
+def _has(chart: Chart, hyperparameter: str) -> bool:
+    """Whether the algorithm has it and uses it, even if it is null."""
+    return hyperparameter in chart.setting("algorithm", {})
 
 
 def _env_changes(chart: Chart) -> bool:
@@ -323,7 +317,8 @@ def low_update_ratio(chart: Chart) -> Iterator[Finding]:
     was_frozen = any(value for _, value in chart.series("frozen"))
     if chart.last("epochs") and not was_frozen and steps >= 20_000 and 0 < updates < steps / _MOST_STEPS_PER_UPDATE:
         problem = f"There have been only {updates:,} updates in {steps:,} steps."
-        overrides = {"algorithm.epochs": 10, "algorithm.minibatch_size": 256}
+        more = {"algorithm.epochs": 10} if _has(chart, "clip") else {}  # only a clipped objective bears so many
+        overrides = more | {"algorithm.minibatch_size": min(256, chart.setting("collect_steps", 256))}
         yield Finding("low_update_ratio", problem, "Learn more from each collection.", overrides)
 
 
@@ -344,7 +339,7 @@ def kl_spike(chart: Chart) -> Iterator[Finding]:
                 f"One iteration moved the policy by a KL of {kl:.3g}, where 0.01 to 0.1 is usual. The step is too big "
                 f"for how sharp the policy is. {earliest_signal(chart, steps)}"
             )
-            can_stop = chart.last("target_kl") is None and chart.setting("algorithm.guards")
+            can_stop = chart.last("target_kl") is None and _has(chart, "target_kl")
             stop = {"algorithm.target_kl": 0.05} if can_stop else {}
             yield Finding("kl_spike", problem, "", slower(chart) | stop, steps)
             return
@@ -370,7 +365,10 @@ def value_divergence(chart: Chart) -> Iterator[Finding]:
     if chart.last("health.reward_max") is None or not chart.series(path):
         return
     reward = max(-chart.last("health.reward_min"), chart.last("health.reward_max"))
-    reward = min(reward * chart.setting("algorithm.reward_scale", 1), chart.setting("algorithm.reward_clip", 1e300))
+    reward = max(reward, bool(chart.setting("algorithm.replay.hindsight")))  # a new goal may pay what none has yet
+    reward *= chart.setting("algorithm.reward_scale", 1)
+    reward += max((it for _, it in chart.series("curiosity_bonus_max")), default=0)
+    reward = min(reward, chart.setting("algorithm.reward_clip", 1e300))
     entropies = dict(chart.series("entropy"))
     bonus = max((it * abs(entropies.get(steps, 0)) for steps, it in chart.series("temperature")), default=0)
     gamma = max(value for _, value in chart.series("gamma"))
@@ -422,7 +420,11 @@ CHECKS = (
     observation_outliers,
     observation_scale,
     endless_episodes,
-    no_reward_signal,
+    task_checks.goal_not_reached,
+    task_checks.no_reward_signal,
+    task_checks.sparse_reward,
+    task_checks.deceptive_reward,
+    task_checks.partial_observability,
     reward_scale,
     performance_collapse,
     dead_parameters,

@@ -25,10 +25,14 @@ _CAUSES = (
     "observation_outliers",
     "observation_scale",
     "endless_episodes",
+    "goal_not_reached",
     "no_reward_signal",
     "reward_scale",
     "entropy_target",
     "low_update_ratio",
+    "deceptive_reward",
+    "sparse_reward",
+    "partial_observability",
 )
 # These cause one another, so the one that began first leads. Of two that began together, the earlier here does.
 _SYMPTOMS = (

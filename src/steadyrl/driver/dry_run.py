@@ -11,6 +11,7 @@ from steadyrl.collect.snapshots import ATTRIBUTES
 from steadyrl.config.config import Config
 from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.storing import stored_name
+from steadyrl.config.suitability import describe_suited
 from steadyrl.core.documents import to_yaml
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import CollectResult
@@ -20,7 +21,8 @@ from steadyrl.core.validation import located
 from steadyrl.doctor import probe
 from steadyrl.doctor.checks import SEED_REMEDY, endless
 from steadyrl.doctor.findings import Event, Finding, as_event, ranked
-from steadyrl.doctor.hook import RolloutStats, env_habit, non_finite_from_env
+from steadyrl.doctor.incidents import env_habit, non_finite_from_env
+from steadyrl.doctor.rollout_stats import RolloutStats
 from steadyrl.driver.assembly import build_run, start_envs
 from steadyrl.loop import Hook, Run
 
@@ -52,6 +54,7 @@ def _plan_lines(resolved: ResolvedConfig) -> Iterator[str]:
     iterations = int(-(-(limit or 1_000_000) // size))
     span = "In the first" if limit is None else "Up to"
     yield f"{span} {iterations * size:,} steps: {iterations:,} iterations of {size:,}, over {num_envs} envs."
+    yield from describe_suited(resolved.policy_specs, resolved.env_info)
     yield from resolved.describe_observations()
     for name, policy_spec in resolved.policy_specs.items():
         algorithm, agents = policy_spec.build().algorithm, len(resolved.policy_mapping.agents_of(name))
