@@ -189,7 +189,8 @@ class Run:
     def measure(self, *, for_limits: bool = False) -> Row:
         """For limits, only full windows count, and only the latest iteration, so that reports cannot move a stop."""
         stats = self.episode_stats
-        row = {"steps": self.steps, "episodes": stats.episodes, **stats.measure(full_only=for_limits)}
+        row: Row = {"steps": self.steps, "episodes": stats.episodes, "return_sum": stats.return_sum}
+        row |= stats.measure(full_only=for_limits)
         row |= {"evaluation": None, "policies": {}, "time": self.clock.measure(self.steps)}
         for name, learner in self.learners.items():
             statistics = learner.statistics.latest if for_limits else learner.statistics.since_report()

@@ -98,6 +98,36 @@ def test_runs_are_recorded_one_by_one_with_their_failures_until_the_config_chang
     assert status(path) == "holds"
 
 
+def test_a_training_score_is_the_mean_return_of_the_episodes_after_a_step(tmp_path):
+    config = CONFIG.replace("Lever", "Rising") + "report_every: 128\nepisode_window: 7\n"
+    path = write(tmp_path, config, "at_least: 1\nsteps: 640\nscored_by: training\nfrom_step: 384\nseeds: [1]\n")
+    rising = "class Rising(Lever):\n    def step(self, a):\n        return super().step(self.steps + 1)\n"
+    (tmp_path / "lever.py").write_text(ENV + rising)
+
+    def verified(from_step):
+        claim = path.with_suffix(".claim.yaml")
+        claim.write_text(claim.read_text().replace("384", str(from_step)))
+        return json.loads(call("verify", path, "--out", tmp_path / str(from_step), "--json").stdout)["measured"][0]
+
+    assert verified(384)["score"] == (193 + 320) / 2  # each of two envs pays the number of its step
+    assert "No episode ended after the report at step 640" in verified(600)["failure"]
+
+
+@pytest.mark.parametrize(
+    ("claim", "message"),
+    [
+        ("scored_by: training", "need each other"),
+        ("from_step: 64", "need each other"),
+        ("scored_by: training\nfrom_step: 640", "less than the 640 steps"),
+        ("scored_by: training\nfrom_step: 64\nmetric: return_min", "only return_mean"),
+        ("scored_by: training\nfrom_step: 64\nepisodes: 5", "has no effect"),
+    ],
+)
+def test_a_claim_on_training_is_checked(tmp_path, claim, message):
+    refused = call("recipes", write(tmp_path, claim=f"at_least: 1\nsteps: 640\n{claim}\n"))
+    assert refused.returncode == 2 and message in refused.stderr
+
+
 @pytest.mark.skipif(not hasattr(os, "killpg"), reason="needs process groups")
 def test_an_interrupted_verification_goes_on(tmp_path):
     path, out = write(tmp_path), tmp_path / "out"

@@ -161,10 +161,15 @@ class EpisodeStats:
         self._window, self._scored = window, scored_envs or {}
         self._values: dict[str, dict[str, deque[float]]] = {}  # by player, then by figure
         self.episodes = 0
+        self.return_sum: float | None = 0.0  # unknown in a run that was stored without it
 
     def add(self, episodes: Iterable[Episode]) -> None:
         episodes = list(episodes)
         self.episodes += len(episodes)
+        if self.return_sum is not None:
+            returns = (sum(it.returns.values()) / len(it.returns) for it in episodes if it.returns)
+            for each in filter(math.isfinite, returns):  # one by one, so that the iterations' borders change no bit
+                self.return_sum += each
         for episode in self._that_can_stay(episodes) if len(episodes) > self._window else episodes:
             agents: dict[str, list[Agent]] = {}
             for agent in episode.returns:
@@ -195,10 +200,10 @@ class EpisodeStats:
 
     def state(self) -> State:
         values = {player: {name: list(own) for name, own in it.items()} for player, it in self._values.items()}
-        return {"episodes": self.episodes, "values": values}
+        return {"episodes": self.episodes, "return_sum": self.return_sum, "values": values}
 
     def restore(self, state: State) -> None:
-        self.episodes = state["episodes"]
+        self.episodes, self.return_sum = state["episodes"], state.get("return_sum")
         for player, figures in state["values"].items():
             self._values[player] = {name: deque(own, self._window) for name, own in figures.items()}
 

@@ -13,7 +13,7 @@ from steadyrl.core.tree import dotted
 from steadyrl.loop import Event, Hook, Row, Run
 
 _OF_RETURNS = ("return_mean", "return_std", "return_min", "return_max")
-_PLAIN = ("steps", "minutes", "episodes", *_OF_RETURNS, "length_mean", "success_rate")
+_PLAIN = ("steps", "minutes", "episodes", "return_sum", *_OF_RETURNS, "length_mean", "success_rate")
 _SECTIONS = ("custom", "evaluation", "policies", "scripted", "self_play", "time")
 _BELOW = ".below"
 _SECONDS_BETWEEN_LOOKS = 0.01

@@ -89,7 +89,8 @@ class Claim(Settings):
     at_least: float | None = None
     at_most: float | None = None
     steps: int = Field(ge=1)
-    scored_by: Literal["last_weights", "own_evaluation"] = "last_weights"
+    scored_by: Literal["last_weights", "own_evaluation", "training"] = "last_weights"
+    from_step: int | None = Field(None, ge=1)
     episodes: int = Field(100, ge=1, le=1_000_000)
     holds_for: Literal["every_seed", "mean"] = "every_seed"
     seeds: list[Annotated[int, Field(ge=0)]] = Field([11, 12, 13], min_length=1)
@@ -101,6 +102,18 @@ class Claim(Settings):
     def _has_one_bar(self) -> Self:
         if (self.at_least is None) == (self.at_most is None):
             raise SettingError("at_least", "or else at_most must give the score to reach. Set one of the two.")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_its_scoring(self) -> Self:
+        if (self.scored_by == "training") != (self.from_step is not None):
+            raise SettingError("from_step", "and `scored_by: training` need each other. Set both or neither.")
+        if self.from_step and self.from_step >= self.steps:
+            raise SettingError("from_step", f"is {self.from_step:,}. Make it less than the {self.steps:,} steps.")
+        if self.from_step and self.metric != "return_mean":
+            raise SettingError("metric", f"is {self.metric}, but training scores only return_mean. Remove it.")
+        if self.from_step and "episodes" in self.model_fields_set:
+            raise SettingError("episodes", "has no effect, since all that end after from_step count. Remove it.")
         return self
 
     @property
@@ -160,7 +173,7 @@ class Recipe:
         config = {key: value for key, value in self.config.data.items() if key not in _WITHOUT_EFFECT}
         if isinstance(evaluation := config.pop("evaluation", None) or {}, Mapping):
             config["evaluation"] = {key: it for key, it in evaluation.items() if key not in _EVALUATION_WITHOUT_EFFECT}
-        scoring = self.claim.model_dump(include={"metric", "scored_by", "episodes"})
+        scoring = self.claim.model_dump(include={"metric", "scored_by", "episodes", "from_step"}, exclude_none=True)
         return hashlib.sha256(json.dumps(_spelt_alike([config, scoring]), sort_keys=True).encode()).hexdigest()
 
     def measured(self) -> Measured | None:

@@ -19,8 +19,11 @@ def listing(recipes: Sequence[Recipe], statuses: Sequence[str]) -> str:
 
 def claim_in_words(claim: Claim) -> str:
     whose = "the run's last evaluation" if claim.scored_by == "own_evaluation" else "the last weights"
+    scored = f"{whose} over {claim.episodes} episodes"
+    if claim.from_step:
+        scored = f"the training episodes that end after step {claim.from_step:,}"
     seeds = "every seed" if claim.holds_for == "every_seed" else "the mean of the seeds"
-    return f"{claim.bar} within {claim.steps:,} steps, for {seeds}, from {whose} over {claim.episodes} episodes"
+    return f"{claim.bar} within {claim.steps:,} steps, for {seeds}, from {scored}"
 
 
 def comparison(claimed: Sequence[Outcome], measured: Sequence[Outcome]) -> str:

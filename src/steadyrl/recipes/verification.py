@@ -213,6 +213,8 @@ class Verification:
 
     def _score(self, folder: RunFolder) -> tuple[float | None, str | None]:
         claim = self._recipe.claim
+        if claim.from_step:
+            return _training_score(folder.metrics.read(), claim.from_step)
         if claim.scored_by == "own_evaluation":
             scores = folder.metrics.read()[-1]["evaluation"]
             if scores is None:
@@ -239,6 +241,14 @@ class Verification:
         versions = {"python": platform.python_version(), **{package: version(package) for package in packages}}
         parts = (facts["CPU"], f"{usable_cpus()} cores", facts["GPU"], facts["system"])
         return {"hardware": ", ".join(part.strip() for part in parts if part), "versions": versions}
+
+
+def _training_score(rows: Sequence[dict[str, Any]], from_step: int) -> tuple[float | None, str | None]:
+    last = rows[-1]
+    first = next((row for row in rows if row["steps"] >= from_step), last)
+    if not (episodes := last["episodes"] - first["episodes"]):
+        return None, f"No episode ended after the report at step {first['steps']:,}. Lower from_step."
+    return (last["return_sum"] - first["return_sum"]) / episodes, None
 
 
 def _read_timings(path: Path) -> list[Timing | None]:

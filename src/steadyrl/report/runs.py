@@ -23,7 +23,7 @@ _POINTS_IN_ALL, _POINTS_A_CURVE = 150_000, (50, 2000)
 _VIDEO_BYTES, _MOST_EVENTS, _LONGEST_MESSAGE = 3_500_000, 200, 2000
 _AXES = {"steps": "steps", "seconds": "time.seconds"}
 _NO_PART_OF_A_SETUP = ("seed", "resources", "report_every", "checkpoint", "evaluation", "stop", "loggers", "doctor")
-_MINOR = ("episodes", "return_std", "return_min", "return_max")
+_MINOR = ("episodes", "return_sum", "return_std", "return_min", "return_max")
 _ROUTINE_EVENTS = ("evaluation", "video")
 
 
