@@ -14,13 +14,12 @@ from torch import Tensor
 
 from steadyrl.algorithms.q_learning import QLearning, QLearningSettings
 from steadyrl.buffers.replay import ACTED_Q
-from steadyrl.buffers.replay_feed import BEST_Q, ReplayFeed
+from steadyrl.buffers.replay_feed import BEST_Q
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import LiveValues
 from steadyrl.core.settings import Fixed, Live, Scheduled
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
-from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.q_network import QModelSettings, QNetwork, UserQNetwork
@@ -126,6 +125,7 @@ class ApeXSettings(DQNSettings):
 class ApeX(DQN):
     Settings = ApeXSettings
     num_envs = 16
+    actor_priorities = True
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
@@ -133,10 +133,6 @@ class ApeX(DQN):
         replay = config["algorithm"].get("replay", {}) | {"prioritized": True}
         config["algorithm"] |= {"epsilon": 0.4, "replay": replay}
         return config | {"policy_lag": 1}
-
-    def feed(self, context: FeedContext) -> ReplayFeed:
-        ranked = self.settings.replay.prioritized
-        return ReplayFeed(self.spaces, self.frame_stack, self.settings, context, actor_priorities=ranked)
 
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
         rungs = np.arange(num_envs) / (num_envs - 1) if num_envs > 1 else np.array([0.5])

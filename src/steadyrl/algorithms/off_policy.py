@@ -10,16 +10,20 @@
     target_mix      read by the update, which moves every network made by `add_target`
 
 A `next_obs` that ends an episode may have a mask with no legal action.
+
+With `model.memory`, the rows come in sequences, and `obs` and `next_obs` also hold the `history_encoder`'s outputs,
+which every `Encoder` reads in the observation's place. So no loss has to know of memory.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
-from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings, ReplayFeed, replay_bytes
+from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings, ReplayFeed, memory_columns, replay_bytes
+from steadyrl.buffers.sequences import Sequences
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import LiveValues
 from steadyrl.core.parts import is_bounded
@@ -30,8 +34,13 @@ from steadyrl.core.tree import Tree
 from steadyrl.envs.goals import ACHIEVED, DESIRED
 from steadyrl.nets.algorithm import Algorithm, FeedContext
 from steadyrl.nets.distributions import masked
-from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.encoders import HistoryInput
+from steadyrl.nets.history import HistoryEncoder, HistorySettings
+from steadyrl.nets.memory import STATE
+from steadyrl.nets.observations import HISTORY, TARGET_HISTORY, Preprocessor
 from steadyrl.nets.program import Tensors
+
+_ENCODER = "history_encoder"
 
 
 class OffPolicySettings(FeedSettings):
@@ -49,11 +58,47 @@ class OffPolicy(Algorithm):
     """`act` gets `live["epsilon"]` [row], the chance of a random action, which is 1 until learning starts."""
 
     settings: OffPolicySettings
+    actor_priorities: ClassVar[bool] = False  # whether `act` notes the values that give first priorities
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: OffPolicySettings) -> None:
         super().__init__(spaces, observations, model, settings)
         if settings.replay.hindsight is True:  # by the real goals' statistics alone, new ones could all be clipped
             observations.relabelled_from[DESIRED] = ACHIEVED
+        self.history_encoder: HistoryEncoder | None = None
+        if isinstance(model, HistorySettings) and model.memory:
+            self.history_encoder = encoder = HistoryEncoder(observations, model)
+            observations.history_size, self.memory_sizes = encoder.size, encoder.memory_sizes
+            self.add_target(_ENCODER)
+
+    @property
+    def history_group(self) -> dict[str, list[nn.Parameter]]:
+        """For `parameter_groups`: the memory's, if there is one. The critics' loss is to step them."""
+        encoder = self.history_encoder
+        return {"lr": [it for it in encoder.parameters() if it.requires_grad]} if encoder else {}
+
+    def add_target(self, name: str) -> None:
+        super().add_target(name)
+        for module in self.targets[name].modules():
+            if isinstance(module, HistoryInput):
+                module.key = TARGET_HISTORY
+
+    def add_average(self, name: str, updates: int) -> None:
+        for each in (name, _ENCODER) if self.history_encoder else (name,):
+            super().add_average(each, updates)
+
+    def remember(self, features: Tensors, memory: Tensors, *, acting: bool = True) -> tuple[Tensors, Tensors]:
+        if not self.history_encoder:
+            return features, {}
+        encoder = self.averages[_ENCODER] if acting and self.averages else self.history_encoder
+        output, state = encoder.forward(features, memory)
+        return features | {HISTORY: output}, {STATE: state}
+
+    def unroll(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if not self.history_encoder:
+            return batch
+        target: Any = self.targets[_ENCODER]
+        online, slow = self.history_encoder.unroll(batch, self.observe), target.unroll(batch, self.observe)
+        return batch | {key: batch[key] | {HISTORY: online[key], TARGET_HISTORY: slow[key]} for key in online}
 
     def check(self, most_transitions: int) -> None:
         capacity, least = self.settings.replay.capacity, max(self.settings.batch_size, most_transitions)
@@ -62,6 +107,10 @@ class OffPolicy(Algorithm):
                 "algorithm.replay.capacity",
                 f"is {capacity:,}, less than one batch or one collection. Raise it to {least:,} or more.",
             )
+        if self.history_encoder and self.settings.batch_size % (length := self.history_encoder.length):
+            problem = f"is {self.settings.batch_size}, which holds no whole number of sequences."
+            remedy = f"Make it a multiple of model.sequence_length, {length}."
+            raise SettingError("algorithm.batch_size", f"{problem} {remedy}")
 
     def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
         settings, stride = self.settings, steps * -(-iterations // 100_000)
@@ -70,11 +119,20 @@ class OffPolicy(Algorithm):
             value_at(settings.updates_per_step, end) * max(0, end - max(start, settings.learning_starts))
             for start, end in zip([0, *ends], ends)
         )
-        replay = {"the replay buffer when full": replay_bytes(self.spaces, settings.replay)}
+        replay = {"the replay buffer when full": replay_bytes(self)}
         return f"{int(owed + 1e-6):,} updates in batches of {settings.batch_size:,}", replay
 
     def feed(self, context: FeedContext) -> ReplayFeed:
-        return ReplayFeed(self.spaces, self.frame_stack, self.settings, context)
+        encoder = self.history_encoder
+        return ReplayFeed(
+            self.spaces,
+            self.frame_stack,
+            self.settings,
+            context,
+            columns=memory_columns(self),
+            actor_priorities=self.actor_priorities and self.settings.replay.prioritized,
+            sequences=Sequences(encoder.length, encoder.burn_in, self.settings.n_step) if encoder else None,
+        )
 
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
         epsilon = 1.0 if step < self.settings.learning_starts else live["epsilon"]

@@ -13,6 +13,7 @@ from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.nets.algorithm import Decision, Loss
 from steadyrl.nets.distributions import DISCRETE, masked
 from steadyrl.nets.encoders import default_convolutions
+from steadyrl.nets.history import HistorySettings
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.q_network import QModelSettings, QNetwork, UserQNetwork
@@ -26,10 +27,14 @@ class QLearningSettings(OffPolicySettings):
     )
 
 
+class QLearningModelSettings(HistorySettings, QModelSettings):
+    pass
+
+
 class QLearning(OffPolicy):
     """What DQN shares with IQN. The network gives [row, action, atom], and a subclass says what an atom is."""
 
-    Model = QModelSettings
+    Model = QLearningModelSettings
     num_envs = 4
     settings: QLearningSettings
 

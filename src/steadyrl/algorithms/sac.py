@@ -33,6 +33,7 @@ from steadyrl.nets.off_policy import (
     SoftPolicy,
     SquashedGaussian,
     UserSoftPolicy,
+    detached,
     held,
     least,
 )
@@ -131,7 +132,7 @@ class SAC(OffPolicy):
         trained = {
             rate: [parameter for parameter in group if parameter.requires_grad] for rate, group in groups.items()
         }
-        return trained | {"alpha_lr": [self.log_alpha]}
+        return trained | self.history_group | {"alpha_lr": [self.log_alpha]}
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
         outputs, mask, draw = self.actor.forward(features), features.get(MASK), noise["policy"] if noise else None
@@ -157,7 +158,7 @@ class SAC(OffPolicy):
 
     def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
         features, after = self.observe(batch["obs"]), self.observe(batch["next_obs"])
-        outputs = self.actor.forward(features)
+        outputs = self.actor.forward(detached(features))
         if self.spaces.continuous:
             now = self._sampled(outputs, features, batch["action"][CONTINUOUS], after, noise["policy"], live)
         else:
@@ -194,7 +195,7 @@ class SAC(OffPolicy):
         """Continuous actions: each expectation is one draw, through which the gradient passes."""
         action, log_prob = SquashedGaussian(**outputs).sample_with_log_prob(normal[0])
         with held(self.critics):
-            q = least(self.critics.forward(features, action)).squeeze(-1)
+            q = least(self.critics.forward(detached(features), action)).squeeze(-1)
         with torch.no_grad():
             next_action, next_log_prob = SquashedGaussian(**self.actor.forward(after)).sample_with_log_prob(normal[1])
             next_q = least(self.targets["critics"].forward(after, next_action)).squeeze(-1)

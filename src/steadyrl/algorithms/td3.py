@@ -76,7 +76,7 @@ class TD3(OffPolicy):
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         groups = {"actor_lr": self.actor.parameters(), "critic_lr": self.critics.parameters()}
-        return {name: [it for it in group if it.requires_grad] for name, group in groups.items()}
+        return {name: [it for it in group if it.requires_grad] for name, group in groups.items()} | self.history_group
 
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
         noise = np.full(num_envs, live["exploration_noise"], np.float32)
@@ -98,8 +98,8 @@ class TD3(OffPolicy):
 
     def stages(self) -> list[UpdateStage]:
         return [
-            UpdateStage(self.critic_loss, ("critic_lr",)),
-            UpdateStage(self.actor_loss, ("actor_lr",), every=self.settings.policy_delay, targets=("actor", "critics")),
+            UpdateStage(self.critic_loss, ("critic_lr", *self.history_group)),
+            UpdateStage(self.actor_loss, ("actor_lr",), every=self.settings.policy_delay, targets=tuple(self.targets)),
         ]
 
     def critic_loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:

@@ -90,6 +90,9 @@ class TD7(OffPolicy):
         if model.custom:
             problem = "cannot be used with td7, whose actor and critics read its own embeddings."
             raise SettingError("model.custom", f"{problem} Give your module as model.encoder, or use td3.")
+        if model.memory and settings.policy_checkpoints:
+            problem = "cannot be used with model.memory, which would go on changing under the policy that was kept."
+            raise SettingError("algorithm.policy_checkpoints", f"{problem} Set it to false.")
         self.actor = EmbeddingPolicy(spaces, observations, model)
         self.critics = EmbeddingCritics(spaces, observations, model)
         self.encoder = Embeddings(spaces, observations, model)
@@ -117,7 +120,9 @@ class TD7(OffPolicy):
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         groups = {"actor_lr": self.actor, "critic_lr": self.critics, "encoder_lr": self.encoder}
-        return {name: [it for it in group.parameters() if it.requires_grad] for name, group in groups.items()}
+        return {
+            name: [it for it in group.parameters() if it.requires_grad] for name, group in groups.items()
+        } | self.history_group
 
     def feed(self, context: FeedContext) -> Feed:  # type: ignore[override]
         if self.settings.policy_checkpoints:
@@ -152,7 +157,7 @@ class TD7(OffPolicy):
     def stages(self) -> list[UpdateStage]:
         return [
             UpdateStage(self.encoder_loss, ("encoder_lr",)),
-            UpdateStage(self.critic_loss, ("critic_lr",), after_step=self.widen_target_range),
+            UpdateStage(self.critic_loss, ("critic_lr", *self.history_group), after_step=self.widen_target_range),
             UpdateStage(self.actor_loss, ("actor_lr",), every=self.settings.policy_delay),
             UpdateStage(_no_loss, (), self.settings.target_delay, tuple(self.targets), self.finish_sync),
         ]

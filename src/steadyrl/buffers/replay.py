@@ -140,6 +140,13 @@ class ReplayBuffer:
             self._next.take(steps[step - 1], None, steps[step], "clip")  # in its default mode, `take` copies twice
         return steps
 
+    def preceding(self, places: np.ndarray, length: int) -> np.ndarray:
+        """[length, ...]: each place and those before it. The earliest that is held with all its frames repeats."""
+        steps = [places]
+        for _ in range(1, length):
+            steps.append(np.where(self.usable.take(steps[-1]), self.previous.take(steps[-1]), steps[-1]))
+        return np.stack(steps)
+
     def frames(self, newest: np.ndarray) -> np.ndarray:
         """With a frame stack, the places [..., frame] of its frames. Those before an episode's start are blank."""
         if self._frame_stack == 1:

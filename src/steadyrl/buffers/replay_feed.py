@@ -12,6 +12,7 @@ from pydantic import Field
 from steadyrl.buffers.hindsight import Hindsight, Strategy
 from steadyrl.buffers.replay import ACTED_Q, ReplayBuffer, example_row, row_bytes
 from steadyrl.buffers.samplers import Prioritized, Uniform
+from steadyrl.buffers.sequences import Sequences
 from steadyrl.buffers.transforms import DRAW, PLACES, Columns, NStep, SampleTransform, Steps, clipped, observations
 from steadyrl.core.envs import TERMINATED
 from steadyrl.core.errors import SettingError
@@ -20,8 +21,7 @@ from steadyrl.core.settings import Live, Scheduled, Settings
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import draw_noise
 from steadyrl.core.tree import State, Tree, concatenate, section, under
-from steadyrl.nets.algorithm import AlgorithmSettings, FeedContext
-from steadyrl.nets.policy_spec import PolicySpec
+from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, FeedContext
 
 BEST_Q = "best_q"  # an actor's own estimate for the best action
 HINDSIGHT_KEYS = "hindsight_share", "hindsight_strategy", "hindsight_extra_reward"
@@ -80,6 +80,7 @@ class ReplayFeed:
     """`columns` has an example row, [1, ...], of each `extras/*` and `memory/*` that is to be kept and drawn.
 
     With `actor_priorities`, rollouts carry the extras `ACTED_Q` and `BEST_Q`, which give first priorities.
+    With `sequences`, batches are made of those, and `columns` are the `memory/*` that they draw.
     """
 
     def __init__(
@@ -91,13 +92,14 @@ class ReplayFeed:
         *,
         columns: Tree | None = None,
         actor_priorities: bool = False,
+        sequences: Sequences | None = None,
     ) -> None:
         self._settings, self._actor_priorities, replay = settings, actor_priorities, settings.replay
         example = example_row(spaces) | (columns or {})
         self.transforms: list[SampleTransform] = [
             Steps(settings.n_step),
             NStep(settings.reward_clip, settings.bootstrap_terminations),
-            Columns([*under("action", section("action", example)), *(columns or ())]),
+            Columns([*under("action", section("action", example)), *(() if sequences else columns or ())]),
             observations,
         ]
         self._hindsight = None
@@ -108,7 +110,8 @@ class ReplayFeed:
             self.transforms.append(self._hindsight.show_goals)
         example |= {_ACTED_Q_COLUMN: np.zeros(1, np.float32)} if actor_priorities else {}
         self._buffer = ReplayBuffer(example, replay.capacity, context.slots, frame_stack, context.storage)
-        common = (self._buffer, context.generator, settings.batch_size)
+        self._sequences = sequences
+        common = (self._buffer, context.generator, settings.batch_size // (sequences.length if sequences else 1))
         self._sampler = (
             Prioritized(*common, replay.priority_exponent, replay.priority_floor)
             if replay.prioritized
@@ -145,6 +148,8 @@ class ReplayFeed:
             # Updates stand at even steps through the iteration, so that its length does not move the syncs.
             updates = range(done + 1, min(done + self._at_once, count) + 1)
             batches = concatenate([self._draw(earning.start + len(earning) * it // count, live) for it in updates])
+            if self._sequences:
+                batches = self._sequences(batches, buffer, self._generator, live)
             self._drawn = batches[PLACES]
             for transform in self.transforms:
                 batches = transform(batches, buffer, self._generator, live)
@@ -157,6 +162,7 @@ class ReplayFeed:
             problem = "is true, but the algorithm's Loss has no priority. Give it each transition's error,"
             raise SettingError("algorithm.replay.prioritized", f"{problem} or set this to false.")
         places, errors = self._drawn[0], outputs["priority"][0]
+        errors = self._sequences.priorities(errors) if self._sequences else errors
         if not outputs["finite"][0]:  # the transitions to blame would keep their priority, and fail update after update
             places = places[~np.isfinite(errors)]
             errors = np.zeros(len(places))
@@ -236,17 +242,21 @@ class ReplayFeed:
             places = buffer.previous.take(places)
 
 
-def replay_bytes(spaces: Spaces, settings: ReplaySettings, columns: Tree | None = None) -> int:
-    row = row_bytes(example_row(spaces) | (columns or {})) + _LINK_BYTES + settings.prioritized * _PRIORITY_BYTES
-    return settings.capacity * row
+def memory_columns(algorithm: Algorithm) -> Tree:
+    return {f"memory/{name}": np.zeros((1, size), np.float32) for name, size in algorithm.memory_sizes.items()}
 
 
-def check_memory(policy: PolicySpec, policies: Iterable[PolicySpec]) -> None:
+def replay_bytes(algorithm: Algorithm) -> int:
+    replay, row = algorithm.settings.replay, row_bytes(example_row(algorithm.spaces) | memory_columns(algorithm))
+    return replay.capacity * (row + _LINK_BYTES + replay.prioritized * _PRIORITY_BYTES)
+
+
+def check_memory(policy: Algorithm, policies: Iterable[Algorithm]) -> None:
     """Refuses `policy` if the replay of all `policies` does not fit together, and its own is the largest."""
     if not isinstance(policy.settings, FeedSettings):
         return
-    capacity, own = policy.settings.replay.capacity, replay_bytes(policy.spaces, policy.settings.replay)
-    sizes = [replay_bytes(it.spaces, it.settings.replay) for it in policies if isinstance(it.settings, FeedSettings)]
+    capacity, own = policy.settings.replay.capacity, replay_bytes(policy)
+    sizes = [replay_bytes(it) for it in policies if isinstance(it.settings, FeedSettings)]
     needed, present = sum(sizes), _machine_bytes()
     if needed > present and own == max(sizes):
         together = f", or {needed / 1e9:,.1f} GB with the other policies' replay buffers" if len(sizes) > 1 else ""

@@ -154,9 +154,11 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
         with policy.placing_errors():
             policy_specs[name], algorithm = _build(config, name, spaces[name], steps, hints[name])
             algorithm.check(steps * policy_mapping.most_agents(name))
-            check_memory(policy_specs[name], policy_specs.values())
             _check_readers(policy_specs[name])
         algorithms.append(algorithm)
+    for policy, algorithm in zip(policies.values(), algorithms):
+        with policy.placing_errors():
+            check_memory(algorithm, algorithms)
     numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=loop_settings.policy_lag > 0)
 
     stop, limits = _stop(config, suggested, spaces.values())

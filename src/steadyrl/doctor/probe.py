@@ -72,9 +72,10 @@ def _outputs(algorithm: Algorithm, observations: Tree, device: str) -> Tensors:
         raw |= {key: torch.stack([raw[key]] * frames, 1) for key in reader.parts}
     rows = len(next(iter(raw.values())))
     memory = {name: torch.rand(rows, size, device=device) for name, size in algorithm.memory_sizes.items()}
-    outputs = algorithm.outputs(algorithm.observe(raw), memory)
-    if carried := {name: it for name, it in outputs.items() if name in memory}:  # some layers only write to it
-        outputs = algorithm.outputs(algorithm.observe(raw), memory | carried)
+    for _ in range(2 if memory else 1):  # some layers only write to the memory
+        features, carried = algorithm.remember(algorithm.observe(raw), memory, acting=False)
+        outputs = algorithm.outputs(features, memory)
+        memory = memory | carried | {name: it for name, it in outputs.items() if name in memory}
     return {name: it for name, it in outputs.items() if name not in memory and it.requires_grad}
 
 

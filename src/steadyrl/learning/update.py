@@ -161,6 +161,7 @@ class Update:
 
     def _loss(self, stage: UpdateStage, batch: dict[str, Any]) -> Loss:
         with torch.enable_grad(), self._autocast():
+            batch = self._algorithm.unroll(batch)
             loss = stage.loss(batch, batch.get("noise", {}), self._live)
             return self._extra.added_to(loss, batch, self._live["extra_loss_coef"]) if self._extra else loss
 

@@ -10,7 +10,6 @@ from torch.jit import ScriptModule
 from steadyrl.core.errors import RunError, SettingError
 from steadyrl.core.experience import Feed
 from steadyrl.core.references import Reference, call_with, parameters_of, user_traceback
-from steadyrl.core.spaces import MASK
 from steadyrl.core.tree import Tree
 from steadyrl.nets.algorithm import Algorithm, FeedContext, Loss
 from steadyrl.nets.custom import STAYS_IN_EVAL, is_users
@@ -82,7 +81,8 @@ class ExtraLoss:
         self._model = next(filter(is_users, networks), algorithm)
 
     def added_to(self, loss: Loss, batch: dict[str, Any], weight: Tensor) -> Loss:
-        features = {key: it for key, it in self._algorithm.observe(batch["obs"]).items() if key != MASK}
+        keys = self._algorithm.spaces.observation.parts
+        features = {key: it for key, it in self._algorithm.observe(batch["obs"]).items() if key in keys}
         obs = next(iter(features.values())) if len(features) == 1 else features
         try:
             result = call_with(self._function, dict(zip(_OFFERED, (self._model, obs, batch))))

@@ -1,7 +1,7 @@
 """The one way from a raw observation to the env's action, for collection, evaluation and saved policies alike."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -18,6 +18,7 @@ from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.columns import HOST
 from steadyrl.nets.distributions import CONTINUOUS, DISCRETE
 from steadyrl.nets.guards import ActingGuard
+from steadyrl.nets.memory import ACTION
 from steadyrl.nets.observations import ObservationSettings
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.python_state import PythonState, unpacked, without_python_state
@@ -78,15 +79,18 @@ class Actor(nn.Module):
         memory = inputs.get("memory", {})
         obs = self._finite(inputs["obs"])
         stacked = stack_frames(obs, memory, torch.cat) if self._earlier_frames else obs
-        features = self.algorithm.observe(stacked)
+        features, carried = self.algorithm.remember(self.algorithm.observe(stacked), memory)
         decision = self.algorithm.act(features, memory, inputs.get("noise"), inputs.get("live", {}))
-        action, memory = self._finite(decision.action), dict(decision.memory)
+        action, memory = self._finite(decision.action), {**decision.memory, **carried}
+        if ACTION in self.algorithm.memory_sizes:
+            memory[ACTION] = _as_vector(action, self.spaces.choices)
         if self._earlier_frames:
             memory |= {FRAMES + key: it[:, 1:] for key, it in stacked.items() if FRAMES + key in inputs["memory"]}
         return unnest(env_action=self.codec.forward(action), action=action, extras=decision.extras, next_memory=memory)
 
     def value(self, obs: Tensors, memory: Tensors) -> Tensor:
         features = self.algorithm.observe(stack_frames(self._finite(obs), memory, torch.cat))
+        features, _ = self.algorithm.remember(features, memory)
         return self.algorithm.value(features, memory) / self.algorithm.settings.reward_scale
 
     def _finite(self, tensors: Tensors) -> Tensors:
@@ -95,6 +99,15 @@ class Actor(nn.Module):
             if tensor.is_floating_point() and self.algorithm.settings.guards:
                 finite[key] = tensor.nan_to_num(0.0, 0.0, 0.0)
         return finite
+
+
+def _as_vector(action: Tensors, choices: Sequence[int]) -> Tensor:
+    """Each discrete component one-hot, and then the continuous ones."""
+    columns = [
+        action[DISCRETE][:, index, None] == torch.arange(count, device=action[DISCRETE].device)
+        for index, count in enumerate(choices)
+    ]
+    return torch.cat([it.float() for it in (*columns, *([action[CONTINUOUS]] if CONTINUOUS in action else []))], -1)
 
 
 def stack_frames(obs: dict[str, Any], memory: dict[str, Any], concatenate: Any = np.concatenate) -> dict[str, Any]:

@@ -150,6 +150,14 @@ class Algorithm(nn.Module):
     def check(self, most_transitions: int) -> None:
         """Raises `SettingError` if the settings cannot work with iterations of this size."""
 
+    def remember(self, features: Tensors, memory: Tensors, *, acting: bool = True) -> tuple[Tensors, Tensors]:
+        """One turn of a memory that all networks share: the features with its output, and its next state."""
+        return features, {}
+
+    def unroll(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The batch as a loss gets it: with that memory's outputs among its observations."""
+        return batch
+
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
         """No noise means the best action. `live` is what `acting_settings` gave, [row]."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from steadyrl.core.settings import Fixed, Settings
 from steadyrl.core.spaces import Part, Spaces
 from steadyrl.nets.custom import UserEncoder, build_module, is_users
 from steadyrl.nets.observation_specs import ObservationSpec, Role
-from steadyrl.nets.observations import Preprocessor
+from steadyrl.nets.observations import HISTORY, Preprocessor
 from steadyrl.nets.program import Tensors
 
 Size = Annotated[int, Field(ge=1, le=65_536)]
@@ -97,17 +97,30 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         keys = settings.keys_of(role, observations)
-        self.inputs = (
-            UserEncoder(settings.encoder, settings.config, observations, keys)
-            if settings.encoder
-            else _Inputs(observations, settings, keys)
-        )
+        self.inputs: HistoryInput | UserEncoder | _Inputs
+        if observations.history_size:
+            self.inputs = HistoryInput(observations.history_size)
+        elif settings.encoder:
+            self.inputs = UserEncoder(settings.encoder, settings.config, observations, keys)
+        else:
+            self.inputs = _Inputs(observations, settings, keys)
         self.dense = Dense(self.inputs.size + extra, hidden, settings)
         self.size = self.dense.size
 
     def forward(self, features: Tensors, *extra: Tensor) -> Tensor:
         inputs = self.inputs.forward(features)
         return self.dense.forward(torch.cat([inputs, *extra], -1) if extra else inputs)
+
+
+class HistoryInput(nn.Module):
+    """In a target network, `key` becomes that of the target's own history."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size, self.key = size, HISTORY
+
+    def forward(self, features: Tensors) -> Tensor:
+        return features[self.key]
 
 
 class _Inputs(nn.ModuleList):

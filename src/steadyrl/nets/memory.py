@@ -17,7 +17,7 @@ from steadyrl.nets.encoders import ModelSettings, Size
 from steadyrl.nets.model_checks import check_acting
 from steadyrl.nets.program import Tensors
 
-STATE = "recurrent"  # its key in an actor's memory
+STATE, ACTION = "recurrent", "previous_action"  # keys of an actor's memory
 _BUILT_IN = ("lstm", "gru")
 
 

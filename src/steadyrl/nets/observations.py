@@ -17,6 +17,9 @@ from steadyrl.core.tree import Tree
 from steadyrl.nets.observation_specs import Evidence, ObservationSpec, completed, with_kind
 from steadyrl.nets.program import Tensors
 
+# Features beside the observation's own: the outputs of a `HistoryEncoder` and of its target network.
+HISTORY, TARGET_HISTORY = "history:online", "history:target"
+_PASSED_ALONG = MASK, HISTORY, TARGET_HISTORY
 _VARIANCE_FLOOR = 1e-8
 _KEY = "observations.treatments"
 
@@ -166,6 +169,7 @@ class Preprocessor(nn.Module):
             for key, spec in self.specs.items()
             if spec.frame_stack and spec.frame_stack < settings.frame_stack
         }
+        self.history_size = 0  # once it is set, each new `Encoder` reads `HISTORY` instead of the observation
         self.shapes = {key: tuple(feature.shape[1:]) for key, feature in self.blank(1).items() if key != MASK}
 
     def blank(self, rows: int) -> Tensors:
@@ -188,9 +192,7 @@ class Preprocessor(nn.Module):
             if key in raw:
                 raw = raw | {key: treat.forward(raw[key].to(_precision(self.specs[key])))}
         features = {key: reader.forward(raw[key]) for key, reader in self._readers_by_key if key in raw}
-        if MASK in raw:
-            features[MASK] = raw[MASK]
-        return features
+        return features | {key: raw[key] for key in _PASSED_ALONG if key in raw}
 
     def update(self, raw: Tree, rows: np.ndarray, step: int) -> None:
         """Takes the single frames at `rows` into the running statistics."""

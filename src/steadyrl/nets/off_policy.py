@@ -14,7 +14,8 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.nets.actor_critic import StochasticPolicySettings
 from steadyrl.nets.custom import UserNetwork, part_of
 from steadyrl.nets.distributions import ActionDistributions, Gaussian, bounded
-from steadyrl.nets.encoders import Activation, Encoder, Head, Keys, Layers, ModelSettings
+from steadyrl.nets.encoders import Activation, Encoder, Head, Keys, Layers
+from steadyrl.nets.history import HistorySettings
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
@@ -22,7 +23,7 @@ WHY_PARTS = "This algorithm needs `actor` and `critic`, and builds the model ane
 _POLICY_GAIN = 0.1  # so that the first policy is nearly the same in every state
 
 
-class CriticSettings(ModelSettings):
+class CriticSettings(HistorySettings):
     critic_keys: Fixed[Keys | None] = Field(
         None, description="The observation keys that the critic reads; null is all."
     )
@@ -86,6 +87,11 @@ class DeterministicPolicy(nn.Module):
 
 def least(values: list[Tensor]) -> Tensor:
     return functools.reduce(torch.minimum, values)
+
+
+def detached(features: Tensors) -> Tensors:
+    """For the policy's loss. Through a memory's output it would raise Q by changing what the critics see."""
+    return {key: it.detach() for key, it in features.items()}
 
 
 @contextmanager

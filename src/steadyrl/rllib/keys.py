@@ -251,7 +251,7 @@ _NOT_NEEDED = {
 _UNSUPPORTED = {
     "write the model as a torch module, and name it as model.custom": "*custom_model* *rl_module_spec*",
     "write it as a class, and name it as model.distribution": "*custom_action_dist",
-    "PPO has an LSTM or a GRU, as model.memory, fed by observations alone": "*use_lstm *lstm_* *attention*",
+    "set model.memory to lstm, gru, or a module of your own": "*use_lstm *lstm_* *attention*",
     'give metrics in info["metrics"], or write a callback for `callbacks`': "callbacks* custom_eval*",
     "IMPALA and APPO learn from fresh rollouts only; algorithm.epochs reuses them": "replay_proportion replay_*_slots",
     "wrap the env instead": "*_connector *custom_preprocessor observation_fn",
