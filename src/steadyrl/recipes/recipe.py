@@ -27,6 +27,7 @@ PACKAGE_OF_EXTRA = {
     "mujoco": "mujoco",
     "panda": "panda-gym",
     "pettingzoo": "pettingzoo",
+    "popgym": "popgym",
 }
 S = TypeVar("S", bound=Settings)
 
@@ -94,7 +95,7 @@ class Claim(Settings):
     episodes: int = Field(100, ge=1, le=1_000_000)
     holds_for: Literal["every_seed", "mean"] = "every_seed"
     seeds: list[Annotated[int, Field(ge=0)]] = Field([11, 12, 13], min_length=1)
-    extra: Literal["atari", "box2d", "highway", "mujoco", "panda", "pettingzoo"] | None = None
+    extra: Literal["atari", "box2d", "highway", "mujoco", "panda", "pettingzoo", "popgym"] | None = None
     quick: bool = False
     published: list[Published] = Field([])
 
