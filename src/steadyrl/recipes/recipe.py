@@ -24,6 +24,7 @@ PACKAGE_OF_EXTRA = {
     "atari": "ale-py",
     "box2d": "Box2D",
     "highway": "highway-env",
+    "minigrid": "minigrid",
     "mujoco": "mujoco",
     "panda": "panda-gym",
     "pettingzoo": "pettingzoo",
@@ -95,7 +96,7 @@ class Claim(Settings):
     episodes: int = Field(100, ge=1, le=1_000_000)
     holds_for: Literal["every_seed", "mean"] = "every_seed"
     seeds: list[Annotated[int, Field(ge=0)]] = Field([11, 12, 13], min_length=1)
-    extra: Literal["atari", "box2d", "highway", "mujoco", "panda", "pettingzoo", "popgym"] | None = None
+    extra: Literal["atari", "box2d", "highway", "minigrid", "mujoco", "panda", "pettingzoo", "popgym"] | None = None
     quick: bool = False
     published: list[Published] = Field([])
 
