@@ -18,6 +18,8 @@ RUN_HERE = [
     "customizing",
     "memory",
     "ppo",
+    "impala",
+    "pqn",
     "doctor",
     "observations",
     "envs",

@@ -93,6 +93,13 @@ def test_the_lag_shows_in_impalas_reports(tmp_path):
     assert stale["kl"] > 0.01 and stale["rho_mean"] < 0.95
 
 
+def test_appo_ends_an_iteration_that_moves_its_policy_too_far(tmp_path):
+    algorithm = {"name": "appo", "lr": 0.03, "epochs": 8, "target_kl": 0.001}
+    train(small(NameTheBit, algorithm=algorithm, stop={"steps": 64}), tmp_path)
+    report = rows(tmp_path)[-1]["policies"]["default"]
+    assert report["kl_stops"] == 1 and 0 < report["updates"] < 16
+
+
 class FixedValues(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -8,11 +8,10 @@ import math
 from typing import Any
 
 import torch
-from pydantic import Field
 from torch.nn.functional import mse_loss
 
 from steadyrl.algorithms.impala import VTraceSettings, VTraceTargets, image_model
-from steadyrl.algorithms.on_policy import PolicyGradient, Positive, fitted, log_std_statistics
+from steadyrl.algorithms.on_policy import KL_STOP_MARGIN, ClippedSettings, PolicyGradient, fitted, log_std_statistics
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.algorithm import FeedContext, Loss
 from steadyrl.nets.program import Tensors
@@ -20,8 +19,8 @@ from steadyrl.nets.program import Tensors
 _BEHAVIOUR_LIMIT = 2.0  # of μ / π⁻
 
 
-class APPOSettings(VTraceSettings):
-    clip: Positive = Field(0.2, description="How far the probability ratio may move from 1 and still be rewarded.")
+class APPOSettings(VTraceSettings, ClippedSettings):
+    pass
 
 
 class APPO(PolicyGradient):
@@ -59,8 +58,8 @@ class APPO(PolicyGradient):
         entropy = policy.entropy().dot(weight)
 
         total = policy_loss + live["value_coef"] * value_loss - live["entropy_coef"] * entropy
-        lag = self._bounded(log_prob.detach() - batch["behaviour_log_prob"])
-        kl = (lag.exp() - 1 - lag).dot(weight)  # an estimate of KL(μ ‖ π)
+        moved = self._bounded(log_prob.detach() - batch["log_prob"])
+        kl = (moved.exp() - 1 - moved).dot(weight)  # an estimate of KL(π⁻ ‖ π)
         statistics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl, "kl_max": kl}
         statistics["clip_fraction"] = (ratio != clipped).float().dot(weight)
-        return Loss(total, statistics | log_std_statistics(outputs))
+        return Loss(total, statistics | log_std_statistics(outputs), halt=kl > KL_STOP_MARGIN * live["target_kl"])

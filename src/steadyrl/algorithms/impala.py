@@ -45,7 +45,7 @@ class IMPALA(PolicyGradient):
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
         # Nothing clips the objective, so advantages must be free to shrink once there is little left to learn.
-        algorithm: dict[str, Any] = {"epochs": 1, "minibatch_size": 128, "lr": 3e-3, "normalize_advantages": False}
+        algorithm: dict[str, Any] = {"epochs": 1, "minibatch_size": 128, "lr": 2e-3, "normalize_advantages": False}
         config: dict[str, Any] = {"collect_steps": 128, "policy_lag": 1, "algorithm": algorithm}
         if spaces.has_images:
             algorithm |= {"lr": 5e-4, "entropy_coef": 0.01}
@@ -53,8 +53,7 @@ class IMPALA(PolicyGradient):
         else:
             config["observations"] = {"normalize": True}
             if spaces.continuous:
-                algorithm |= {"lr": 2e-3, "gamma": 0.98}
-                config["model"] = {"initial_log_std": -0.5}
+                algorithm["gamma"], config["model"] = 0.98, {"initial_log_std": -0.5}
         return fitted(config, collect_steps)
 
     def feed(self, context: FeedContext) -> "VTraceTargets":

@@ -10,6 +10,7 @@
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -20,7 +21,7 @@ from torch import Tensor
 from steadyrl.buffers.epochs import Epochs
 from steadyrl.core.envs import TERMINATED, TRUNCATED
 from steadyrl.core.errors import SettingError
-from steadyrl.core.experience import LiveValues, Rollout
+from steadyrl.core.experience import Batch, LiveValues, Rollout
 from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree, under
@@ -35,9 +36,11 @@ from steadyrl.nets.observations import Normalizer, Preprocessor
 from steadyrl.nets.program import Program, Tensors, in_chunks
 
 Positive = Annotated[Scheduled, Live(least=0)]
+PositiveOrOff = Annotated[Scheduled | None, Live(least=0, optional=True)]
 Share = Annotated[Scheduled, Live(least=0, most=1)]
 
 LOG_RATIO_LIMIT = 20.0  # with a negative advantage, a loss has no bound as the probability ratio grows
+KL_STOP_MARGIN = 1.5  # times `target_kl`
 _CLOSING_SHARE = 1 / 16  # room in each assessing pass for the rows that are no transition, so that they add no pass
 
 
@@ -70,7 +73,8 @@ class OnPolicy(Algorithm):
     def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
         settings, size = self.settings, self.settings.minibatch_size
         epochs = sum(round(value_at(settings.epochs, steps * iteration)) for iteration in range(1, iterations + 1))
-        return f"{epochs * -(-transitions // size):,} updates in minibatches of {size:,}", {}
+        bound = "" if getattr(settings, "target_kl", None) is None else "At most "
+        return f"{bound}{epochs * -(-transitions // size):,} updates in minibatches of {size:,}", {}
 
     def check(self, most_transitions: int) -> None:
         if self.settings.minibatch_size > most_transitions:
@@ -121,6 +125,11 @@ class AssessedEpochs(Epochs):
         self._rows = rows | {name: column.astype(np.float32) for name, column in columns.items()}
         return self._rows
 
+    def batches(self, rollout: Rollout | None, steps: range, live: LiveValues) -> Iterator[Batch]:
+        yield from super().batches(rollout, steps, live)
+        if self._statistics and "target_kl" in live:
+            self._statistics["kl_stops"] = float(self._halted)
+
     def _assessment(self, rows: Tree) -> Tree:
         inputs = {path: array for path, array in rows.items() if "/" in path}
         if self._assess is None:
@@ -134,6 +143,13 @@ class PolicyGradientSettings(OnPolicySettings):
     entropy_coef: Annotated[Scheduled, Live()] = Field(0.0, description="The weight of the entropy bonus.")
     value_coef: Positive = Field(0.5, description="The weight of the value's squared error.")
     normalize_advantages: bool = Field(True, description="To mean 0 and standard deviation 1 over each collection.")
+
+
+class ClippedSettings(PolicyGradientSettings):
+    clip: Positive = Field(0.2, description="How far the probability ratio may move from 1 and still be rewarded.")
+    target_kl: PositiveOrOff = Field(
+        0.1, description="An iteration ends once the KL passes 1.5 times this; null is off."
+    )
 
 
 class PolicyGradient(OnPolicy):

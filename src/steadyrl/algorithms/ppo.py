@@ -6,7 +6,7 @@ older (`policy_lag`), or have had other normalisers, so its samples are reweight
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from pydantic import Field
 from torch.nn.functional import mse_loss
 
 from steadyrl.algorithms.on_policy import (
+    KL_STOP_MARGIN,
     LOG_RATIO_LIMIT,
     AssessedEpochs,
+    ClippedSettings,
     PolicyGradient,
-    PolicyGradientSettings,
     Positive,
+    PositiveOrOff,
     Share,
     fitted,
     log_std_statistics,
@@ -26,7 +28,6 @@ from steadyrl.algorithms.on_policy import (
     value_statistics,
 )
 from steadyrl.core.experience import Batch, LiveValues, Rollout
-from steadyrl.core.settings import Live, Scheduled
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.learning.returns import generalized_advantages
@@ -34,19 +35,12 @@ from steadyrl.nets.algorithm import FeedContext, Loss
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.program import Tensors
 
-PositiveOrOff = Annotated[Scheduled | None, Live(least=0, optional=True)]
-
 _LAG_WEIGHT_LIMIT = 2.0
-_KL_STOP_MARGIN = 1.5
 _LEAST_PICTURE_SIDE = 24
 
 
-class PPOSettings(PolicyGradientSettings):
-    clip: Positive = Field(0.2, description="How far the probability ratio may move from 1 and still be rewarded.")
+class PPOSettings(ClippedSettings):
     gae_lambda: Share = Field(0.95, description="0: one step. 1: Monte Carlo.")
-    target_kl: PositiveOrOff = Field(
-        0.1, description="An iteration ends once the KL passes 1.5 times this; null is off."
-    )
     value_clip: PositiveOrOff = Field(
         None, description="How far the critic's output may move in an iteration and gain."
     )
@@ -96,10 +90,6 @@ class PPO(PolicyGradient):
             }
         return fitted(config, collect_steps)
 
-    def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
-        updates, buffers = super().forecast(iterations, steps, transitions)
-        return updates if self.settings.target_kl is None else f"At most {updates}", buffers
-
     def feed(self, context: FeedContext) -> "Advantages":
         return Advantages(self, context)
 
@@ -129,7 +119,7 @@ class PPO(PolicyGradient):
         statistics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
         statistics |= {"kl_max": kl, "clip_fraction": (ratio != clipped).float().dot(weight)}
         statistics |= log_std_statistics(outputs)
-        return Loss(total, statistics, halt=kl > _KL_STOP_MARGIN * live["target_kl"])
+        return Loss(total, statistics, halt=kl > KL_STOP_MARGIN * live["target_kl"])
 
 
 class Advantages(AssessedEpochs):
@@ -156,11 +146,9 @@ class Advantages(AssessedEpochs):
             if self._kl_weight:
                 epoch["kl_weight"] = np.full(len(epoch["weight"]), self._kl_weight, np.float32)
             yield epoch
-        if self._statistics:
-            self._statistics["kl_stops"] = float(self._halted)
-            if self._kl_weight and rollout is not None:
-                self._statistics["kl_weight"] = self._kl_weight
-                self._adapt_penalty(rollout.acted, live["kl_penalty_target"])
+        if self._statistics and self._kl_weight and rollout is not None:
+            self._statistics["kl_weight"] = self._kl_weight
+            self._adapt_penalty(rollout.acted, live["kl_penalty_target"])
 
     def state(self) -> State:
         return {"kl_weight": self._kl_weight, "first_kl_weight": self._settings.kl_penalty}

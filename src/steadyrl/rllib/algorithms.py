@@ -167,6 +167,7 @@ def _v_trace(mapper: KeyMapper) -> None:
 
 def _appo(mapper: KeyMapper, epochs: Found) -> None:
     mapper.carry("algorithm.clip", Positive, 0.4, "clip_param")
+    mapper.put("algorithm.target_kl", None)
     # The old API stack, whose spellings these are, has no circular buffer.
     is_old = mapper.has("num_sgd_iter", "num_workers", "num_rollout_workers", "sample_batch_size")
     circular = mapper.read(
