@@ -50,10 +50,12 @@ class IMPALA(PolicyGradient):
         if spaces.has_images:
             algorithm |= {"lr": 5e-4, "entropy_coef": 0.01}
             config["model"] = image_model(spaces)
+        elif spaces.continuous:
+            algorithm["gamma"] = 0.98
+            config |= {"model": {"initial_log_std": -0.5}, "observations": {"normalize": True}}
         else:
-            config["observations"] = {"normalize": True}
-            if spaces.continuous:
-                algorithm["gamma"], config["model"] = 0.98, {"initial_log_std": -0.5}
+            algorithm |= {"minibatch_size": 256, "entropy_coef": 0.01, "trace_lambda": 1.0}
+            config |= {"collect_steps": 256, "observations": {"normalize": True}}
         return fitted(config, collect_steps)
 
     def feed(self, context: FeedContext) -> "VTraceTargets":
