@@ -1,0 +1,167 @@
+"""The promises, for every built-in algorithm and for each feature that keeps a state beside it."""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from support import events, outcome, rows, same_bits, train
+from support.commands import call
+
+import steadyrl as rl
+from steadyrl.algorithms import BUILT_IN
+from steadyrl.core.tree import merged
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+EPOCHS = {"minibatch_size": 32, "epochs": 2}
+REPLAY = {"batch_size": 16, "learning_starts": 32, "updates_per_step": 1 / 16, "replay": {"capacity": 150}}
+MEMORY = {"model": {"memory": "gru", "memory_size": 4}}
+
+
+class Case(NamedTuple):
+    name: str
+    is_discrete: bool
+    algorithm: dict
+    settings: dict = {}  # noqa: RUF012
+
+
+CASES = {
+    "ppo": Case("ppo", True, EPOCHS),
+    "sac": Case("sac", False, REPLAY),
+    "td3": Case("td3", False, REPLAY | {"policy_delay": 3}),
+    "dqn": Case("dqn", True, REPLAY),
+    "rainbow": Case("rainbow", True, REPLAY | {"average_over": 5}),
+    "apex": Case("apex", True, REPLAY),
+}
+
+
+class Pair(ParallelEnv):
+    """Two agents, each paid for staying near 0. One discrete action in each step is illegal, and taking it raises.
+
+    The second agent's ninth reward is NaN.
+    """
+
+    metadata = {"name": "pair"}  # noqa: RUF012
+    possible_agents = ["a", "b"]  # noqa: RUF012
+
+    def __init__(self, is_discrete):
+        self.is_discrete = is_discrete
+
+    def observation_space(self, agent):
+        place = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        return spaces.Dict(observation=place, action_mask=spaces.MultiBinary(3)) if self.is_discrete else place
+
+    def action_space(self, agent):
+        return spaces.Discrete(3) if self.is_discrete else spaces.Box(-2, 2, (1,), np.float32)
+
+    def reset(self, seed=None, options=None):
+        self.generator, self.agents, self.time = np.random.default_rng(seed), ["a", "b"], 0
+        self.places = self.generator.normal(size=2)
+        return self.observe(), {"a": {}, "b": {}}
+
+    def step(self, actions):
+        assert not self.is_discrete or self.illegal not in actions.values()
+        self.places += 0.2 * (np.ravel([actions["a"], actions["b"]]) - self.is_discrete)
+        self.time += 1
+        terminated, truncated = bool(self.generator.random() < 0.05), self.time == 13
+        self.agents = [] if terminated or truncated else self.agents
+        ends = dict.fromkeys("ab", terminated), dict.fromkeys("ab", truncated)
+        rewards = {"a": -abs(self.places[0]), "b": np.nan if self.time == 9 else -abs(self.places[1])}
+        return self.observe(), rewards, *ends, {"a": {}, "b": {}}
+
+    def observe(self):
+        self.illegal = self.generator.integers(3)
+        mask = np.int8(np.arange(3) != self.illegal)
+        own = {"a": np.float32(self.places), "b": np.float32(self.places[::-1])}
+        return {
+            agent: {"observation": it, "action_mask": mask} if self.is_discrete else it for agent, it in own.items()
+        }
+
+
+def config_of(case, steps):
+    config = {
+        "env": Pair,
+        "env_config": {"is_discrete": case.is_discrete},
+        "num_envs": 5,  # which divides neither an iteration nor among the workers
+        "collect_steps": 64,
+        "report_every": 64,
+        "stop": {"steps": steps},
+        "policies": {"a": {}, "b": {}},
+        "algorithm": {"name": case.name, **case.algorithm},
+        "model": {"hidden": [8]},
+        "numerics": {"compile": True, "threads": 1},
+    }
+    return merged(config, case.settings)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def trained(request, tmp_path_factory):
+    case, run = CASES[request.param], tmp_path_factory.mktemp("whole")
+    train(config_of(case, 384), run)
+    return case, run
+
+
+def test_the_table_and_the_recipes_have_every_algorithm():
+    recipes = [it["recipe"] for it in json.loads(call("recipes", "--json").stdout)]
+    assert {case.name for case in CASES.values()} == set(BUILT_IN)
+    assert {name.partition("-")[0] for name in recipes} == set(BUILT_IN)
+
+
+def test_it_is_compiled_and_both_agents_learn(trained):
+    _, run = trained
+    assert not events(run, "eager") and not events(run, "no_gradient")
+    for policy in rows(run)[-1]["policies"].values():
+        assert policy["updates"] > 0 and policy["skipped_updates"] == 0
+
+
+def test_workers_and_a_resume_change_nothing(trained, tmp_path):
+    case, run = trained
+    train(config_of(case, 128), tmp_path, workers=2)
+    rl.Trainer.resume(tmp_path, {"stop.steps": 384}, workers=0, env=Pair).run()
+    assert outcome(tmp_path) == outcome(run)
+    assert outcome(run)["exact"]
+
+
+def test_a_learning_rate_of_zero_holds_only_its_own_policy(trained, tmp_path):
+    case, _ = trained
+    with rl.Trainer(config_of(case, 384), out=tmp_path) as trainer:
+        trainer.train()
+        trainer.set(lr=0, policy="a")
+        before = {name: trainer.weights(name) for name in "ab"}
+        assert trainer.train()["policies"]["a"]["lr"] == 0
+        assert [same_bits(before[name], trainer.weights(name)) for name in "ab"] == [True, False]
+
+
+def test_the_saved_policy_and_its_onnx_file_act_alike(trained, tmp_path):
+    case, run = trained
+    policy, env = rl.load_policy(run, "a"), Pair(case.is_discrete)
+    policy.export_onnx(tmp_path / "policy.onnx")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx", options)
+    names = [it.name for it in session.get_outputs()]
+    blank = {it.name: np.zeros((1, *it.shape[1:]), np.float32) for it in session.get_inputs() if "memory" in it.name}
+    for seed in range(5):
+        (obs, _), memory = env.reset(seed=seed), blank
+        policy.reset()
+        while env.agents:
+            own, action = obs["a"], policy.act(obs["a"])
+            given = (
+                {"obs/observation": own["observation"], "action_mask": own["action_mask"] > 0}
+                if case.is_discrete
+                else {"obs": own}
+            )
+            found = dict(zip(names, session.run(None, {name: it[None] for name, it in given.items()} | memory)))
+            np.testing.assert_allclose(found["action"][0], action, atol=1e-5)
+            memory = {name: found[f"next_{name}"] for name in memory}
+            obs = env.step({"a": action, "b": action})[0]
+
+
+def test_the_doctor_names_the_policy_whose_rewards_were_not_numbers(trained):
+    _, run = trained
+    findings = json.loads(call("doctor", run, "--json").stdout)
+    assert [it["policy"] for it in findings if it["code"] == "non_finite"] == ["b"]
