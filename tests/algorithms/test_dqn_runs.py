@@ -26,10 +26,8 @@ def config_for(name, env="CartPole-v1", **settings):
     return merged(config, settings)
 
 
-@pytest.mark.parametrize(("name", "compiled"), [("dqn", False), ("rainbow", True), ("apex", False)])
-def test_workers_and_a_resume_change_nothing(tmp_path, name, compiled):
-    algorithm = {} if name == "dqn" else {"average_over": 5}
-    config = config_for(name, algorithm=algorithm, observations={"frame_stack": 2}, numerics={"compile": compiled})
+def test_workers_and_a_resume_change_nothing_in_an_eager_run_with_stacked_frames(tmp_path):
+    config = config_for("apex", algorithm={"average_over": 5}, observations={"frame_stack": 2})
     train(config, tmp_path / "whole")
     train(config | {"stop": {"steps": 500}}, tmp_path / "broken", workers=2)
     rl.Trainer.resume(tmp_path / "broken", {"stop.steps": 1000}, workers=7).run()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import pytest
 import torch
-from support import off_policy, outcome, same_bits, train
+from support import off_policy, same_bits, train
 from support.probes import Peak
 
 import steadyrl as rl
@@ -74,14 +74,6 @@ def test_the_actor_and_its_optimiser_keep_their_bits_between_delayed_updates(tmp
             trainer.train()
             moved += [learner.updates] * (not same_bits(before, actor()))
     assert moved == [3, 6]
-
-
-def test_the_delay_goes_on_across_a_resume_and_other_workers(tmp_path):
-    config = off_policy("td3", Peak, algorithm={"policy_delay": 3}, numerics={"compile": True})
-    train(config, tmp_path / "whole")
-    train(config | {"stop": {"steps": 128}}, tmp_path / "parts", workers=2)
-    rl.Trainer.resume(tmp_path / "parts", {"stop.steps": 256}, workers=0).run()
-    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 
 
 def test_ddpg_is_td3_without_its_three_changes(tmp_path):

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
-from support import events, outcome, rows, same_bits, train
+from support import PROJECT, events, outcome, rows, same_bits, train
 from support.commands import call
 
 import steadyrl as rl
@@ -19,23 +19,33 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 EPOCHS = {"minibatch_size": 32, "epochs": 2}
 REPLAY = {"batch_size": 16, "learning_starts": 32, "updates_per_step": 1 / 16, "replay": {"capacity": 150}}
-MEMORY = {"model": {"memory": "gru", "memory_size": 4}}
+GRU = {"memory": "gru", "memory_size": 4}
+ATTENTION = {"memory": f"{PROJECT}/examples/attention.py:Attention", "memory_config": {"width": 4, "span": 3}}
+WINDOW = {"sequence_length": 2, "burn_in": 1}  # short, to compile quickly
+# What TD7 changes without an optimiser: the bounds of its values, and copies that lag.
+FOLLOWERS = ("target_range", "value_bounds", "fixed_encoder.", "candidate.", "checkpoint.", "assessed")
 
 
 class Case(NamedTuple):
     name: str
     is_discrete: bool
     algorithm: dict
-    settings: dict = {}  # noqa: RUF012
+    model: dict | None = None
+    has_goals: bool = False
 
 
 CASES = {
-    "ppo": Case("ppo", True, EPOCHS),
-    "sac": Case("sac", False, REPLAY),
-    "td3": Case("td3", False, REPLAY | {"policy_delay": 3}),
-    "dqn": Case("dqn", True, REPLAY),
-    "rainbow": Case("rainbow", True, REPLAY | {"average_over": 5}),
-    "apex": Case("apex", True, REPLAY),
+    "ppo with curiosity": Case("ppo", True, EPOCHS | {"curiosity": 1}),
+    "appo": Case("appo", False, EPOCHS),
+    "impala with memory": Case("impala", True, EPOCHS, GRU | {"sequence_length": 2}),
+    "pqn": Case("pqn", True, EPOCHS | {"epsilon": 0.3}),
+    "sac with pink noise": Case("sac", False, REPLAY | {"noise_exponent": 1}),
+    "td3 with memory": Case("td3", False, REPLAY | {"policy_delay": 3}, GRU | WINDOW),
+    "td7": Case("td7", False, REPLAY | {"target_delay": 6, "policy_checkpoints": True}, {"embedding_size": 8}),
+    "dqn with hindsight": Case("dqn", True, merged(REPLAY, {"replay": {"hindsight": True}}), has_goals=True),
+    "rainbow with attention": Case("rainbow", True, REPLAY | {"average_over": 5, "n_step": 2}, ATTENTION | WINDOW),
+    "apex with curiosity": Case("apex", True, REPLAY | {"curiosity": 1}),
+    "iqn": Case("iqn", True, REPLAY | {"quantiles": 3}),
 }
 
 
@@ -48,12 +58,13 @@ class Pair(ParallelEnv):
     metadata = {"name": "pair"}  # noqa: RUF012
     possible_agents = ["a", "b"]  # noqa: RUF012
 
-    def __init__(self, is_discrete):
-        self.is_discrete = is_discrete
+    def __init__(self, is_discrete, has_goals):
+        self.is_discrete, self.has_goals = is_discrete, has_goals
 
     def observation_space(self, agent):
         place = spaces.Box(-np.inf, np.inf, (2,), np.float32)
-        return spaces.Dict(observation=place, action_mask=spaces.MultiBinary(3)) if self.is_discrete else place
+        goals = dict.fromkeys(("achieved_goal", "desired_goal") * self.has_goals, spaces.Box(-np.inf, np.inf, (1,)))
+        return spaces.Dict(observation=place, action_mask=spaces.MultiBinary(3), **goals) if self.is_discrete else place
 
     def action_space(self, agent):
         return spaces.Discrete(3) if self.is_discrete else spaces.Box(-2, 2, (1,), np.float32)
@@ -73,29 +84,32 @@ class Pair(ParallelEnv):
         rewards = {"a": -abs(self.places[0]), "b": np.nan if self.time == 9 else -abs(self.places[1])}
         return self.observe(), rewards, *ends, {"a": {}, "b": {}}
 
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -abs(achieved_goal - desired_goal)[..., 0]
+
     def observe(self):
         self.illegal = self.generator.integers(3)
+        return {"a": self.seen(np.float32(self.places)), "b": self.seen(np.float32(self.places[::-1]))}
+
+    def seen(self, places):
+        goals = {"achieved_goal": places[:1], "desired_goal": np.zeros(1, np.float32)} if self.has_goals else {}
         mask = np.int8(np.arange(3) != self.illegal)
-        own = {"a": np.float32(self.places), "b": np.float32(self.places[::-1])}
-        return {
-            agent: {"observation": it, "action_mask": mask} if self.is_discrete else it for agent, it in own.items()
-        }
+        return {"observation": places, "action_mask": mask, **goals} if self.is_discrete else places
 
 
 def config_of(case, steps):
-    config = {
+    return {
         "env": Pair,
-        "env_config": {"is_discrete": case.is_discrete},
+        "env_config": {"is_discrete": case.is_discrete, "has_goals": case.has_goals},
         "num_envs": 5,  # which divides neither an iteration nor among the workers
         "collect_steps": 64,
         "report_every": 64,
         "stop": {"steps": steps},
         "policies": {"a": {}, "b": {}},
         "algorithm": {"name": case.name, **case.algorithm},
-        "model": {"hidden": [8]},
+        "model": {"hidden": [8], **(case.model or {})},
         "numerics": {"compile": True, "threads": 1},
     }
-    return merged(config, case.settings)
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -126,19 +140,23 @@ def test_workers_and_a_resume_change_nothing(trained, tmp_path):
     assert outcome(run)["exact"]
 
 
+def learned(trainer, policy):
+    return {name: it for name, it in trainer.weights(policy).items() if not name.startswith(FOLLOWERS)}
+
+
 def test_a_learning_rate_of_zero_holds_only_its_own_policy(trained, tmp_path):
     case, _ = trained
     with rl.Trainer(config_of(case, 384), out=tmp_path) as trainer:
         trainer.train()
         trainer.set(lr=0, policy="a")
-        before = {name: trainer.weights(name) for name in "ab"}
+        before = {name: learned(trainer, name) for name in "ab"}
         assert trainer.train()["policies"]["a"]["lr"] == 0
-        assert [same_bits(before[name], trainer.weights(name)) for name in "ab"] == [True, False]
+        assert [same_bits(before[name], learned(trainer, name)) for name in "ab"] == [True, False]
 
 
 def test_the_saved_policy_and_its_onnx_file_act_alike(trained, tmp_path):
     case, run = trained
-    policy, env = rl.load_policy(run, "a"), Pair(case.is_discrete)
+    policy, env = rl.load_policy(run, "a"), Pair(case.is_discrete, case.has_goals)
     policy.export_onnx(tmp_path / "policy.onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -150,11 +168,9 @@ def test_the_saved_policy_and_its_onnx_file_act_alike(trained, tmp_path):
         policy.reset()
         while env.agents:
             own, action = obs["a"], policy.act(obs["a"])
-            given = (
-                {"obs/observation": own["observation"], "action_mask": own["action_mask"] > 0}
-                if case.is_discrete
-                else {"obs": own}
-            )
+            given = {f"obs/{key}": it for key, it in own.items()} if case.is_discrete else {"obs": own}
+            if case.is_discrete:
+                given["action_mask"] = given.pop("obs/action_mask") > 0
             found = dict(zip(names, session.run(None, {name: it[None] for name, it in given.items()} | memory)))
             np.testing.assert_allclose(found["action"][0], action, atol=1e-5)
             memory = {name: found[f"next_{name}"] for name in memory}
