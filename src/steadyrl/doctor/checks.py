@@ -381,7 +381,7 @@ def value_divergence(chart: Chart) -> Iterator[Finding]:
                 f"±{allowed:.4g}. The critic is feeding on its own errors. {earliest_signal(chart, steps)}"
             )
             overrides: dict[str, float] = {"algorithm.gamma": 0.99} if gamma == 1 else slower(chart)
-            if chart.last("tau", 0) > 0.05 and chart.last("target_sync_every") < 100:
+            if _has(chart, "target_sync_every") and chart.last("target_sync_every") < 100 and chart.last("tau") > 0.05:
                 overrides["algorithm.tau"] = 0.005
             yield Finding("value_divergence", problem, "", overrides, steps)
             return
