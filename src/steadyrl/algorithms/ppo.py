@@ -88,6 +88,8 @@ class PPO(PolicyGradient):
                 "algorithm": {"lr": 1e-3, "minibatch_size": 128},
                 "observations": {"normalize": True},
             }
+            if _has_grid_of_codes(spaces):  # rewards are rare there, and ten epochs on noise end the exploration
+                config["algorithm"] |= {"epochs": 4, "entropy_coef": 0.01}
         return fitted(config, collect_steps)
 
     def feed(self, context: FeedContext) -> "Advantages":
@@ -163,3 +165,8 @@ class Advantages(AssessedEpochs):
         kl = np.mean(np.expm1(log_ratio.clip(max=LOG_RATIO_LIMIT)) - log_ratio)
         factor = 1.5 if kl > 2 * target else 0.5 if kl < target / 2 else 1.0
         self._kl_weight = min(max(self._kl_weight * factor, 1e-6), 1e6)
+
+
+def _has_grid_of_codes(spaces: Spaces) -> bool:
+    grids = (part for part in spaces.observation.parts.values() if part.kind == "box" and len(part.shape) >= 2)
+    return any(part.dtype.kind in "iu" and part.high.max(initial=0) > 1 for part in grids)
