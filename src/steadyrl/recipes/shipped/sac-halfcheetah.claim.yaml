@@ -1,6 +1,6 @@
 format_version: 1
 metric: return_mean
-at_least: 6000
+at_least: 8000
 steps: 300_000
 scored_by: last_weights
 episodes: 20
