@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings, ReplayFeed, memory_columns, replay_bytes
 from steadyrl.buffers.sequences import Sequences
 from steadyrl.core.errors import InputError, SettingError
-from steadyrl.core.experience import LiveValues
+from steadyrl.core.experience import Feed, LiveValues
 from steadyrl.core.parts import is_bounded
 from steadyrl.core.settings import Live, Scheduled, value_at
 from steadyrl.core.spaces import Spaces
@@ -122,7 +122,7 @@ class OffPolicy(Algorithm):
         replay = {"the replay buffer when full": replay_bytes(self)}
         return f"{int(owed + 1e-6):,} updates in batches of {settings.batch_size:,}", replay
 
-    def feed(self, context: FeedContext) -> ReplayFeed:
+    def feed(self, context: FeedContext) -> Feed:
         encoder = self.history_encoder
         return ReplayFeed(
             self.spaces,

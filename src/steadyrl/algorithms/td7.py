@@ -124,7 +124,7 @@ class TD7(OffPolicy):
             name: [it for it in group.parameters() if it.requires_grad] for name, group in groups.items()
         } | self.history_group
 
-    def feed(self, context: FeedContext) -> Feed:  # type: ignore[override]
+    def feed(self, context: FeedContext) -> Feed:
         if self.settings.policy_checkpoints:
             return PolicyCheckpoints(super().feed(context), self, context.slots, self.settings.reward_scale)
         return super().feed(context)
