@@ -1,4 +1,4 @@
-# Every step costs 1 until the flag, which random pushes never reach. The bonus and the rate then fall to 0.
+# Every step costs 1 until the flag. The bonus and the learning rate fall to 0, to settle the last weights.
 env: MountainCar-v0
 collect_steps: 1024
 stop: {steps: 307_200}

@@ -1,0 +1,9 @@
+format_version: 1
+metric: return_mean
+at_least: 0.8
+steps: 51_200
+scored_by: last_weights
+episodes: 100
+holds_for: every_seed
+seeds: [11, 12, 13]
+extra: minigrid
