@@ -234,6 +234,7 @@ UNFIT = {
     "with an empty info(.|\n)*KeyError": {"env": NeedingInfo},
     "not from the env's own goal": {"env": IgnoringTheGoal},
     "A vector env": {"env": vector},
+    "the stored memory has seen the real goal": {"model": {"memory": "gru"}},
 }
 
 
