@@ -10,6 +10,7 @@ from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon
 from steadyrl.core.errors import InputError
 from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.envs.goals import has_goals
 from steadyrl.nets.algorithm import Decision, Loss
 from steadyrl.nets.distributions import DISCRETE, masked
 from steadyrl.nets.encoders import default_convolutions
@@ -66,6 +67,9 @@ class QLearning(OffPolicy):
         else:
             algorithm |= {"updates_per_step": 0.25, "target_sync_every": 250}
             algorithm |= {"epsilon": [[0, 1.0], [20_000, 0.05]], "lr": [[0, 1e-3], [100_000, 1e-4]]}
+            if has_goals(spaces):  # the later steps of an n-step return were aimed at another goal than hindsight's
+                algorithm |= {"n_step": 1}
+                model |= {"hidden": [256, 256]}
         return {"collect_steps": 64, "algorithm": algorithm, "model": model, "observations": observations}
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
