@@ -70,7 +70,8 @@ def descend(optimizer, loss):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_its_updates_are_those_of_the_paper(tmp_path, monkeypatch, compiled):
     # Rewards so small that some errors are below 1, and some values outside the bounds.
-    config = one_update_a_step("Pendulum-v1", lr=0.01, adam_epsilon=1e-4, reward_scale=0.2) | {"stop": {"steps": 27}}
+    config = one_update_a_step("Pendulum-v1", lr=0.01, adam_epsilon=1e-4, reward_scale=0.2, logit_penalty=0)
+    config |= {"stop": {"steps": 27}}
     trainer = rl.Trainer(rl.Config(config, {"numerics.compile": compiled}), out=tmp_path)
     learner, seen = trainer._session.run.learners["default"], []
     ours, run_updates = learner.algorithm, learner._run_updates
@@ -243,11 +244,11 @@ def test_the_saved_policy_is_the_checkpoint(tmp_path):
     assert [abs(saved - it) < 1e-6 for it in actions] == [False, False, True, False, False, False]
 
 
-@pytest.mark.parametrize("penalty", [0, 1e-5])
-def test_the_logit_penalty_frees_a_saturated_actor(tmp_path, penalty):
-    config = one_update_a_step(Peak, lr=0.01, logit_penalty=penalty) | {"stop": {"steps": 24}}
+@pytest.mark.parametrize("settings", [{}, {"logit_penalty": 0}])
+def test_the_default_logit_penalty_frees_a_saturated_actor(tmp_path, settings):
+    config = one_update_a_step(Peak, lr=0.01, **settings) | {"stop": {"steps": 24}}
     train(rl.Config(config, {"model.initial_values": {"actor.layers.4.bias": 30}, "doctor.enabled": False}), tmp_path)
-    assert (rl.load_policy(tmp_path).state_dict()["actor.layers.4.bias"].item() < 30) == bool(penalty)
+    assert (rl.load_policy(tmp_path).state_dict()["actor.layers.4.bias"].item() < 30) == (not settings)
 
 
 def test_a_learning_rate_of_zero_holds_every_network_that_learns(tmp_path):

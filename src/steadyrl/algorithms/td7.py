@@ -55,7 +55,7 @@ class TD7Settings(OffPolicySettings):
     target_noise: Noise = Field(0.2, description="The standard deviation of the noise on the target's action.")
     target_noise_clip: Noise = Field(0.5, description="That noise is clipped to ± this.")
     logit_penalty: Annotated[Scheduled, Live(least=0)] = Field(
-        0.0, description="The weight of the mean square of the actions before the tanh."
+        1e-3, description="The weight of the mean square of the actions before the tanh. The paper has 0."
     )
     policy_checkpoints: Fixed[bool] = Field(
         False, description="Evaluate and save the policy with the best training returns, instead of the latest."

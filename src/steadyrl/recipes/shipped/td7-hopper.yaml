@@ -9,6 +9,7 @@ algorithm:
   name: td7
   lr: 5e-4
   learning_starts: 10_000
+  logit_penalty: 0
   policy_checkpoints: true
 model: {hidden: [128, 128], embedding_size: 128}
 numerics: {threads: 1, precision: auto}
