@@ -40,6 +40,8 @@ from steadyrl.nets.memory import STATE
 from steadyrl.nets.observations import HISTORY, TARGET_HISTORY, Preprocessor
 from steadyrl.nets.program import Tensors
 
+Noise = Annotated[Scheduled, Live(least=0)]  # for actions scaled to ±1
+
 _ENCODER = "history_encoder"
 
 
@@ -173,6 +175,22 @@ def epsilon_uniform(action: Tensor, noise: Tensors, epsilon: Tensor) -> Tensor:
     """`action` [row, component], or with chance `epsilon` any within ±1."""
     coin, anywhere = noise["explore"][:, :1], 2 * noise["explore"][:, 1:] - 1
     return torch.where(coin < epsilon[:, None], anywhere, action)
+
+
+def check_one_discrete(algorithm: str, spaces: Spaces) -> None:
+    if spaces.continuous or len(spaces.choices) != 1:
+        raise InputError(
+            f"{algorithm} needs one Discrete action, and the env's actions are {spaces.action}. "
+            f"Set algorithm.name to ppo{'' if spaces.choices else ' or sac'}."
+        )
+
+
+def check_continuous(algorithm: str, spaces: Spaces) -> None:
+    if spaces.choices:
+        raise InputError(
+            f"{algorithm} needs continuous actions, and the env's are {spaces.action}. Use dqn, sac or ppo."
+        )
+    check_bounded(algorithm, spaces)
 
 
 def check_bounded(algorithm: str, spaces: Spaces) -> None:

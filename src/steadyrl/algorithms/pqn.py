@@ -10,9 +10,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.algorithms.off_policy import epsilon_greedy, exploration_noise
+from steadyrl.algorithms.off_policy import check_one_discrete, epsilon_greedy, exploration_noise
 from steadyrl.algorithms.on_policy import AssessedEpochs, OnPolicy, OnPolicySettings, Share, fitted
-from steadyrl.core.errors import InputError
 from steadyrl.core.experience import LiveValues, Rollout
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree
@@ -74,11 +73,7 @@ class PQN(OnPolicy):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: PQNSettings) -> None:
         super().__init__(spaces, observations, model, settings)
-        if spaces.continuous or len(spaces.choices) != 1:
-            raise InputError(
-                f"pqn needs one Discrete action, and the env's actions are {spaces.action}. "
-                f"Set algorithm.name to ppo{'' if spaces.choices else ' or sac'}."
-            )
+        check_one_discrete("pqn", spaces)
         self.model = (UserActionValues if model.custom else ActionValues)(observations, model, spaces.choices[0])
         self.acting_noise = exploration_noise(spaces.choices[0])
         if recurrent := getattr(self.model, "recurrent", None):

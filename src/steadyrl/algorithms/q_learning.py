@@ -6,8 +6,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, epsilon_greedy, exploration_noise
-from steadyrl.core.errors import InputError
+from steadyrl.algorithms.off_policy import (
+    OffPolicy,
+    OffPolicySettings,
+    check_one_discrete,
+    epsilon_greedy,
+    exploration_noise,
+)
 from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.envs.goals import has_goals
@@ -41,11 +46,7 @@ class QLearning(OffPolicy):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: QLearningSettings) -> None:
         super().__init__(spaces, observations, model, settings)
-        if spaces.continuous or len(spaces.choices) != 1:
-            raise InputError(
-                f"{settings.name} needs one Discrete action, and the env's actions are {spaces.action}. "
-                f"Set algorithm.name to ppo{'' if spaces.choices else ' or sac'}."
-            )
+        check_one_discrete(str(settings.name), spaces)
         self.model = self._network(observations, model, spaces.choices[0])
         self.add_target("model")
         if settings.average_over:

@@ -3,7 +3,7 @@
 DDPG (Lillicrap et al., 2016) is this with `twin_critics: false`, `policy_delay: 1` and `target_noise: 0`.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +11,15 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from steadyrl.algorithms.off_policy import (
+    Noise,
     OffPolicy,
     OffPolicySettings,
-    check_bounded,
+    check_continuous,
     epsilon_uniform,
     exploration_noise,
 )
-from steadyrl.core.errors import InputError
 from steadyrl.core.experience import LiveValues
-from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
+from steadyrl.core.settings import Fixed, LearningRate
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.nets.algorithm import Decision, Loss, UpdateStage
@@ -28,8 +28,6 @@ from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.off_policy import Critics, CriticSettings, DeterministicPolicy, least
 from steadyrl.nets.program import Tensors
-
-Noise = Annotated[Scheduled, Live(least=0)]  # for actions scaled to ±1
 
 
 class TD3Settings(OffPolicySettings):
@@ -55,9 +53,7 @@ class TD3(OffPolicy):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: TD3Settings) -> None:
         super().__init__(spaces, observations, model, settings)
-        if spaces.choices:
-            raise InputError(f"td3 needs continuous actions, and the env's are {spaces.action}. Use dqn, sac or ppo.")
-        check_bounded("td3", spaces)
+        check_continuous("td3", spaces)
         self.actor = DeterministicPolicy(spaces, observations, model)
         self.critics = Critics(spaces, observations, model, 1 + settings.twin_critics)
         self.add_target("actor")

@@ -13,14 +13,15 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from steadyrl.algorithms.off_policy import (
+    Noise,
     OffPolicy,
     OffPolicySettings,
-    check_bounded,
+    check_continuous,
     epsilon_uniform,
     exploration_noise,
 )
 from steadyrl.buffers.policy_checkpoints import CANDIDATE, PolicyCheckpoints
-from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Feed, LiveValues
 from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
 from steadyrl.core.spaces import Spaces
@@ -39,8 +40,6 @@ from steadyrl.nets.sale import (
     copy_into,
     fixed_copy,
 )
-
-Noise = Annotated[Scheduled, Live(least=0)]  # for actions scaled to ±1
 
 
 class TD7Settings(OffPolicySettings):
@@ -84,9 +83,7 @@ class TD7(OffPolicy):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: TD7Settings) -> None:
         super().__init__(spaces, observations, model, settings)
-        if spaces.choices:
-            raise InputError(f"td7 needs continuous actions, and the env's are {spaces.action}. Use dqn, sac or ppo.")
-        check_bounded("td7", spaces)
+        check_continuous("td7", spaces)
         if model.custom:
             problem = "cannot be used with td7, whose actor and critics read its own embeddings."
             raise SettingError("model.custom", f"{problem} Give your module as model.encoder, or use td3.")
