@@ -10,6 +10,7 @@ from steadyrl.extend import (
     Decision,
     Encoder,
     Head,
+    HistorySettings,
     LearningRate,
     Live,
     Loss,
@@ -39,7 +40,7 @@ class Network(nn.Module):
 
 
 class TD3(OffPolicy):
-    Settings = TD3Settings
+    Settings, Model = TD3Settings, HistorySettings
     num_envs = 1
 
     def __init__(self, spaces, observations, model, settings):
@@ -73,12 +74,13 @@ class TD3(OffPolicy):
         return self.critics[0](features, self.actor(features).tanh())[:, 0]
 
     def parameter_groups(self):
-        return {"lr": list(self.critics.parameters()), "actor_lr": list(self.actor.parameters())}
+        critics = [*self.critics.parameters(), *self.history_group.get("lr", [])]
+        return {"lr": critics, "actor_lr": list(self.actor.parameters())}
 
     def stages(self):
         return [
             UpdateStage(self.critic_loss, ("lr",)),
-            UpdateStage(self.actor_loss, ("actor_lr",), every=self.settings.policy_delay, targets=("actor", "critics")),
+            UpdateStage(self.actor_loss, ("actor_lr",), every=self.settings.policy_delay, targets=tuple(self.targets)),
         ]
 
     def critic_loss(self, batch, noise, live):

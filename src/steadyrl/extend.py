@@ -6,6 +6,7 @@ from steadyrl.core.settings import LearningRate, Live, Scheduled
 from steadyrl.doctor.findings import Chart, Finding
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, Loss, UpdateStage
 from steadyrl.nets.encoders import Encoder, Head, ModelSettings
+from steadyrl.nets.history import HistorySettings
 
 __all__ = [
     "Algorithm",
@@ -16,6 +17,7 @@ __all__ = [
     "Epochs",
     "Finding",
     "Head",
+    "HistorySettings",
     "LearningRate",
     "Live",
     "Loss",

@@ -52,6 +52,23 @@ def test_own_parts_keep_the_bits_across_workers_and_a_resume(name, tmp_path):
     assert np.isfinite(policy.value(observation))
 
 
+def test_an_algorithm_of_one_s_own_trains_a_memory_or_says_that_it_would_not(tmp_path):
+    td3 = runpy.run_path(f"{PROJECT}/examples/td3.py")["TD3"]
+
+    class Forgetful(td3):
+        def parameter_groups(self):
+            return super().parameter_groups() | {"lr": list(self.critics.parameters())}
+
+    model = {"memory": "gru", "memory_size": 4, "sequence_length": 2, "burn_in": 1}
+    with rl.Trainer(off_policy(f"{PROJECT}/examples/td3.py:TD3", Peak, model=model), out=tmp_path / "run") as trainer:
+        before = {name: it.clone() for name, it in trainer.weights().items() if "recurrent.from_input" in name}
+        trainer.run()
+    assert before
+    assert not any(torch.equal(it, trainer.weights()[name]) for name, it in before.items())
+    with pytest.raises(rl.InputError, match="would never be trained"):
+        train(off_policy(Forgetful, Peak, model=model), tmp_path / "refused")
+
+
 def test_a_whole_models_weights_load_into_the_users_own_class(tmp_path):
     with rl.Trainer(
         with_model(small(Walk, observations={"normalize": False}), custom=parts.Whole), out=tmp_path

@@ -38,6 +38,7 @@ PARTLY_PUBLIC = {
     extend.Epochs: "prepare",
     **dict.fromkeys([extend.OffPolicy, extend.Live, extend.Encoder, extend.Head], ""),
     **dict.fromkeys([extend.AlgorithmSettings, extend.OffPolicySettings, extend.ModelSettings], ""),
+    extend.HistorySettings: "",
     **dict.fromkeys([tune.ASHAScheduler, tune.PopulationBasedTraining], ""),
     **{getattr(tasks, name): "" for name in tasks.__all__},
 }

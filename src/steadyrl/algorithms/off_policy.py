@@ -113,6 +113,10 @@ class OffPolicy(Algorithm):
             problem = f"is {self.settings.batch_size}, which holds no whole number of sequences."
             remedy = f"Make it a multiple of model.sequence_length, {length}."
             raise SettingError("algorithm.batch_size", f"{problem} {remedy}")
+        trained = {it for group in self.parameter_groups().values() for it in group}
+        if not trained.issuperset(self.history_group.get("lr", ())):
+            problem = "would never be trained, since the algorithm's parameter_groups() leave it out."
+            raise SettingError("model.memory", f"{problem} Put self.history_group in them, for the critics' stage.")
 
     def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str, dict[str, int]]:
         settings, stride = self.settings, steps * -(-iterations // 100_000)
