@@ -10,9 +10,11 @@ from support import small, train
 import steadyrl as rl
 from steadyrl.algorithms import BUILT_IN
 from steadyrl.doctor import task_checks
+from steadyrl.doctor.diagnosis import diagnose
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.driver.assembly import start_envs
 from steadyrl.driver.dry_run import describe
+from steadyrl.runs.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -95,6 +97,45 @@ def advice(tmp_path, monkeypatch):
 )
 def test_a_hard_task_is_named_and_an_ordinary_one_is_not(advice, env, env_config, expected):
     assert advice(env, **env_config) == expected
+
+
+class LateLottery(Lottery):
+    """It pays in every episode but the first few."""
+
+    episodes = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes += 1
+        self.share = self.episodes > 5
+        return super().reset(seed=seed)
+
+
+@pytest.mark.parametrize(("env", "severity"), [(Lottery, "warning"), (LateLottery, "note")])
+def test_a_finding_that_training_has_overcome_is_only_a_note_afterwards(advice, tmp_path, env, severity, monkeypatch):
+    monkeypatch.setattr(task_checks, "_LEAST_EPISODES", 10)
+    assert advice(env, share=0) == {"no_reward_signal": CURIOSITY}
+    (finding,) = diagnose(RunFolder.open(tmp_path))
+    assert (finding["severity"], bool(finding["overrides"])) == (severity, severity == "warning")
+
+
+class Block(Lottery):
+    """Its speed is a jitter of about 0.001, until a push, of which friction leaves `kept` at each step."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (1,))
+
+    def __init__(self, kept):
+        super().__init__(share=0.5)
+        self.kept = kept
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        speed = 20 * self.kept ** (self.steps - 12) if self.wins and self.steps >= 12 else 0
+        return np.float32([speed + self.np_random.normal(0, 0.001)]), *rest
+
+
+@pytest.mark.parametrize(("kept", "is_outlier"), [(0.2, False), (0, True)])
+def test_a_spike_is_an_outlier_and_a_motion_that_dies_away_is_not(advice, kept, is_outlier):
+    assert ("observation_outliers" in advice(Block, kept=kept)) == is_outlier
 
 
 def resolved(config):

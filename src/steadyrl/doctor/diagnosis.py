@@ -11,6 +11,7 @@ from steadyrl.core.tree import dotted
 from steadyrl.core.validation import located, validate
 from steadyrl.doctor.findings import Event, Finding, as_event, identity, ranked, recorded
 from steadyrl.doctor.settings import DoctorSettings
+from steadyrl.doctor.task_checks import PASSING
 from steadyrl.runs.folder import RunFolder
 
 _MOST_NAMED = 6
@@ -41,7 +42,14 @@ def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Even
     for row in folder.metrics.read():
         found += [it | {"steps": row["steps"]} for it in runner.examine()] if runner.add_row(row) else []
         steps = row["steps"]
-    return ranked([*found, *(it | {"steps": steps} for it in runner.examine())])
+    found += [it | {"steps": steps} for it in runner.examine()]
+    return ranked(_passed(it) if it["code"] in PASSING and not runner.holds(it) else it for it in found)
+
+
+def _passed(finding: Event) -> Event:
+    """Its remedy is no longer needed."""
+    problem = f"This was found at step {finding['steps']:,}, and no longer holds."
+    return finding | {"severity": "note", "overrides": {}, "explanation": problem, "message": problem}
 
 
 def compare(first: RunFolder, second: RunFolder) -> list[Event]:

@@ -215,9 +215,11 @@ class CheckRunner:
 
     def examine(self) -> list[Event]:
         """What has not been told yet, the likeliest cause first."""
-        charts = [self.chart(policy) for policy in self._policies] if self._rows else []
-        found = [self.tell(it, chart.policy) for chart in charts for check in self._checks for it in _run(check, chart)]
-        return ranked(filter(None, found))
+        return ranked(filter(None, (self.tell(finding, policy) for finding, policy in self._findings())))
+
+    def holds(self, finding: Event) -> bool:
+        """Whether the checks still find it, at the latest row."""
+        return any(it.code == finding["code"] and finding["policy"] in (None, whose) for it, whose in self._findings())
 
     def tell(self, finding: Finding, policy: str | None) -> Event | None:
         """Nothing, if it is ignored or has been told. A note may come back as a warning."""
@@ -227,6 +229,10 @@ class CheckRunner:
             return None
         self._told.add((*key, finding.severity))
         return as_event(finding, key[1])
+
+    def _findings(self) -> Iterator[tuple[Finding, str]]:
+        charts = [self.chart(policy) for policy in self._policies] if self._rows else []
+        return ((it, chart.policy) for chart in charts for check in self._checks for it in _run(check, chart))
 
 
 def _run(check: Check, chart: Chart) -> Iterator[Finding]:

@@ -181,6 +181,9 @@ class RolloutStats:
         limit = np.maximum(_OUTLIER_RATIO * usual, _LEAST_OUTLIER)
         # A component that is mostly 0 has no usual size to judge by.
         if np.count_nonzero(wild := (largest > limit) & (usual > 0)):
+            # Nor has one that rests and moves by turns, like a pushed block. It takes the sizes in between, too.
+            wild &= (sizes > _OUTLIER_RATIO * usual[:, None]).sum(1) <= 2 * (sizes > limit[:, None]).sum(1)
+        if np.count_nonzero(wild):
             seen = {"largest": float(largest[wild].max()), "usual": float(usual[wild].max())}
             _merge(self._window["outliers"], key, (sizes > limit[:, None]) & wild[:, None], seen)
 

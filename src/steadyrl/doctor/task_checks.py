@@ -7,6 +7,8 @@ from steadyrl.doctor.findings import Chart, Finding
 
 GOAL_ENV = "goal_env"  # the kind of an event
 
+PASSING = ("goal_not_reached", "no_reward_signal", "sparse_reward", "deceptive_reward")  # training may overcome these
+
 PATIENCE = 10_000  # steps
 _SPARSE_PATIENCE, _LEAST_EPISODES = 50_000, 100
 _FLAT_SHARE = 0.98  # of the rewards

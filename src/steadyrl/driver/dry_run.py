@@ -23,6 +23,7 @@ from steadyrl.doctor.checks import SEED_REMEDY, endless
 from steadyrl.doctor.findings import Event, Finding, as_event, ranked
 from steadyrl.doctor.incidents import env_habit, non_finite_from_env
 from steadyrl.doctor.rollout_stats import RolloutStats
+from steadyrl.doctor.task_checks import GOAL_ENV
 from steadyrl.driver.assembly import build_run, start_envs
 from steadyrl.loop import Hook, Run
 
@@ -70,7 +71,7 @@ def _plan_lines(resolved: ResolvedConfig) -> Iterator[str]:
         yield f"{whose}{updates or 'Updates as the algorithm decides'}, of {trained:,} parameters."
         parts = ", ".join(f"{_bytes(count)} for {part}" for part, count in memory.items())
         yield f"{whose}Memory: {_bytes(sum(memory.values()))}, besides Python, torch and the envs: {parts}."
-    yield from (note["message"] for note in resolved.notes)
+    yield from (note["message"] for note in resolved.notes if note["kind"] != GOAL_ENV)
 
 
 def _bytes(count: float) -> str:
