@@ -74,14 +74,14 @@ def measure(env: str, given: dict[str, Any], out: Path) -> dict[str, Any]:
 def configured(env: str, given: dict[str, Any]) -> tuple[Any, bool]:
     """Also whether the bare id was refused."""
     import steadyrl as rl
-    from steadyrl.driver.assembly import start_envs
+    from steadyrl.driver.assembly import start_source
 
     task = TASKS[env]
     try:
         config = rl.Config(env, given)
         if task.aid:
             with ExitStack() as cleanup:
-                start_envs(config, cleanup)
+                start_source(config, cleanup)
         return config, False
     except rl.InputError:
         if not task.package:

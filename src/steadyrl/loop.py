@@ -18,7 +18,7 @@ from steadyrl.core.schedules import Schedules
 from steadyrl.core.tree import State
 
 if TYPE_CHECKING:  # hooks are imported to check a config, which must not wait for torch
-    from steadyrl.collect.env_pool import EnvPool
+    from steadyrl.collect.source import Source
     from steadyrl.learning.learner import Learner
 
 Row = dict[str, Any]  # of metrics.jsonl
@@ -131,12 +131,12 @@ class Run:
     def __init__(
         self,
         loop_settings: LoopSettings,
-        env_pool: "EnvPool",
+        source: "Source",
         learners: dict[str, "Learner"],
         schedules: Schedules,
         assignment: dict[Agent, str],
     ) -> None:
-        self.loop_settings, self.env_pool, self.learners = loop_settings, env_pool, learners
+        self.loop_settings, self.source, self.learners = loop_settings, source, learners
         self.schedules, self.assignment = schedules, assignment
         scored = {name: learner.algorithm.scored_envs(loop_settings.num_envs) for name, learner in learners.items()}
         self.episode_stats, self.clock = EpisodeStats(loop_settings.episode_window, scored), Clock()
@@ -158,9 +158,9 @@ class Run:
         self.iteration_started = started = time.perf_counter()
         if self.schedules.changes:
             self.apply_changes()
-        while self.env_pool.pending <= self.loop_settings.policy_lag:
-            self.env_pool.submit(self._next_request())
-        result = self.env_pool.take()
+        while self.source.pending <= self.loop_settings.policy_lag:
+            self.source.submit(self._next_request())
+        result = self.source.take()
         collected, self.whole = time.perf_counter(), False
         self._earlier_steps, self.steps = self.steps, result.steps.stop
         for name, learner in self.learners.items():
@@ -248,7 +248,7 @@ class Run:
             "tally": self.episode_stats.state(),
             "clock": self.clock.state(),
             "timeline": self.schedules.state(),
-            "backend": self.env_pool.state(),
+            "backend": self.source.state(),
             "learners": {name: learner.state() for name, learner in self.learners.items()},
             "hooks": self.hooks_state(),
         }
@@ -275,17 +275,17 @@ class Run:
             if hook.key in unclaimed:
                 hook.restore(unclaimed.pop(hook.key))
         if same_envs:
-            self.env_pool.restore(state["backend"])
+            self.source.restore(state["backend"])
         else:
             settings = {k: it for k, it in self.schedules.env_settings_at(self.steps).items() if k not in overridden}
-            self.env_pool.restart(self.episode_stats.episodes // self.loop_settings.num_envs + 1, settings)
+            self.source.restart(self.episode_stats.episodes // self.loop_settings.num_envs + 1, settings)
             for learner in self.learners.values():
                 learner.forget_open_episodes()
         for key in unclaimed:
             self.emit("state_unclaimed", f"The checkpoint has state for {key}, which this run does not use.", key=key)
         for loss in losses:
             self.emit("state_lost", loss, exact=False)
-        for event in self.env_pool.take_events():
+        for event in self.source.take_events():
             self.emit(**event)
 
     def _do_what_is_due(self) -> Row | None:

@@ -28,7 +28,7 @@ from steadyrl.core.signals import Interrupts
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
 from steadyrl.core.yaml_text import MAX_SIZE, TOO_LARGE
-from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, initial_weights_path, start_envs
+from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, initial_weights_path, start_source
 from steadyrl.driver.saved_policies import keep_initial_weights, load_initial_weights, load_weights, policies_state
 from steadyrl.driver.start import Start, restore, setup_of
 from steadyrl.hooks.evaluation import Evaluator
@@ -265,9 +265,9 @@ class Session:
                 self._release()
 
     def _build(self, config: Config, cleanup: ExitStack) -> Evaluator | None:
-        resolved, env_pool = start_envs(config, cleanup)
+        resolved, source = start_source(config, cleanup)
         self.resolved = resolved.with_changes(_planned_changes(resolved, is_new=not config._document.resolved))
-        self.run = build_run(self.resolved, env_pool)
+        self.run = build_run(self.resolved, source)
         if path := initial_weights_path(config):
             load_initial_weights(path, self.run.learners)
         return build_evaluator(self.resolved, self.run, cleanup, config._document.trusted)
@@ -287,7 +287,7 @@ class Session:
         for hook in hooks:
             cleanup.callback(hook.close)
         self.run.use_hooks(hooks)
-        self.run.env_pool.on_progress = self._on_progress
+        self.run.source.on_progress = self._on_progress
 
     def _on_progress(self) -> None:
         """Between the pieces of a collection, the run can be saved and stopped. A quick one is finished first."""
@@ -346,7 +346,7 @@ class Session:
             self._release()
 
     def _pause(self, status: str, reason: str | None = None) -> None:
-        for event in self.run.env_pool.take_events():
+        for event in self.run.source.take_events():
             self.run.emit(**event)
         if self.run.whole:
             self.saving.save(self.run)
@@ -390,7 +390,7 @@ class Session:
 
     def _fresh_path(self) -> Path:
         """Loggers show its name, so it holds no secret."""
-        title = Secrets(self.resolved.written.data).scrubbed(self.resolved.env_spec.source.title)
+        title = Secrets(self.resolved.written.data).scrubbed(self.run.source.title)
         env = re.sub(r"[^\w.-]+", "", re.split("[:/]", title)[-1])
         name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))

@@ -12,7 +12,7 @@ from steadyrl.algorithms import BUILT_IN
 from steadyrl.doctor import task_checks
 from steadyrl.doctor.diagnosis import diagnose
 from steadyrl.doctor.settings import DoctorSettings
-from steadyrl.driver.assembly import start_envs
+from steadyrl.driver.assembly import start_source
 from steadyrl.driver.dry_run import describe
 from steadyrl.runs.folder import RunFolder
 
@@ -140,7 +140,7 @@ def test_a_spike_is_an_outlier_and_a_motion_that_dies_away_is_not(advice, kept, 
 
 def resolved(config):
     with ExitStack() as cleanup:
-        return start_envs(config, cleanup)[0].written.data
+        return start_source(config, cleanup)[0].written.data
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -31,7 +31,7 @@ def test_the_package_that_registers_an_id_is_found_and_no_other_is_imported(inst
     install(package, REGISTERS.format("QuokkaHop-v0"))
     install("bystander", REGISTERS.format("Wombat-v0") + "raise SystemExit")
     install("quokka_facts", "raise SystemExit", requires='gymnasium; extra == "rl"')
-    assert rl.Config("QuokkaHop-v0")._source.time_limit == 7
+    assert rl.Config("QuokkaHop-v0")._env.time_limit == 7
 
 
 def test_a_package_that_fails_to_import_is_named(install):

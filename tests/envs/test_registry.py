@@ -70,7 +70,7 @@ def test_registered_wrappers_see_the_registered_limit(tmp_path, register):
 def test_an_atari_id_keeps_its_arguments_and_limit(register, given):
     pytest.importorskip("ale_py")
     register("ale_py.env:AtariEnv", max_episode_steps=9, kwargs={"game": "pong"} | given)
-    source, theirs = rl.Config("Mine-v0")._source, gym.make("Mine-v0").unwrapped
+    source, theirs = rl.Config("Mine-v0")._env, gym.make("Mine-v0").unwrapped
     ours = source.make(0).unwrapped
     ours.reset(seed=0), theirs.reset(seed=0)
     assert (source.time_limit, ours.action_space) == (9, theirs.action_space)

@@ -94,7 +94,7 @@ def test_close_runs_to_its_end_on_a_worker_whatever_the_step_timeout(tmp_path):
 )
 def test_a_close_that_is_cut_off_or_fails_is_told(caplog, backend, action, told):
     with caplog.at_level(logging.WARNING), open_pool(backend) as pool:
-        EnvPool(pool, EnvGroupSpec(rl.Config(env=closing(action))._source, 0, 1, close_timeout=0.2), 1).env_info()
+        EnvPool(pool, EnvGroupSpec(rl.Config(env=closing(action))._env, 0, 1, close_timeout=0.2), 1).env_info()
     assert told in caplog.text
 
 

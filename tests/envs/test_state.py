@@ -236,7 +236,7 @@ def test_values_keep_their_types_through_a_checkpoint(tmp_path):
 @pytest.mark.parametrize("game", ["Qbert", "Tetris"])
 def test_a_new_emulator_plays_its_first_episode_like_its_later_ones(game):
     pytest.importorskip("ale_py")
-    env = rl.Config(f"ALE/{game}-v5")._source.make(0)
+    env = rl.Config(f"ALE/{game}-v5")._env.make(0)
     first, second = (
         [env.reset(seed=1)[0], *(env.step(n % 3)[0] for n in range(60)), env._ale.getRAM()] for _ in range(2)
     )

@@ -30,7 +30,7 @@ def halved(reward):
 
 
 def made(env, listed, **settings):
-    return rl.Config(env=env, wrappers=listed, **settings)._source.make(0)
+    return rl.Config(env=env, wrappers=listed, **settings)._env.make(0)
 
 
 def episode_length(env):

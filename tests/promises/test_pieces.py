@@ -34,11 +34,11 @@ def test_a_run_that_is_saved_in_mid_collection_ends_like_one_made_whole(tmp_path
             raise KeyboardInterrupt
 
     with rl.Trainer(config, out=tmp_path / "parts") as trainer, pytest.raises(KeyboardInterrupt):
-        trainer._session.run.env_pool.on_progress = interrupt
+        trainer._session.run.source.on_progress = interrupt
         trainer.run()
     assert summary(tmp_path / "parts")["steps"] == config["collect_steps"]
     with rl.Trainer.resume(tmp_path / "parts", workers=workers, env=config["env"]) as trainer:
-        assert trainer._session.run.env_pool.state()["collected"]["steps"] > 20
+        assert trainer._session.run.source.state()["collected"]["steps"] > 20
         trainer.run()
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 
@@ -50,11 +50,11 @@ def test_an_interrupted_collection_keeps_the_weights_that_it_began_with(tmp_path
     with rl.Trainer(small(Walk), out=tmp_path) as trainer:
         run = trainer._session.run
         began_with = run.learners["default"].weights.snapshot()
-        monkeypatch.setattr(run.env_pool, "on_progress", interrupt)
+        monkeypatch.setattr(run.source, "on_progress", interrupt)
         with pytest.raises(KeyboardInterrupt):
             trainer.train()
         trainer.load_weights({name: tensor + 1 for name, tensor in trainer.weights().items()})
-        (pending,) = run.env_pool.state()["orders"]
+        (pending,) = run.source.state()["orders"]
         np.testing.assert_equal(pending["weights"]["default"], began_with)
 
 

@@ -73,8 +73,8 @@ def test_a_game_that_forbids_replay_is_cut_for_both_players(tmp_path):
     config = small(lambda env_index: flaky(lambda: game(5), tmp_path, env_index, 0.05), collect_steps=512)
     with rl.Trainer(config, out=tmp_path / "run") as trainer:
         run = trainer._session.run
-        run.env_pool.submit(run._next_request())
-        collection = run.env_pool.take()
+        run.source.submit(run._next_request())
+        collection = run.source.take()
     rollout, cuts = collection.rollouts["default"], [it for it in collection.events if it["kind"] == "episode_cut"]
     moves, acted = rollout.obs["obs"].argmax(1), rollout.acted.nonzero()[0]
     assert len(cuts) > 10 and 0 <= 512 - len(cuts) - len(acted) <= 4  # in each env one player may still be waiting
@@ -151,8 +151,8 @@ def test_a_step_that_was_never_taken_is_no_transition(tmp_path):
     config = small(FailsAt, env_config={"folder": str(tmp_path), "episode": 1, "step": 3, "times": ALWAYS})
     with rl.Trainer(config, out=tmp_path / "run") as trainer:
         run = trainer._session.run
-        run.env_pool.submit(run._next_request())
-        rollout = run.env_pool.take().rollouts["default"]
+        run.source.submit(run._next_request())
+        rollout = run.source.take().rollouts["default"]
     own = rollout.slot == 1
     time = rollout.obs["obs"][own, 1].tolist()
     assert list(zip(time, rollout.acted[own], rollout.end[own]))[13:] == [

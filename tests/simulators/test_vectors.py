@@ -58,8 +58,8 @@ def test_no_transition_crosses_a_reset_and_a_truncation_keeps_its_last_observati
     with rl.Trainer(small(clocks(mode, in_torch=in_torch)), out=tmp_path / "run") as trainer:
         run, collections = trainer._session.run, []
         for _ in range(3):
-            run.env_pool.submit(run._next_request())
-            collections.append(run.env_pool.take())
+            run.source.submit(run._next_request())
+            collections.append(run.source.take())
     for collection in collections:
         rollout = collection.rollouts["default"]
         time, acted = rollout.obs["obs"][:, 0], rollout.acted.nonzero()[0]

@@ -45,15 +45,17 @@ class EnvGroupSpec:
 
 @dataclass(frozen=True)
 class EnvInfo:
+    """A source that has no envs gives only the spaces."""
+
     agents: dict[Agent, Spaces]
-    configurable: bool
-    vector_size: int | None  # of an env that is a vector
-    resets_singly: bool
-    settable: list[str] | None
-    wrappers: tuple[str, ...]
-    first_observations: dict[Agent, Tree]  # of the first env, for the agents that begin
-    computes_rewards: bool  # for any goal
-    replayable: bool
+    configurable: bool = False
+    vector_size: int | None = None  # of an env that is a vector
+    resets_singly: bool = True
+    settable: list[str] | None = None
+    wrappers: tuple[str, ...] = ()
+    first_observations: dict[Agent, Tree] = field(default_factory=dict)  # of the first env, for the agents that begin
+    computes_rewards: bool = False  # for any goal
+    replayable: bool = False
 
 
 class EnvGroup:

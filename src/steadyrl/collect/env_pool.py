@@ -15,6 +15,7 @@ from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.collect.recovery import FaultLog, TooManyFaults
 from steadyrl.collect.rollout_buffer import as_rollouts, join_rows, splice_rows
 from steadyrl.collect.snapshots import EnvSnapshot, SnapshotStore
+from steadyrl.collect.source import Source
 from steadyrl.collect.worker import WorkerResult
 from steadyrl.collect.worker_handle import WorkerHandle
 from steadyrl.core.errors import SettingError
@@ -33,10 +34,11 @@ _STEP = attrgetter("step")
 _EPISODE_KEYS = ("step", "env", "number", "length", "returns", "players", "metrics", "requests", "successes")
 
 
-class EnvPool:
+class EnvPool(Source):
     def __init__(self, pool: Pool, spec: EnvGroupSpec, workers: int) -> None:
         """Starts making the envs, without waiting for them."""
-        self._pool, self.spec = pool, spec
+        super().__init__()
+        self._pool, self.spec, self.title, self._has_workers = pool, spec, spec.source.title, workers > 0
         self._log = FaultLog(spec.max_faults, training=spec.episodes is None)
         self._handles = self._share_out(max(1, min(workers, spec.num_envs)), None)
         self._actor_specs: Mapping[str, ActorSpec] = {}
@@ -44,10 +46,7 @@ class EnvPool:
         self._sent: deque[CollectRequest] = deque()  # one for each of the oldest requests: all of it, or its next piece
         self._collected, self._sizer = Collected(), PieceSizer()
         self._earlier_events: list[dict[str, Any]] = []  # of finished pieces, which nothing undoes
-        self.on_progress: Callable[[], None] = lambda: None  # called between pieces, when `state` is whole
         self._in_step = True  # false after a call was abandoned half way
-        self.why_eager: str | None = None
-        self.statistics: State = {}  # of the first env's normalising wrappers, after the latest collection
         self._named: set[str] = set()  # what has been said to be left out of the reports
 
     def env_info(self) -> EnvInfo:
@@ -61,6 +60,11 @@ class EnvPool:
             del self._handles[1:]
             self._handles[0].take_all(self.spec)
         return first
+
+    def describe(self) -> str:
+        workers = len(self._handles)
+        where = f"on {workers} worker{'s' * (workers > 1)}" if self._has_workers else "in this process"
+        return f"{self.spec.num_envs} envs {where}"
 
     def set_actors(self, actor_specs: Mapping[str, ActorSpec]) -> None:
         self._call_all("set_actors", actor_specs)

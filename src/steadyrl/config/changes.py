@@ -142,6 +142,7 @@ def _checked_for_env(resolved: ResolvedConfig, path: str, value: Any) -> Any:
     if "." in (key := path.removeprefix(ENV_CONFIG)):
         raise SettingError(path, f"is inside a value of the env's. Set {ENV_CONFIG}{key.partition('.')[0]} whole.")
     check_configurable(resolved.env_info, key)
+    assert resolved.env_spec  # only an env is configurable
     check_reconfigurable(resolved.env_spec.source, key)
     if is_env_schedule(value):
         check_env_schedule(path, value)

@@ -50,6 +50,7 @@ class Config:
                 _refuse_search_spaces(key, value, self._document)
             top = validate(RunSettings, self._document.data)
             check_nothing_is_missing(self._document.data)
+            _check_env_is_given(top)
             self._players = Players.read(top, self._document.folder)
             self._policies = read_policies(top, self._players.scripts, self._document.folder)
             self._limits = read_limits(top.stop, self._policies, evaluates=top.evaluation.every is not None)
@@ -64,8 +65,10 @@ class Config:
                 for value in dotted(wrapper.arguments).values():
                     check_nothing_is_missing({"wrappers": value})
             self._settings = top.model_copy(update={"wrappers": tuple(it.written() for it in wrappers)})
-            found = EnvSource.find(top.env, first_values, self._document.folder, wrappers, top.max_episode_steps)
-            self._source = replace(found, spaces=top.spaces)
+            self._env: EnvSource | None = None
+            if top.env is not None:
+                found = EnvSource.find(top.env, first_values, self._document.folder, wrappers, top.max_episode_steps)
+                self._env = replace(found, spaces=top.spaces)
             for policy in self._policies.values():  # last, since this imports torch
                 policy.sections({})
 
@@ -131,6 +134,16 @@ def _refuse_misplaced_keys(data: Mapping[str, Any]) -> None:
         for algorithm, section in itertools.product(BUILT_IN, ("algorithm", "model")):
             if key in stand_in(f"{algorithm}.{section}").model_fields:
                 raise SettingError(key, f"is not a setting at the top level. Did you mean {section}.{key}?")
+
+
+def _check_env_is_given(top: RunSettings) -> None:
+    if top.env is not None:
+        return
+    if top.needs_env:
+        raise SettingError("env", "is missing. Name one, such as CartPole-v1.")
+    for_envs = {"env_config": top.env_config, "wrappers": top.wrappers, "evaluation.every": top.evaluation.every}
+    for key in (key for key, value in for_envs.items() if value):
+        raise SettingError(key, "needs an env, and there is none. Name one under env, or leave this out.")
 
 
 def _refuse_search_spaces(key: str, value: Any, document: Document) -> None:

@@ -18,6 +18,7 @@ _KEY = "algorithm.replay.hindsight"
 def with_hindsight(resolved: ResolvedConfig, cleanup: ExitStack) -> ResolvedConfig:
     @cache
     def goal_env() -> GoalEnv:
+        assert resolved.env_spec  # only an env computes rewards
         cleanup.callback((made := GoalEnv(resolved.env_spec)).close)
         return made
 

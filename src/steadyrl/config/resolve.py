@@ -1,4 +1,4 @@
-"""A config with every default and `auto` resolved, once the envs have shown their spaces."""
+"""A config with every default and `auto` resolved, once the source has shown its spaces."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -52,7 +52,7 @@ class WrittenConfig(NamedTuple):
 @dataclass(frozen=True)
 class ResolvedConfig:
     settings: RunSettings  # its policy sections are as the user gave them: see `policy_specs`
-    env_spec: EnvGroupSpec
+    env_spec: EnvGroupSpec | None  # none without `env`
     env_info: EnvInfo
     policies: dict[str, PolicyConfig]
     policy_specs: dict[str, PolicySpec]
@@ -77,7 +77,8 @@ class ResolvedConfig:
             references.append(reference)
             return stored_name(reference)
 
-        settings = dict(self.settings) | {"env": self.env_spec.source.named} | self.policy_mapping.players.resolved()
+        env = self.env_spec and self.env_spec.source.named
+        settings = dict(self.settings) | {"env": env} | self.policy_mapping.players.resolved()
         data = plain({key: it for key, it in settings.items() if key not in (*POLICY_SECTIONS, "policies")}, name)
         policies = {policy: policy_sections(spec, name) for policy, spec in self.policy_specs.items()}
         # With several policies each is written out whole, so that none can inherit what is another's.
@@ -115,14 +116,19 @@ class ResolvedConfig:
         return specs
 
 
+def num_envs_of(config: Config) -> int:
+    return config._settings.num_envs or max(policy.algorithm.num_envs for policy in config._policies.values())
+
+
 def env_spec_of(config: Config) -> EnvGroupSpec:
     """What can be known before an env exists."""
-    settings, source = config._settings, replace(config._source, global_state=config.central_critic)
-    num_envs = settings.num_envs or max(policy.algorithm.num_envs for policy in config._policies.values())
+    if config._env is None:
+        raise SettingError("env", "is missing, so there is nothing to play in. Name one, such as env=CartPole-v1.")
+    settings, source = config._settings, replace(config._env, global_state=config.central_critic)
     callbacks = tuple(it for it in config._callbacks if hasattr(it.load(), "on_episode_end"))
     limit = settings.max_episode_steps or source.time_limit
     env_spec = EnvGroupSpec(
-        source, settings.seed, num_envs, limit, policy_map=config._players.function, callbacks=callbacks
+        source, settings.seed, num_envs_of(config), limit, policy_map=config._players.function, callbacks=callbacks
     )
     resources = settings.resources
     timeouts = Timeouts(resources.step_timeout, resources.start_timeout) if resources.step_timeout else None
@@ -132,7 +138,8 @@ def env_spec_of(config: Config) -> EnvGroupSpec:
 
 def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = None) -> ResolvedConfig:
     """`initial_policies` are those that `initial_weights` names."""
-    settings, env_spec, folder = config._settings, env_spec_of(config), config._document.folder
+    settings, folder = config._settings, config._document.folder
+    env_spec = env_spec_of(config) if config._env else None
     policy_mapping = PolicyMapping.of(settings, config._players, config._policies, env_info.agents)
     policies, hints, spaces = config._policies, {}, {}
     for name, policy in policies.items():
@@ -140,7 +147,7 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
         spaces[name] = spec_resolver(policy, own, hints[name]).spaces
     suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in policies.items()]
     vector_notes = _check_vector(settings, env_info)
-    loop_settings = _loop_settings(settings, suggested, env_spec.num_envs, env_info.vector_size)
+    loop_settings = _loop_settings(settings, suggested, num_envs_of(config), env_info.vector_size)
 
     steps = loop_settings.collect_steps
     policy_specs = {name: policy_spec_of(config, name, spaces[name], steps, hints[name]) for name in policies}
@@ -163,7 +170,7 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
 
     stop, limits = _stop(config, suggested, spaces.values())
     decided = vars(loop_settings) | {
-        "max_episode_steps": env_spec.max_episode_steps,
+        "max_episode_steps": env_spec.max_episode_steps if env_spec else settings.max_episode_steps,
         "stop": stop,
         "numerics": numerics,
         "callbacks": config._callbacks,
@@ -171,7 +178,8 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
         "doctor": settings.doctor.located(folder),
         "evaluation": config._evaluation_from(folder),
     }
-    settings, env_spec = settings.model_copy(update=decided), replace(env_spec, num_envs=loop_settings.num_envs)
+    settings = settings.model_copy(update=decided)
+    env_spec = env_spec and replace(env_spec, num_envs=loop_settings.num_envs)
     notes += vector_notes + _wrapper_notes(env_info)
     schedules = config._env_schedules
     return ResolvedConfig(
@@ -183,7 +191,8 @@ def policy_spec_of(
     config: Config, name: str, spaces: Spaces, collect_steps: int, hints: Hints | None = None
 ) -> PolicySpec:
     """One policy's sections, over the defaults of its algorithm, over those of the env."""
-    policy, of_env = config._policies[name], {"observations": {"frame_stack": config._source.frame_stack}}
+    policy, frames = config._policies[name], config._env.frame_stack if config._env else 1
+    of_env = {"observations": {"frame_stack": frames}}
     defaults = merged(of_env, policy.algorithm.defaults(spaces, collect_steps))
     defaults = with_central_critic(defaults, spaces) if config.central_critic else defaults
     return resolve_policy(policy, spaces, defaults, hints)

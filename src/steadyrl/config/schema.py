@@ -60,7 +60,9 @@ class PolicySections(Settings):
 
 
 class RunSettings(PolicySections):
-    env: Annotated[Any, Code(or_mapping=True)] = Field(description="An id, a factory, sim.jl or {command: [...]}.")
+    env: Annotated[Any, Code(or_mapping=True)] = Field(
+        None, description="An id, a factory, sim.jl or {command: [...]}."
+    )
     env_config: RestartsEnvs[dict[str, Any]] = Field({}, description="The factory's keyword arguments.")
     wrappers: RestartsEnvs[tuple[Any, ...]] = Field(
         (), description="Put round the env, each as NAME or NAME: {ARGUMENT: VALUE}."
@@ -105,6 +107,11 @@ class RunSettings(PolicySections):
     numerics: Numerics = Numerics()
     resources: Free[ResourceSettings] = ResourceSettings()
     changes: Fixed[tuple[Change, ...]] = Field((), description="Changes made mid-run. The run writes them here itself.")
+
+    @property
+    def needs_env(self) -> bool:
+        """False if experience comes from elsewhere, so that `env`, if there is one, is only evaluated on."""
+        return True
 
     @field_validator("wrappers", mode="before")
     @classmethod

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from steadyrl.collect.env_pool import PRELOAD, EnvPool
+from steadyrl.collect.source import Source
 from steadyrl.config.config import Config
 from steadyrl.config.hindsight import with_hindsight
 from steadyrl.config.resolve import ResolvedConfig, env_spec_of, resolve
@@ -29,22 +30,27 @@ from steadyrl.runs.folder import RunFolder
 from steadyrl.workers import Pool, Resources, open_pool
 
 
-def start_envs(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, EnvPool]:
-    """The envs must exist before the config can be resolved, since defaults follow their spaces."""
+def start_source(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, Source]:
+    """The source must exist before the config can be resolved, since defaults follow its spaces."""
     config.loggers.check_installed()
     resources = config.resources
     for key, need in resources.unused().items():
         raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
-    env_pool = EnvPool(cleanup.enter_context(pool_for(resources)), env_spec_of(config), resources.workers)
+    source = _open_source(config, cleanup)
     initial = source_policies(path) if (path := initial_weights_path(config)) else None
-    return with_hindsight(resolve(config, env_pool.env_info(), initial), cleanup), env_pool
+    return with_hindsight(resolve(config, source.env_info(), initial), cleanup), source
+
+
+def _open_source(config: Config, cleanup: ExitStack) -> Source:
+    resources = config.resources
+    return EnvPool(cleanup.enter_context(pool_for(resources)), env_spec_of(config), resources.workers)
 
 
 def initial_weights_path(config: Config) -> Path | None:
     return config._document.folder / Path(config.initial_weights).expanduser() if config.initial_weights else None
 
 
-def build_run(resolved: ResolvedConfig, env_pool: EnvPool) -> Run:
+def build_run(resolved: ResolvedConfig, source: Source) -> Run:
     settings, loop_settings, schedules = resolved.settings, resolved.loop_settings, resolved.schedules()
     slots, storage = loop_settings.num_envs * len(resolved.assignment), Storage(settings.numerics.device)
     learners, common = {}, {"seed": settings.seed, "slots": slots, "collect_steps": loop_settings.collect_steps}
@@ -52,18 +58,18 @@ def build_run(resolved: ResolvedConfig, env_pool: EnvPool) -> Run:
         goal_functions = resolved.goal_functions.get(name)
         learners[name] = Learner(name, spec, settings.numerics, storage, **common, goal_functions=goal_functions)
         learners[name].use(schedules.at(name, 0))
-    run = Run(loop_settings, env_pool, learners, schedules, resolved.assignment)
+    run = Run(loop_settings, source, learners, schedules, resolved.assignment)
     actor_specs = resolved.actor_specs(run, learns=True, greedy=False)
     if settings.self_play:
         actor_specs |= past_actor_specs(actor_specs, resolved.assignment, resolved.policy_mapping.teams)
-    env_pool.set_actors(actor_specs)
+    source.set_actors(actor_specs)
     return run
 
 
 def build_evaluator(resolved: ResolvedConfig, run: Run, cleanup: ExitStack, trust_code: bool) -> Evaluator | None:
     """It starts with the run, so that a mistake in its settings shows before any training is done."""
     settings = resolved.settings.evaluation
-    if settings.every is None:
+    if settings.every is None or resolved.env_spec is None:
         for key in ("video", "from_return"):
             if getattr(settings, key) is not type(settings).model_fields[key].default:
                 problem = "would have no effect in a run that is never evaluated."
@@ -107,7 +113,7 @@ def build_hooks(
         hooks.append(Evaluation(evaluator, settings.evaluation, folder.best_policy_path, policies_state))
     doctor = Doctor(settings.doctor, resolved.written.data, run, folder, policies_state)
     hooks += [Limits(resolved.limits), doctor, Records(folder)]
-    if evaluator and settings.evaluation.video:
+    if evaluator and settings.evaluation.video and resolved.env_spec:
         hooks.append(Videos(VideoRecorder(resolved.env_spec, settings.evaluation), evaluator.match, folder))
     hooks += [Logger(name, options, folder) for name, options in settings.loggers]
     hooks.append(Terminal(_introduction(resolved, run, folder), resolved.limits, folder) if verbose else Warnings())
@@ -125,11 +131,9 @@ def pool_for(resources: ResourceSettings) -> Pool:
 
 
 def _introduction(resolved: ResolvedConfig, run: Run, folder: RunFolder) -> list[str]:
-    settings, numerics, workers = resolved.settings, resolved.settings.numerics, resolved.workers
-    where = f"on {workers} worker{'s' * (workers > 1)}" if workers else "in this process"
-    env = resolved.env_spec.source.title
+    settings, numerics = resolved.settings, resolved.settings.numerics
     steps = f"{settings.collect_steps:,} steps an iteration"
-    lines = [f"{env}: {settings.num_envs} envs {where}, {steps}, seed {settings.seed}"]
+    lines = [f"{run.source.title}: {run.source.describe()}, {steps}, seed {settings.seed}"]
     lines += resolved.describe_observations()
     for name, learner in run.learners.items():
         algorithm = learner.algorithm

@@ -24,7 +24,7 @@ from steadyrl.doctor.findings import Event, Finding, as_event, ranked
 from steadyrl.doctor.incidents import env_habit, non_finite_from_env
 from steadyrl.doctor.rollout_stats import RolloutStats
 from steadyrl.doctor.task_checks import GOAL_ENV
-from steadyrl.driver.assembly import build_run, start_envs
+from steadyrl.driver.assembly import build_run, start_source
 from steadyrl.loop import Hook, Run
 
 _STEPS, _ENDLESS_STEPS = 2048, 2000  # in all; in each env
@@ -37,7 +37,7 @@ _FAST_STEP_SECONDS = 50e-6
 def describe(config: Config) -> str:
     """YAML that can be trained from, with the plan in comments at its end."""
     with ExitStack() as cleanup, located(config._document):
-        resolved, _ = start_envs(config, cleanup)
+        resolved, _ = start_source(config, cleanup)
         lines = list(_plan_lines(resolved))
     data, references = resolved.written
     text = to_yaml(data)
@@ -97,8 +97,8 @@ def check_env(config: Config) -> list[Event]:
 @contextmanager
 def _opened(config: Config) -> Iterator[tuple[ResolvedConfig, Run]]:
     with ExitStack() as cleanup, located(config._document):
-        resolved, env_pool = start_envs(config, cleanup)
-        yield resolved, build_run(resolved, env_pool)
+        resolved, source = start_source(config, cleanup)
+        yield resolved, build_run(resolved, source)
 
 
 def _play(resolved: ResolvedConfig, run: Run) -> list[State]:
@@ -106,11 +106,11 @@ def _play(resolved: ResolvedConfig, run: Run) -> list[State]:
     run.schedules.changes = [Change(steps=0, set={FROZEN: True})]
     width, ticks, deadline = resolved.loop_settings.num_envs, 1, time.monotonic() + _SECONDS
     snapshots: list[State] = []
-    limit = resolved.env_spec.max_episode_steps
+    limit = resolved.settings.max_episode_steps
     while run.steps < (_STEPS if run.episode_stats.episodes or limit else _ENDLESS_STEPS * width):
         run.loop_settings = replace(resolved.loop_settings, collect_steps=ticks * width, policy_lag=0)
         run.iterate()
-        snapshots = [*snapshots[1 - _REPLAYS :], run.env_pool.state()]
+        snapshots = [*snapshots[1 - _REPLAYS :], run.source.state()]
         if time.monotonic() > deadline:
             break
         ticks = min(2 * ticks + 1, _MOST_TICKS - 1)  # odd, so that iterations seldom end where episodes do
@@ -122,8 +122,8 @@ def _replay(run: Run, snapshots: list[State]) -> Finding | None:
     for state in snapshots:
         for note in state["bookmarks"]["notes"]:  # the seed alone must do
             note.pop(ATTRIBUTES, None)
-        run.env_pool.restore(state)
-        for event in run.env_pool.take_events():
+        run.source.restore(state)
+        for event in run.source.take_events():
             if event.get("reproducible") is False:
                 problem = f"The env does not repeat, so no run with it can. {event['problem']}"
                 return Finding("nondeterministic_env", problem, SEED_REMEDY)
@@ -166,7 +166,7 @@ class _EnvCheck(Hook):
             policies[name] = {"health": (evidence.report(least_rows=1) or {}) | {"dead": dead}}
         self._runner.add_row({"steps": 0, "policies": policies})
         self.found += self._runner.examine()
-        if not run.episode_stats.episodes and not self._resolved.env_spec.max_episode_steps:
+        if not run.episode_stats.episodes and not self._resolved.settings.max_episode_steps:
             each = run.steps // run.loop_settings.num_envs
             self.tell(replace(endless(each), severity="warning" if each >= _ENDLESS_STEPS else "note"))
         self.tell(self._speed())

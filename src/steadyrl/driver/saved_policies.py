@@ -69,7 +69,7 @@ def policies_state(run: Run) -> State:
             "live": {key: float(by_env[-1]) for key, by_env in live.items()},
         }
     state = {"format_version": FORMAT_VERSION, "steps": run.steps, "policies": policies, "lineup": run.assignment}
-    return state | {"statistics": of_observations(run.env_pool.statistics)}
+    return state | {"statistics": of_observations(run.source.statistics)}
 
 
 def read_policies_state(path: str | os.PathLike[str], checkpoint: Checkpoint, *, trust_code: bool = False) -> State:

@@ -74,7 +74,7 @@ class Start:
 
 def _code_of(config: Config) -> Iterator[StoredCode]:
     """A command is named as the run has it, with its folder's whole path."""
-    data, env = config._document.data, config._source.named
+    data, env = config._document.data, config._env and config._env.named
     return code_in(data | ({"env": env} if isinstance(env, Mapping) else {}), config._document.folder)
 
 

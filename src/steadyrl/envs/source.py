@@ -74,8 +74,6 @@ class EnvSource:
             return cls(Reference("env", launch), config, named=named)
         if isinstance(env, str) and ":" not in env:
             return cls._registered(env, config, env)
-        if env is None:
-            raise SettingError("env", "is empty. Name one, such as CartPole-v1.")
         reference = Reference.find("env", env, folder)
         if isinstance(reference.target, str):
             name, module = reference.target.rpartition(":")[2], reference.module()

@@ -54,7 +54,7 @@ class PolicySnapshot(NamedTuple):
 def policies_of(run: Run) -> PolicySnapshot:
     weights = {name: learner.weights.snapshot() for name, learner in run.learners.items()}
     live = {name: {key: float(it[-1]) for key, it in run.acting_settings(name, run.steps).items()} for name in weights}
-    return PolicySnapshot(weights, live, run.env_pool.statistics)
+    return PolicySnapshot(weights, live, run.source.statistics)
 
 
 class Evaluator:

@@ -48,7 +48,7 @@ class ScriptedScores(Hook):
 
 
 class Notices(Hook):
-    """Turns what the learners and the env pool have noticed into events, once each.
+    """Turns what the learners and the source have noticed into events, once each.
 
     Nearly all of it shows in this process's first updates. From then on it is looked for with each report.
     """
@@ -86,8 +86,8 @@ class Notices(Hook):
                 self._say(run, kind, f"{name}: {message}", warning=True)
             for note in learner.storage.notes:
                 self._say(run, "storage", note)
-        if run.env_pool.why_eager:
-            self._say(run, "eager", f"Acting runs eagerly, which is slower: {run.env_pool.why_eager}")
+        if run.source.why_eager:
+            self._say(run, "eager", f"Acting runs eagerly, which is slower: {run.source.why_eager}")
 
     def _say(self, run: Run, kind: str, message: str, **details: bool) -> None:
         if message not in self._said:

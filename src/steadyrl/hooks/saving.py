@@ -34,7 +34,7 @@ class Saving(Hook):
     def on_settled(self, run: Run) -> None:
         if not self._state_checked:  # a state of the user's that cannot be saved must not wait for the first checkpoint
             self._state_checked = True
-            states = {"envs": run.env_pool.state(), **run.hooks_state()}
+            states = {"envs": run.source.state(), **run.hooks_state()}
             encode(states, store=lambda segment: segment.name)
         by_steps, by_time = run.reached(self._settings.every), self._is_time(run)
         if by_steps or by_time:

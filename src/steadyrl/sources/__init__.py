@@ -1,0 +1,1 @@
+"""Sources of experience other than envs that the run steps itself."""
