@@ -135,6 +135,7 @@ def indexing():
         "counts": (x > 0).sum((0, 2)) + rows.amax() + rows.min(0).indices.sum(),
         "roll": x.roll((2, -6), (0, -1)) + x.roll(4) + x.roll(5, 1),
         "flip": x.flip(0, -1),
+        "pad": F.pad(x, (2, -1, 0, 1), value=0.5),
         "repeat": x.repeat(2, 1, 3, 2),
         "cross": torch.linalg.cross(x, x[:1]),
         "bmm": x @ x.mT,

@@ -49,6 +49,15 @@ def repeat(out: Tensor, x: Tensor, repeats: list[int]) -> None:
     tiles.copy_(x.reshape([one for size in sizes for one in (1, size)]))
 
 
+def constant_pad(out: Tensor, x: Tensor, pad: list[int], value: float) -> None:
+    """A negative width crops, as in the gradient."""
+    inner = out.fill_(value)
+    for back, (before, after) in enumerate(zip(pad[::2], pad[1::2]), 1):
+        size = x.shape[-back] + min(before, 0) + min(after, 0)
+        x, inner = x.narrow(-back, max(-before, 0), size), inner.narrow(-back, max(before, 0), size)
+    inner.copy_(x)
+
+
 def cross(out: Tensor, x: Tensor, y: Tensor, dim: int) -> None:
     xs, ys = widen(x).unbind(dim), widen(y).unbind(dim)
     stack(out, [xs[n - 2] * ys[n - 1] - xs[n - 1] * ys[n - 2] for n in range(3)], dim)
@@ -156,6 +165,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "roll": roll,
     "flip": flip,
     "repeat": repeat,
+    "constant_pad_nd": constant_pad,
     "linalg_cross": cross,
     "__lshift__": lambda out, x, by: out.copy_(x.bitwise_left_shift(by)),
     "__rshift__": lambda out, x, by: out.copy_(x.bitwise_right_shift(by)),

@@ -12,7 +12,7 @@ from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.custom import UserNetwork, part_of
 from steadyrl.nets.distributions import bounded
-from steadyrl.nets.encoders import Encoder, Head, Keys, Layers, ModelSettings, initialize_orthogonally
+from steadyrl.nets.encoders import Encoder, Head, HeadSettings, Keys, Layers, initialize_orthogonally
 from steadyrl.nets.memory import STATE, MemorySettings
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
@@ -20,7 +20,7 @@ from steadyrl.nets.program import Tensors
 _POLICY_GAIN = 0.01  # so that the first policy is nearly the same in every state
 
 
-class StochasticPolicySettings(ModelSettings):
+class StochasticPolicySettings(HeadSettings):
     critic_keys: Fixed[Keys | None] = Field(
         None, description="The observation keys that the critic reads; null is all."
     )
@@ -83,13 +83,16 @@ class ActorCritic(nn.Module):
         self.value_body = (
             None if settings.shared else Encoder(observations, settings, hidden, role="critic", extra=remembered)
         )
+        width = remembered or self.policy_body.size
+        self.policy_layers = settings.head_layers(width)
+        self.value_layers = settings.head_layers(self.value_body.size if self.value_body else width)
         initialize_orthogonally(self)
         if self.recurrent:
             initialize_orthogonally(self.recurrent, 1.0)
-        width, free = remembered or self.policy_body.size, "log_std" in sizes and settings.std == "free"
+        width, free = self.policy_layers.size, "log_std" in sizes and settings.std == "free"
         self.heads = nn.ModuleDict({it: Head(width, n) for it, n in sizes.items() if not (free and it == "log_std")})
         initialize_orthogonally(self.heads, _POLICY_GAIN)
-        self.value_head = Head(self.value_body.size if self.value_body else width, 1)
+        self.value_head = Head(self.value_layers.size, 1)
         initialize_orthogonally(self.value_head, 1.0)
         self.log_std = nn.Parameter(torch.full((sizes["log_std"],), settings.initial_log_std)) if free else None
         if "log_std" in self.heads:
@@ -101,15 +104,16 @@ class ActorCritic(nn.Module):
             body = self.recurrent.unroll(body, memory[STATE], memory["continues"], self._settings.sequence_length)
         elif self.recurrent:
             body, outputs[STATE] = self.recurrent.forward(body, memory[STATE])
+        policy = self.policy_layers.forward(body)
         for name, head in self.heads.items():
-            outputs[name] = head.forward(body)
+            outputs[name] = head.forward(policy)
         if "mean" in outputs:
             log_std = outputs["log_std"] if self.log_std is None else self.log_std
             outputs["log_std"] = bounded(log_std, *self._settings.log_std_bounds)
         if with_value:
             if self.value_body:
                 body = self.value_body.forward(features, *([body] if self.recurrent else []))
-            outputs["value"] = self.value_head.forward(body).squeeze(-1)
+            outputs["value"] = self.value_head.forward(self.value_layers.forward(body)).squeeze(-1)
         return outputs
 
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from steadyrl.core.errors import SettingError
@@ -21,6 +21,8 @@ Size = Annotated[int, Field(ge=1, le=65_536)]
 Layers = tuple[Size, ...]
 Keys = Annotated[tuple[str, ...], Field(min_length=1)]
 Activation = Literal["tanh", "relu", "elu", "silu", "gelu", "leaky_relu", "linear"]
+Sides = Size | tuple[Size, Size]  # square, or height and width
+Convolution = tuple[Size, Sides, Sides] | tuple[Size, Sides, Sides, Literal["same", "valid"]]
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "tanh": nn.Tanh,
@@ -39,8 +41,11 @@ class ModelSettings(Settings):
     hidden: Fixed[Layers] = Field((64, 64), description="The widths of the dense layers.")
     activation: Activation = Field("tanh", description="After each hidden layer.")
     layer_norm: Fixed[bool] = Field(False, description="Normalise each dense layer before its activation.")
-    conv: Fixed[tuple[tuple[Size, Size, Size], ...]] = Field(
-        (), description="[channels, kernel, stride] of each convolution over an image. The default suits its size."
+    layer_norm_epsilon: Fixed[float] = Field(1e-5, gt=0, description="Added to the variance that it divides by.")
+    conv: Fixed[tuple[Convolution, ...]] = Field(
+        (),
+        description="[channels, kernel, stride] of each convolution over an image, and `same` after them to pad it. "
+        "The default suits the image's size.",
     )
     encoder: Annotated[Any, Code()] = Field(None, description="Your module, in front of the dense layers.")
     custom: Annotated[Any, Code()] = Field(None, description="Your whole model, in place of the built-in one.")
@@ -50,14 +55,27 @@ class ModelSettings(Settings):
     )
     actor_keys: Fixed[Keys | None] = Field(None, description="The observation keys that acting reads; null is all.")
 
+    @field_validator("conv", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValueError:  # which lists what is wrong with each form of a convolution
+            raise ValueError("must list convolutions, such as [[16, 8, 4], [32, 4, 2, same]]") from None
+
+    @property
+    def has_layer_norm(self) -> bool:
+        return self.layer_norm
+
     def unused(self, spaces: Spaces) -> dict[str, str]:
         """Keys that would have no effect, with the reason. Setting one is an error."""
         if self.custom:
             kept = ("custom", "config", "actor_keys", "critic_keys", "log_std_bounds", "distribution", "initial_values")
             return {key: "model.custom is the whole model" for key in type(self).model_fields if key not in kept}
+        unused = {} if self.has_layer_norm else {"layer_norm_epsilon": "no layer is normalised"}
         if self.encoder:
-            return {"conv": "model.encoder reads the observations"}
-        unused = {"config": "there is no model.encoder or model.custom"}
+            return unused | {"conv": "model.encoder reads the observations"}
+        unused["config"] = "there is no model.encoder or model.custom"
         return unused if spaces.has_images else unused | {"conv": "the observations hold no image"}
 
     def keys_of(self, role: Role, observations: Preprocessor) -> list[str]:
@@ -72,6 +90,28 @@ class ModelSettings(Settings):
 
     def build_custom(self, observations: Preprocessor) -> nn.Module:
         return build_module(self.custom, self.config, observations, list(observations.parts))
+
+
+class HeadSettings(ModelSettings):
+    head_hidden: Fixed[Layers] = Field(
+        (), description="Layers after hidden that each head has for itself: a policy, a value, a dueling stream."
+    )
+    head_activation: Activation | None = Field(None, description="After each of those; null is the same as activation.")
+    head_layer_norm: Fixed[bool] = Field(False, description="Normalise each of those before its activation.")
+
+    @property
+    def has_layer_norm(self) -> bool:
+        return self.layer_norm or self.head_layer_norm
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        keys = () if self.head_hidden else ("head_activation", "head_layer_norm")
+        return dict.fromkeys(keys, "model.head_hidden is empty") | super().unused(spaces)
+
+    def with_layers(self, activation: Activation | None, *, layer_norm: bool) -> Self:
+        return self.model_copy(update={"activation": activation or self.activation, "layer_norm": layer_norm})
+
+    def head_layers(self, inputs: int) -> "Dense":
+        return Dense(inputs, self.head_hidden, self.with_layers(self.head_activation, layer_norm=self.head_layer_norm))
 
 
 def default_convolutions(spaces: Spaces) -> list[list[int]]:
@@ -174,7 +214,7 @@ class Dense(nn.Sequential):
         for width in hidden:
             self.append(nn.Linear(size, width))
             if settings.layer_norm:
-                self.append(nn.LayerNorm(width))
+                self.append(nn.LayerNorm(width, settings.layer_norm_epsilon))
             self.append(ACTIVATIONS[settings.activation]())
             size = width
         self.size = size
@@ -210,13 +250,18 @@ class _Convolutions(nn.Sequential):
     def __init__(self, shape: tuple[int, ...], settings: ModelSettings) -> None:
         super().__init__()
         channels, *sides = shape
-        for width, kernel, stride in settings.conv:
-            if kernel > min(sides):
-                problem = f"has a kernel of {kernel} where the {shape[1]}×{shape[2]} image has shrunk to {min(sides)}."
+        for width, size, step, *padding in settings.conv:
+            kernel, stride = ((it, it) if isinstance(it, int) else it for it in (size, step))
+            if padding == ["same"]:  # as TensorFlow pads: an odd row or column goes at the end
+                rows, columns = (max(0, k - 1 - (side - 1) % s) for side, k, s in zip(sides, kernel, stride))
+                self.append(nn.ZeroPad2d((columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)))
+                sides = [sides[0] + rows, sides[1] + columns]
+            if any(k > side for k, side in zip(kernel, sides)):
+                problem = f"has a kernel of {size} where the {shape[1]}×{shape[2]} image has shrunk to {min(sides)}."
                 raise SettingError("model.conv", f"{problem} Use smaller kernels or strides, or fewer layers.")
             self.append(nn.Conv2d(channels, width, kernel, stride).to(memory_format=torch.channels_last))  # type: ignore[call-overload]
             self.append(ACTIVATIONS[settings.activation]())
-            channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
+            channels, sides = width, [(side - k) // s + 1 for side, k, s in zip(sides, kernel, stride)]
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input).permute(0, 2, 3, 1).flatten(1)  # in the order of memory, so without a copy

@@ -14,8 +14,9 @@ from steadyrl.core.spaces import Spaces
 from steadyrl.nets.actor_critic import StochasticPolicySettings
 from steadyrl.nets.custom import UserNetwork, part_of
 from steadyrl.nets.distributions import ActionDistributions, Gaussian, bounded
-from steadyrl.nets.encoders import Activation, Encoder, Head, Keys, Layers
+from steadyrl.nets.encoders import Activation, Dense, Encoder, Head, HeadSettings, Keys, Layers
 from steadyrl.nets.history import HistorySettings
+from steadyrl.nets.observation_specs import Role
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
@@ -23,12 +24,22 @@ WHY_PARTS = "This algorithm needs `actor` and `critic`, and builds the model ane
 _POLICY_GAIN = 0.1  # so that the first policy is nearly the same in every state
 
 
-class CriticSettings(HistorySettings):
+class CriticSettings(HistorySettings, HeadSettings):
     critic_keys: Fixed[Keys | None] = Field(
         None, description="The observation keys that the critic reads; null is all."
     )
     critic_hidden: Fixed[Layers | None] = Field(None, description="Each critic's widths; null is the same as hidden.")
     critic_activation: Activation | None = Field(None, description="The critics' own; null is the same as activation.")
+    fusion_hidden: Fixed[Layers] = Field(
+        (), description="With these layers, a critic encodes observation and action apart, and each layer reads both."
+    )
+    fusion_activation: Activation | None = Field(None, description="After each of those; null is the critics' own.")
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        unused = {} if self.fusion_hidden else {"fusion_activation": "model.fusion_hidden is empty"}
+        if not spaces.continuous:
+            unused["fusion_hidden"] = "the actions are not continuous"
+        return unused | super().unused(spaces)
 
 
 class Critics(nn.ModuleList):
@@ -37,21 +48,44 @@ class Critics(nn.ModuleList):
     def __init__(self, spaces: Spaces, observations: Preprocessor, settings: CriticSettings, count: int) -> None:
         hidden = settings.hidden if settings.critic_hidden is None else settings.critic_hidden
         settings = settings.model_copy(update={"activation": settings.critic_activation or settings.activation})
-        bodies = (Encoder(observations, settings, hidden, role="critic", extra=spaces.continuous) for _ in range(count))
-        critics = (_Critic(body, sum(spaces.choices) or 1) for body in bodies)
+        body = _FusionEncoder if settings.fusion_hidden and spaces.continuous else Encoder
+        bodies = (body(observations, settings, hidden, role="critic", extra=spaces.continuous) for _ in range(count))
+        critics = (_Critic(body, settings, sum(spaces.choices) or 1) for body in bodies)
         super().__init__((_UserCritic(observations, settings) for _ in range(count)) if settings.custom else critics)
 
     def forward(self, features: Tensors, *action: Tensor) -> list[Tensor]:
         return [critic.forward(features, *action) for critic in self]
 
 
-class _Critic(nn.Module):
-    def __init__(self, body: Encoder, outputs: int) -> None:
-        super().__init__()
-        self.body, self.head = body, Head(body.size, outputs)
+class _FusionEncoder(Encoder):
+    """The action has layers of its own, as wide as the observation's. Each layer after them is given both again."""
+
+    def __init__(
+        self, observations: Preprocessor, settings: CriticSettings, hidden: Layers, *, role: Role, extra: int
+    ) -> None:
+        super().__init__(observations, settings, hidden, role=role)
+        self.action = Dense(extra, hidden, settings.with_layers(None, layer_norm=False))
+        both, widths = self.action.size + self.size, settings.fusion_hidden
+        own = settings.with_layers(settings.fusion_activation, layer_norm=False)
+        self.fusion = nn.ModuleList(Dense(before + both, [width], own) for before, width in zip((0, *widths), widths))
+        self.size = widths[-1]
 
     def forward(self, features: Tensors, *action: Tensor) -> Tensor:
-        return self.head.forward(self.body.forward(features, *action))
+        both = torch.cat([self.action.forward(*action), super().forward(features)], -1)
+        output = self.fusion[0].forward(both)
+        for layer in list(self.fusion)[1:]:
+            output = layer.forward(torch.cat([output, both], -1))
+        return output
+
+
+class _Critic(nn.Module):
+    def __init__(self, body: Encoder, settings: CriticSettings, outputs: int) -> None:
+        super().__init__()
+        self.body, self.layers = body, settings.head_layers(body.size)
+        self.head = Head(self.layers.size, outputs)
+
+    def forward(self, features: Tensors, *action: Tensor) -> Tensor:
+        return self.head.forward(self.layers.forward(self.body.forward(features, *action)))
 
 
 class _UserCritic(nn.Module):
@@ -77,12 +111,13 @@ class DeterministicPolicy(nn.Module):
             )
         else:
             self.body = Encoder(observations, settings, settings.hidden)
-            self.head = Head(self.body.size, spaces.continuous)
+            self.layers = settings.head_layers(self.body.size)
+            self.head = Head(self.layers.size, spaces.continuous)
 
     def forward(self, features: Tensors) -> Tensor:
         if hasattr(self, "own"):
             return self.own.forward(features)["mean"].tanh()
-        return self.head.forward(self.body.forward(features)).tanh()
+        return self.head.forward(self.layers.forward(self.body.forward(features))).tanh()
 
 
 def least(values: list[Tensor]) -> Tensor:
@@ -135,9 +170,10 @@ class SoftPolicy(nn.Module):
         super().__init__()
         self._log_std_bounds = settings.log_std_bounds
         self.body = Encoder(observations, settings, settings.hidden)
+        self.layers = settings.head_layers(self.body.size)
         sizes = {"logits": sum(spaces.choices), "mean": spaces.continuous}
         sizes["log_std"] = spaces.continuous if settings.std == "state" else 0
-        self.heads = nn.ModuleDict({name: Head(self.body.size, size) for name, size in sizes.items() if size})
+        self.heads = nn.ModuleDict({name: Head(self.layers.size, size) for name, size in sizes.items() if size})
         for name, head in self.heads.items():
             head.get_parameter("weight").data *= _POLICY_GAIN
             nn.init.constant_(head.get_parameter("bias"), settings.initial_log_std if name == "log_std" else 0)
@@ -145,7 +181,7 @@ class SoftPolicy(nn.Module):
         self.log_std = nn.Parameter(torch.full((spaces.continuous,), settings.initial_log_std)) if free else None
 
     def forward(self, features: Tensors) -> Tensors:
-        body = self.body.forward(features).float()
+        body = self.layers.forward(self.body.forward(features)).float()
         outputs: Tensors = {name: head.forward(body) for name, head in self.heads.items()}
         if "mean" in outputs:
             log_std = outputs["log_std"] if self.log_std is None else self.log_std

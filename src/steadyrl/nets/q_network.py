@@ -3,21 +3,19 @@
 import math
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.core.settings import Fixed
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.nets.custom import UserNetwork, build_module
-from steadyrl.nets.encoders import ACTIVATIONS, Encoder, Layers, ModelSettings
+from steadyrl.nets.encoders import ACTIVATIONS, Encoder, HeadSettings
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
 _OUTPUT_GAIN = 0.1  # so that the first values say little, and rewards soon outweigh them
 
 
-class QModelSettings(ModelSettings):
-    head_hidden: Fixed[Layers] = Field((), description="Layers after hidden, which each dueling stream has for itself.")
+class QModelSettings(HeadSettings):
+    pass
 
 
 class QNetwork(nn.Module):
@@ -105,7 +103,9 @@ class NoisyLinear(nn.Linear):
 class _Stream(nn.Module):
     def __init__(self, size: int, outputs: int, settings: QModelSettings, noise_scale: float | None) -> None:
         super().__init__()
-        self.hidden, self.activation = nn.ModuleList(), ACTIVATIONS[settings.activation]()
+        self.hidden, self.activation = nn.ModuleList(), ACTIVATIONS[settings.head_activation or settings.activation]()
+        normalised = settings.head_hidden if settings.head_layer_norm else ()
+        self.norms = nn.ModuleList(nn.LayerNorm(width, settings.layer_norm_epsilon) for width in normalised)
         self._noisy = noise_scale is not None
         for width in settings.head_hidden:
             self.hidden.append(nn.Linear(size, width) if noise_scale is None else NoisyLinear(size, width, noise_scale))
@@ -116,7 +116,8 @@ class _Stream(nn.Module):
 
     def forward(self, input: Tensor, factors: Tensor | None) -> Tensor:
         noise = (factors,) if self._noisy else ()
-        for layer in self.hidden:
-            input = self.activation(layer.forward(input, *noise))
+        for depth, layer in enumerate(self.hidden):
+            input = layer.forward(input, *noise)
+            input = self.activation(self.norms[depth](input) if self.norms else input)
         with torch.autocast(input.device.type, enabled=False):
             return self.output.forward(input.float(), *noise)

@@ -25,6 +25,10 @@ class EmbeddingSettings(CriticSettings):
         256, description="The width of each embedding, and of the actor's and the critics' input layers."
     )
 
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        layers = dict.fromkeys(("head_hidden", "fusion_hidden"), "td7's networks have no such layers")
+        return layers | super().unused(spaces)
+
     def for_critics(self) -> Self:
         hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
         return self.model_copy(update={"hidden": hidden, "activation": self.critic_activation or self.activation})
