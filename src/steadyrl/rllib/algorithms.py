@@ -4,7 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 from steadyrl.core.errors import SettingError
 from steadyrl.rllib.common import EnvInfo
-from steadyrl.rllib.keys import Count, Found, Fraction, KeyMapper, Layers, Positive, Rate, Size
+from steadyrl.config.conversion import Count, Found, Fraction, Layers, Positive, Rate, Size
+from steadyrl.rllib.keys import Mapper
 
 _FRAGMENT = ("rollout_fragment_length", "sample_batch_size")
 _ITERATION = ("min_sample_timesteps_per_iteration", "min_sample_timesteps_per_reporting", "timesteps_per_iteration")
@@ -14,7 +15,7 @@ _Activation = Literal["tanh", "relu", "elu", "swish", "silu", "linear"]
 _FILTER = tuple[Size, Size | tuple[Size, Size], Size]
 
 
-def _workers(mapper: KeyMapper, default: int) -> tuple[int, int]:
+def _workers(mapper: Mapper, default: int) -> tuple[int, int]:
     """Returns the workers, and the envs of each."""
     workers = mapper.read(Count, default, "num_env_runners", "num_rollout_workers", "num_workers")
     each = mapper.read(Size, 1, "num_envs_per_env_runner", "num_envs_per_worker")
@@ -23,7 +24,7 @@ def _workers(mapper: KeyMapper, default: int) -> tuple[int, int]:
     return workers.value, each.value
 
 
-def _read_batch(mapper: KeyMapper, default: int) -> tuple[int, list[Found], str]:
+def _read_batch(mapper: Mapper, default: int) -> tuple[int, list[Found], str]:
     """The whole batch, the keys that make it, and how."""
     per_learner = ("train_batch_size_per_learner", "_train_batch_size_per_learner")
     batch = mapper.read(Size, default, *per_learner, "train_batch_size")
@@ -33,7 +34,7 @@ def _read_batch(mapper: KeyMapper, default: int) -> tuple[int, list[Found], str]
     return batch.value, [batch], ""
 
 
-def translate_ppo(mapper: KeyMapper, info: EnvInfo) -> int:
+def translate_ppo(mapper: Mapper, info: EnvInfo) -> int:
     """Returns the steps of one of RLlib's iterations."""
     _workers(mapper, 2)
     batch, origins, how = _read_batch(mapper, 4000)
@@ -59,7 +60,7 @@ def translate_ppo(mapper: KeyMapper, info: EnvInfo) -> int:
     return batch
 
 
-def _advantages(mapper: KeyMapper, info: EnvInfo) -> None:
+def _advantages(mapper: Mapper, info: EnvInfo) -> None:
     gae = mapper.read(bool, True, "use_gae")
     if gae.value:
         mapper.carry("algorithm.gae_lambda", Fraction, 1.0, "lambda", "lambda_")
@@ -71,7 +72,7 @@ def _advantages(mapper: KeyMapper, info: EnvInfo) -> None:
     mapper.put("algorithm.normalize_returns", False)
 
 
-def _kl_penalty(mapper: KeyMapper) -> None:
+def _kl_penalty(mapper: Mapper) -> None:
     used = mapper.read(bool, True, "use_kl_loss")
     if used.value:
         mapper.record(used.key, "not needed", "algorithm.kl_penalty says so")
@@ -85,7 +86,7 @@ def _kl_penalty(mapper: KeyMapper) -> None:
         mapper.drop("there is no KL penalty", "kl_target")
 
 
-def _value_clip(mapper: KeyMapper) -> None:
+def _value_clip(mapper: Mapper) -> None:
     """The key changed its meaning between Ray 1.6 and 1.13, and these spellings are from before."""
     if mapper.has("sample_batch_size", "use_pytorch"):
         mapper.carry("algorithm.value_clip", Positive, 10.0, "vf_clip_param")
@@ -94,7 +95,7 @@ def _value_clip(mapper: KeyMapper) -> None:
         mapper.drop(why, "vf_clip_param")
 
 
-def translate_v_trace(mapper: KeyMapper, info: EnvInfo) -> int:
+def translate_v_trace(mapper: Mapper, info: EnvInfo) -> int:
     """IMPALA and APPO. Returns the steps of one of RLlib's iterations."""
     steps = _fragments(mapper)
     mapper.put("policy_lag", 1)
@@ -127,7 +128,7 @@ def translate_v_trace(mapper: KeyMapper, info: EnvInfo) -> int:
     return iteration
 
 
-def _fragments(mapper: KeyMapper) -> int:
+def _fragments(mapper: Mapper) -> int:
     """Returns the steps of a collection. One batch alone could leave many envs with too few steps for a trace."""
     _workers(mapper, 2)
     batch, origins, _ = _read_batch(mapper, 500)
@@ -142,7 +143,7 @@ def _fragments(mapper: KeyMapper) -> int:
     return steps
 
 
-def _v_trace(mapper: KeyMapper) -> None:
+def _v_trace(mapper: Mapper) -> None:
     used = mapper.read(bool, True, "vtrace")
     if used.value:
         mapper.record(used.key, "not needed", "it is always so")
@@ -165,7 +166,7 @@ def _v_trace(mapper: KeyMapper) -> None:
     mapper.put("algorithm.normalize_returns", False)
 
 
-def _appo(mapper: KeyMapper, epochs: Found) -> None:
+def _appo(mapper: Mapper, epochs: Found) -> None:
     mapper.carry("algorithm.clip", Positive, 0.4, "clip_param")
     mapper.put("algorithm.target_kl", None)
     # The old API stack, whose spellings these are, has no circular buffer.
@@ -190,7 +191,7 @@ def _appo(mapper: KeyMapper, epochs: Found) -> None:
     mapper.drop("there is no KL penalty", "kl_coeff", "kl_target", *["use_kl_loss"] * (not penalty.value))
 
 
-def _rmsprop(mapper: KeyMapper) -> None:
+def _rmsprop(mapper: Mapper) -> None:
     kind = mapper.read(Literal["adam", "rmsprop"], "adam", "opt_type")
     if kind.value == "adam":
         mapper.put("algorithm.optimizer", "adam", kind)
@@ -229,7 +230,7 @@ _REPLAY = "replay_buffer_config"
 _STARTS = ("num_steps_sampled_before_learning_starts", f"{_REPLAY}.learning_starts", "learning_starts")
 
 
-def translate_off_policy(mapper: KeyMapper, info: EnvInfo) -> int:
+def translate_off_policy(mapper: Mapper, info: EnvInfo) -> int:
     """Returns the steps of one of RLlib's iterations."""
     defaults = _DEFAULTS[mapper.algorithm]
     (_sac if mapper.algorithm == "sac" else _dqn)(mapper, info)
@@ -252,7 +253,7 @@ def translate_off_policy(mapper: KeyMapper, info: EnvInfo) -> int:
     return steps
 
 
-def _ratio(mapper: KeyMapper, defaults: _Defaults) -> float:
+def _ratio(mapper: Mapper, defaults: _Defaults) -> float:
     """Returns the samples trained per step."""
     workers, each = _workers(mapper, defaults.workers)
     n_step = mapper.carry("algorithm.n_step", Size, defaults.n_step, "n_step")
@@ -299,7 +300,7 @@ def _figure(number: float) -> str:
     return f"{number:.0f}" if number >= 10 else f"{number:.2g}"
 
 
-def _replay(mapper: KeyMapper, defaults: _Defaults) -> None:
+def _replay(mapper: Mapper, defaults: _Defaults) -> None:
     mapper.carry("algorithm.replay.capacity", Size, defaults.capacity, f"{_REPLAY}.capacity", "buffer_size")
     is_old = mapper.has("buffer_size", "Q_model.hidden_layer_sizes", "learning_starts", "timesteps_per_iteration")
     kind = mapper.read(Any, None, f"{_REPLAY}.type")
@@ -338,7 +339,7 @@ def _replay(mapper: KeyMapper, defaults: _Defaults) -> None:
         mapper.drop("there is no final value to move to", final, *length)
 
 
-def _span(mapper: KeyMapper, steps_key: str, share_key: str, share: float, steps: int) -> tuple[int, list[Found]]:
+def _span(mapper: Mapper, steps_key: str, share_key: str, share: float, steps: int) -> tuple[int, list[Found]]:
     """A schedule's length, which the oldest files give as a share of one total."""
     if mapper.has(steps_key) or not mapper.has(share_key, "schedule_max_timesteps"):
         found = mapper.read(Count, steps, steps_key)
@@ -347,7 +348,7 @@ def _span(mapper: KeyMapper, steps_key: str, share_key: str, share: float, steps
     return max(1, round(part.value * total.value)), [part, total]
 
 
-def _exploration(mapper: KeyMapper) -> None:
+def _exploration(mapper: Mapper) -> None:
     usual = {"dqn": "EpsilonGreedy", "apex": "PerWorkerEpsilonGreedy", "sac": "StochasticSampling"}[mapper.algorithm]
     kind = mapper.read(Any, usual, "exploration_config.type")
     name = getattr(kind.value, "__name__", str(kind.value).rpartition(".")[2])
@@ -373,7 +374,7 @@ def _exploration(mapper: KeyMapper) -> None:
             mapper.put("algorithm.epsilon_spread", 0.0)
 
 
-def _dqn(mapper: KeyMapper, info: EnvInfo) -> None:
+def _dqn(mapper: Mapper, info: EnvInfo) -> None:
     mapper.carry("algorithm.lr", Rate, 5e-4, "lr_schedule", "lr")
     mapper.carry("algorithm.double", bool, True, "double_q")
     mapper.carry("algorithm.dueling", bool, True, "dueling")
@@ -399,7 +400,7 @@ def _dqn(mapper: KeyMapper, info: EnvInfo) -> None:
     _q_model(mapper, info)
 
 
-def _sac(mapper: KeyMapper, info: EnvInfo) -> None:
+def _sac(mapper: Mapper, info: EnvInfo) -> None:
     names = {"actor_lr": "actor", "critic_lr": "critic", "alpha_lr": "entropy"}
     rates = {ours: mapper.read(Rate, 3e-4, ours, f"optimization.{it}_learning_rate") for ours, it in names.items()}
     if len({rate.value for rate in rates.values()}) == 1:
@@ -423,7 +424,7 @@ def _sac(mapper: KeyMapper, info: EnvInfo) -> None:
     _sac_model(mapper, info)
 
 
-def _reward_clip(mapper: KeyMapper, info: EnvInfo) -> None:
+def _reward_clip(mapper: Mapper, info: EnvInfo) -> None:
     found = mapper.read(Literal[True, False] | Positive, info.atari, "clip_rewards")
     mapper.put("algorithm.reward_clip", float(found.value) or None, found)
 
@@ -433,7 +434,7 @@ def _model_keys(name: str) -> tuple[str, ...]:
     return f"_model_config.{name}", f"model_config.{name}", f"model.{name}"
 
 
-def translate_observations(mapper: KeyMapper) -> None:
+def translate_observations(mapper: Mapper) -> None:
     kinds = Literal["NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"]
     found = mapper.read(kinds, "NoFilter", "observation_filter")
     normalizes = found.value != "NoFilter"
@@ -441,7 +442,7 @@ def translate_observations(mapper: KeyMapper) -> None:
     mapper.put("model.layer_norm", False)
 
 
-def _actor_critic_model(mapper: KeyMapper, info: EnvInfo, *, shared: bool) -> None:
+def _actor_critic_model(mapper: Mapper, info: EnvInfo, *, shared: bool) -> None:
     _body(mapper, info)
     mapper.carry("model.shared", bool, shared, "vf_share_layers", *_model_keys("vf_share_layers"))
     free = mapper.read(bool, False, *_model_keys("free_log_std"))
@@ -461,7 +462,7 @@ def _actor_critic_model(mapper: KeyMapper, info: EnvInfo, *, shared: bool) -> No
         mapper.put("model.sequence_length", length, longest, how=how)
 
 
-def _q_model(mapper: KeyMapper, info: EnvInfo) -> None:
+def _q_model(mapper: Mapper, info: EnvInfo) -> None:
     activation = _body(mapper, info)
     heads = mapper.read(Layers, [256], "hiddens")
     mapper.put("model.head_hidden", heads.value, heads)
@@ -469,7 +470,7 @@ def _q_model(mapper: KeyMapper, info: EnvInfo) -> None:
         mapper.notes.append(f"The layers of head_hidden use {activation} like the rest, where RLlib's used relu.")
 
 
-def _sac_model(mapper: KeyMapper, info: EnvInfo) -> None:
+def _sac_model(mapper: Mapper, info: EnvInfo) -> None:
     networks = {"": ("policy_model_config", "policy_model"), "critic_": ("q_model_config", "Q_model")}
     for prefix, sections in networks.items():
         layers = (f"{section}.{key}" for section in sections for key in ("fcnet_hiddens", "hidden_layer_sizes"))
@@ -485,7 +486,7 @@ def _sac_model(mapper: KeyMapper, info: EnvInfo) -> None:
         mapper.put("model.log_std_bounds", [-20.0, 2.0])
 
 
-def _body(mapper: KeyMapper, info: EnvInfo) -> str:
+def _body(mapper: Mapper, info: EnvInfo) -> str:
     after = mapper.read(Layers, [], "model.post_fcnet_hiddens", "_model_config.head_fcnet_hiddens")
     if info.images:
         layers = _convolutions(mapper)
@@ -497,13 +498,13 @@ def _body(mapper: KeyMapper, info: EnvInfo) -> str:
     return _activation(mapper, "model.activation", default, *_model_keys(name))
 
 
-def _activation(mapper: KeyMapper, target: str, default: str, *names: str) -> Any:
+def _activation(mapper: Mapper, target: str, default: str, *names: str) -> Any:
     found = mapper.read(_Activation | None, default, *names, nullable=True)
     mapper.put(target, {None: "linear", "swish": "silu"}.get(found.value, found.value), found)
     return mapper.config[target]
 
 
-def _convolutions(mapper: KeyMapper) -> Found:
+def _convolutions(mapper: Mapper) -> Found:
     """RLlib's last filter covers all that is left of the image, so it is a dense layer. Returns that."""
     first = [16, 8, 4] if mapper.config.get("env_config.frame_size", 0) >= 64 else [16, 4, 2]
     found = mapper.read(list[_FILTER], [first, [32, 4, 2], [256, 11, 1]], *_model_keys("conv_filters"))

@@ -12,7 +12,8 @@ import gymnasium
 from steadyrl.core.errors import SettingError
 from steadyrl.envs.opening import open_envs
 from steadyrl.envs.source import EnvSource
-from steadyrl.rllib.keys import Count, Found, KeyMapper, Positive, Size
+from steadyrl.config.conversion import Count, Found, Positive, Size
+from steadyrl.rllib.keys import Mapper
 
 _ATARI = re.compile(r"(?:ale_py:)?(ALE/)?([A-Za-z0-9]+?)(NoFrameskip|Deterministic)?-v([045])")
 _ATARI_ARGUMENTS = ("full_action_space", "repeat_action_probability", "mode", "difficulty")
@@ -34,7 +35,7 @@ class EnvInfo:
     time_limit: int | None = None
 
 
-def translate_env(mapper: KeyMapper, folder: Path, seen: dict[str, EnvInfo]) -> EnvInfo:
+def translate_env(mapper: Mapper, folder: Path, seen: dict[str, EnvInfo]) -> EnvInfo:
     """`seen` holds the envs that have been made, since a grid would make each many times."""
     found = mapper.read(Any, None, "/env", "env")
     if not (isinstance(found.value, str) or callable(found.value)):
@@ -80,7 +81,7 @@ def _is_a_game(name: str) -> bool:
     return f"ALE/{name}-v5" in gymnasium.registry
 
 
-def _atari(mapper: KeyMapper, arguments: Found) -> None:
+def _atari(mapper: Mapper, arguments: Found) -> None:
     given = dict(arguments.value)
     if given.pop("nondeterministic", None) is False:
         given.setdefault("repeat_action_probability", 0.0)
@@ -115,7 +116,7 @@ def _look_at(env: Any, arguments: dict[str, Any], folder: Path) -> EnvInfo:
     return EnvInfo(time_limit=spec.max_episode_steps if spec else None)
 
 
-def _horizon(mapper: KeyMapper, info: EnvInfo) -> None:
+def _horizon(mapper: Mapper, info: EnvInfo) -> None:
     horizon = mapper.read(Size, None, "horizon")
     if horizon.key and info.time_limit and info.time_limit <= horizon.value:
         mapper.record(horizon.key, "not needed", f"the env's own limit of {info.time_limit} steps comes no later")
@@ -127,7 +128,7 @@ def _horizon(mapper: KeyMapper, info: EnvInfo) -> None:
     mapper.record(soft.key, "unsupported" if soft.value else "not needed", why)
 
 
-def translate_run(mapper: KeyMapper, info: EnvInfo, iteration: int) -> None:
+def translate_run(mapper: Mapper, info: EnvInfo, iteration: int) -> None:
     """`iteration` is the steps of one of RLlib's."""
     mapper.carry("seed", Count, None, "seed")
     mapper.carry("episode_window", Size, 100, "metrics_num_episodes_for_smoothing", "metrics_smoothing_episodes")
@@ -146,7 +147,7 @@ def translate_run(mapper: KeyMapper, info: EnvInfo, iteration: int) -> None:
         mapper.carry(f"loggers.wandb.{option}", Any, None, f"logger_config.wandb.{option}", f"wandb.{option}")
 
 
-def _stop(mapper: KeyMapper, info: EnvInfo, iteration: int) -> None:
+def _stop(mapper: Mapper, info: EnvInfo, iteration: int) -> None:
     def limit(target: str, value: float, found: Found, how: str = "") -> None:
         mapper.put(target, min(value, mapper.config.get(target, value)), found, how=how)
 
@@ -179,7 +180,7 @@ def _stop(mapper: KeyMapper, info: EnvInfo, iteration: int) -> None:
         mapper.notes.append("There is no limit, so like RLlib's the run goes on until Ctrl-C. Set stop.steps for one.")
 
 
-def _evaluation(mapper: KeyMapper, iteration: int) -> None:
+def _evaluation(mapper: Mapper, iteration: int) -> None:
     interval = mapper.read(Count, 0, "evaluation_interval")
     video = mapper.read(Any, False, "record_env", "monitor", "evaluation_config.record_env")
     if not interval.value and not video.value:
@@ -200,7 +201,7 @@ def _evaluation(mapper: KeyMapper, iteration: int) -> None:
     mapper.carry("evaluation.env_config", dict[str, Any], None, "evaluation_config.env_config")
 
 
-def _policies(mapper: KeyMapper) -> None:
+def _policies(mapper: Mapper) -> None:
     found = mapper.read(list[str] | set[str] | dict[str, Any], [], "multiagent.policies", "policies")
     spellings = ("multiagent.policy_mapping_fn", "multiagent.policy_mapping_fn.type", "policy_mapping_fn")
     mapping = mapper.read(Any, None, *spellings)

@@ -12,7 +12,8 @@ from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.validation import located
 from steadyrl.rllib.algorithms import translate_observations, translate_off_policy, translate_ppo, translate_v_trace
 from steadyrl.rllib.common import EnvInfo, translate_env, translate_run
-from steadyrl.rllib.keys import Conversion, Found, Fraction, KeyMapper, Positive, brief, record_unmapped
+from steadyrl.config.conversion import Conversion, Found, Fraction, Positive, brief
+from steadyrl.rllib.keys import Mapper, record_unmapped
 
 _TRANSLATORS = {
     "ppo": translate_ppo,
@@ -41,7 +42,6 @@ _TELLING_KEYS = {
     "DQN": "double_q",
 }
 _MOST_POINTS, _MOST_CONFIGS = 2000, 100
-_ORDER = ("env", "env_config", "max_episode_steps", "seed", "num_envs", "collect_steps", "stop", "algorithm", "model")
 _ABSENT = object()
 
 Place = tuple[Any, ...]  # keys and indices, from the experiment down
@@ -112,7 +112,7 @@ def convert(name: str, experiment: Document) -> list[Conversion]:
         }
         decided = [_decided_by(axis, mappers) for axis in range(len(axes))]
         split = [axis for axis, keys in enumerate(decided) if not _stays_a_grid(keys, decided, mappers)]
-        parts: dict[Point, dict[Point, KeyMapper]] = {}
+        parts: dict[Point, dict[Point, Mapper]] = {}
         for point, mapper in mappers.items():
             parts.setdefault(tuple(point[axis] for axis in split), {})[point] = mapper
         if len(parts) > _MOST_CONFIGS:
@@ -129,11 +129,11 @@ def _is_experiment(value: Any) -> bool:
     return isinstance(value, dict) and ("run" in value or ("config" in value and "env" in value))
 
 
-def _translate(experiment: dict[str, Any], folder: Path, seen: dict[str, EnvInfo]) -> KeyMapper:
+def _translate(experiment: dict[str, Any], folder: Path, seen: dict[str, EnvInfo]) -> Mapper:
     for section in ("config", "stop"):
         if not isinstance(experiment.get(section) or {}, dict):
             raise SettingError(section, "must hold keys, each indented on a line of its own.")
-    mapper = KeyMapper(experiment, _algorithm(experiment.get("run")))
+    mapper = Mapper(experiment, _algorithm(experiment.get("run")))
     mapper.put("algorithm.name", mapper.algorithm, Found(None, "run"))
     info = translate_env(mapper, folder, seen)
     mapper.carry("algorithm.gamma", Fraction, 0.99, "gamma")
@@ -176,7 +176,7 @@ def _at(data: dict[str, Any], axes: dict[Place, list[Any]], point: Point) -> dic
     return data
 
 
-def _decided_by(axis: int, mappers: dict[Point, KeyMapper]) -> set[str]:
+def _decided_by(axis: int, mappers: dict[Point, Mapper]) -> set[str]:
     """Our keys that change along one axis."""
     keys = set()
     for point, mapper in mappers.items():
@@ -185,12 +185,12 @@ def _decided_by(axis: int, mappers: dict[Point, KeyMapper]) -> set[str]:
     return keys
 
 
-def _stays_a_grid(keys: set[str], decided: list[set[str]], mappers: dict[Point, KeyMapper]) -> bool:
+def _stays_a_grid(keys: set[str], decided: list[set[str]], mappers: dict[Point, Mapper]) -> bool:
     is_alone = all(sum(key in others for others in decided) == 1 for key in keys)
     return len(keys) <= 1 and is_alone and all(keys <= mapper.config.keys() for mapper in mappers.values())
 
 
-def _joined(name: str, experiment: Document, mappers: dict[Point, KeyMapper], grids: dict[int, set[str]]) -> Conversion:
+def _joined(name: str, experiment: Document, mappers: dict[Point, Mapper], grids: dict[int, set[str]]) -> Conversion:
     first = next(iter(mappers.values()))
     flat = dict(first.config)
     for axis, keys in grids.items():
@@ -204,17 +204,5 @@ def _joined(name: str, experiment: Document, mappers: dict[Point, KeyMapper], gr
         values = list({repr(entry.value): entry.value for entry in own}.values())
         entry = max(own, key=lambda entry: (entry.fate == "unsupported", entry.fate == "changed"))
         entries[key] = entry if len(values) == 1 else entry._replace(value={"grid_search": values})
-    origins = {target: experiment.where(key) for target, key in first.sources.items()} | {"": experiment.origins[""]}
-    document = dataclasses.replace(experiment, data=_nested(flat), origins=origins)
-    return Conversion(name, document, list(entries.values()), first.defaults, first.notes)
-
-
-def _nested(flat: dict[str, Any]) -> dict[str, Any]:
-    data: dict[str, Any] = {}
-    for path, value in flat.items():
-        *parents, last = path.split(".", 1 if path.startswith("env_config.") else -1)
-        section = data
-        for parent in parents:
-            section = section.setdefault(parent, {})
-        section[last] = value
-    return {key: data[key] for key in (*_ORDER, *data) if key in data}
+    first.config, first.entries = flat, entries
+    return first.conversion(name, experiment)
