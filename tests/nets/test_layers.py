@@ -43,10 +43,10 @@ def test_the_policy_and_the_value_have_their_own_layers_over_a_shared_body():
 
 def test_a_stream_has_the_heads_activation():
     observations, features, x = reading(Box(-1, 1, (3,)), Discrete(2))
-    settings = QModelSettings(**HEADS, head_layer_norm=True)
+    settings = QModelSettings(**HEADS)
     network = QNetwork(observations, settings, 2, atoms=1, dueling=False, noise_scale=None)
     own = linear(network, "streams.0.hidden.0", linear(network, "body.dense.0", x).tanh())
-    expected = linear(network, "streams.0.output", functional.layer_norm(own, [4]).relu())
+    expected = linear(network, "streams.0.output", own.relu())
     torch.testing.assert_close(network(features).squeeze(-1), expected)
 
 

@@ -54,10 +54,15 @@ class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
     value_hidden: Fixed[Layers | None] = Field(
         None, description="The value network's widths; null is the same as hidden."
     )
+    head_layer_norm: Fixed[bool] = Field(False, description="Normalise each layer of head_hidden.")
     distribution: Annotated[Any, Code()] = Field(None, description="Your own action distribution.")
 
+    @property
+    def has_layer_norm(self) -> bool:
+        return self.layer_norm or self.head_layer_norm
+
     def unused(self, spaces: Spaces) -> dict[str, str]:
-        unused: dict[str, str] = {}
+        unused = {} if self.head_hidden else {"head_layer_norm": "model.head_hidden is empty"}
         if self.shared:
             unused |= dict.fromkeys(("value_hidden", "critic_keys"), "model.shared is true")
         if self.distribution:
@@ -84,8 +89,10 @@ class ActorCritic(nn.Module):
             None if settings.shared else Encoder(observations, settings, hidden, role="critic", extra=remembered)
         )
         width = remembered or self.policy_body.size
-        self.policy_layers = settings.head_layers(width)
-        self.value_layers = settings.head_layers(self.value_body.size if self.value_body else width)
+        self.policy_layers, self.value_layers = (
+            settings.head_layers(inputs, layer_norm=settings.head_layer_norm)
+            for inputs in (width, self.value_body.size if self.value_body else width)
+        )
         initialize_orthogonally(self)
         if self.recurrent:
             initialize_orthogonally(self.recurrent, 1.0)

@@ -41,7 +41,7 @@ class ModelSettings(Settings):
     hidden: Fixed[Layers] = Field((64, 64), description="The widths of the dense layers.")
     activation: Activation = Field("tanh", description="After each hidden layer.")
     layer_norm: Fixed[bool] = Field(False, description="Normalise each dense layer before its activation.")
-    layer_norm_epsilon: Fixed[float] = Field(1e-5, gt=0, description="Added to the variance that it divides by.")
+    layer_norm_epsilon: Fixed[float | None] = Field(None, gt=0, description="Added to the variance; null is 1e-5.")
     conv: Fixed[tuple[Convolution, ...]] = Field(
         (),
         description="[channels, kernel, stride] of each convolution over an image, and `same` after them to pad it. "
@@ -93,25 +93,17 @@ class ModelSettings(Settings):
 
 
 class HeadSettings(ModelSettings):
-    head_hidden: Fixed[Layers] = Field(
-        (), description="Layers after hidden that each head has for itself: a policy, a value, a dueling stream."
-    )
+    head_hidden: Fixed[Layers | None] = Field(None, description="Layers after hidden, which each head has for itself.")
     head_activation: Activation | None = Field(None, description="After each of those; null is the same as activation.")
-    head_layer_norm: Fixed[bool] = Field(False, description="Normalise each of those before its activation.")
-
-    @property
-    def has_layer_norm(self) -> bool:
-        return self.layer_norm or self.head_layer_norm
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
-        keys = () if self.head_hidden else ("head_activation", "head_layer_norm")
-        return dict.fromkeys(keys, "model.head_hidden is empty") | super().unused(spaces)
+        return ({} if self.head_hidden else {"head_activation": "model.head_hidden is empty"}) | super().unused(spaces)
 
     def with_layers(self, activation: Activation | None, *, layer_norm: bool) -> Self:
         return self.model_copy(update={"activation": activation or self.activation, "layer_norm": layer_norm})
 
-    def head_layers(self, inputs: int) -> "Dense":
-        return Dense(inputs, self.head_hidden, self.with_layers(self.head_activation, layer_norm=self.head_layer_norm))
+    def head_layers(self, inputs: int, *, layer_norm: bool = False) -> "Dense":
+        return Dense(inputs, self.head_hidden or (), self.with_layers(self.head_activation, layer_norm=layer_norm))
 
 
 def default_convolutions(spaces: Spaces) -> list[list[int]]:
@@ -214,7 +206,7 @@ class Dense(nn.Sequential):
         for width in hidden:
             self.append(nn.Linear(size, width))
             if settings.layer_norm:
-                self.append(nn.LayerNorm(width, settings.layer_norm_epsilon))
+                self.append(nn.LayerNorm(width, settings.layer_norm_epsilon or 1e-5))
             self.append(ACTIVATIONS[settings.activation]())
             size = width
         self.size = size

@@ -30,8 +30,8 @@ class CriticSettings(HistorySettings, HeadSettings):
     )
     critic_hidden: Fixed[Layers | None] = Field(None, description="Each critic's widths; null is the same as hidden.")
     critic_activation: Activation | None = Field(None, description="The critics' own; null is the same as activation.")
-    fusion_hidden: Fixed[Layers] = Field(
-        (), description="With these layers, a critic encodes observation and action apart, and each layer reads both."
+    fusion_hidden: Fixed[Layers | None] = Field(
+        None, description="With these layers, a critic encodes observation and action apart, and each layer reads both."
     )
     fusion_activation: Activation | None = Field(None, description="After each of those; null is the critics' own.")
 
@@ -65,7 +65,7 @@ class _FusionEncoder(Encoder):
     ) -> None:
         super().__init__(observations, settings, hidden, role=role)
         self.action = Dense(extra, hidden, settings.with_layers(None, layer_norm=False))
-        both, widths = self.action.size + self.size, settings.fusion_hidden
+        both, widths = self.action.size + self.size, settings.fusion_hidden or ()
         own = settings.with_layers(settings.fusion_activation, layer_norm=False)
         self.fusion = nn.ModuleList(Dense(before + both, [width], own) for before, width in zip((0, *widths), widths))
         self.size = widths[-1]

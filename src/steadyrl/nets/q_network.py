@@ -3,11 +3,13 @@
 import math
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
+from steadyrl.core.settings import Fixed
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.nets.custom import UserNetwork, build_module
-from steadyrl.nets.encoders import ACTIVATIONS, Encoder, HeadSettings
+from steadyrl.nets.encoders import ACTIVATIONS, Encoder, HeadSettings, Layers
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 
@@ -15,7 +17,7 @@ _OUTPUT_GAIN = 0.1  # so that the first values say little, and rewards soon outw
 
 
 class QModelSettings(HeadSettings):
-    pass
+    head_hidden: Fixed[Layers] = Field((), description="Layers after hidden, which each dueling stream has for itself.")
 
 
 class QNetwork(nn.Module):
@@ -104,8 +106,6 @@ class _Stream(nn.Module):
     def __init__(self, size: int, outputs: int, settings: QModelSettings, noise_scale: float | None) -> None:
         super().__init__()
         self.hidden, self.activation = nn.ModuleList(), ACTIVATIONS[settings.head_activation or settings.activation]()
-        normalised = settings.head_hidden if settings.head_layer_norm else ()
-        self.norms = nn.ModuleList(nn.LayerNorm(width, settings.layer_norm_epsilon) for width in normalised)
         self._noisy = noise_scale is not None
         for width in settings.head_hidden:
             self.hidden.append(nn.Linear(size, width) if noise_scale is None else NoisyLinear(size, width, noise_scale))
@@ -116,8 +116,7 @@ class _Stream(nn.Module):
 
     def forward(self, input: Tensor, factors: Tensor | None) -> Tensor:
         noise = (factors,) if self._noisy else ()
-        for depth, layer in enumerate(self.hidden):
-            input = layer.forward(input, *noise)
-            input = self.activation(self.norms[depth](input) if self.norms else input)
+        for layer in self.hidden:
+            input = self.activation(layer.forward(input, *noise))
         with torch.autocast(input.device.type, enabled=False):
             return self.output.forward(input.float(), *noise)

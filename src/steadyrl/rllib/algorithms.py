@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, NamedTuple
 
+from steadyrl.config.conversion import Count, Found, Fraction, Layers, Positive, Rate, Size
 from steadyrl.core.errors import SettingError
 from steadyrl.rllib.common import EnvInfo
-from steadyrl.config.conversion import Count, Found, Fraction, Layers, Positive, Rate, Size
 from steadyrl.rllib.keys import Mapper
 
 _FRAGMENT = ("rollout_fragment_length", "sample_batch_size")

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import gymnasium
 
+from steadyrl.config.conversion import Count, Found, Positive, Size
 from steadyrl.core.errors import SettingError
 from steadyrl.envs.opening import open_envs
 from steadyrl.envs.source import EnvSource
-from steadyrl.config.conversion import Count, Found, Positive, Size
 from steadyrl.rllib.keys import Mapper
 
 _ATARI = re.compile(r"(?:ale_py:)?(ALE/)?([A-Za-z0-9]+?)(NoFrameskip|Deterministic)?-v([045])")

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from steadyrl.config.conversion import Conversion, Found, Fraction, Positive, brief
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.validation import located
 from steadyrl.rllib.algorithms import translate_observations, translate_off_policy, translate_ppo, translate_v_trace
 from steadyrl.rllib.common import EnvInfo, translate_env, translate_run
-from steadyrl.config.conversion import Conversion, Found, Fraction, Positive, brief
 from steadyrl.rllib.keys import Mapper, record_unmapped
 
 _TRANSLATORS = {
