@@ -86,6 +86,10 @@ class QLearning(OffPolicy):
         return {"q": self.model.forward(features)}
 
     def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
+        return self._td_loss(batch, noise)[0]
+
+    def _td_loss(self, batch: dict[str, Any], noise: Tensors) -> tuple[Loss, Tensor]:
+        """With the network's outputs at `obs`."""
         with torch.no_grad():
             after = self.observe(batch["next_obs"])
             future = self.targets["model"].forward(after, noise.get("target"))
@@ -94,12 +98,13 @@ class QLearning(OffPolicy):
             future = _pick(future, best)
             target = batch["reward"] + batch["discount"] * self._values(future)
 
-        taken = _pick(self.model.forward(self.observe(batch["obs"]), noise.get("online")), batch["action"][DISCRETE])
+        outputs = self.model.forward(self.observe(batch["obs"]), noise.get("online"))
+        taken = _pick(outputs, batch["action"][DISCRETE])
         losses = self._losses(taken, future, batch["reward"], batch["discount"], noise)
         q = self._values(taken.detach())
         error = (q - target).abs()
         statistics = {"q_mean": q.mean(), "q_max": q.amax(), "td_error": error.mean()}
-        return Loss(losses.dot(batch["weight"]), statistics, priority=self._priority(losses, error))
+        return Loss(losses.dot(batch["weight"]), statistics, priority=self._priority(losses, error)), outputs
 
     @property
     def _acting(self) -> nn.Module:

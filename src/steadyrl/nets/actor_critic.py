@@ -10,8 +10,8 @@ from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Code
 from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import Spaces
-from steadyrl.nets.custom import UserNetwork, part_of
-from steadyrl.nets.distributions import bounded
+from steadyrl.nets.custom import UserDistributions, UserNetwork, part_of
+from steadyrl.nets.distributions import ActionDistributions, bounded
 from steadyrl.nets.encoders import Encoder, Head, HeadSettings, Keys, Layers, initialize_orthogonally
 from steadyrl.nets.memory import STATE, MemorySettings
 from steadyrl.nets.observations import Preprocessor
@@ -55,6 +55,7 @@ class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
         None, description="The value network's widths; null is the same as hidden."
     )
     head_layer_norm: Fixed[bool] = Field(False, description="Normalise each layer of head_hidden.")
+    tanh_mean: Fixed[bool] = Field(False, description="The Gaussian's mean is the tanh of the network's output.")
     distribution: Annotated[Any, Code()] = Field(None, description="Your own action distribution.")
 
     @property
@@ -69,7 +70,16 @@ class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
             unused |= dict.fromkeys(("std", "initial_log_std", "log_std_bounds"), "model.distribution is your own")
         if self.custom:
             unused.pop("critic_keys", None)
-        return unused | super().unused(spaces)
+        unused |= super().unused(spaces)
+        unused.pop("tanh_mean", None)  # it applies to the user's own model too
+        if self.distribution or not spaces.continuous:
+            unused["tanh_mean"] = "the policy is no built-in Gaussian"
+        return unused
+
+    def distributions(self, spaces: Spaces) -> UserDistributions | ActionDistributions:
+        if self.distribution:
+            return UserDistributions(self.distribution, spaces)
+        return ActionDistributions(spaces, tanh_mean=self.tanh_mean)
 
 
 class ActorCritic(nn.Module):
@@ -78,7 +88,14 @@ class ActorCritic(nn.Module):
     `memory` is the state before each row. With `continues` in it, the rows are sequences to unroll.
     """
 
-    def __init__(self, observations: Preprocessor, settings: ActorCriticSettings, sizes: dict[str, int]) -> None:
+    def __init__(
+        self,
+        observations: Preprocessor,
+        settings: ActorCriticSettings,
+        sizes: dict[str, int],
+        *,
+        has_critic: bool = True,
+    ) -> None:
         super().__init__()
         self._settings = settings
         self.policy_body = Encoder(observations, settings, settings.hidden)
@@ -104,6 +121,12 @@ class ActorCritic(nn.Module):
         self.log_std = nn.Parameter(torch.full((sizes["log_std"],), settings.initial_log_std)) if free else None
         if "log_std" in self.heads:
             nn.init.constant_(self.heads.get_parameter("log_std.bias"), settings.initial_log_std)
+        if not has_critic:
+            del self.value_body, self.value_layers, self.value_head
+
+    def critic_parameters(self) -> list[nn.Parameter]:
+        """Those that only the value depends on."""
+        return [it for name, it in self.named_parameters() if name.startswith("value_")]
 
     def forward(self, features: Tensors, memory: Tensors, *, with_value: bool) -> Tensors:
         body, outputs = self.policy_body.forward(features), {}
@@ -127,21 +150,41 @@ class ActorCritic(nn.Module):
 class UserActorCritic(nn.Module):
     """The same of the user's module: from its `forward`, or if it has none, from its `actor` and its `critic`."""
 
-    def __init__(self, observations: Preprocessor, settings: ActorCriticSettings, sizes: dict[str, int]) -> None:
+    def __init__(
+        self,
+        observations: Preprocessor,
+        settings: ActorCriticSettings,
+        sizes: dict[str, int],
+        *,
+        has_critic: bool = True,
+    ) -> None:
         super().__init__()
         self._bounds, self.network = settings.log_std_bounds, settings.build_custom(observations)
         actor_keys, critic_keys = settings.keys_of("actor", observations), settings.keys_of("critic", observations)
         # These are no children, so that each parameter is listed once, under the name that the user gave it.
         if type(self.network).forward is nn.Module.forward:
             why = "Give it a forward method, or the submodules `actor` and `critic`."
-            actor = UserNetwork(part_of(self.network, "actor", why), sizes, observations, actor_keys)
-            critic = UserNetwork(part_of(self.network, "critic", why), {"value": 1}, observations, critic_keys)
-            self._parts = [actor, critic]
+            self._parts = [UserNetwork(part_of(self.network, "actor", why), sizes, observations, actor_keys)]
+            if has_critic or hasattr(self.network, "critic"):
+                critic = part_of(self.network, "critic", why)
+                self._parts.append(UserNetwork(critic, {"value": 1}, observations, critic_keys))
+            for parameter in () if has_critic else self.critic_parameters():
+                parameter.requires_grad_(False)
         elif actor_keys == critic_keys:
-            self._parts = [UserNetwork(self.network, sizes | {"value": 1}, observations, actor_keys)]
+            try:
+                self._parts = [UserNetwork(self.network, sizes | {"value": 1}, observations, actor_keys)]
+            except SettingError:
+                if has_critic:
+                    raise
+                self._parts = [UserNetwork(self.network, sizes, observations, actor_keys)]
         else:
             problem = "has one forward, so its actor and critic cannot read different keys."
             raise SettingError("model.custom", f"{problem} Give it the submodules `actor` and `critic` instead.")
+
+    def critic_parameters(self) -> list[nn.Parameter]:
+        """Those that are known to serve only the value, so none of a module with one `forward`."""
+        acting = set(self._parts[0].parameters())
+        return [it for part in self._parts[1:] for it in part.parameters() if it not in acting]
 
     def forward(self, features: Tensors, memory: Tensors, *, with_value: bool) -> Tensors:
         outputs: Tensors = {}

@@ -76,7 +76,8 @@ class Gaussian:
 class ActionDistributions:
     """The built-in family: it says what outputs and noise it needs, and makes a distribution for each batch."""
 
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, spaces: Spaces, *, tanh_mean: bool = False) -> None:
+        self._tanh_mean = tanh_mean
         self._choices, logits, means = spaces.choices, sum(spaces.choices), spaces.continuous
         self.sizes = {name: size for name, size in {"logits": logits, "mean": means, "log_std": means}.items() if size}
         noise: NoiseSpec = {DISCRETE: ("gumbel", (logits,)), CONTINUOUS: ("normal", (means,))}
@@ -88,7 +89,8 @@ class ActionDistributions:
             logits = masked(outputs["logits"], mask)
             parts[DISCRETE] = Categorical(logits) if len(choices) == 1 else MultiCategorical(logits, choices)
         if "mean" in outputs:
-            parts[CONTINUOUS] = Gaussian(outputs["mean"], outputs["log_std"])
+            mean = outputs["mean"].tanh() if self._tanh_mean else outputs["mean"]
+            parts[CONTINUOUS] = Gaussian(mean, outputs["log_std"])
         return ActionDistribution(parts)
 
 

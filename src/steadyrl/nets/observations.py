@@ -134,7 +134,7 @@ class ObservationSettings(Settings):
         False, description="Subtract the running mean of each vector and image, and divide by its standard deviation."
     )
     normalized_limit: float = Field(10.0, gt=0, description="Normalised vectors are clipped to ± this.")
-    normalize_until: int | None = Field(None, gt=0, description="The step after which the statistics stay fixed.")
+    normalize_until: int | None = Field(None, ge=0, description="The step after which the statistics stay fixed.")
     frame_stack: Fixed[int] = Field(1, ge=1, le=64, description="How many of the latest observations the network sees.")
     specs: Fixed[dict[str, ObservationSpec]] = Field({}, description="By key: see observations.specs.KEY.")
 
@@ -196,7 +196,7 @@ class Preprocessor(nn.Module):
 
     def update(self, raw: Tree, rows: np.ndarray, step: int) -> None:
         """Takes the single frames at `rows` into the running statistics."""
-        if step < (self.settings.normalize_until or step + 1):
+        if self.settings.normalize_until is None or step < self.settings.normalize_until:
             for key, reader in self._readers_by_key:
                 if isinstance(reader, _Numbers) and reader.normalizer:
                     for source in (key, self.relabelled_from[key]) if key in self.relabelled_from else (key,):

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 import torch
 from pydantic import Field
@@ -41,20 +42,41 @@ class CriticSettings(HistorySettings, HeadSettings):
             unused["fusion_hidden"] = "the actions are not continuous"
         return unused | super().unused(spaces)
 
+    def for_critics(self) -> Self:
+        hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
+        return self.model_copy(update={"hidden": hidden, "activation": self.critic_activation or self.activation})
+
 
 class Critics(nn.ModuleList):
     """Q functions that share nothing. Each gives [row, choice], or [row, 1] for the continuous `action` given."""
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, settings: CriticSettings, count: int) -> None:
-        hidden = settings.hidden if settings.critic_hidden is None else settings.critic_hidden
-        settings = settings.model_copy(update={"activation": settings.critic_activation or settings.activation})
+        settings = settings.for_critics()
         body = _FusionEncoder if settings.fusion_hidden and spaces.continuous else Encoder
-        bodies = (body(observations, settings, hidden, role="critic", extra=spaces.continuous) for _ in range(count))
+        bodies = (
+            body(observations, settings, settings.hidden, role="critic", extra=spaces.continuous) for _ in range(count)
+        )
         critics = (_Critic(body, settings, sum(spaces.choices) or 1) for body in bodies)
         super().__init__((_UserCritic(observations, settings) for _ in range(count)) if settings.custom else critics)
 
     def forward(self, features: Tensors, *action: Tensor) -> list[Tensor]:
         return [critic.forward(features, *action) for critic in self]
+
+
+def state_value(observations: Preprocessor, settings: CriticSettings) -> nn.Module:
+    """V(s), [row, 1], with a critic's layers."""
+    settings = settings.for_critics()
+    if not settings.custom:
+        return _Critic(Encoder(observations, settings, settings.hidden, role="critic"), settings, 1)
+    network = part_of(
+        settings.build_custom(observations), "value", "This algorithm needs it, beside `actor` and `critic`."
+    )
+    return _UserValue(network, {"value": 1}, observations, settings.keys_of("critic", observations))
+
+
+class _UserValue(UserNetwork):
+    def forward(self, features: Tensors) -> Tensor:  # type: ignore[override]
+        return super().forward(features)["value"]
 
 
 class _FusionEncoder(Encoder):

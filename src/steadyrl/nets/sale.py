@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from pydantic import Field
@@ -28,10 +28,6 @@ class EmbeddingSettings(CriticSettings):
     def unused(self, spaces: Spaces) -> dict[str, str]:
         layers = dict.fromkeys(("head_hidden", "fusion_hidden"), "td7's networks have no such layers")
         return layers | super().unused(spaces)
-
-    def for_critics(self) -> Self:
-        hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
-        return self.model_copy(update={"hidden": hidden, "activation": self.critic_activation or self.activation})
 
 
 def average_l1_norm(values: Tensor) -> Tensor:
