@@ -28,7 +28,14 @@ from steadyrl.core.signals import Interrupts
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
 from steadyrl.core.yaml_text import MAX_SIZE, TOO_LARGE
-from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, initial_weights_path, start_source
+from steadyrl.driver.assembly import (
+    build_evaluator,
+    build_hooks,
+    build_run,
+    initial_weights_path,
+    start_learners,
+    start_source,
+)
 from steadyrl.driver.saved_policies import keep_initial_weights, load_initial_weights, load_weights, policies_state
 from steadyrl.driver.start import Start, restore, setup_of
 from steadyrl.hooks.evaluation import Evaluator
@@ -270,6 +277,7 @@ class Session:
         self.run = build_run(self.resolved, source)
         if path := initial_weights_path(config):
             load_initial_weights(path, self.run.learners)
+        start_learners(self.resolved, self.run, cleanup)
         return build_evaluator(self.resolved, self.run, cleanup, config._document.trusted)
 
     def _open_folder(self, out: RunFolder | Path | None, cleanup: ExitStack) -> None:

@@ -62,4 +62,4 @@ class APPO(PolicyGradient):
         kl = (moved.exp() - 1 - moved).dot(weight)  # an estimate of KL(π⁻ ‖ π)
         statistics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl, "kl_max": kl}
         statistics["clip_fraction"] = (ratio != clipped).float().dot(weight)
-        return Loss(total, statistics | log_std_statistics(outputs), halt=kl > KL_STOP_MARGIN * live["target_kl"])
+        return Loss(total, statistics | log_std_statistics(outputs), halt=kl - KL_STOP_MARGIN * live["target_kl"])

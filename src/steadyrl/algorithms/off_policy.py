@@ -23,7 +23,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings, ReplayFeed, memory_columns, replay_bytes
-from steadyrl.buffers.sequences import Sequences
+from steadyrl.buffers.sequences import SEQUENCE_AXES, Sequences
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import Feed, LiveValues
 from steadyrl.core.parts import is_bounded
@@ -70,6 +70,7 @@ class OffPolicy(Algorithm):
         if isinstance(model, HistorySettings) and model.memory:
             self.history_encoder = encoder = HistoryEncoder(observations, model)
             observations.history_size, self.memory_sizes = encoder.size, encoder.memory_sizes
+            self.sequence_length, self.sequence_axes = encoder.length, SEQUENCE_AXES
             self.add_target(_ENCODER)
 
     @property

@@ -60,7 +60,6 @@ class OnPolicy(Algorithm):
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: OnPolicySettings) -> None:
         super().__init__(spaces, observations, model, settings)
         self.normalizers["returns"] = Normalizer(())
-        self.sequence_length = 1
 
     @property
     def returns(self) -> Normalizer:

@@ -121,7 +121,7 @@ class PPO(PolicyGradient):
         statistics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "kl": kl}
         statistics |= {"kl_max": kl, "clip_fraction": (ratio != clipped).float().dot(weight)}
         statistics |= log_std_statistics(outputs)
-        return Loss(total, statistics, halt=kl > KL_STOP_MARGIN * live["target_kl"])
+        return Loss(total, statistics, halt=kl - KL_STOP_MARGIN * live["target_kl"])
 
 
 class Advantages(AssessedEpochs):

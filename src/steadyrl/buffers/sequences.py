@@ -21,6 +21,7 @@ from steadyrl.core.spaces import MASK
 from steadyrl.nets.columns import Rows
 from steadyrl.nets.memory import ACTION, STATE
 
+SEQUENCE_AXES = {"window": 0, "memory": 0, "times": 1}
 _SHARE_OF_MAX = 0.9  # in a sequence's priority; the rest is the mean error
 
 

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from steadyrl.compiler import toolchain, why_no_builds
+from steadyrl.config.schema import ResourceSettings
 from steadyrl.core.errors import SettingError
+from steadyrl.learning.shards import check_shards, size_key
 from steadyrl.nets.algorithm import Algorithm
 from steadyrl.nets.numerics import Numerics
 from steadyrl.nets.torch_settings import CUBLAS_WORKSPACE, prepare_cublas
@@ -29,10 +31,13 @@ def resolve_numerics(
     asked: Numerics, algorithms: Sequence[Algorithm], *, overlapping: bool
 ) -> tuple[Numerics, list[dict[str, Any]]]:
     """Also returns events that explain the choices."""
-    work, notes = max(map(_work, algorithms)), []
+    work, notes = max(map(_work, algorithms)) // asked.shards, []
+    for algorithm in algorithms if asked.shards > 1 else ():
+        check_shards(algorithm, asked.shards)
     threads = asked.threads
     if threads == "auto":
-        threads = max(1, min(usable_cpus() - overlapping, _MOST_THREADS, 1 + work // _WORTH_THREADS))
+        cpus = (usable_cpus() - overlapping) // asked.shards  # there may be a learner for each, now or after a resume
+        threads = max(1, min(cpus, _MOST_THREADS, 1 + work // _WORTH_THREADS))
     elif threads < 1:
         raise SettingError("numerics.threads", f"is {threads}, but it must be at least 1, or auto.")
     device = asked.device.lower()
@@ -63,6 +68,25 @@ def resolve_numerics(
         raise SettingError("numerics.precision", "is tf32, which only a GPU has. Set it to fp32 or auto.")
     resolved = {"compile": compiled, "precision": precision, "threads": threads, "device": device}
     return asked.model_copy(update=resolved), notes
+
+
+def check_learners(learners: int, shards: int) -> None:
+    if learners > shards:
+        problem = f"is {learners}, but numerics.shards is {shards}, and each learner needs a shard of the batch."
+        remedy = f"Set numerics.shards to {learners} or a multiple. That changes the bits; the learners never do."
+        raise SettingError("resources.learners", f"{problem} {remedy}")
+
+
+def further_devices(resources: ResourceSettings, numerics: Numerics) -> list[str]:
+    """One for each learner but the first. On this machine they take the next GPUs, and on Ray those that it gives."""
+    further = range(1, resources.learners)
+    if numerics.device == "cpu" or resources.backend == "ray":
+        return [numerics.device.partition(":")[0] for _ in further]
+    devices = [f"cuda:{(torch.device(numerics.device).index or 0) + rank}" for rank in further]
+    if not has_device(devices[-1]):
+        problem = f"is {resources.learners}, and each needs a GPU of its own, but there is no {devices[-1]}."
+        raise SettingError("resources.learners", f"{problem} Lower it, or set numerics.device to cpu.")
+    return devices
 
 
 def multiplies_bfloat16(device: str) -> bool:
@@ -107,5 +131,5 @@ def _cpu_capabilities() -> Mapping[str, Any]:
 
 def _work(algorithm: Algorithm) -> int:
     parameters = sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad)
-    rows = getattr(algorithm.settings, "minibatch_size", None) or getattr(algorithm.settings, "batch_size", 1)
+    rows = getattr(algorithm.settings, size_key(algorithm.settings) or "", 1)
     return parameters * rows * (_WEIGHT_REUSE_OF_IMAGES if algorithm.spaces.has_images else 1)

@@ -9,7 +9,7 @@ from steadyrl.buffers.replay_feed import check_memory
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.config.config import Config
-from steadyrl.config.numerics import resolve_numerics
+from steadyrl.config.numerics import check_learners, resolve_numerics
 from steadyrl.config.observations import Hints, describe_observations, resolve_policy, spec_resolver
 from steadyrl.config.policies import (
     DEFAULT_POLICY,
@@ -166,6 +166,7 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
     for policy, algorithm in zip(policies.values(), algorithms):
         with policy.placing_errors():
             check_memory(algorithm, algorithms)
+    check_learners(settings.resources.learners, settings.numerics.shards)
     numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=loop_settings.policy_lag > 0)
 
     stop, limits = _stop(config, suggested, spaces.values())

@@ -21,13 +21,15 @@ POLICY_SECTIONS = ("algorithm", "model", "observations", "actions")
 
 
 class ResourceSettings(Settings):
-    """Where the envs run. None of this changes a result."""
+    """Where the envs and the learners run. None of this changes a result."""
 
     workers: int = Field(0, ge=0, description="Processes that step the envs; 0 steps them in this one.")
-    backend: Literal["process", "ray"] = Field("process", description="What the workers run on.")
+    learners: int = Field(1, ge=1, description="Processes that share numerics.shards. This one is the first.")
+    backend: Literal["process", "ray"] = Field("process", description="What the workers and further learners run on.")
     step_timeout: float | None = Field(None, gt=0, le=1e6, description="Seconds until a step or reset counts as hung.")
     start_timeout: float = Field(600.0, gt=0, le=1e6, description="The same for making an env, given a step_timeout.")
     close_timeout: float = Field(CLOSE_TIMEOUT, gt=0, le=1e6, description="Seconds for a worker's envs to close.")
+    learner_timeout: float = Field(300.0, gt=0, le=1e6, description="Seconds until a learner counts as hung.")
     max_faults: int = Field(10, ge=0, description="Faults, or lost episodes, in a row after which the run stops.")
     time_limit_minutes: float | None = Field(None, gt=0, description="This invocation saves and exits within it.")
     address: str | None = Field(None, description="Of a Ray cluster to join. Default: the current one, or a new one.")
@@ -42,6 +44,10 @@ class ResourceSettings(Settings):
         needs = {} if self.workers else dict.fromkeys(("step_timeout", "cpus"), "workers. Add --workers 1")
         if not on_ray:
             needs |= dict.fromkeys(("address", "gpus", "custom"), "workers on Ray. Add --backend ray and --workers N")
+        if self.learners == 1:
+            needs["learner_timeout"] = "several learners. Set resources.learners"
+        elif self.backend == "ray":
+            needs.pop("address", None)
         return {key: need for key, need in needs.items() if getattr(self, key) != type(self).model_fields[key].default}
 
 

@@ -7,6 +7,7 @@ from steadyrl.collect.env_pool import PRELOAD, EnvPool
 from steadyrl.collect.source import Source
 from steadyrl.config.config import Config
 from steadyrl.config.hindsight import with_hindsight
+from steadyrl.config.numerics import further_devices
 from steadyrl.config.resolve import ResolvedConfig, env_spec_of, resolve
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
@@ -24,8 +25,9 @@ from steadyrl.hooks.remote_control import RemoteControl
 from steadyrl.hooks.self_play import SelfPlay, past_actor_specs
 from steadyrl.hooks.terminal import Terminal
 from steadyrl.learning.learner import Learner
+from steadyrl.learning.learner_group import LearnerGroup
 from steadyrl.loop import Hook, Run
-from steadyrl.nets.columns import Storage
+from steadyrl.nets.columns import HOST, Storage
 from steadyrl.runs.folder import RunFolder
 from steadyrl.workers import Pool, Resources, open_pool
 
@@ -64,6 +66,25 @@ def build_run(resolved: ResolvedConfig, source: Source) -> Run:
         actor_specs |= past_actor_specs(actor_specs, resolved.assignment, resolved.policy_mapping.teams)
     source.set_actors(actor_specs)
     return run
+
+
+def start_learners(resolved: ResolvedConfig, run: Run, cleanup: ExitStack) -> None:
+    """Those beside this process, which is the first."""
+    resources, numerics = resolved.settings.resources, resolved.settings.numerics
+    if resources.learners == 1:
+        return
+    needs = Resources(int(numerics.threads), gpus=float(numerics.device != HOST))
+    pool = open_pool(
+        resources.backend,
+        preload=(LearnerGroup.__module__,),
+        resources=needs,
+        address=resources.address,
+        patience=resources.placement_timeout,
+    )
+    devices, patience = further_devices(resources, numerics), (resources.learner_timeout, resources.max_faults)
+    group = LearnerGroup(pool, run.learners, numerics, devices, *patience, run.emit)
+    cleanup.callback(group.close)
+    group.start()
 
 
 def build_evaluator(resolved: ResolvedConfig, run: Run, cleanup: ExitStack, trust_code: bool) -> Evaluator | None:
@@ -143,5 +164,8 @@ def _introduction(resolved: ResolvedConfig, run: Run, folder: RunFolder) -> list
         lines.append(f"{title}{whose}: {parameters:,} parameters" + (f", {it}" if (it := algorithm.summary()) else ""))
     on = f"{numerics.threads} thread{'s' * (numerics.threads != 1)}" if numerics.device == "cpu" else numerics.device
     lines.append(f"{'Compiled' if numerics.compile else 'Eager'}, {numerics.precision}, {on}")
+    if numerics.shards > 1:
+        learners = settings.resources.learners
+        lines[-1] += f", {numerics.shards} shards on {learners} learner{'s' * (learners > 1)}"
     until = " or ".join(f"{limit.key[5:]} {limit.value:,.10g}" for limit in resolved.limits) or "Ctrl-C"
     return [*lines, f"Until {until}, into {folder.shown_path}"]

@@ -19,6 +19,8 @@ from steadyrl.core.tree import State, Tree, nest, under
 from steadyrl.envs.goals import GoalFunctions
 from steadyrl.learning.curiosity import Curiosity
 from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
+from steadyrl.learning.sharded_update import ShardedProgram, ShardedUpdate
+from steadyrl.learning.shards import Cut, size_key
 from steadyrl.learning.statistics import Incidents, Statistics
 from steadyrl.learning.transforms import NonFiniteGuard, RewardScale, RolloutTransform
 from steadyrl.learning.update import GRADIENT_NORM, Stages, Update, warnings_about
@@ -60,12 +62,12 @@ class Learner:
     ) -> None:
         self.policy_spec, self._numerics, self._threads = policy_spec, numerics, int(numerics.threads)
         self.storage, self._seed = storage, derive_seed(seed, "policy", name)
-        self._another = partial(Learner, name, policy_spec, seed=seed, slots=slots, collect_steps=collect_steps)
+        self.another = partial(Learner, name, policy_spec, seed=seed, slots=slots, collect_steps=collect_steps)
         self._generator = stream(seed, "learning", name)
         self._live_names = [name for name, _ in policy_spec.settings.live_settings()]
         self._separate_rates = policy_spec.settings.separate_rates()
         self._values: LiveValues = {}
-        self._programs: dict[Stages, Program] = {}  # one for each combination of due stages
+        self._programs: dict[Stages, Program | ShardedProgram] = {}  # one for each combination of due stages
         self._passes: list[Program] = []
         self._unchecked: str | None = None  # why the device could not be compared with the CPU
         with self._torch_settings():
@@ -86,6 +88,12 @@ class Learner:
             )
             self._feed = self.algorithm.feed(context)
             self._feeds_python = state_of_feed(self._feed, self.algorithm, context)
+        self.sharded: ShardedUpdate | None = None
+        if numerics.shards > 1:
+            cut, read = Cut(policy_spec, self.algorithm, numerics.shards), [live, *self._tensors.values()]
+            self.sharded = ShardedUpdate(
+                name, self._update, cut, numerics, read, python, self._training, self._make_program
+            )
         if python:
             self.weights.python_arrays = partial(arrays_for_actors, python)
         self.statistics, self.incidents = Statistics(), Incidents()
@@ -114,6 +122,12 @@ class Learner:
         with self._seeded(steps.start), torch_threads(self._threads), self._torch_settings():
             self._learn_from(self._feed.batches(rollout, steps, live), statistics)
 
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """As the first learner's updates are run, for a further one that computes gradients for it."""
+        with self._seeded(0), torch_threads(self._threads), self._torch_settings(), self._training:
+            yield
+
     def use(self, live: LiveValues) -> None:
         """Writes the changeable settings into the tensor that the update reads."""
         if live != self._values:
@@ -133,7 +147,7 @@ class Learner:
     def why_eager(self) -> str | None:
         if self._numerics.compile and not self._update.compiles:
             return "a torch.optim optimiser cannot be compiled. The built-in adam and adamw can."
-        parts: list[Program | RolloutTransform] = [*self._programs.values(), *self._passes, *self._transforms]
+        parts: list[Any] = [*self._programs.values(), *self._passes, *self._transforms]
         return next((part.why_eager for part in parts if part.why_eager), None)
 
     @property
@@ -290,7 +304,7 @@ class Learner:
         """The update's outputs and parameters. Dropout draws other numbers there, so it is compared here, without."""
         if self._python and self._python.reachable.hidden:
             raise Incomparable(self._python.why_eager)
-        twin = self._another(Numerics(compile=False, threads=self._threads, device=HOST), Storage())
+        twin = self.another(Numerics(compile=False, threads=self._threads, device=HOST), Storage())
         twin.load_networks(self.networks_state(), "The model")
         twin._update.restore(self._update.state())
         twin.use(self._values)
@@ -318,7 +332,11 @@ class Learner:
 
     def _start_updating(self, stages: Stages, batch: Batch) -> Tree:
         update, preview = partial(self._update, stages), partial(self._update.preview, stages)
-        self._programs[stages] = program = self._make_program(update, batch, preview, compiles=self._update.compiles)
+        self._programs[stages] = program = (
+            ShardedProgram(self.sharded, stages)
+            if self.sharded
+            else self._make_program(update, batch, preview, compiles=self._update.compiles)
+        )
         try:
             with self._training:
                 return program(batch)
@@ -326,7 +344,7 @@ class Learner:
             # Only batch norm can tell: over an image, one row is enough for it.
             if "more than 1 value per channel" not in str(error) or len(fetch(batch)["weight"]) > 1:
                 raise
-            key = "minibatch_size" if hasattr(self.policy_spec.settings, "minibatch_size") else "batch_size"
+            key = size_key(self.policy_spec.settings)
             problem = "is 1, but the model has batch norm, which needs more than one row to learn from."
             raise SettingError(f"algorithm.{key}", f"{problem} Raise it, or use layer norm.") from None
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import reduce
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -24,14 +25,26 @@ Stages = tuple[UpdateStage, ...]
 _MOST_NAMED = 8
 
 
-class _Result(NamedTuple):
-    """Of one stage."""
+class Gradients(NamedTuple):
+    """Of one stage's loss."""
 
+    loss: Loss
+    vectors: Tensors  # one for each of the stage's parameter groups
+    reached: dict[str, list[bool]]  # for each of their parameters, whether the loss depends on it
+    buffers_before: Sequence[Tensor] = ()  # batch norm's, say, to go back to if no step is taken
+
+
+class StageResult(NamedTuple):
     loss: Loss
     norm: Tensor
     finite: Tensor
     halted: Tensor
     allowed: Tensor
+
+    @classmethod
+    def without_step(cls, loss: Loss, norm: Tensor) -> "StageResult":
+        """Its flags have the right shape, and no meaning."""
+        return cls(loss, norm, loss.total > 0, loss.total > 0, loss.total > 0)
 
 
 class _Part(NamedTuple):
@@ -84,6 +97,11 @@ class Update:
         """Those that the loss depends on, but that are not the algorithm's."""
         return [it for it in getattr(self._gradients_of, "strangers", []) if not self._is_own(it)]
 
+    @property
+    def has_rnn(self) -> bool:
+        """cuDNN's have no gradient in evaluation mode."""
+        return any(isinstance(module, nn.RNNBase) for module in self._algorithm.modules())
+
     def due(self, number: int, wanted: int) -> tuple[Stages, int]:
         """The stages of the update that has so many before it, and how many of the `wanted` surely have the same."""
         if self._always:
@@ -91,38 +109,101 @@ class Update:
         return tuple(stage for stage in self.stages if (number + 1) % stage.every == 0), 1
 
     def __call__(self, stages: Stages, batch: dict[str, Any]) -> Tensors:
-        results: list[_Result] = []
+        results: list[StageResult] = []
         for stage in stages:
-            results.append(self._run(stage, batch, results[-1] if results else None))
+            results.append(self.apply(stage, self.gradients(stage, batch), batch, results[-1] if results else None))
+        return self.finish(stages, results)
+
+    def gradients(self, stage: UpdateStage, batch: dict[str, Any]) -> Gradients:
+        buffers_before = [buffer.clone() for buffer in self._buffers]
+        loss, groups = self._loss(stage, batch), self.groups_of(stage)
+        parameters = [parameter for group in groups.values() for parameter in group.parameters]
+        each = zip(parameters, self._gradients_of(loss.total, parameters))
+        found = {id(parameter): own for parameter, own in each if own is not None}
+        if self._python:
+            self._python.settle()
+        with self._without_gradients():
+            vectors = {key: _flattened(group, found) for key, group in groups.items()}
+        reached = {key: [id(it) in found for it in group.parameters] for key, group in groups.items()}
+        return Gradients(loss, vectors, reached, buffers_before)
+
+    def apply(
+        self, stage: UpdateStage, gradients: Gradients, batch: dict[str, Any], earlier: StageResult | None
+    ) -> StageResult:
+        """Of the batch it reads only `target_mix`. `earlier` is the stage before this one."""
+        loss, vectors, reached, buffers_before = gradients
+        with self._without_gradients():
+            norms = self._norms(vectors)
+            result = self._guarded(loss, _joined(list(norms.values()) or [loss.total * 0]), earlier)
+            for key, vector in vectors.items():
+                rate, group, optimizer = self._parts[key]
+                shrink = (self._live["grad_clip"] / (norms[rate] + _CLIP_FLOOR)).clamp(max=1)
+                gradient = (vector * shrink).nan_to_num(0, 0, 0) if self._guards else vector
+                decay = self._no_decay if rate in self._algorithm.undecayed else self._live["weight_decay"]
+                missing = [index for index, is_reached in enumerate(reached[key]) if not is_reached]
+                optimizer.step(gradient, self._live[rate], decay, result.allowed, missing)
+                self._stepped.update(map(id, group.parameters))
+                self._reached.update(map(id, compress(group.parameters, reached[key])))
+            for buffer, before in zip(self._buffers, buffers_before):
+                buffer.copy_(torch.where(result.allowed, buffer, before))
+            if "target_mix" in batch:
+                self._targets.move(stage.targets, batch["target_mix"])
+            if stage.after_step:
+                stage.after_step(loss, result.allowed)
+        return result
+
+    def finish(self, stages: Stages, results: list[StageResult]) -> Tensors:
         with self._without_gradients():
             if self._algorithm.averages:
                 self._averages.move(self._algorithm.averages, results[-1].allowed * self._algorithm.average_mix)
-            return self._outputs(stages, results)
+            return self.outputs(stages, results)
+
+    def outputs(self, stages: Stages, results: list[StageResult]) -> Tensors:
+        named = {name: it for result in results for name, it in result.loss.statistics.items()}
+        if (names := ("loss", "grad_norm", *named)) != self.statistic_names.get(stages):
+            self.statistic_names[stages] = names
+        total, norm = reduce(torch.add, [it.loss.total for it in results]), _joined([it.norm for it in results])
+        outputs = {"statistics": torch.stack([total, norm, *named.values()]).detach().float()}
+        outputs |= {"finite": results[-1].finite, "halted": results[-1].halted}
+        priority = next((it.loss.priority for it in results if it.loss.priority is not None), None)
+        return outputs if priority is None else outputs | {"priority": priority.detach().float()}
+
+    def groups_of(self, stage: UpdateStage) -> dict[str, ParameterGroup]:
+        """Those that it steps, which a parameter joins once it has been unfrozen."""
+        if any(parameter.requires_grad for parameter in self._frozen):
+            for rate, group in self._algorithm.parameter_groups().items():
+                for parameter in (it for it in group if any(it is frozen for frozen in self._frozen)):
+                    self._unfreeze(rate, parameter)
+        return {key: it.group for key, it in self._parts.items() if stage.groups is None or it.rate in stage.groups}
+
+    def add_groups(self, keys: Iterable[str]) -> None:
+        """Those of the parameters that were unfrozen in another process."""
+        for key in (key for key in keys if key not in self._parts):
+            rate, _, name = key.partition(" ")
+            self._unfreeze(rate, self._algorithm.get_parameter(name))
 
     def preview(self, stages: Stages, batch: dict[str, Any]) -> Tensors:
         """Outputs like a call's, with the loss in the place of the gradient's norm. It takes no step."""
         losses = [self._loss(stage, batch) for stage in stages]
-        return self._outputs(stages, [_Result(it, it.total, it.total > 0, it.total > 0, it.total > 0) for it in losses])
+        return self.outputs(stages, [StageResult.without_step(it, it.total) for it in losses])
 
     def measure(self, stages: Stages, batch: dict[str, Any]) -> Tensors:
-        """The same with the gradient's norm, unless there is an RNN: cuDNN's have none in evaluation mode."""
-        if any(isinstance(module, nn.RNNBase) for module in self._algorithm.modules()):
+        """The same with the gradient's norm, unless there is an RNN."""
+        if self.has_rnn:
             return self.preview(stages, batch)
         results = []
         for loss in (self._loss(stage, batch) for stage in stages):
             gradients = [it for it in self._gradients_of(loss.total, self._parameters) if it is not None]
             norm = _joined([torch.linalg.vector_norm(it.to_dense()) for it in gradients or [loss.total]])
-            results.append(_Result(loss, norm, loss.total > 0, loss.total > 0, loss.total > 0))
-        return self._outputs(stages, results)
+            results.append(StageResult.without_step(loss, norm))
+        return self.outputs(stages, results)
 
     def state(self) -> State:
         return {key: part.optimizer.state() for key, part in self._parts.items()}
 
     def restore(self, state: State) -> list[str]:
         """Returns what could not be restored."""
-        for key in (key for key in state if key not in self._parts):
-            rate, _, name = key.partition(" ")
-            self._unfreeze(rate, self._algorithm.get_parameter(name))
+        self.add_groups(state)
         return [lost for key, part in self._parts.items() for lost in part.optimizer.restore(state[key])]
 
     def _is_own(self, parameter: nn.Parameter) -> bool:
@@ -137,48 +218,11 @@ class Update:
         self._frozen = [it for it in self._frozen if it is not parameter]
         self._add_part(f"{rate} {self._names[id(parameter)]}", rate, ParameterGroup([parameter], in_place=True))
 
-    def _run(self, stage: UpdateStage, batch: dict[str, Any], earlier: _Result | None) -> _Result:
-        buffers_before = [buffer.clone() for buffer in self._buffers]
-        loss = self._loss(stage, batch)
-        parts, each = self._gradients(stage, loss.total)
-        with self._without_gradients():
-            gradients = {key: _flattened(part.group, each) for key, part in parts.items()}
-            norms = self._norms(gradients)
-            result = self._guarded(loss, _joined(list(norms.values()) or [loss.total * 0]), earlier)
-            for key, (rate, group, optimizer) in parts.items():
-                shrink = (self._live["grad_clip"] / (norms[rate] + _CLIP_FLOOR)).clamp(max=1)
-                gradient = (gradients[key] * shrink).nan_to_num(0, 0, 0) if self._guards else gradients[key]
-                decay = self._no_decay if rate in self._algorithm.undecayed else self._live["weight_decay"]
-                missing = [index for index, parameter in enumerate(group.parameters) if id(parameter) not in each]
-                optimizer.step(gradient, self._live[rate], decay, result.allowed, missing)
-            for buffer, before in zip(self._buffers, buffers_before):
-                buffer.copy_(torch.where(result.allowed, buffer, before))
-            if "target_mix" in batch:
-                self._targets.move(stage.targets, batch["target_mix"])
-            if stage.after_step:
-                stage.after_step(loss, result.allowed)
-        return result
-
     def _loss(self, stage: UpdateStage, batch: dict[str, Any]) -> Loss:
         with torch.enable_grad(), self._autocast():
             batch = self._algorithm.unroll(batch)
             loss = stage.loss(batch, batch.get("noise", {}), self._live)
             return self._extra.added_to(loss, batch, self._live["extra_loss_coef"]) if self._extra else loss
-
-    def _gradients(self, stage: UpdateStage, loss: Tensor) -> tuple[dict[str, _Part], dict[int, Tensor]]:
-        """The parts that the stage steps, and a gradient by the id of each of their parameters that has one."""
-        if any(parameter.requires_grad for parameter in self._frozen):
-            for rate, group in self._algorithm.parameter_groups().items():
-                for parameter in (it for it in group if any(it is frozen for frozen in self._frozen)):
-                    self._unfreeze(rate, parameter)
-        parts = {key: it for key, it in self._parts.items() if stage.groups is None or it.rate in stage.groups}
-        parameters = [parameter for part in parts.values() for parameter in part.group.parameters]
-        found = {id(it): own for it, own in zip(parameters, self._gradients_of(loss, parameters)) if own is not None}
-        if self._python:
-            self._python.settle()
-        self._stepped.update(map(id, parameters))
-        self._reached.update(found)
-        return parts, found
 
     def _norms(self, gradients: Tensors) -> Tensors:
         """By learning rate, as gradients are clipped."""
@@ -187,29 +231,19 @@ class Update:
             norms.setdefault(self._parts[key].rate, []).append(torch.linalg.vector_norm(gradient))
         return {rate: _joined(each) for rate, each in norms.items()}
 
-    def _guarded(self, loss: Loss, norm: Tensor, earlier: _Result | None) -> _Result:
+    def _guarded(self, loss: Loss, norm: Tensor, earlier: StageResult | None) -> StageResult:
         """A stage that is not finite, or halts, also stops those after it."""
         finite = (norm + loss.total).abs() < torch.inf
-        halted = torch.zeros_like(finite) if loss.halt is None else loss.halt
+        halted = torch.zeros_like(finite) if loss.halt is None else loss.halt > 0
         if not self._guards:
             finite, halted = torch.ones_like(finite), torch.zeros_like(finite)
         if earlier:
             finite, halted = finite & earlier.finite, halted | earlier.halted
-        return _Result(loss, norm, finite, halted, finite & ~halted)
+        return StageResult(loss, norm, finite, halted, finite & ~halted)
 
     def _without_gradients(self) -> AbstractContextManager[None]:
         """Torch's optimisers keep what they make, and so may a user's hooks, which inference mode forbids."""
         return without_gradients() if self.compiles and not self._python else torch.no_grad()
-
-    def _outputs(self, stages: Stages, results: list[_Result]) -> Tensors:
-        named = {name: it for result in results for name, it in result.loss.statistics.items()}
-        if (names := ("loss", "grad_norm", *named)) != self.statistic_names.get(stages):
-            self.statistic_names[stages] = names
-        total, norm = reduce(torch.add, [it.loss.total for it in results]), _joined([it.norm for it in results])
-        outputs = {"statistics": torch.stack([total, norm, *named.values()]).detach().float()}
-        outputs |= {"finite": results[-1].finite, "halted": results[-1].halted}
-        priority = next((it.loss.priority for it in results if it.loss.priority is not None), None)
-        return outputs if priority is None else outputs | {"priority": priority.detach().float()}
 
 
 class _Followers:

@@ -1,6 +1,7 @@
 """What a learner gives the user's code: its training mode, its extra loss, and the state that it keeps in Python."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +49,14 @@ class TrainingMode:
 
     def __exit__(self, *details: object) -> None:
         self._set(False)
+
+    @contextmanager
+    def paused(self, is_paused: bool) -> Iterator[None]:
+        self._set(not is_paused)
+        try:
+            yield
+        finally:
+            self._set(True)
 
     def _set(self, training: bool) -> None:
         for module in self._flagged:

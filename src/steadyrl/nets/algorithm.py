@@ -90,7 +90,7 @@ class Loss:
     total: Tensor
     statistics: Tensors = field(default_factory=dict)  # scalars. Reports give their mean, or *_min and *_max as named
     priority: Tensor | None = None  # [row], handed to the feed
-    halt: Tensor | None = None  # true: this update is not applied, and the feed hears of it
+    halt: Tensor | None = None  # true, or above 0: this update is not applied, and the feed hears of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +140,8 @@ class Algorithm(nn.Module):
         self.memory_sizes: dict[str, int] = {}  # float vectors carried from turn to turn; zeros at an episode's start
         self.acting_noise: NoiseSpec = {}  # for each row
         self.learning_noise: NoiseSpec = {}  # for each update
+        self.sequence_length = 1  # of the sequences that a batch's rows come in
+        self.sequence_axes: dict[str, int] = {}  # if those lie [time × sequence]: the batch's other such parts, by axis
         self._python_arrays: Tree = {}  # the Python state of the saved policy that it was loaded from
 
     @classmethod

@@ -17,6 +17,12 @@ class Numerics(Settings):
     )
     threads: Literal["auto"] | int = Field("auto", description="The learner's threads. Acting always uses one.")
     device: str = Field("auto", description="The learner's device: cpu, cuda or cuda:N. Actors follow the env.")
+    shards: int = Field(
+        1,
+        ge=1,
+        le=1024,
+        description="Equal parts of each batch, whose gradients are added in order. Learners share them.",
+    )
     reproducible: bool = Field(
         True, description="false allows nondeterministic CUDA kernels and workers on unlike machines; never exact."
     )

@@ -73,7 +73,8 @@ def later_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Those that a stored config of any format lacks, by dotted path."""
     said = dotted(config)
     owners = [path.removesuffix("algorithm.name") for path in said if path.endswith("algorithm.name")]
-    return {
+    shards = {"numerics.shards": 1} if "numerics" in config and "numerics.shards" not in said else {}
+    return shards | {
         owner + path: value
         for owner in owners
         if not owner or owner.startswith("policies.")

@@ -129,6 +129,10 @@ class Pool(ABC):
         """How many of this pool's workers the live nodes could hold, if nothing else ran. None: there is no limit."""
         return None
 
+    def host(self) -> str:
+        """The IP address at which workers can reach this process."""
+        return "127.0.0.1"
+
     def close(self) -> None:
         _close(self._workers)
 

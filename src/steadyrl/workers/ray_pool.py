@@ -148,6 +148,10 @@ class RayPool(Pool):
     def share(self, value: Any) -> Any:
         return ray.put(_joined(pack(value)))
 
+    def host(self) -> str:
+        here = ray.get_runtime_context().get_node_id()
+        return next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == here)
+
     def capacity(self) -> int | None:
         if not self._wanted:
             return None
