@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from steadyrl.nets.noise import Noise as Noise
     from steadyrl.policy import Policy as Policy
     from steadyrl.policy import load_policy as load_policy
+    from steadyrl.recording import record as record
     from steadyrl.report import make_report as make_report
     from steadyrl.rllib import from_rllib as from_rllib
     from steadyrl.trainer import Trainer as Trainer
@@ -32,6 +33,7 @@ _HOMES = {
     "from_rllib": "rllib",
     "load_policy": "policy",
     "make_report": "report",
+    "record": "recording",
 }
 __all__ = list(_HOMES)
 

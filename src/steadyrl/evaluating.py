@@ -3,12 +3,14 @@
 import os
 import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from steadyrl.collect.actors import NetworkActorSpec
+from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
 from steadyrl.config.policy_mapping import PolicyMapping
@@ -20,12 +22,14 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.provenance import is_users
 from steadyrl.core.references import holds, is_loadable
 from steadyrl.core.schedules import ENV_CONFIG
+from steadyrl.core.streams import derive_seed
 from steadyrl.core.validation import located
 from steadyrl.driver.assembly import pool_for
 from steadyrl.driver.edited_code import edited_modules
 from steadyrl.driver.matches import Matchmaker
-from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read_policy
+from steadyrl.driver.saved_policies import Checkpoint, SavedPolicy, read_policies_state, read_policy
 from steadyrl.hooks.evaluation import Evaluator, PolicySnapshot, VideoRecorder, curriculum_note, non_finite_note
+from steadyrl.hooks.settings import EvaluationSettings
 from steadyrl.nets.weights import Weights
 from steadyrl.runs.files import json_copy
 from steadyrl.runs.folder import RunFolder
@@ -66,10 +70,41 @@ def evaluate(
     """
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise InputError(f"A video is an MP4 file, so {video} must end in .mp4.")
-    folder = RunFolder.open(run)
-    asked = {key: with_absolute_paths(Path.cwd(), key, value) for key, value in by_path(overrides or {}).items()}
-    asked |= {} if episodes is None else {"evaluation.episodes": episodes}
+    asked = {**(overrides or {}), **({} if episodes is None else {"evaluation.episodes": episodes})}
     asked |= {} if policy is None else {"evaluation.policy": policy}
+    with open_evaluation(run, asked, checkpoint, trust_code, against=against) as evaluation:
+        evaluator, snapshot = evaluation.evaluator, evaluation.snapshot
+        if video is not None:
+            VideoRecorder(evaluation.env, evaluation.settings).film(Path(video).expanduser(), evaluator.match, snapshot)
+        scores = evaluator.score(snapshot)
+    if note := non_finite_note(scores):
+        warnings.warn(note, RuntimeWarning, stacklevel=2)
+    return json_copy({"steps": evaluation.steps, **scores})
+
+
+@dataclass(frozen=True)
+class OpenEvaluation:
+    evaluator: Evaluator
+    snapshot: PolicySnapshot
+    policies: dict[str, SavedPolicy]
+    steps: int  # at which they were saved
+    env: EnvGroupSpec
+    settings: EvaluationSettings
+
+
+@contextmanager
+def open_evaluation(
+    run: str | os.PathLike[str],
+    overrides: Mapping[str, Any],
+    checkpoint: Checkpoint,
+    trust_code: bool,
+    *,
+    against: str | int | os.PathLike[str] | None = None,
+    recording: int | None = None,
+) -> Iterator[OpenEvaluation]:
+    """A saved run's policies in its envs. With a `recording`'s number, rollouts are kept and the seeds are its own."""
+    folder = RunFolder.open(run)
+    asked = {key: with_absolute_paths(Path.cwd(), key, value) for key, value in by_path(overrides).items()}
     if (against := asked.get("evaluation.opponent") if against is None else against) is not None:
         is_checkpoint = re.fullmatch(r"last|best|[\d_,]+", str(against)) and not isinstance(against, os.PathLike)
         asked["evaluation.opponent"] = f"{folder.path}@{against}" if is_checkpoint else str(against)
@@ -88,14 +123,16 @@ def evaluate(
     config = Config(_with_edited_files(document, asked))
     if edited := edited_modules(folder):
         message = f"The code of {', '.join(edited)} has changed since training. The evaluation uses it as it is now."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     state = read_policies_state(run, checkpoint, trust_code=trust_code)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
     settings, resources = config._evaluation_from(Path.cwd()), config.resources
+    if recording is not None:  # a policy that learns from the data must not be scored on the same episodes
+        settings = settings.model_copy(update={"seed": derive_seed(settings.seed, "record", recording)})
 
     changed = [path for change in config.changes for path in change.set if path.startswith(ENV_CONFIG)]
     if note := curriculum_note([*config._env_schedules, *(it.removeprefix(ENV_CONFIG) for it in changed)], settings):
-        warnings.warn(note, RuntimeWarning, stacklevel=2)
+        warnings.warn(note, RuntimeWarning, stacklevel=4)
 
     with pool_for(resources) as pool, located(config._document):
         evaluator = Evaluator(pool, resources.workers, env_spec_of(config), settings)
@@ -110,7 +147,7 @@ def evaluate(
                 own.policy_spec,
                 list(own.live),
                 compiled=bool(config.numerics.compile),
-                learns=False,
+                learns=recording is not None,
                 greedy=not settings.sample,
                 reproducible=config.numerics.reproducible,
             )
@@ -121,12 +158,7 @@ def evaluate(
         weights = {name: Weights(own.actor().algorithm).snapshot() for name, own in saved.items()}
         live = {name: own.live for name, own in saved.items()}
         snapshot = PolicySnapshot(weights, live, next(iter(saved.values())).statistics)
-        if video is not None:
-            VideoRecorder(env_spec_of(config), settings).film(Path(video).expanduser(), evaluator.match, snapshot)
-        scores = evaluator.score(snapshot)
-    if note := non_finite_note(scores):
-        warnings.warn(note, RuntimeWarning, stacklevel=2)
-    return json_copy({"steps": state["steps"], **scores})
+        yield OpenEvaluation(evaluator, snapshot, saved, state["steps"], env_spec_of(config), settings)
 
 
 def _with_edited_files(document: Document, asked: Mapping[str, Any]) -> Document:
@@ -149,6 +181,6 @@ def _with_edited_files(document: Document, asked: Mapping[str, Any]) -> Document
         if code.key.partition(".")[0] in asked or code.key in asked:
             edited.pop(code.name, None)
         else:
-            warnings.warn(f"{original}, or a file that it imports, has changed. {note}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"{original}, or a file that it imports, has changed. {note}", RuntimeWarning, stacklevel=5)
     renamed = {key: with_names(value, lambda name: edited.get(name, name)) for key, value in played_with.items()}
     return replace(document, data=document.data | renamed, trusted=True)

@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,21 +96,26 @@ def split_checkpoint(name: str) -> tuple[str, str]:
     return (run, checkpoint) if at and "/" not in checkpoint and not Path(name).exists() else (name, "last")
 
 
-def read_policy(state: State, name: str | None, given: Mapping[str, Callable[..., Any]]) -> SavedPolicy:
-    """`given` holds code that cannot be imported, by the last part of its key."""
-    names = list(state["policies"])
+def policy_name(policies: Collection[str], name: str | None) -> str:
+    """The one that is named, or else the only one."""
+    names = list(policies)
     if name is None and len(names) > 1:
         raise InputError(f"There are several policies. Name one: {', '.join(names)}.")
     if name is not None and name not in names:
         raise InputError(f"There is no policy {name!r}.{suggestion(name, names) or f' There are: {names}.'}")
-    saved = state["policies"][name or names[0]]
+    return name or names[0]
+
+
+def read_policy(state: State, name: str | None, given: Mapping[str, Callable[..., Any]]) -> SavedPolicy:
+    """`given` holds code that cannot be imported, by the last part of its key."""
+    saved = state["policies"][name := policy_name(state["policies"], name)]
     sections = {
         section: {key: _code(f"{section}.{key}", value, given) for key, value in own.items()}
         for section, own in saved["config"].items()
     }
     if source := state.get(_UNTRUSTED):
         refuse_foreign(_stored_code(sections), *source)
-    config = PolicyConfig.read(name or names[0], sections, {}, Path.cwd())
+    config = PolicyConfig.read(name, sections, {}, Path.cwd())
     policy_spec = resolve_policy(config, Spaces.from_state(saved["spaces"]), {})
     return SavedPolicy(policy_spec, saved["tensors"], saved["live"], state.get("statistics", {}))
 

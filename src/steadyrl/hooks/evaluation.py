@@ -1,7 +1,7 @@
 """Plays episodes with fixed seeds in envs of their own, so that training never feels it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from steadyrl.collect.env_pool import PRELOAD, EnvPool
 from steadyrl.collect.episodes import EpisodeStats
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
-from steadyrl.core.experience import CollectRequest, Episode
+from steadyrl.core.experience import CollectRequest, CollectResult, Episode
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import State, Tree, dotted
@@ -85,9 +85,9 @@ class Evaluator:
         self.match = match
         self.env_pool.set_actors(match.actor_specs)
 
-    def score(self, own: PolicySnapshot) -> dict[str, Any]:
+    def play(self, own: PolicySnapshot) -> Iterator[CollectResult]:
         weights, live, statistics = own
-        match, assignments, policies = self.match, self.match.assignments, list(weights)
+        match = self.match
         weights = weights | match.weights | {copy: weights[name] for copy, name in match.copies.items()}
         live = {**live, **match.live, **{copy: live[name] for copy, name in match.copies.items()}}
         self.events = []
@@ -95,15 +95,18 @@ class Evaluator:
             self.env_pool.use_statistics(statistics)
         if self._used or statistics:
             self.env_pool.restart(0)
-        self._used, width, episodes = True, self.env_pool.spec.num_envs, self._spec.episodes or 0
+        self._used, width, start = True, self.env_pool.spec.num_envs, 0
         rows = {name: {key: np.full(width, it, np.float32) for key, it in own.items()} for name, own in live.items()}
-        played, start = [], 0
         while not start or not self.env_pool.idle:
             steps = range(start, start := start + width * _TICKS_PER_REQUEST)
-            self.env_pool.submit(CollectRequest(steps, weights, rows, assignments, {}))
+            self.env_pool.submit(CollectRequest(steps, weights, rows, match.assignments, {}))
             result = self.env_pool.take()
-            played += [it for it in result.episodes if it.number * width + it.env < episodes]
             self.events += result.events
+            yield result
+
+    def score(self, own: PolicySnapshot) -> dict[str, Any]:
+        width, episodes = self.env_pool.spec.num_envs, self._spec.episodes or 0
+        played = [it for result in self.play(own) for it in result.episodes if it.number * width + it.env < episodes]
         if not played:
             raise RunError(f"No episode of the evaluation could be finished. {self.events[-1]['message']}")
         played.sort(key=lambda episode: (episode.number, episode.env))
@@ -111,7 +114,7 @@ class Evaluator:
         if not finite:
             raise RunError(f"No episode of the evaluation can be scored. {_NON_FINITE}")
         left_out = {"non_finite_episodes": len(played) - len(finite)} if len(finite) < len(played) else {}
-        return _scores(finite, assignments, policies) | left_out
+        return _scores(finite, self.match.assignments, list(own.weights)) | left_out
 
 
 class Evaluation(Hook):
