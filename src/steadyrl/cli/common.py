@@ -4,12 +4,11 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.", show_default=False)]
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL.", show_default=False)]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[a.b=value ...]", help="Settings, such as algorithm.lr=1e-4.")
 ]

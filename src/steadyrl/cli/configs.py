@@ -81,7 +81,7 @@ def import_rllib(
 
 def read_config(source: str) -> "Document":
     """As `read_source`, but an RLlib file is converted, and its account printed."""
-    from steadyrl.core.documents import read_source
+    from steadyrl.runs.storage import read_source
 
     document = read_source(source)
     if "env" in document.data and "run" not in document.data:

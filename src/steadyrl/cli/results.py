@@ -62,11 +62,9 @@ def _print_scores(scores: dict[str, Any]) -> None:
 
 def export(
     run: RunPath,
-    onnx: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="From raw observations to the env's action.")
-    ] = None,
+    onnx: Annotated[str | None, typer.Option(metavar="FILE", help="From raw observations to the env's action.")] = None,
     state_dict: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The tensors: FILE.safetensors, or FILE.pt for torch.load.")
+        str | None, typer.Option(metavar="FILE", help="The tensors: FILE.safetensors, or FILE.pt for torch.load.")
     ] = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="Which policy, if there are several.")] = None,
     checkpoint: Checkpoint = "last",
@@ -83,20 +81,34 @@ def export(
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN ...", help="Runs, folders of runs, or a study.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN ...", help="Runs, folders of runs, or a study.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE.html", help="Default: report.html, in the folder if there is one.")
+        str | None, typer.Option(metavar="FILE.html", help="Default: report.html, in the folder if there is one.")
     ] = None,
 ) -> None:
     """Write curves, findings, videos and config differences to one HTML file."""
-    out = out or (runs[0] if len(runs) == 1 else Path()) / "report.html"
-    print(f"Wrote {steadyrl.make_report(*runs).save(out)}")
+    from steadyrl.core.urls import is_url
+
+    out = out or str(Path(runs[0] if len(runs) == 1 and not is_url(runs[0]) else "", "report.html"))
+    steadyrl.make_report(*runs).save(out)
+    print(f"Wrote {out}")
+
+
+def download(
+    url: Annotated[str, typer.Argument(metavar="URL", help="Of a run, a study, or a folder within one.")],
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new one.")],
+) -> None:
+    """Copy a run or a study from an object store into an ordinary folder."""
+    from steadyrl.runs import storage
+
+    storage.download(url, folder)
+    print(f"Wrote {folder}")
 
 
 def doctor(
     run: RunPath,
     other: Annotated[
-        Path | None, typer.Argument(metavar="[OTHER]", help="A second run, to see where the two part.")
+        str | None, typer.Argument(metavar="[OTHER]", help="A second run, to see where the two part.")
     ] = None,
     check: Annotated[list[str] | None, typer.Option(metavar="file.py:function", help="A check of your own.")] = None,
     trust_code: TrustCode = False,
@@ -130,7 +142,7 @@ def check_env(
 ) -> None:
     """Try an env and its model before training: API, spaces, seeds, speed and gradients."""
     from steadyrl import Config
-    from steadyrl.core.documents import read_source
+    from steadyrl.runs.storage import read_source
 
     document = read_source(config).trusting(trust_code).overridden(parsed(overrides))
     with output_to_stderr():

@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,7 +22,7 @@ def train(
     workers: Workers = None,
     backend: Backend = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: a new one in runs/.")
+        str | None, typer.Option(metavar="RUN", help="The run's folder or URL. Default: a new one in runs/.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config, updates and memory.")] = False,
@@ -56,7 +55,8 @@ def resume(
     from steadyrl.runs.folder import RunFolder
 
     changes = parsed(overrides)
-    RunFolder.open(run)  # a wrong path is refused before torch is imported
+    if not RunFolder.holds_run(run):
+        RunFolder.open(run)  # a wrong path is refused before torch is imported
     _run(steadyrl.Trainer.resume(run, changes, workers=workers, backend=backend, trust_code=trust_code, verbose=True))
 
 
@@ -96,6 +96,7 @@ def set_settings(
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="Default: all policies.")] = None,
 ) -> None:
     """Change settings of a run that is training, and wait until it has taken them."""
+    from steadyrl.core.urls import is_url
     from steadyrl.core.values import to_stored
     from steadyrl.hooks.remote_control import ask
     from steadyrl.runs.folder import RunFolder
@@ -105,7 +106,8 @@ def set_settings(
     if not folder.is_being_written():
         overrides = [f"policies.{policy}.{setting}" if policy else setting for setting in settings]
         remedy = shlex.join(["steadyrl", "resume", str(run), *overrides])
-        raise InputError(f"{run} is not training. Go on with it under the new settings: {remedy}")
+        where = " on this machine, which is as far as `set` reaches" if is_url(run) else ""
+        raise InputError(f"{run} is not training{where}. Go on with it under the new settings: {remedy}")
     stored = {key: to_stored(it, mid_run=True) if "env_config" in key else it for key, it in by_key.items()}
     answer = ask(folder, {"set": stored, "policy": policy})
     if "needs_resume" in answer:
@@ -125,14 +127,14 @@ def tune(
     ],
     overrides: Overrides = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The study's folder. Default: runs/tune-NAME, after the config.")
+        str | None, typer.Option(metavar="DIR", help="A folder or URL. Default: runs/tune-NAME, after the config.")
     ] = None,
 ) -> None:
     """Search for the best settings. The same command again goes on with the study."""
     from steadyrl.tune import native
 
     document = read_config(config).overridden(parsed(overrides))
-    out = out or native.default_out(config)
+    out = out.rstrip("/") if out else str(native.default_out(config))
     try:
         study = native.run(document, {}, {}, out, verbose=True)
     except KeyboardInterrupt:
@@ -140,5 +142,5 @@ def tune(
         raise typer.Exit(130) from None
     best = study.best.folder.relative_to(study.path)
     print("Next:")
-    print(f"  score it        steadyrl eval {shlex.quote(str(out / best))} --episodes 100")
-    print(f"  train it again  steadyrl train {shlex.quote(str(out / 'best.yaml'))}")
+    print(f"  score it        steadyrl eval {shlex.quote(f'{out}/{best}')} --episodes 100")
+    print(f"  train it again  steadyrl train {shlex.quote(f'{out}/best.yaml')}")

@@ -15,9 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from steadyrl.compiler.graph import NotCompilable
+from steadyrl.core.urls import cache_root
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 TARGET = ["-march=native", "-mprefer-vector-width=512"] if IS_X86 else ["-mcpu=native"]
@@ -133,7 +132,7 @@ def load(compiler: Compiler, source: str, flags: list[str]) -> ctypes.CDLL:
 
 
 def cache_folder() -> Path:
-    folder = Path(os.environ.get("STEADYRL_CACHE") or platformdirs.user_cache_dir("steadyrl")).expanduser() / "kernels"
+    folder = cache_root() / "kernels"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
     if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):

@@ -13,7 +13,7 @@ from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.stand_ins import stand_in
 from steadyrl.config.stored_code import opened
 from steadyrl.config.storing import check_nothing_is_missing
-from steadyrl.core.documents import Document, read_source
+from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import Reference
 from steadyrl.core.schedules import env_value, is_env_schedule
@@ -26,6 +26,7 @@ from steadyrl.hooks.callbacks import check_callback
 from steadyrl.hooks.limits import read_limits
 from steadyrl.hooks.settings import EvaluationSettings
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.storage import read_source
 
 _DOMAINS = ("steadyrl.tune.domains", "ray.tune.search.sample")
 _RANGES = {f"{step}{scale}{kind}" for step in ("", "q") for scale in ("", "log") for kind in ("uniform", "randint")}

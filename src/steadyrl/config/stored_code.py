@@ -11,10 +11,12 @@ from typing import Any
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import SettingError
 from steadyrl.core.references import ORIGINS, Reference, original_of
+from steadyrl.core.urls import is_downloaded
 from steadyrl.core.validation import located
 from steadyrl.core.values import from_stored, is_typed, names_in
 from steadyrl.envs.foreign.launch import find_launch
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.migrations import FORMAT_VERSION
 from steadyrl.runs.trust import StoredCode, refuse_foreign
 
 # A colon in any other section may name code.
@@ -33,12 +35,14 @@ def opened(document: Document) -> Document:
 def check_code(document: Document) -> None:
     """What was given since, as an override, is the user's own."""
     file = document.origins[""]
-    if document.trusted or Path(file).name != "config.yaml" or not RunFolder.holds_run(document.folder):
+    is_runs = Path(file).name == "config.yaml" and RunFolder.holds_run(document.folder)
+    if document.trusted or not (is_runs or is_downloaded(document.folder)):
         return
     code = code_in(document.data, document.folder)
     stored = (it for it in code if f"{document.where(it.key)}:".startswith(f"{file}:"))
     with located(document):
-        refuse_foreign(stored, document.folder, RunFolder.open(document.folder).format_version)
+        version = RunFolder.open(document.folder).format_version if is_runs else FORMAT_VERSION
+        refuse_foreign(stored, document.folder, version)
 
 
 def code_in(data: Mapping[str, Any], folder: Path) -> Iterator[StoredCode]:

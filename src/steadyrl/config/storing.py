@@ -62,19 +62,28 @@ def stored_name(reference: Reference) -> str:
         return name_of(reference.target)
     if reference.path is None:
         return reference.target
-    return f"code/{_digest(reference)}/{reference.path.name}:{reference.target.rpartition(':')[2]}".removesuffix(":")
+    return f"code/{_digest(reference.files)}/{reference.path.name}:{reference.target.rpartition(':')[2]}".removesuffix(
+        ":"
+    )
 
 
 def keep_copy(reference: Reference, code_folder: Path) -> None:
     """Each version of the files has a folder of its own, so that none is ever overwritten."""
-    folder = code_folder / _digest(reference)
+    folder = code_folder / _digest(reference.files)
     if reference.path is None or holds(folder, reference.files):
         return
-    origins = {"format_version": 1, "files": {reference.path.name: str(reference.path)}}
     with explaining_disk_errors(folder):
-        for name, content in {ORIGINS: strict_json(origins).encode(), **reference.files}.items():
+        for name, content in {ORIGINS: _origins(reference.path), **reference.files}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / name, content)
+
+
+def follow_move(path: Path, files: Mapping[str, bytes], code_folder: Path) -> None:
+    """The original of a run's copy is gone, and the same files are at `path`: each job may get a new folder."""
+    copy = code_folder / _digest(files) / path.name
+    if holds(copy.parent, files) and not original_of(copy).exists():
+        with explaining_disk_errors(copy):
+            write_atomically(copy.with_name(ORIGINS), _origins(path))
 
 
 def changed_original(reference: Reference) -> Path | None:
@@ -85,5 +94,9 @@ def changed_original(reference: Reference) -> Path | None:
     return original if original != reference.path and original.is_file() else None
 
 
-def _digest(reference: Reference) -> str:
-    return hashlib.sha256(repr(sorted(reference.files.items())).encode()).hexdigest()[:8]
+def _origins(path: Path) -> bytes:
+    return strict_json({"format_version": 1, "files": {path.name: str(path)}}).encode()
+
+
+def _digest(files: Mapping[str, bytes]) -> str:
+    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:8]

@@ -15,6 +15,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any
 
+from steadyrl.core.urls import is_downloaded
+
 _LIBRARIES = re.compile(r"/(site-packages|dist-packages|lib(64)?/python[\d.]+t?)/")
 _HOMES = tuple(f"{it.resolve().as_posix()}/" for it in (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]))
 
@@ -34,7 +36,8 @@ def is_users(path: Path, *, outside: Path) -> bool:
     """Whether a path that a stored run gives is one of this user's own: no library's, and no part of what came."""
     try:
         is_direct = path.resolve(strict=True) == path  # not relative, and not by a link such as /proc/self/cwd
-        return is_direct and is_owned(path) and not is_library(path) and not path.is_relative_to(outside.resolve())
+        came = path.is_relative_to(outside.resolve()) or is_downloaded(path)
+        return is_direct and is_owned(path) and not is_library(path) and not came
     except (OSError, ValueError):
         return False
 

@@ -10,6 +10,7 @@ from steadyrl.config.policy_mapping import PolicyMapping
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.tree import State
+from steadyrl.core.urls import is_url
 from steadyrl.driver.saved_policies import read_policies_state, read_policy, split_checkpoint
 from steadyrl.hooks.evaluation import OPPONENT, Match, fits
 from steadyrl.hooks.settings import EvaluationSettings
@@ -64,7 +65,7 @@ class Matchmaker:
 
     def _read(self, opponent: str) -> State:
         run, checkpoint = split_checkpoint(opponent)
-        if not Path(run).is_dir():
+        if not is_url(run) and not Path(run).is_dir():
             names = [*self.policy_mapping.players.scripts, *self.policies]
             hint = suggestion(Path(run).name, names) or f" Use {', '.join(names)}, or a run's folder."
             raise SettingError(_KEY, f"is {Path(run).name!r}, but there is no such player, and no folder {run}.{hint}")

@@ -15,6 +15,7 @@ from steadyrl.config.numerics import machine
 from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.resuming import Edits, given_keys, read_stored, resumed
 from steadyrl.config.stored_code import code_in
+from steadyrl.config.storing import follow_move
 from steadyrl.core.errors import Damaged, InputError, SettingError
 from steadyrl.core.schedules import ENV_CONFIG
 from steadyrl.core.secrets import Secrets
@@ -62,7 +63,10 @@ class Start:
         with _opened(out) as folder:
             if not folder.config_path.exists():  # it was killed as it began
                 return cls(given, folder, given_keys(given))
-            remember(_code_of(given), folder.path)
+            remember(code := list(_code_of(given)), folder.path)
+            for it in code:
+                if it.files and it.original:
+                    follow_move(it.original, it.files, folder.code_path)
             edits = Edits(given, read_stored(folder, given._document.trusted), folder.read_given_keys())
             config, live = resumed(edits.stored, asked := edits.overrides())
             return cls(config, folder, given_keys(given), live, edits, frozenset(asked))

@@ -1,4 +1,4 @@
-"""Writes checkpoints, the policy and the summary."""
+"""Writes checkpoints, the policy and the summary, and has them sent to the run's store if it has one."""
 
 import math
 import time
@@ -40,8 +40,10 @@ class Saving(Hook):
         if by_steps or by_time:
             self.save(run, timed=not by_steps)
             self.write_summary(run, "running")
+        else:
+            self._upload(run)  # the latest rows
         self.due_steps = run.next_multiple(self._settings.every)
-        self.due_time = time.perf_counter() + self._seconds_left(run)
+        self.due_time = time.perf_counter() + min(self._seconds_left(run), self._folder.upload_seconds)
 
     def on_progress(self, run: Run) -> None:
         """Part of a slow collection is done. No hook hears of this save, since they act only between iterations."""
@@ -55,6 +57,12 @@ class Saving(Hook):
             self._write(run, timed=timed)
             self._saved = run.steps, timed
             run.notify("on_checkpoint")
+        if again:  # no summary follows
+            self._upload(run)
+
+    def _upload(self, run: Run) -> None:
+        if outage := self._folder.upload():
+            run.emit("upload_failed", outage, warning=True)
 
     def _write(self, run: Run, *, timed: bool) -> None:
         policies = self._policies(run)
@@ -92,4 +100,6 @@ class Saving(Hook):
         if status != "running":
             summary["findings"] = recorded(self._folder.events.read())
         self._folder.write_summary(summary)
+        if status == "running":  # any other is sent as the folder is unlocked
+            self._upload(run)
         return summary

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.settings import Settings
+from steadyrl.core.urls import from_folder
 
 _METRICS = (
     *("steps", "episodes", "length_mean"),
@@ -53,7 +54,7 @@ class EvaluationSettings(Settings):
         """An opponent that is no player is a run, whose path starts from `folder`."""
         if self.opponent is None or self.opponent in players:
             return self
-        return self.model_copy(update={"opponent": str(folder.absolute() / Path(self.opponent).expanduser())})
+        return self.model_copy(update={"opponent": from_folder(folder, self.opponent)})
 
 
 class SelfPlaySettings(Settings):

@@ -29,6 +29,7 @@ from steadyrl.core.errors import InputError, RunError, suggestion
 from steadyrl.core.settings import Settings
 from steadyrl.core.signals import INTERRUPTED, handled_by
 from steadyrl.core.tree import dotted
+from steadyrl.core.urls import refuse_url
 from steadyrl.evaluating import evaluate
 from steadyrl.nets.numerics import Numerics
 from steadyrl.recipes.recipe import (
@@ -133,6 +134,7 @@ class Verification:
     """Keeps its runs in `out`, and goes on with those that are there."""
 
     def __init__(self, recipe: Recipe, out: Path, *, workers: int | None = None, backend: str | None = None) -> None:
+        refuse_url(out, "A verification")
         self._resources = resource_overrides(workers, backend)
         self._recipe, self._out = recipe, out.expanduser()
         self._config = Config(recipe.config.overridden(self._resources))

@@ -14,6 +14,7 @@ from steadyrl.core.errors import InputError, import_extra
 from steadyrl.report.runs import describe_runs
 from steadyrl.runs.files import strict_json
 from steadyrl.runs.folder import RunFolder, write_output
+from steadyrl.runs.storage import local_path, places_in
 
 _MOST_RUNS = 200
 
@@ -33,9 +34,10 @@ class Report:
 
 
 def make_report(*folders: str | os.PathLike[str]) -> Report:
-    """Each folder is a run or a folder of runs. One may be a study."""
+    """Each folder, or URL, is a run or a folder of runs. One may be a study."""
     plotly = import_extra("plotly", "report", "A report")
-    paths = list({Path(it).expanduser().resolve(): Path(it).expanduser() for it in folders}.values())
+    local = (local_path(it, checkpoints=False) for folder in folders for it in places_in(folder))
+    paths = list({it.resolve(): it for it in local}.values())
     studies = [path for path in paths if (path / "study.json").is_file()]
     if not paths or len(studies) > 1:
         raise InputError("A report is about runs, and at most one study. Name their folders.")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import shutil
 import warnings
@@ -13,22 +14,25 @@ from typing import Any
 from steadyrl.core.documents import Document, to_yaml
 from steadyrl.core.errors import Damaged, InputError, suggestion
 from steadyrl.core.secrets import Secrets
-from steadyrl.runs import lock
+from steadyrl.core.urls import checked_url, is_url
+from steadyrl.runs import lock, storage
 from steadyrl.runs.checkpoints import Checkpoints
 from steadyrl.runs.files import Log, explaining_disk_errors, refuse_newer, strict_json, write_atomically
 from steadyrl.runs.migrations import FORMAT_VERSION, config_overrides, later_settings, upgraded_policies
 from steadyrl.runs.state import load_state
+from steadyrl.runs.store import Store
 
 INITIAL_WEIGHTS = "initial-weights"  # a copy, so that the run repeats without their source
 _MARKER = "run.json"
 
 
 class RunFolder:
-    """Made by `create` or `open`."""
+    """Made by `create` or `open`, from a path or a URL. Its `path` is always on this machine."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()  # an env may change the working directory
-        self.shown_path = Path(path)
+        local = storage.working_path(path) if is_url(path) else Path(path)
+        self.path = local.expanduser().absolute()  # an env may change the working directory
+        self.shown_path = checked_url(path) if is_url(path) else local
         self.config_path = self.path / "config.yaml"
         self.summary_path = self.path / "summary.json"
         self.policy_path = self.path / "policy"
@@ -43,6 +47,8 @@ class RunFolder:
 
     @staticmethod
     def holds_run(path: str | os.PathLike[str]) -> bool:
+        if is_url(path):
+            return _MARKER in storage.stored_files(checked_url(path))
         return (Path(path).expanduser() / _MARKER).is_file()
 
     @classmethod
@@ -60,11 +66,15 @@ class RunFolder:
     def check_free(cls, path: str | os.PathLike[str]) -> None:
         """Refuses a place that `create` would, without making anything."""
         run = cls(path)
+        if is_url(path):
+            if cls.holds_run(path):
+                raise _taken(run.shown_path)
+            return
         if run.path.exists() and not run.path.is_dir():
             raise InputError(f"{path} is a file, but a run needs a folder. Use another --out.")
         if cls.holds_run(path):
             lock.acquire(run.path).release()  # names the process that is writing it, if one is
-            raise InputError(f"{path} already holds a run. Continue it with --resume, or use another --out.")
+            raise _taken(path)
         if cls.owns(run.path / _MARKER):
             raise InputError(f"{path} holds a saved policy, or is a part of a run. Use another --out.")
         if taken := [own.name for own in run._contents() if own.exists()]:
@@ -73,13 +83,12 @@ class RunFolder:
     @classmethod
     def create(cls, path: str | os.PathLike[str]) -> "RunFolder":
         """A new run, locked for writing."""
-        run = cls(path)
+        run = cls(path := storage.url_of(path) or path)
         try:
             cls.check_free(path)
-            run.path.mkdir(parents=True, exist_ok=True)
-            run._lock = lock.WriterLock(run.path)
-            if cls.holds_run(path):
-                raise InputError(f"{path} already holds a run. Continue it with --resume, or use another --out.")
+            run._lock = storage.writer_lock(path)
+            if cls.holds_run(run.path):
+                raise _taken(path)
             write_atomically(run.path / _MARKER, strict_json({"format_version": FORMAT_VERSION}))
         except OSError as error:
             run.close()
@@ -91,21 +100,34 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], write: bool = False) -> "RunFolder":
-        run = cls(path)
+        if not write:
+            run = cls(storage.local_path(path))
+            run.shown_path = cls(path).shown_path
+            run._read_version()
+            return run
+        run = cls(path := storage.url_of(path) or path)
         if not cls.holds_run(path):
-            raise InputError(f"{path} {_why_no_run(run.path)}")
+            cls.open(path)  # says why not, unless it lies within a stored study
+            raise InputError(f"{path} is a part of a study. Go on with the study, or `steadyrl download` the run.")
         try:
-            version = int(_read_json(run.path / _MARKER)["format_version"])
+            run._lock = storage.writer_lock(path)
+            run._read_version()
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}. Copy the run elsewhere.") from None
+        except InputError:
+            run.close()
+            raise
+        return run
+
+    def _read_version(self) -> None:
+        path = self.shown_path
+        if not self.holds_run(self.path):
+            raise InputError(storage.with_urls(f"{path} {_why_no_run(self.path)}", self.path))
+        try:
+            self.format_version = int(_read_json(self.path / _MARKER)["format_version"])
         except (Damaged, KeyError, TypeError, ValueError):
             raise InputError(f"{path} is not a run: its {_MARKER} is damaged or belongs to another program.") from None
-        refuse_newer(run.path, version, FORMAT_VERSION)
-        run.format_version = version
-        if write:
-            try:
-                run._lock = lock.WriterLock(run.path)
-            except OSError as error:
-                raise InputError(f"{path} cannot be written: {error.strerror}. Copy the run elsewhere.") from None
-        return run
+        refuse_newer(path, self.format_version, FORMAT_VERSION)
 
     def write_config(self, data: Mapping[str, Any]) -> None:
         text = to_yaml(data)
@@ -160,6 +182,14 @@ class RunFolder:
     def is_locked(self) -> bool:
         return self._lock is not None and self._lock.is_held
 
+    @property
+    def upload_seconds(self) -> float:
+        return self._lock.upload_seconds if self._lock else math.inf
+
+    def upload(self) -> str | None:
+        """Starts to send the run to its store, if it has one. Returns news of an outage."""
+        return self._lock.upload() if self._lock else None
+
     def unlock(self) -> None:
         if self._lock:
             self._lock.release()
@@ -182,6 +212,10 @@ class RunFolder:
     def _contents(self) -> list[Path]:
         files = [self.config_path, self.summary_path, self.metrics.path, self.events.path, self.path / INITIAL_WEIGHTS]
         return [*files, self.policy_path, self.best_policy_path, self.code_path, self.checkpoints.folder]
+
+
+def _taken(path: str | os.PathLike[str]) -> InputError:
+    return InputError(f"{path} already holds a run. Continue it with --resume, or use another --out.")
 
 
 def _why_no_run(path: Path) -> str:
@@ -210,6 +244,10 @@ def write_output(path: str | os.PathLike[str], content: bytes | str) -> Path:
 
     Text is replaced. Any other file of that name may be the only copy of a policy, and is kept under another.
     """
+    if is_url(path):
+        with (store := Store(checked_url(path))).explaining():
+            store.put("", content.encode() if isinstance(content, str) else content)
+        return Path(store.url)  # which is still taken for a URL
     file = Path(path).expanduser()
     if file.is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")

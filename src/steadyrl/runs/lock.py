@@ -5,6 +5,7 @@ a file stands for one, and only the host of a dead writer can tell that it is st
 """
 
 import errno
+import math
 import os
 import socket
 import uuid
@@ -21,6 +22,8 @@ _HOLDER, _SOFT_LOCK = ".holder", ".soft.lock"
 
 
 class WriterLock:
+    upload_seconds = math.inf  # how often `upload` should be called
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, acquire(folder)
         self._holder = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}"
@@ -29,6 +32,10 @@ class WriterLock:
     @property
     def is_held(self) -> bool:
         return self._lock.is_locked
+
+    def upload(self) -> str | None:
+        """Says that the folder is whole now, for one that is kept in a store. Returns news of an outage."""
+        return None
 
     def release(self) -> None:
         self._lock.release()

@@ -8,6 +8,8 @@ import math
 import os
 import shutil
 import statistics
+import time
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,9 +18,11 @@ from typing import Any
 
 from steadyrl.core.errors import Damaged, InputError, RunError, import_extra
 from steadyrl.core.secrets import Secrets
+from steadyrl.core.urls import is_url
 from steadyrl.runs.files import Log, explaining_disk_errors, refuse_newer, strict_json, write_atomically
 from steadyrl.runs.lock import WriterLock
 from steadyrl.runs.state import load_state, save_state
+from steadyrl.runs.storage import local_path, with_urls, working_path, writer_lock
 from steadyrl.tune.trial import SUCCESSES, Goal, Trial
 from steadyrl.tune.values import as_json, flattened, from_tree, locked
 
@@ -29,16 +33,20 @@ class StudyFolder:
     """`study.json` says what is searched, and `trials.jsonl` is every change to a trial, in order."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = working_path(path) if is_url(path) else Path(path).expanduser().absolute()
+        self._place = path if is_url(path) else self.path
         self.header_path = self.path / "study.json"
         self.trials: list[Trial] = []
         self._journal = Log(self.path / "trials.jsonl")
         self._unwritten: list[dict[str, Any]] = []
+        self._lock: WriterLock | None = None
+        self._uploaded_at = time.monotonic()
 
     def read(self) -> dict[str, Any]:
         """Loads the trials, and returns the header."""
         if not self.header_path.is_file():
-            raise InputError(f"{self.path} is not a study: it has no study.json. Give the folder that was `out`.")
+            problem = f"{self.path} is not a study: it has no study.json."
+            raise InputError(f"{with_urls(problem, self.path)} Give the folder that was `out`.")
         try:
             header = json.loads(self.header_path.read_bytes())
             refuse_newer(self.path, int(header["format_version"]), FORMAT_VERSION)
@@ -52,13 +60,23 @@ class StudyFolder:
         return header
 
     def claim(self) -> WriterLock:
+        """Locks the study for writing. One in a store is fetched first."""
         try:
-            if not self.header_path.exists() and (self._journal.path.exists() or (self.path / "trials").exists()):
-                raise InputError(f"{self.path} has trials but no study.json. Use another out.")
-            self.path.mkdir(parents=True, exist_ok=True)
-            return WriterLock(self.path)
+            lock = writer_lock(self._place)
         except OSError as error:
             raise InputError(f"{self.path} cannot be written: {error.strerror}. Use another out.") from None
+        if not self.header_path.exists() and (self._journal.path.exists() or (self.path / "trials").exists()):
+            lock.release()
+            raise InputError(f"{self.path} has trials but no study.json. Use another out.")
+        self._lock = lock
+        return lock
+
+    def upload_if_due(self) -> None:
+        """Between two changes to the study, which then goes to its store as a whole, if it has one."""
+        if self._lock and time.monotonic() - self._uploaded_at >= self._lock.upload_seconds:
+            if outage := self._lock.upload():
+                warnings.warn(outage, RuntimeWarning, stacklevel=1)
+            self._uploaded_at = time.monotonic()
 
     def begin(
         self, identity: Mapping[str, Any], details: Mapping[str, Any], fingerprints: Mapping[str, str], may_differ: bool
@@ -246,7 +264,7 @@ class Study:
 
 def load(path: str | os.PathLike[str]) -> Study:
     """Reads a study's folder, even while the study runs. It runs no code."""
-    folder = StudyFolder(path)
+    folder = StudyFolder(local_path(path))
     header = folder.read()
     return Study(folder, Goal(header["metric"], header["mode"]), header["seeds_per_config"])
 
