@@ -16,21 +16,19 @@ from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from steadyrl.buffers.epochs import Epochs
 from steadyrl.core.envs import TERMINATED, TRUNCATED
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
-from steadyrl.core.settings import Live, Scheduled, value_at
+from steadyrl.core.settings import LearningRate, Live, Scheduled, value_at
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree, under
 from steadyrl.learning.returns import generalized_advantages
 from steadyrl.nets.actor import stack_frames
 from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings, UserActorCritic
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, FeedContext
-from steadyrl.nets.custom import UserDistributions
-from steadyrl.nets.distributions import ActionDistributions
 from steadyrl.nets.memory import STATE
 from steadyrl.nets.observations import Normalizer, Preprocessor
 from steadyrl.nets.program import Program, Tensors, in_chunks
@@ -139,9 +137,14 @@ class AssessedEpochs(Epochs):
 
 
 class PolicyGradientSettings(OnPolicySettings):
+    actor_lr: LearningRate = Field(None, description="The learning rate of all that the policy reads; null follows lr.")
     entropy_coef: Annotated[Scheduled, Live()] = Field(0.0, description="The weight of the entropy bonus.")
     value_coef: Positive = Field(0.5, description="The weight of the value's squared error.")
     normalize_advantages: bool = Field(True, description="To mean 0 and standard deviation 1 over each collection.")
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        unused = super().unused(spaces)
+        return unused if self.actor_lr is not None else unused | {"actor_lr": "the run began with one learning rate"}
 
 
 class ClippedSettings(PolicyGradientSettings):
@@ -159,15 +162,23 @@ class PolicyGradient(OnPolicy):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: Any) -> None:
         super().__init__(spaces, observations, model, settings)
-        self._policies = (
-            UserDistributions(model.distribution, spaces) if model.distribution else ActionDistributions(spaces)
-        )
+        self._policies = model.distributions(spaces)
         self.model = (UserActorCritic if model.custom else ActorCritic)(observations, model, self._policies.sizes)
         self.acting_noise = self._policies.noise
         self.value_reads_mask = bool(model.encoder or model.custom)
         self.sequence_length = model.sequence_length if model.memory else 1
         if recurrent := getattr(self.model, "recurrent", None):
             self.memory_sizes = {STATE: recurrent.state_size}
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        groups = super().parameter_groups()
+        if self.settings.actor_lr is None:
+            return groups
+        acting = set(self.model.parameters()) - set(self.model.critic_parameters())
+        return {
+            "actor_lr": [it for it in groups["lr"] if it in acting],
+            "lr": [it for it in groups["lr"] if it not in acting],
+        }
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
         outputs = self.model.forward(features, memory, with_value=False)
