@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings, ReplayFeed, memory_columns, replay_bytes
 from steadyrl.buffers.sequences import SEQUENCE_AXES, Sequences
+from steadyrl.buffers.stored import DataFeed, MixedFeed, StoredBatches, stored_rows
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.experience import Feed, LiveValues
 from steadyrl.core.parts import is_bounded
@@ -130,15 +131,36 @@ class OffPolicy(Algorithm):
         return f"{int(owed + 1e-6):,} updates in batches of {settings.batch_size:,}", replay
 
     def feed(self, context: FeedContext) -> Feed:
-        encoder = self.history_encoder
+        encoder, settings, data = self.history_encoder, self.settings, context.data
+        sequences = Sequences(encoder.length, encoder.burn_in, settings.n_step) if encoder else None
+        if data is None:
+            return self._replay_feed(context, settings.batch_size, sequences)
+        data.add_memory(self.memory_sizes)
+        rows = stored_rows(settings.batch_size, data.share, self.sequence_length)
+        stored = StoredBatches(data, settings, rows, sequences, self.needs_returns)
+        if data.share == 1:
+            return DataFeed(stored, settings, context)
+        return MixedFeed(self._replay_feed(context, settings.batch_size - rows, sequences), stored, settings, context)
+
+    @property
+    def needs_rewards(self) -> bool:
+        """If not, `data` may have none, and need not say how its episodes ended."""
+        return True
+
+    @property
+    def needs_returns(self) -> bool:
+        """Whether batches of `data` are to have `return_to_go`, `final_discount` and `final_obs`."""
+        return False
+
+    def _replay_feed(self, context: FeedContext, batch_size: int, sequences: Sequences | None) -> Feed:
         return ReplayFeed(
             self.spaces,
             self.frame_stack,
-            self.settings,
+            self.settings.model_copy(update={"batch_size": batch_size}),
             context,
             columns=memory_columns(self),
             actor_priorities=self.actor_priorities and self.settings.replay.prioritized,
-            sequences=Sequences(encoder.length, encoder.burn_in, self.settings.n_step) if encoder else None,
+            sequences=sequences,
         )
 
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:

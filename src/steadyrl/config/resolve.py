@@ -9,6 +9,7 @@ from steadyrl.buffers.replay_feed import check_memory
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.config.config import Config
+from steadyrl.config.data import check_data, check_offline_limits, evaluation_of, is_offline, offline_defaults
 from steadyrl.config.numerics import check_learners, resolve_numerics
 from steadyrl.config.observations import Hints, describe_observations, resolve_policy, spec_resolver
 from steadyrl.config.policies import (
@@ -29,6 +30,7 @@ from steadyrl.core.references import Reference
 from steadyrl.core.schedules import Change, Schedules
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, dotted, merged
+from steadyrl.data.stored import StoredData
 from steadyrl.envs.goals import GoalFunctions
 from steadyrl.envs.timed import Timeouts
 from steadyrl.hooks.limits import Limit
@@ -61,12 +63,17 @@ class ResolvedConfig:
     limits: list[Limit]
     env_schedules: dict[str, Any]
     notes: list[dict[str, Any]]  # events that say how something was resolved
+    data: StoredData | None = None
     goal_functions: dict[str, GoalFunctions] = field(default_factory=dict)  # of the policies with hindsight replay
 
     @property
     def assignment(self) -> dict[Agent, str]:
         """That of the first episode."""
         return self.policy_mapping.assignments[0]
+
+    @property
+    def offline(self) -> bool:
+        return self.data is not None and self.data.settings.share == 1
 
     @cached_property
     def written(self) -> WrittenConfig:
@@ -136,7 +143,9 @@ def env_spec_of(config: Config) -> EnvGroupSpec:
     return replace(env_spec, timeouts=timeouts if resources.workers else None, max_faults=resources.max_faults)
 
 
-def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = None) -> ResolvedConfig:
+def resolve(
+    config: Config, env_info: EnvInfo, initial_policies: State | None = None, data: StoredData | None = None
+) -> ResolvedConfig:
     """`initial_policies` are those that `initial_weights` names."""
     settings, folder = config._settings, config._document.folder
     env_spec = env_spec_of(config) if config._env else None
@@ -145,7 +154,7 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
     for name, policy in policies.items():
         hints[name] = _hints(name, own := policy_mapping.spaces_of(name), env_info, initial_policies)
         spaces[name] = spec_resolver(policy, own, hints[name]).spaces
-    suggested = [it.algorithm.defaults(spaces[name], settings.collect_steps) for name, it in policies.items()]
+    suggested = [_defaults(config, it, spaces[name], settings.collect_steps) for name, it in policies.items()]
     vector_notes = _check_vector(settings, env_info)
     loop_settings = _loop_settings(settings, suggested, num_envs_of(config), env_info.vector_size)
 
@@ -162,8 +171,12 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
             policy_specs[name], algorithm = _build(config, name, spaces[name], steps, hints[name])
             algorithm.check(steps * policy_mapping.most_agents(name))
             _check_readers(policy_specs[name])
+            if data:
+                check_data(data, algorithm)
         algorithms.append(algorithm)
-    for policy, algorithm in zip(policies.values(), algorithms):
+    if offline := is_offline(config):
+        check_offline_limits(config._limits)
+    for policy, algorithm in () if offline else zip(policies.values(), algorithms):
         with policy.placing_errors():
             check_memory(algorithm, algorithms)
     check_learners(settings.resources.learners, settings.numerics.shards)
@@ -177,14 +190,26 @@ def resolve(config: Config, env_info: EnvInfo, initial_policies: State | None = 
         "callbacks": config._callbacks,
         "initial_weights": settings.initial_weights and INITIAL_WEIGHTS,
         "doctor": settings.doctor.located(folder),
-        "evaluation": config._evaluation_from(folder),
+        "evaluation": evaluation_of(config),
+        "data": data and data.settings,
     }
     settings = settings.model_copy(update=decided)
     env_spec = env_spec and replace(env_spec, num_envs=loop_settings.num_envs)
     notes += vector_notes + _wrapper_notes(env_info)
+    notes += [{"kind": "data", "message": note} for note in data.notes] if data else []
     schedules = config._env_schedules
     return ResolvedConfig(
-        settings, env_spec, env_info, policies, policy_specs, policy_mapping, loop_settings, limits, schedules, notes
+        settings,
+        env_spec,
+        env_info,
+        policies,
+        policy_specs,
+        policy_mapping,
+        loop_settings,
+        limits,
+        schedules,
+        notes,
+        data,
     )
 
 
@@ -194,9 +219,13 @@ def policy_spec_of(
     """One policy's sections, over the defaults of its algorithm, over those of the env."""
     policy, frames = config._policies[name], config._env.frame_stack if config._env else 1
     of_env = {"observations": {"frame_stack": frames}}
-    defaults = merged(of_env, policy.algorithm.defaults(spaces, collect_steps))
+    defaults = merged(of_env, _defaults(config, policy, spaces, collect_steps))
     defaults = with_central_critic(defaults, spaces) if config.central_critic else defaults
     return resolve_policy(policy, spaces, defaults, hints)
+
+
+def _defaults(config: Config, policy: PolicyConfig, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
+    return merged(policy.algorithm.defaults(spaces, collect_steps), offline_defaults(config, policy.algorithm))
 
 
 def _hints(name: str, spaces: Spaces, env_info: EnvInfo, initial_policies: State | None) -> Hints:

@@ -10,6 +10,7 @@ from steadyrl.core.references import Code
 from steadyrl.core.schedules import Change
 from steadyrl.core.settings import Fixed, Free, RestartsEnvs, Settings, conform
 from steadyrl.core.spaces import SpaceSettings
+from steadyrl.data.settings import DataSettings
 from steadyrl.doctor.settings import DoctorSettings
 from steadyrl.envs.timed import CLOSE_TIMEOUT
 from steadyrl.envs.wrappers import as_list
@@ -74,6 +75,7 @@ class RunSettings(PolicySections):
         (), description="Put round the env, each as NAME or NAME: {ARGUMENT: VALUE}."
     )
     spaces: SpaceSettings = SpaceSettings()
+    data: DataSettings | None = Field(None, description="Stored episodes to learn from: a path, or a section.")
     max_episode_steps: int | None = Field(None, ge=1, description="Episodes are truncated here. Default: the env's.")
     seed: Fixed[int] = Field(0, ge=0, description="Every random stream derives from it.")
     num_envs: RestartsEnvs[int | None] = Field(
@@ -117,7 +119,7 @@ class RunSettings(PolicySections):
     @property
     def needs_env(self) -> bool:
         """False if experience comes from elsewhere, so that `env`, if there is one, is only evaluated on."""
-        return True
+        return self.data is None
 
     @field_validator("wrappers", mode="before")
     @classmethod

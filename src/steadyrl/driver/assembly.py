@@ -1,20 +1,28 @@
 """Builds a run's parts and hooks from its config. A new feature is wired in here, and nowhere in the loop."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
+from steadyrl.buffers.stored import StoredBuffer
 from steadyrl.collect.env_pool import PRELOAD, EnvPool
 from steadyrl.collect.source import Source
 from steadyrl.config.config import Config
+from steadyrl.config.data import data_of
 from steadyrl.config.hindsight import with_hindsight
 from steadyrl.config.numerics import further_devices
 from steadyrl.config.resolve import ResolvedConfig, env_spec_of, resolve
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
+from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
+from steadyrl.core.spaces import Spaces
+from steadyrl.data.dataset import open_dataset
+from steadyrl.data.stored import StoredData
 from steadyrl.doctor.hook import Doctor
 from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import policies_state, source_policies
+from steadyrl.envs.env_list import AGENT
 from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
 from steadyrl.hooks.evaluation import Evaluation, Evaluator, VideoRecorder, Videos
 from steadyrl.hooks.goal_check import GoalCheck
@@ -29,6 +37,7 @@ from steadyrl.learning.learner_group import LearnerGroup
 from steadyrl.loop import Hook, Run
 from steadyrl.nets.columns import HOST, Storage
 from steadyrl.runs.folder import RunFolder
+from steadyrl.sources.dataset import DatasetSource
 from steadyrl.workers import Pool, Resources, open_pool
 
 
@@ -38,9 +47,34 @@ def start_source(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, So
     resources = config.resources
     for key, need in resources.unused().items():
         raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
-    source = _open_source(config, cleanup)
+    source, data = _with_data(config, cleanup)
     initial = source_policies(path) if (path := initial_weights_path(config)) else None
-    return with_hindsight(resolve(config, source.env_info(), initial), cleanup), source
+    return with_hindsight(resolve(config, source.env_info(), initial, data), cleanup), source
+
+
+def _with_data(config: Config, cleanup: ExitStack) -> tuple[Source, StoredData | None]:
+    """An offline run opens its env only to see the spaces."""
+    if (settings := data_of(config)) is None:
+        return _open_source(config, cleanup), None
+    dataset = open_dataset(settings)
+    if settings.share != 1:
+        source = _open_source(config, cleanup)
+        return source, StoredData(dataset, settings, _sole_agent(source)[1])
+    agent, spaces = AGENT, None
+    if config._env:
+        with pool_for(config.resources) as pool:
+            agent, spaces = _sole_agent(
+                EnvPool(pool, replace(env_spec_of(config), num_envs=1), config.resources.workers)
+            )
+    data = StoredData(dataset, settings, spaces)
+    return DatasetSource(data, agent), data
+
+
+def _sole_agent(source: Source) -> tuple[Agent, Spaces]:
+    first, *others = source.env_info().agents.items()
+    if others:
+        raise SettingError("data", "holds the episodes of one agent, but the env has several. Leave one of them out.")
+    return first
 
 
 def _open_source(config: Config, cleanup: ExitStack) -> Source:
@@ -57,8 +91,8 @@ def build_run(resolved: ResolvedConfig, source: Source) -> Run:
     slots, storage = loop_settings.num_envs * len(resolved.assignment), Storage(settings.numerics.device)
     learners, common = {}, {"seed": settings.seed, "slots": slots, "collect_steps": loop_settings.collect_steps}
     for name, spec in resolved.policy_specs.items():
-        goal_functions = resolved.goal_functions.get(name)
-        learners[name] = Learner(name, spec, settings.numerics, storage, **common, goal_functions=goal_functions)
+        goals, data = resolved.goal_functions.get(name), StoredBuffer(resolved.data, spec) if resolved.data else None
+        learners[name] = Learner(name, spec, settings.numerics, storage, **common, goal_functions=goals, data=data)
         learners[name].use(schedules.at(name, 0))
     run = Run(loop_settings, source, learners, schedules, resolved.assignment)
     actor_specs = resolved.actor_specs(run, learns=True, greedy=False)

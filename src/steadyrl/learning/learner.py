@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -42,6 +42,9 @@ from steadyrl.nets.python_state import Effects
 from steadyrl.nets.torch_settings import torch_settings, torch_threads
 from steadyrl.nets.weights import Weights, check_fit, network_tensors, stored_tensors, to_arrays
 
+if TYPE_CHECKING:
+    from steadyrl.buffers.stored import StoredBuffer
+
 Function = Callable[[dict[str, Any]], Tensors]
 _OUTCOME = "statistics", "finite", "halted"
 _PYTHON = "python"  # in its state, if the user's code has changed anything there
@@ -59,6 +62,7 @@ class Learner:
         slots: int,
         collect_steps: int,
         goal_functions: GoalFunctions | None = None,
+        data: "StoredBuffer | None" = None,
     ) -> None:
         self.policy_spec, self._numerics, self._threads = policy_spec, numerics, int(numerics.threads)
         self.storage, self._seed = storage, derive_seed(seed, "policy", name)
@@ -84,10 +88,13 @@ class Learner:
             )
             noise = under("noise", self.algorithm.learning_noise)
             context = FeedContext(
-                self._generator, slots, collect_steps, self._make_pass, storage, noise, goal_functions
+                self._generator, slots, collect_steps, self._make_pass, storage, noise, goal_functions, data
             )
             self._feed = self.algorithm.feed(context)
             self._feeds_python = state_of_feed(self._feed, self.algorithm, context)
+        self._is_offline = data is not None and data.share == 1
+        for observations in data.training_observations() if data else ():
+            self.observations.update(observations, np.ones(len(next(iter(observations.values()))), bool), 0)
         self.sharded: ShardedUpdate | None = None
         if numerics.shards > 1:
             cut, read = Cut(policy_spec, self.algorithm, numerics.shards), [live, *self._tensors.values()]
@@ -115,7 +122,7 @@ class Learner:
         if live[FROZEN]:
             self._feed.skip()
             return
-        if rollout is not None:
+        if rollout is not None and not self._is_offline:
             self.observations.update(rollout.obs, rollout.acted, steps.start)
         if self._python:
             self._python.look()  # the script or a callback may have changed something

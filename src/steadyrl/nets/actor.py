@@ -128,16 +128,21 @@ class ActionCodec(nn.Module):
     def __init__(self, spaces: Spaces, settings: ActionSettings) -> None:
         super().__init__()
         self.writers = nn.ModuleList()
-        self._plan: list[tuple[str, str, slice, nn.Module]] = []
+        self._plan: list[tuple[str, str, slice, _Offset | _Bounded]] = []
         used = {DISCRETE: 0, CONTINUOUS: 0}
         for key, part in spaces.action.parts.items():
             kind, size = CONTINUOUS if part.kind == "box" else DISCRETE, math.prod(part.shape)
-            self.writers.append(_Bounded(part, settings) if kind == CONTINUOUS else _Offset(part))
-            self._plan.append((key, kind, slice(used[kind], used[kind] + size), self.writers[-1]))
+            writer = _Bounded(part, settings) if kind == CONTINUOUS else _Offset(part)
+            self.writers.append(writer)
+            self._plan.append((key, kind, slice(used[kind], used[kind] + size), writer))
             used[kind] += size
 
     def forward(self, action: Tensors) -> Tensors:
         return {key: writer.forward(action[kind][:, columns]) for key, kind, columns, writer in self._plan}
+
+    def inverse(self, actions: Tree, kind: str) -> np.ndarray:
+        """The policy's `discrete` or `continuous` action, from the env's, which is clipped to its bounds."""
+        return np.hstack([writer.inverse(actions[key]) for key, own, _, writer in self._plan if own == kind])
 
 
 class _Offset(nn.Module):
@@ -149,6 +154,9 @@ class _Offset(nn.Module):
 
     def forward(self, index: Tensor) -> Tensor:
         return (index.reshape(-1, *self.start.shape) + self.start.long()).to(self.start.dtype)
+
+    def inverse(self, action: np.ndarray) -> np.ndarray:
+        return (action.astype(np.int64) - self.start.numpy()).reshape(len(action), -1)
 
 
 class _Bounded(nn.Module):
@@ -190,3 +198,10 @@ class _Bounded(nn.Module):
             action = action.sign() * (action.abs().exp() - 1) * self.finest
         action = action.clamp(self.low, self.high)
         return (action if self.dtype.is_floating_point else action.round()).to(self.dtype)
+
+    def inverse(self, action: np.ndarray) -> np.ndarray:
+        action, reach = np.minimum(np.maximum(action, self.low.numpy()), self.high.numpy()), self.reach.numpy()
+        if self.logarithmic:
+            action = np.sign(action) * np.log1p(np.abs(action) / self.finest.numpy())
+        unit = (action - self.centre.numpy()) / np.where(reach > 0, reach, 1)
+        return unit.astype(np.float32, copy=False).reshape(len(unit), -1)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -20,6 +20,9 @@ from steadyrl.nets.columns import Storage
 from steadyrl.nets.encoders import ModelSettings
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Program, Tensors
+
+if TYPE_CHECKING:
+    from steadyrl.buffers.stored import StoredBuffer
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -113,6 +116,7 @@ class FeedContext:
     storage: Storage = field(default_factory=Storage)
     noise: NoiseSpec = field(default_factory=dict)  # what each update needs, by its path in a batch
     goal_functions: GoalFunctions | None = None  # the env's, if hindsight replay is on
+    data: "StoredBuffer | None" = None  # the config's. A learner that only computes gradients has none
 
 
 class Algorithm(nn.Module):
@@ -125,6 +129,7 @@ class Algorithm(nn.Module):
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
     Model: ClassVar[type[ModelSettings]] = ModelSettings
     num_envs: ClassVar[int] = 8  # the default, needed before there is an env to show its spaces
+    offline: ClassVar[bool] = False  # whether it needs `data`, and by default learns from nothing else
     undecayed: ClassVar[tuple[str, ...]] = ()  # the parameter groups that `weight_decay` leaves alone
     only_learning: ClassVar[tuple[str, ...]] = ()  # those that `act` never reads, so that workers are not sent them
 
