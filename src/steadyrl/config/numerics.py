@@ -40,14 +40,9 @@ def resolve_numerics(
         threads = max(1, min(cpus, _MOST_THREADS, 1 + work // _WORTH_THREADS))
     elif threads < 1:
         raise SettingError("numerics.threads", f"is {threads}, but it must be at least 1, or auto.")
-    device = asked.device.lower()
-    if device == "auto":
+    if (device := asked.device).lower() == "auto":
         device = "cuda" if work >= _WORTH_A_GPU and torch.cuda.is_available() else "cpu"
-    elif not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-        raise SettingError("numerics.device", f"is {asked.device!r}, but it must be auto, cpu, cuda or cuda:N.")
-    elif not has_device(device):
-        problem = f"is {device}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs."
-        raise SettingError("numerics.device", f"{problem} Use cpu, or install a CUDA build of torch.")
+    device = resolve_device(device, "numerics.device")
     if device != "cpu" and asked.reproducible:
         prepare_cublas()
     compiled = asked.compile is not False
@@ -68,6 +63,15 @@ def resolve_numerics(
         raise SettingError("numerics.precision", "is tf32, which only a GPU has. Set it to fp32 or auto.")
     resolved = {"compile": compiled, "precision": precision, "threads": threads, "device": device}
     return asked.model_copy(update=resolved), notes
+
+
+def resolve_device(asked: str, key: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device := asked.strip().lower()):
+        raise SettingError(key, f"is {asked!r}, but it must be {'auto, ' * ('.' in key)}cpu, cuda or cuda:N.")
+    if not has_device(device):
+        problem = f"is {device}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs."
+        raise SettingError(key, f"{problem} Use cpu, or install a CUDA build of torch.")
+    return device
 
 
 def check_learners(learners: int, shards: int) -> None:
