@@ -14,6 +14,7 @@ from steadyrl.algorithms.ppo import PPO
 from steadyrl.core.tree import dotted, merged
 from steadyrl.extend import Loss
 from steadyrl.learning.update import Update
+from steadyrl.nets.whole_batch import whole_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -64,6 +65,16 @@ def test_the_kl_that_ends_an_iteration_is_the_whole_batchs(tmp_path, monkeypatch
     assert rows(tmp_path / "4")[-1]["policies"]["default"]["kl_stops"] == 1
 
 
+class Standardizing(PPO):
+    def loss(self, batch, noise, live):
+        centred = batch["advantage"] - whole_batch(batch["advantage"].mean())
+        return super().loss(batch | {"advantage": centred / whole_batch(centred.square().mean()).sqrt()}, noise, live)
+
+
+def test_a_loss_can_standardize_by_the_whole_batch(tmp_path, monkeypatch):
+    assert_like_whole_batches(small(Walk, algorithm={"name": Standardizing}, stop={"steps": 64}), tmp_path, monkeypatch)
+
+
 class Thawing(nn.Module):
     """It has dropout, a number that the script changes, and a layer that it unfreezes."""
 
@@ -77,7 +88,7 @@ class Thawing(nn.Module):
 
 
 def test_three_learners_follow_a_users_model_and_a_dead_one_is_replaced(tmp_path):
-    config = small(Walk, model={"encoder": Thawing})
+    config = small(Walk, model={"encoder": Thawing}, algorithm={"name": Standardizing})
     for learners in (1, 3):
         with rl.Trainer(sharded(config, 4, learners), out=tmp_path / str(learners)) as trainer:
             trainer.train()

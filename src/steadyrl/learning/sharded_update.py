@@ -6,7 +6,7 @@ Each shard's loss is a mean over its own rows, so the whole batch's loss, gradie
 import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from steadyrl.core.experience import Batch
 from steadyrl.core.generators import seed_generators
 from steadyrl.core.references import user_traceback
 from steadyrl.core.streams import derive_seed
-from steadyrl.core.tree import State, Tree, comparable, nest, under
+from steadyrl.core.tree import State, Tree, comparable, nest, section, under
 from steadyrl.learning.collectives import Broadcast, Collectives, OrderedSum
 from steadyrl.learning.shards import Cut, refusal
 from steadyrl.learning.update import Gradients, StageResult, Stages, Update
@@ -28,6 +28,7 @@ from steadyrl.nets.columns import batch_at, fetch
 from steadyrl.nets.numerics import Numerics
 from steadyrl.nets.program import Program, Tensors
 from steadyrl.nets.python_state import PythonState
+from steadyrl.nets.whole_batch import giving_means
 
 if TYPE_CHECKING:
     from steadyrl.learning.learner_group import LearnerGroup
@@ -44,6 +45,7 @@ class Task:
     groups: tuple[str, ...]  # of parameters, which grow in number as some are unfrozen
     seed: int  # of what the user's code draws, such as dropout's masks
     python: State  # what has changed of the state that it keeps in Python
+    means: Sequence[np.ndarray] = ()  # what the loss's calls of `whole_batch` return, as far as that is known
 
 
 class _ShardedStage:
@@ -54,6 +56,7 @@ class _ShardedStage:
         self._sizes = {key: group.vector.numel() for key, group in self._update.groups_of(stage).items()}
         self.sum = OrderedSum(sum(self._sizes.values()), owner.cut.shards, owner.numerics.device)
         self._terms, self._totals = self._split(self.sum.term), self._split(self.sum.total)
+        self.means: list[Tensor] = []
         self.gradients = owner.make_program(self._gradients, example, None, compiles=True)
         self.steps: dict[bytes, Program] = {}  # by the parameters that the loss reached
 
@@ -87,7 +90,8 @@ class _ShardedStage:
         return {key: pieces[key] for key in self._sizes}
 
     def _gradients(self, shard: dict[str, Any]) -> Tensors:
-        loss, vectors, self._reached, _ = self._update.gradients(self._stage, shard)
+        with giving_means(self.means) as own_means:
+            loss, vectors, self._reached, _ = self._update.gradients(self._stage, shard)
         if loss.halt is not None and not loss.halt.is_floating_point():
             problem = "the loss's halt is true or false, which no shard can tell of the whole batch"
             raise refusal(self._owner.cut.shards, problem, "Give a mean less its limit, which halts if above 0")
@@ -97,6 +101,7 @@ class _ShardedStage:
                 self._terms[key].copy_(vector)
             halt = torch.zeros_like(loss.total) if loss.halt is None else loss.halt
             outputs = {"scalars": torch.stack([loss.total, halt, *loss.statistics.values()]).detach().float()}
+            outputs |= {f"means/{index}": mean for index, mean in enumerate(own_means)}
             return outputs if loss.priority is None else outputs | {"priority": loss.priority.detach().float()}
 
     def _loss_of(self, inputs: Tensors) -> Loss:
@@ -154,11 +159,12 @@ class ShardedUpdate:
             if self._python and stage not in self._checked:
                 self._check(self._python, stage, batch, shards)
             parts.append(self._stage_of(task, shards[0]))
-            by_shard = (
-                self.group.gradients(task, shards) if self.group else self.gradients(task, dict(enumerate(shards)))
-            )
+            by_shard = self._all_gradients(task, shards)
+            for _ in parts[-1].means:  # each may depend on those before it
+                means = [list(section("means", own).values()) for own in by_shard]
+                by_shard = self._all_gradients(replace(task, means=[np.mean(it, 0) for it in zip(*means)]), shards)
             self._seed(task, "apply")  # or what is drawn next would depend on this learner's share of the shards
-            applied = parts[-1].apply([by_shard[shard] for shard in range(len(shards))], mix | earlier)
+            applied = parts[-1].apply(by_shard, mix | earlier)
             earlier = under("earlier", {path: applied[path] for path in ("norm", "finite", "halted")})
             inputs |= under(str(position), applied)
         if stages not in self._finishes:
@@ -194,13 +200,20 @@ class ShardedUpdate:
     def _broadcast(self) -> Broadcast:
         return Broadcast(self._tensors)
 
+    def _all_gradients(self, task: Task, shards: list[Batch]) -> list[Tree]:
+        by_shard = self.group.gradients(task, shards) if self.group else self.gradients(task, dict(enumerate(shards)))
+        return [by_shard[shard] for shard in range(len(shards))]
+
     def _ready(self, task: Task, example: Batch, peers: Collectives) -> _ShardedStage:
         if peers.rank and self._python and comparable(task.python) != self._built_for:
             self._python.restore(task.python)
         self.update.add_groups(task.groups)
         if peers.size > 1:
             self._broadcast(peers)
-        return self._stage_of(task, example)
+        stage = self._stage_of(task, example)
+        for index, mean in enumerate(stage.means):
+            mean.copy_(torch.as_tensor(task.means[index] if task.means else 1.0))
+        return stage
 
     def _stage_of(self, task: Task, example: Batch) -> _ShardedStage:
         if (python := comparable(task.python)) != self._built_for:  # it may have other parameters and statistics now
@@ -228,27 +241,28 @@ class ShardedUpdate:
         for path in (path for path, it in python.reachable.hidden.items() if isinstance(it, Iterator)):
             raise refusal(count, f"the code uses the iterator {path}, whose state cannot be sent to other learners")
         with python.on_trial() as effects:
-            whole = self._eager_gradient(stage, batch)
+            self._eager_gradient(stage, batch, [])
         for what in (*effects.tensors, *effects.places):
             raise self._stateful(str(what))
         self._checked.add(stage)
         if effects.draws and self.update.has_rnn:
             return
         with python.on_trial() as without_dropout, self._training.paused(bool(effects.draws)):
-            whole = self._eager_gradient(stage, batch) if effects.draws else whole
+            whole = self._eager_gradient(stage, batch, means := list[Tensor]())
             try:
-                mean = sum(self._eager_gradient(stage, shard) for shard in shards) / count
+                mean = sum(self._eager_gradient(stage, shard, means) for shard in shards) / count
             except (RuntimeError, IndexError) as error:
                 problem = f"the loss fails on {len(shards[0]['weight'])} rows:\n{user_traceback(error)}\n"
                 raise refusal(count, f"{problem}It must take a batch of any size") from None
         share = float((mean - whole).norm() / whole.norm().clamp(min=1e-6))
         if share > _ROUNDING[self.numerics.precision] and not without_dropout.draws:
             problem = f"the shards' mean gradient differs from the whole batch's by {share:.1%}, so the loss mixes rows"
-            raise refusal(count, problem, "Make it a mean over rows, with the batch's statistics taken in the feed")
+            raise refusal(count, problem, "Make it a mean over rows, with each batch statistic from whole_batch")
 
-    def _eager_gradient(self, stage: UpdateStage, batch: Batch) -> Tensor:
+    def _eager_gradient(self, stage: UpdateStage, batch: Batch, means: list[Tensor]) -> Tensor:
         tensors = {path: torch.tensor(array, device=self.numerics.device) for path, array in fetch(batch).items()}
-        gradients = self.update.gradients(stage, nest(tensors))
+        with giving_means(means):
+            gradients = self.update.gradients(stage, nest(tensors))
         return torch.cat([gradients.loss.total.new_zeros(1), *gradients.vectors.values()])
 
     def _stateful(self, what: str) -> Exception:
