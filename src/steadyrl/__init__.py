@@ -1,7 +1,7 @@
 """Reinforcement learning that gives the same result at any worker count, resumes exactly, and is fast.
 
-The public API is the names below and those of `steadyrl.tune`, `steadyrl.extend` and `steadyrl.tasks`: see
-docs/api.md. Every other module is private. The names load on first use, since torch takes seconds to.
+The public API is the names below and those of the modules `tune`, `extend`, `tasks` and `client`: see docs/api.md.
+Every other module is private. The names load on first use, since torch takes seconds to.
 """
 
 import importlib
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from steadyrl.core.errors import RunError as RunError
     from steadyrl.core.tensor_env import TensorEnv as TensorEnv
     from steadyrl.evaluating import evaluate as evaluate
+    from steadyrl.inference import serve as serve
     from steadyrl.nets.noise import Noise as Noise
     from steadyrl.policy import Policy as Policy
     from steadyrl.policy import load_policy as load_policy
@@ -34,6 +35,7 @@ _HOMES = {
     "load_policy": "policy",
     "make_report": "report",
     "record": "recording",
+    "serve": "inference",
 }
 __all__ = list(_HOMES)
 

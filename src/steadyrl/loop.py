@@ -90,6 +90,9 @@ class Hook:
     def on_request(self, run: "Run", request: CollectRequest) -> None:
         """May add players, and change who plays whom."""
 
+    def on_waiting(self, run: "Run") -> None:
+        """The source waits for others, who may never come. The run is as whole as between iterations."""
+
     def on_result(self, run: "Run", result: CollectResult) -> None:
         """Sees the data of every iteration, so it must be quick."""
 

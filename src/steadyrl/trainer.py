@@ -51,6 +51,10 @@ _SLOW_COLLECTION_SECONDS = 10
 _OPEN: "WeakValueDictionary[Path, Session]" = WeakValueDictionary()
 
 
+class _StoppedWhileWaiting(Exception):
+    """Ends a `take` that still waits when a limit is reached."""
+
+
 class Trainer:
     """Trains the policies of one config, and keeps the run in the folder `out`.
 
@@ -295,7 +299,7 @@ class Session:
         for hook in hooks:
             cleanup.callback(hook.close)
         self.run.use_hooks(hooks)
-        self.run.source.on_progress = self._on_progress
+        self.run.source.on_progress, self.run.source.on_waiting = self._on_progress, self._on_waiting
 
     def _on_progress(self) -> None:
         """Between the pieces of a collection, the run can be saved and stopped. A quick one is finished first."""
@@ -304,6 +308,13 @@ class Session:
             if self._time_limit:
                 self._time_limit.on_settled(self.run)
             self.interrupts.raise_if_received()
+
+    def _on_waiting(self) -> None:
+        self.saving.on_progress(self.run)
+        self.run.notify("on_waiting")
+        self.interrupts.raise_if_received()
+        if self.run.stop_reason is not None:
+            raise _StoppedWhileWaiting
 
     def _begin(self, start: Start, changes: Mapping[str, Any]) -> None:
         self._record(self.resolved)
@@ -328,13 +339,14 @@ class Session:
 
     def _until_report(self) -> Row:
         row, run, interrupts = None, self.run, self.interrupts
-        while row is None and run.stop_reason is None and interrupts.received is None:
-            row = run.iterate()
-            if run.failure:
-                raise run.failure
+        with suppress(_StoppedWhileWaiting):
+            while row is None and run.stop_reason is None and interrupts.received is None:
+                row = run.iterate()
+                if run.failure:
+                    raise run.failure
         self._reported_steps = row["steps"] if row else self._reported_steps
         if run.stop_reason is not None:
-            row = self._finish() or row
+            row = self._finish() or row or run.measure()
         else:
             interrupts.raise_if_received()
         return json_copy(row)
@@ -343,6 +355,7 @@ class Session:
         """A closing row comes after the checkpoint, so an extended run has the rows of one that never stopped."""
         run = self.run
         try:
+            run.source.pause()
             self.saving.save(run)
             self._finishing = True
             rows = [] if self.had_work else self.folder.metrics.read()
@@ -354,6 +367,7 @@ class Session:
             self._release()
 
     def _pause(self, status: str, reason: str | None = None) -> None:
+        self.run.source.pause()
         for event in self.run.source.take_events():
             self.run.emit(**event)
         if self.run.whole:
@@ -387,7 +401,7 @@ class Session:
         self.resolved = resolved
 
     def _announce(self) -> None:
-        for note in self.resolved.notes:
+        for note in (*self.resolved.notes, *self.run.source.take_events()):
             self.run.emit(**note)
         workers, envs = self.resolved.settings.resources.workers, self.resolved.loop_settings.num_envs
         if not workers and self.resolved.settings.resources.backend == "ray" and not self.run.steps:

@@ -14,12 +14,13 @@ from support import PROJECT, small, train
 from support.probes import NameTheBit
 
 import steadyrl as rl
-from steadyrl import extend, tasks, tune
+from steadyrl import client, extend, tasks, tune
 from steadyrl.cli import app
 from steadyrl.collect.episodes import EpisodeView
 from steadyrl.hooks.callbacks import RunControl
 from steadyrl.report import Report
 from steadyrl.rllib import Conversion
+from steadyrl.serving.server import Server
 from steadyrl.tune.study import Standing
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -27,11 +28,12 @@ PINNED = Path(__file__).with_name("public_api.txt")
 HANDED_OUT = {
     "report": Report,
     "conversion": Conversion,
+    "server": Server,
     "standing": Standing,
     "run": RunControl,
     "episode": EpisodeView,
 }
-MADE_BY_STEADYRL = (rl.Policy, tune.Study, tune.Trial, extend.Chart, *HANDED_OUT.values())
+MADE_BY_STEADYRL = (rl.Policy, client.Episode, tune.Study, tune.Trial, extend.Chart, *HANDED_OUT.values())
 # Only so much of these is public. Their other members serve the built-in algorithms.
 PARTLY_PUBLIC = {
     extend.Algorithm: "Settings Model num_envs defaults act value loss feed acting_settings outputs add_target",
@@ -68,7 +70,7 @@ def described(path, thing):
 
 
 def python_api():
-    for module in (rl, tune, extend, tasks):
+    for module in (rl, tune, extend, tasks, client):
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     for name, cls in HANDED_OUT.items():

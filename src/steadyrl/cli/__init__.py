@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import configs, recipes, results, training
+from steadyrl.cli import configs, policies, recipes, results, training
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -28,6 +28,8 @@ app.command()(recipes.verify)
 app.command()(training.tune)
 app.command()(results.report)
 app.command()(results.export)
+app.command()(policies.serve)
+app.command()(policies.record)
 app.command()(configs.import_rllib)
 app.command()(configs.init)
 app.command()(configs.schema)

@@ -1,5 +1,7 @@
-"""The commands that put a trained policy to use: `record`."""
+"""The commands that put a trained policy to use: `record` and `serve`."""
 
+import signal
+import threading
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +9,7 @@ import typer
 
 import steadyrl
 from steadyrl.cli.common import Checkpoint, Overrides, RunPath, TrustCode, Workers, parsed
+from steadyrl.core.signals import handled_by
 
 
 def record(
@@ -27,3 +30,33 @@ def record(
     options: dict[str, Any] = {"episodes": episodes, "checkpoint": checkpoint, "policy": policy, "append": append}
     done = steadyrl.record(run, out, changes, trust_code=trust_code, **options)
     print(f"Wrote {done['episodes']:,} episodes to {out}: {done['steps']:,} steps, return {done['return_mean']:.5g}")
+
+
+def serve(
+    run: RunPath,
+    host: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1. Others need STEADYRL_HTTP_TOKEN.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", help="Default: 8470. 0 takes a free one.")] = None,
+    checkpoint: Checkpoint = "last",
+    sample: Annotated[bool, typer.Option("--sample", help="Sample actions instead of taking the best.")] = False,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="For --sample.")] = None,
+    max_body_bytes: Annotated[int | None, typer.Option(metavar="N", help="Default: 1 MiB.")] = None,
+    max_episodes: Annotated[int | None, typer.Option(metavar="N", help="Open at once. Default: 1024.")] = None,
+    episode_timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="A silent episode is dropped. Default: 600.")
+    ] = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Answer requests for a policy's actions, as JSON over HTTP, until Ctrl-C."""
+    limits = {"max_body_bytes": max_body_bytes, "max_episodes": max_episodes, "episode_timeout": episode_timeout}
+    given = {"host": host, "port": port, "checkpoint": checkpoint, "sample": sample, "seed": seed, **limits}
+    options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    stopped = threading.Event()
+    with (
+        steadyrl.serve(run, trust_code=trust_code, **options) as server,
+        handled_by(lambda *_: stopped.set(), (signal.SIGINT, signal.SIGTERM)),
+    ):
+        print(f"Serving {run} at {server.url}", flush=True)
+        while not stopped.wait(1):  # Windows delivers no signal during a wait
+            pass

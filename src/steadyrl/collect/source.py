@@ -15,10 +15,13 @@ class Source(ABC):
 
     title: str  # a short name, for people and for the run's folder
     why_eager: str | None = None  # why acting is not compiled, if that was asked for
+    slots: int | None = None  # how many its rollouts may have, if not one for each agent of each env
 
     def __init__(self) -> None:
         # For a slow `take` to call whenever `state` is whole. It saves the run if that is due, and raises to stop it.
         self.on_progress: Callable[[], None] = lambda: None
+        # The same for a `take` that may wait for ever. Limits and `steadyrl set` are attended to as well, and at once.
+        self.on_waiting: Callable[[], None] = lambda: None
         self.statistics: State = {}  # of the first env's normalising wrappers, after the latest collection
 
     @abstractmethod
@@ -47,6 +50,9 @@ class Source(ABC):
     def take_events(self) -> list[dict[str, Any]]:
         """Those that no result has carried yet."""
         return []
+
+    def pause(self) -> None:  # noqa: B027
+        """The run is about to be saved and left. Until the next `take`, nothing is to change `state`."""
 
     @abstractmethod
     def state(self) -> State:

@@ -100,7 +100,13 @@ def observation_scale(chart: Chart) -> Iterator[Finding]:
 def endless_episodes(chart: Chart) -> Iterator[Finding]:
     each = chart.last("steps", 0) // chart.setting("num_envs")
     if each >= _ENDLESS_STEPS and not chart.last("episodes") and not chart.setting("max_episode_steps"):
-        yield endless(each)
+        if chart.setting("listen"):
+            problem = (
+                f"No client has ended an episode in {chart.last('steps'):,} steps, so there is no return to report."
+            )
+            yield Finding("endless_episodes", problem, "Have clients send /end, with truncated: true at a time limit.")
+        else:
+            yield endless(each)
 
 
 def endless(steps: int) -> Finding:

@@ -81,10 +81,15 @@ class Limits(Hook):
         self._added: dict[str, float] = {}  # what callbacks put into the latest report
 
     def handles(self, event: str) -> bool:
-        return super().handles(event) and (bool(self._on_metrics) or event in ("on_start", "on_iteration"))
+        return super().handles(event) and (
+            bool(self._on_metrics) or event in ("on_start", "on_waiting", "on_iteration")
+        )
 
     def on_start(self, run: Run) -> None:
         self.on_iteration(run)
+
+    def on_waiting(self, run: Run) -> None:
+        self._stop_if_reached(run, {"minutes": run.clock.seconds / 60})
 
     def on_result(self, run: Run, result: CollectResult) -> None:
         if result.episodes:
@@ -155,6 +160,9 @@ class TimeLimit(Hook):
 
     def on_start(self, run: Run) -> None:
         self._latest = time.monotonic()
+
+    def on_waiting(self, run: Run) -> None:
+        self.on_settled(run)
 
     def on_settled(self, run: Run) -> None:
         now = time.monotonic()

@@ -24,6 +24,9 @@ class RemoteControl(Hook):
     def __init__(self, folder: RunFolder, setter: Setter) -> None:
         self._folder, self._setter = folder, setter
 
+    def on_waiting(self, run: Run) -> None:
+        self.on_iteration(run)
+
     def on_iteration(self, run: Run) -> None:
         self.due_time = time.perf_counter() + _SECONDS_BETWEEN_LOOKS
         for path in sorted(self._folder.path.glob("request-*.json")):

@@ -1,0 +1,17 @@
+"""What `listen` means for the rest of a config."""
+
+from steadyrl.config.config import Config
+from steadyrl.core.errors import SettingError
+
+
+def check_listening(config: Config) -> None:
+    """Each agent's episodes come on their own, so nothing can span the agents of one game."""
+    top = config._settings
+    of_games = {"self_play": top.self_play, "central_critic": top.central_critic, "scripted": top.scripted}
+    for key in (key for key, value in of_games.items() if value):
+        raise SettingError(key, "needs an env that steadyrl steps, and cannot be used with listen. Leave it out.")
+    if config._players.function:
+        raise SettingError("policy_map", "cannot be a function with listen. Map each agent to a policy.")
+    of_envs = {"max_episode_steps": top.max_episode_steps, "resources.workers": top.resources.workers}
+    for key in (key for key, value in of_envs.items() if value and top.env is None):
+        raise SettingError(key, "would have no effect, since the clients run the episodes. Leave it out.")
