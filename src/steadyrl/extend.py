@@ -7,6 +7,7 @@ from steadyrl.doctor.findings import Chart, Finding
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, Loss, UpdateStage
 from steadyrl.nets.encoders import Encoder, Head, ModelSettings
 from steadyrl.nets.history import HistorySettings
+from steadyrl.nets.whole_batch import whole_batch
 
 __all__ = [
     "Algorithm",
@@ -26,4 +27,5 @@ __all__ = [
     "OffPolicySettings",
     "Scheduled",
     "UpdateStage",
+    "whole_batch",
 ]

@@ -12,9 +12,8 @@ from torch import nn
 import steadyrl as rl
 from steadyrl.algorithms.ppo import PPO
 from steadyrl.core.tree import dotted, merged
-from steadyrl.extend import Loss
+from steadyrl.extend import Loss, whole_batch
 from steadyrl.learning.update import Update
-from steadyrl.nets.whole_batch import whole_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
