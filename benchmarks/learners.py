@@ -9,12 +9,16 @@ The last two take the backends as further arguments: process (the default) and r
 
 import os
 import signal
-import statistics
 import sys
 import tempfile
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+
+import numpy as np
+import torch
 
 import steadyrl as rl
 from steadyrl.core.tree import merged
@@ -25,14 +29,14 @@ LARGE = {
     "ppo": {
         "env": "CartPole-v1",
         "num_envs": 64,
-        "collect_steps": 2048,
-        "algorithm": {"name": "ppo", "minibatch_size": 2048, "target_kl": None},
+        "collect_steps": 4096,
+        "algorithm": {"name": "ppo", "minibatch_size": 4096, "target_kl": None},
         "model": {"hidden": [512, 512, 512]},
     },
     "sac": {
         "env": "Pendulum-v1",
         "collect_steps": 3,
-        "algorithm": {"name": "sac", "batch_size": 2048, **_REPLAY},
+        "algorithm": {"name": "sac", "batch_size": 4096, **_REPLAY},
         "model": {"hidden": [512, 512, 512]},
     },
 }
@@ -58,8 +62,11 @@ def pin(pid: int, core: int) -> None:
         os.sched_setaffinity(int(thread.name), [core])
 
 
-def seconds_an_update(configs: list[dict]) -> list[float]:
-    """Of whole iterations. The trainers take turns, so that whatever else slows the machine slows all."""
+def seconds_an_update(configs: list[dict]) -> np.ndarray:
+    """[config, 2]: of learning, and with collecting too.
+
+    The trainers take turns, so that whatever else slows the machine slows all.
+    """
     cores = sorted(os.sched_getaffinity(0))
     with ExitStack() as stack:
         trainers = []
@@ -75,18 +82,40 @@ def seconds_an_update(configs: list[dict]) -> list[float]:
         done, laps = [0] * len(trainers), [[] for _ in trainers]
         for _ in range(1 + _ROUNDS):
             for index, trainer in enumerate(trainers):
-                started, updates = time.perf_counter(), trainer.train()["policies"]["default"]["updates"]
-                laps[index].append((time.perf_counter() - started) / (updates - done[index]))
+                started, row = time.perf_counter(), trainer.train()
+                seconds = row["time"]["learning_seconds"], time.perf_counter() - started
+                updates = row["policies"]["default"]["updates"]
+                laps[index].append(np.divide(seconds, updates - done[index]))
                 done[index] = updates
-    return [statistics.median(own[1:]) for own in laps]
+    return np.median(np.array(laps)[:, 1:], 1)
+
+
+def gain_of_a_second_core() -> float:
+    """In bare matrix products. A virtual machine's two cores may be halves of one."""
+
+    def products(core: int) -> float:
+        os.sched_setaffinity(0, [core])  # of this thread
+        torch.set_num_threads(1)
+        matrix, started, count = torch.ones(512, 512), time.perf_counter(), 0
+        while time.perf_counter() < started + 0.3:
+            count += bool((matrix @ matrix)[0, 0])
+        return count / (time.perf_counter() - started)
+
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    with ThreadPoolExecutor(2) as threads:
+        rates = [[sum(threads.map(products, cores[:count])) for count in (1, 2)] for _ in range(_ROUNDS)]
+    return float(np.median([two / one for one, two in rates]))
 
 
 def speed(names: list[str]) -> None:
-    print("updates a second, collecting included\n      1 learner  1, 2 shards  2 learners  against 1 learner")
+    print(f"two cores multiply matrices {gain_of_a_second_core():.2f}× as fast as one")
+    print("updates a second of learning: 1 learner, 1 learner with 2 shards, 2 learners")
     for name in names or LARGE:
         one, cut, two = seconds_an_update([config_of(LARGE[name], *it) for it in ((1, 1), (2, 1), (2, 2))])
-        verdict = f"{'meets' if one / two >= _TARGET else 'MISSES'} {_TARGET}"
-        print(f"{name:4}{1 / one:11.2f}{1 / cut:13.2f}{1 / two:12.2f}  {one / two:.2f}× ({verdict})", flush=True)
+        gain, overall = one / two
+        rates = ", ".join(f"{1 / it[0]:.2f}" for it in (one, cut, two))
+        verdict = f"{'meets' if gain >= _TARGET else 'MISSES'} {_TARGET}"
+        print(f"{name}: {rates}: {gain:.2f}× ({verdict}), or {overall:.2f}× with collecting", flush=True)
 
 
 def exchange(backends: list[str]) -> None:
@@ -96,7 +125,7 @@ def exchange(backends: list[str]) -> None:
         for width in (8, 1024):
             base = {"env": "CartPole-v1", "collect_steps": 32, "model": {"hidden": [width] * 2, "layer_norm": False}}
             one, two = (base | {"algorithm": {"name": "dqn", "batch_size": rows, **_REPLAY}} for rows in (1, 2))
-            alone, shared = seconds_an_update([config_of(one, 1, 1), config_of(two, 2, 2, backend)])
+            alone, shared = seconds_an_update([config_of(one, 1, 1), config_of(two, 2, 2, backend)])[:, 0]
             sizes.append(4e-6 * (width * (4 + width + 3) + 2 * width + 3))
             costs.append(1e3 * (shared - alone))
         slope = (costs[1] - costs[0]) / (sizes[1] - sizes[0])
@@ -134,6 +163,7 @@ def _digest(config: dict, *, is_broken: bool = False) -> str:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Starting the further learners again")
     commands = {it.__name__: it for it in (speed, exchange, bits)}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)

@@ -403,8 +403,9 @@ class Session:
     def _announce(self) -> None:
         for note in (*self.resolved.notes, *self.run.source.take_events()):
             self.run.emit(**note)
-        workers, envs = self.resolved.settings.resources.workers, self.resolved.loop_settings.num_envs
-        if not workers and self.resolved.settings.resources.backend == "ray" and not self.run.steps:
+        resources = self.resolved.settings.resources
+        workers, envs = resources.workers, self.resolved.loop_settings.num_envs
+        if not workers and resources.learners == 1 and resources.backend == "ray" and not self.run.steps:
             self.run.emit("no_workers", "Ray is not used, since there are no workers. Add --workers N.", warning=True)
         if workers > envs:
             message = f"{workers} workers were asked for, but num_envs is {envs}, so only {envs} are used."

@@ -178,13 +178,14 @@ class ShardedUpdate:
         """Of this learner's shards. All learners call it together, and the first is left with the sum."""
         peers, outputs = peers or Collectives(), {}
         stage = self._ready(task, next(iter(shards.values())), peers)
+        before = comparable(self._python_state())
 
         def compute(shard: int) -> None:
             self._seed(task, shard)
             outputs[shard] = stage.compute(shards[shard])
 
         stage.sum(compute, peers)
-        if self._python and comparable(self._python_state()) != self._built_for:
+        if self._python and comparable(self._python_state()) != before:
             raise self._stateful(str([*self._python.changed][-1]))
         return outputs
 
@@ -192,9 +193,8 @@ class ShardedUpdate:
         """Of one shard's gradient, which every learner must find the same."""
         stage = self._ready(task, shard, peers)
         self._seed(task, 0)
-        return hashlib.sha256(
-            stage.compute(shard)["scalars"].tobytes() + stage.sum.term.cpu().numpy().tobytes()
-        ).digest()
+        scalars = stage.compute(shard)["scalars"]
+        return hashlib.sha256(scalars.tobytes() + stage.sum.term.cpu().numpy().tobytes()).digest()
 
     @cached_property
     def _broadcast(self) -> Broadcast:
@@ -232,6 +232,10 @@ class ShardedUpdate:
             return {}
         self._python.look()
         state = self._python.state() if self._python.changed else {"values": []}
+        for what in state.get("lost", ()):
+            raise refusal(
+                self.cut.shards, f"{what}, which cannot be sent to other learners", "Make it in the constructor"
+            )
         values = sorted((it for it in state["values"] if it[:2] not in state["scratch"]), key=lambda it: str(it[:2]))
         return {"values": values} if values else {}
 
