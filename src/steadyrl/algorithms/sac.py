@@ -64,9 +64,14 @@ class SACSettings(OffPolicySettings):
     logit_penalty: Annotated[Scheduled, Live(least=0)] = Field(
         0.0, description="The weight of the mean square of the policy's logits, or of its means before the squash."
     )
+    clip_best_action: Fixed[bool | None] = Field(
+        None, description="The best action is the mean clipped to the bounds, as in RLlib, and not its tanh."
+    )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)
+        if not spaces.continuous:
+            unused["clip_best_action"] = "the actions are not continuous"
         if spaces.continuous:
             unused["target_entropy_share"] = "the actions are continuous"
         elif self.target_entropy is not None:
@@ -140,6 +145,8 @@ class SAC(OffPolicy):
             action = SquashedGaussian(**outputs).sample(draw)
             if noise:
                 action = epsilon_uniform(action, noise, live["epsilon"])
+            elif self.settings.clip_best_action:
+                action = outputs["mean"].clamp(-1, 1)
             return Decision({CONTINUOUS: action}, {}, {})
         action = Categorical(masked(outputs["logits"], mask)).sample(draw)
         return Decision({DISCRETE: epsilon_greedy(action, mask, noise, live["epsilon"]) if noise else action}, {}, {})

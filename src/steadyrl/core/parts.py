@@ -1,7 +1,7 @@
 """One array of an observation or action space, and how an env nests several."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +21,8 @@ class Part:
     path: Path
     low: np.ndarray
     high: np.ndarray
+    # An image, [height, width, channel], that may also come with its channels first.
+    channels_either_end: bool = field(default=False, kw_only=True)
 
     @classmethod
     def of(cls, space: gym_spaces.Space, path: Path) -> "Part":
@@ -58,6 +60,8 @@ class Part:
     def cast(self, value: Any) -> np.ndarray:
         """In this part's dtype. Floats may be rounded, but no whole number may become another."""
         array = np.asarray(value)
+        if self.channels_either_end and self.shape != array.shape[-3:] == (self.shape[2], *self.shape[:2]):
+            array = np.moveaxis(array, -3, -1)
         if array.dtype == self.dtype:
             return array
         if array.dtype.kind not in "biuf":
@@ -90,11 +94,13 @@ class Part:
         return gym_spaces.MultiBinary(self.shape)
 
     def state(self) -> State:
-        return {"kind": self.kind, "path": list(self.path), "low": self.low, "high": self.high}
+        state = {"kind": self.kind, "path": list(self.path), "low": self.low, "high": self.high}
+        return state | ({"channels_either_end": True} if self.channels_either_end else {})
 
     @classmethod
     def from_state(cls, state: State) -> "Part":
-        return cls(state["kind"], tuple(state["path"]), state["low"], state["high"])
+        either = state.get("channels_either_end", False)
+        return cls(state["kind"], tuple(state["path"]), state["low"], state["high"], channels_either_end=either)
 
 
 class ValueChanged(ValueError):

@@ -18,7 +18,8 @@ from steadyrl.nets.observations import Preprocessor
 _ROWS_AT_ONCE, _LEAST_ROWS = 2048, 512
 _SAMPLE_ROWS, _USUAL_SHARE = 128, 0.8
 _OUTLIER_RATIO, _LEAST_OUTLIER = 30, 10
-_NEAR_BOUND = {"linear": 0.9, "log": 0.99}  # in the policy's units. Either is about nine tenths of the env's bound
+# In the policy's units, about nine tenths of the env's bound. Without a scale, they say nothing of the bounds.
+_NEAR_BOUND = {"linear": 0.9, "log": 0.99, "none": np.inf}
 _NOTABLE_SHARE = 0.1
 _ROUNDING = 1e-6
 _FIRST_COMPARISON = 8192  # rows

@@ -11,10 +11,12 @@ from steadyrl.core.spaces import Spaces
 class ActionSettings(Settings):
     """How a policy's continuous outputs are spread over the env's bounds."""
 
-    scale: Literal["linear", "log"] = Field("linear", description="log gives every power of ten an equal share.")
+    scale: Literal["linear", "log", "none"] = Field(
+        "linear", description="log gives every power of ten an equal share. With none, outputs are only clipped."
+    )
     smallest: float = Field(1e-6, gt=0, lt=1, description="The share of the bound below which the log scale is linear.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         if not spaces.continuous:
             return dict.fromkeys(("scale", "smallest"), "the actions are not continuous")
-        return {"smallest": "actions.scale is linear"} if self.scale == "linear" else {}
+        return {} if self.scale == "log" else {"smallest": f"actions.scale is {self.scale}"}

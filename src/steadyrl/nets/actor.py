@@ -176,7 +176,7 @@ class _Bounded(nn.Module):
         self.dtype = torch.tensor(part.low).dtype
         self.logarithmic = settings.scale == "log"
         low, high = part.low.astype(np.float64), part.high.astype(np.float64)
-        bounded = is_bounded(part)
+        bounded = is_bounded(part) & (settings.scale != "none")
         buffers, (first, last) = {"low": low, "high": high}, (low, high)
         if self.logarithmic:
             if not bounded.all():

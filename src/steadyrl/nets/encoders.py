@@ -47,6 +47,10 @@ class ModelSettings(Settings):
         description="[channels, kernel, stride] of each convolution over an image, and `same` after them to pad it. "
         "The default suits the image's size.",
     )
+    image_features: Fixed[Size | None] = Field(
+        None, description="The width of a dense layer after each image's convolutions, before other inputs join."
+    )
+    conv_activation: Activation | None = Field(None, description="After those layers; null is the same as activation.")
     encoder: Annotated[Any, Code()] = Field(None, description="Your module, in front of the dense layers.")
     custom: Annotated[Any, Code()] = Field(None, description="Your whole model, in place of the built-in one.")
     config: dict[str, Any] = Field({}, description="Keyword arguments for your encoder or model.")
@@ -73,10 +77,13 @@ class ModelSettings(Settings):
             kept = ("custom", "config", "actor_keys", "critic_keys", "log_std_bounds", "distribution", "initial_values")
             return {key: "model.custom is the whole model" for key in type(self).model_fields if key not in kept}
         unused = {} if self.has_layer_norm else {"layer_norm_epsilon": "no layer is normalised"}
+        for_images = "conv", "image_features", "conv_activation"
         if self.encoder:
-            return unused | {"conv": "model.encoder reads the observations"}
+            return unused | dict.fromkeys(for_images, "model.encoder reads the observations")
         unused["config"] = "there is no model.encoder or model.custom"
-        return unused if spaces.has_images else unused | {"conv": "the observations hold no image"}
+        if not spaces.has_images:
+            return unused | dict.fromkeys(for_images, "the observations hold no image")
+        return unused if self.conv else unused | dict.fromkeys(for_images[1:], "model.conv is empty")
 
     def keys_of(self, role: Role, observations: Preprocessor) -> list[str]:
         listed = observations.select(getattr(self, f"{role}_keys"), f"model.{role}_keys")
@@ -241,7 +248,7 @@ def initialize_orthogonally(module: nn.Module, gain: float = math.sqrt(2)) -> No
 class _Convolutions(nn.Sequential):
     def __init__(self, shape: tuple[int, ...], settings: ModelSettings) -> None:
         super().__init__()
-        channels, *sides = shape
+        (channels, *sides), activation = shape, ACTIVATIONS[settings.conv_activation or settings.activation]
         for width, size, step, *padding in settings.conv:
             kernel, stride = ((it, it) if isinstance(it, int) else it for it in (size, step))
             if padding == ["same"]:  # as TensorFlow pads: an odd row or column goes at the end
@@ -252,8 +259,13 @@ class _Convolutions(nn.Sequential):
                 problem = f"has a kernel of {size} where the {shape[1]}×{shape[2]} image has shrunk to {min(sides)}."
                 raise SettingError("model.conv", f"{problem} Use smaller kernels or strides, or fewer layers.")
             self.append(nn.Conv2d(channels, width, kernel, stride).to(memory_format=torch.channels_last))  # type: ignore[call-overload]
-            self.append(ACTIVATIONS[settings.activation]())
+            self.append(activation())
             channels, sides = width, [(side - k) // s + 1 for side, k, s in zip(sides, kernel, stride)]
+        self.append(_FlattenPixels())
+        if settings.image_features:
+            self.extend([nn.Linear(channels * math.prod(sides), settings.image_features), activation()])
 
+
+class _FlattenPixels(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input).permute(0, 2, 3, 1).flatten(1)  # in the order of memory, so without a copy
+        return input.permute(0, 2, 3, 1).flatten(1)  # in the order of memory, so without a copy

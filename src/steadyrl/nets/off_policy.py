@@ -165,7 +165,10 @@ def held(network: nn.Module) -> Iterator[None]:
 
 
 class SoftActorCriticSettings(CriticSettings, StochasticPolicySettings):
-    pass
+    mean_limit: float | None = Field(None, gt=0, description="The mean is clipped to ± this before the tanh.")
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        return ({} if spaces.continuous else {"mean_limit": "the actions are not continuous"}) | super().unused(spaces)
 
 
 class SquashedGaussian:
@@ -190,7 +193,7 @@ class SoftPolicy(nn.Module):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, settings: SoftActorCriticSettings) -> None:
         super().__init__()
-        self._log_std_bounds = settings.log_std_bounds
+        self._log_std_bounds, self._mean_limit = settings.log_std_bounds, settings.mean_limit
         self.body = Encoder(observations, settings, settings.hidden)
         self.layers = settings.head_layers(self.body.size)
         sizes = {"logits": sum(spaces.choices), "mean": spaces.continuous}
@@ -208,6 +211,8 @@ class SoftPolicy(nn.Module):
         if "mean" in outputs:
             log_std = outputs["log_std"] if self.log_std is None else self.log_std
             outputs["log_std"] = bounded(log_std, *self._log_std_bounds)
+            if self._mean_limit:
+                outputs["mean"] = bounded(outputs["mean"], -self._mean_limit, self._mean_limit)
         return outputs
 
 
