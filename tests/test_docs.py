@@ -27,6 +27,7 @@ RUN_HERE = [
     "iqn",
     "hindsight",
     "tensor-envs",
+    "from-tune",
 ]
 
 

@@ -33,7 +33,16 @@ HANDED_OUT = {
     "run": RunControl,
     "episode": EpisodeView,
 }
-MADE_BY_STEADYRL = (rl.Policy, client.Episode, tune.Study, tune.Trial, extend.Chart, *HANDED_OUT.values())
+RAYS_RESULTS = (tune.ResultGrid, tune.Result, tune.ExperimentAnalysis)
+MADE_BY_STEADYRL = (
+    *RAYS_RESULTS,
+    rl.Policy,
+    client.Episode,
+    tune.Study,
+    tune.Trial,
+    extend.Chart,
+    *HANDED_OUT.values(),
+)
 # Only so much of these is public. Their other members serve the built-in algorithms.
 PARTLY_PUBLIC = {
     extend.Algorithm: "Settings Model num_envs defaults act value loss feed acting_settings outputs add_target",
@@ -42,6 +51,9 @@ PARTLY_PUBLIC = {
     **dict.fromkeys([extend.AlgorithmSettings, extend.OffPolicySettings, extend.ModelSettings], ""),
     extend.HistorySettings: "",
     **dict.fromkeys([tune.ASHAScheduler, tune.PopulationBasedTraining], ""),
+    # Their members are Ray Tune's, and docs/from-tune.md lists them.
+    **dict.fromkeys([tune.TuneConfig, tune.RunConfig, tune.CheckpointConfig, tune.FailureConfig, tune.CLIReporter], ""),
+    **dict.fromkeys([tune.Callback, tune.Stopper, tune.Trainable, tune.Checkpoint, *RAYS_RESULTS], ""),
     **{getattr(tasks, name): "" for name in tasks.__all__},
 }
 

@@ -6,10 +6,16 @@ What a trial does not need loads on first use: the smaller a process, the faster
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from steadyrl.tune.session import get_checkpoint, report
+from steadyrl.tune.checkpoint import Checkpoint as Checkpoint
+from steadyrl.tune.session import get_checkpoint as get_checkpoint
+from steadyrl.tune.session import get_context as get_context
+from steadyrl.tune.session import report as report
 
 if TYPE_CHECKING:
-    from steadyrl.tune.domains import (
+    from steadyrl.tune.analysis import ExperimentAnalysis, Result, ResultGrid  # noqa: F401
+    from steadyrl.tune.callback import Callback  # noqa: F401
+    from steadyrl.tune.configs import CheckpointConfig, CLIReporter, FailureConfig, RunConfig, TuneConfig  # noqa: F401
+    from steadyrl.tune.domains import (  # noqa: F401
         choice,
         grid_search,
         lograndint,
@@ -17,44 +23,50 @@ if TYPE_CHECKING:
         qlograndint,
         qloguniform,
         qrandint,
+        qrandn,
         quniform,
         randint,
+        randn,
         sample_from,
         uniform,
     )
-    from steadyrl.tune.launch import run
-    from steadyrl.tune.schedulers import ASHAScheduler, PopulationBasedTraining
-    from steadyrl.tune.study import Study, load
-    from steadyrl.tune.trial import Trial
+    from steadyrl.tune.launch import run  # noqa: F401
+    from steadyrl.tune.registry import register_env, register_trainable  # noqa: F401
+    from steadyrl.tune.schedulers.population import PopulationBasedTraining  # noqa: F401
+    from steadyrl.tune.schedulers.stopping import ASHAScheduler  # noqa: F401
+    from steadyrl.tune.stopper import Stopper  # noqa: F401
+    from steadyrl.tune.study import Study, load  # noqa: F401
+    from steadyrl.tune.trainable import Trainable, with_parameters, with_resources  # noqa: F401
+    from steadyrl.tune.trial import Trial  # noqa: F401
+    from steadyrl.tune.tuner import TuneError, Tuner  # noqa: F401
 
-__all__ = [
-    "ASHAScheduler",
-    "PopulationBasedTraining",
-    "Study",
-    "Trial",
-    "choice",
-    "get_checkpoint",
-    "grid_search",
-    "load",
-    "lograndint",
-    "loguniform",
-    "qlograndint",
-    "qloguniform",
-    "qrandint",
-    "quniform",
-    "randint",
-    "report",
-    "run",
-    "sample_from",
-    "uniform",
-]
+_HOMES = {
+    "analysis": "ExperimentAnalysis Result ResultGrid",
+    "callback": "Callback",
+    "configs": "CLIReporter CheckpointConfig FailureConfig RunConfig TuneConfig",
+    "domains": "choice grid_search lograndint loguniform qlograndint qloguniform qrandint qrandn quniform randint "
+    "randn sample_from uniform",
+    "launch": "run",
+    "registry": "register_env register_trainable",
+    "schedulers.population": "PopulationBasedTraining",
+    "schedulers.stopping": "ASHAScheduler",
+    "stopper": "Stopper",
+    "study": "Study load",
+    "trainable": "Trainable with_parameters with_resources",
+    "trial": "Trial",
+    "tuner": "TuneError Tuner",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+_MODULES = ("logger", "registry", "result", "schedulers", "search", "stopper")
+__all__ = sorted([*_HOME_OF, "Checkpoint", "get_checkpoint", "get_context", "report"])
 
 
 def __getattr__(name: str) -> Any:
-    for home in ("domains", "study", "schedulers", "launch") if name in __all__ else ():  # the lightest first
-        if hasattr(module := importlib.import_module(f"steadyrl.tune.{home}"), name):
-            return getattr(module, name)
-    raise AttributeError(f"module 'steadyrl.tune' has no attribute {name!r}")
+    if name in _MODULES:
+        return importlib.import_module(f"steadyrl.tune.{name}")
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'steadyrl.tune' has no attribute {name!r}. docs/from-tune.md lists what it has.")
+    return getattr(importlib.import_module(f"steadyrl.tune.{_HOME_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

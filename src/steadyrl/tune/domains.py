@@ -1,6 +1,7 @@
 """The values that one parameter can take. A search draws a raw number or an index, and the domain gives its value."""
 
 import difflib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,6 +26,9 @@ class Choice:
     def value(self, raw: float) -> Any:
         return self.options[int(raw)]
 
+    def sample(self) -> Any:
+        return self.value(self.draw(_global_generator()))
+
 
 @dataclass(frozen=True)
 class Range:
@@ -35,8 +39,22 @@ class Range:
     q: float | None = None
 
     def draw(self, generator: np.random.Generator) -> float:
-        share = generator.random()
+        return self.at(generator.random())
+
+    def at(self, share: float) -> float:
+        """The raw number that lies so far through the range."""
         return self.low * (self.high / self.low) ** share if self.log else self.low + (self.high - self.low) * share
+
+    def share(self, value: float) -> float:
+        value = min(max(value, self.low), self.high)
+        return (
+            math.log(value / self.low, self.high / self.low)
+            if self.log
+            else (value - self.low) / (self.high - self.low)
+        )
+
+    def sample(self) -> float:
+        return self.value(self.draw(_global_generator()))
 
     def value(self, raw: float) -> float:
         if self.q:
@@ -115,6 +133,43 @@ def sample_from(function: Callable[..., Any]) -> SampleFrom:
     if not callable(function):
         raise InputError(f"sample_from takes a function, such as lambda spec: spec.config.a * 2, not {function!r}.")
     return SampleFrom(function)
+
+
+def randn(mean: float = 0.0, sd: float = 1.0) -> SampleFrom:
+    """Normally distributed. It has no bounds, so no searcher learns where it does well."""
+    return qrandn(mean, sd, 0)
+
+
+def qrandn(mean: float, sd: float, q: float) -> SampleFrom:
+    if not all(is_number(it) and math.isfinite(it) for it in (mean, sd, q)) or sd <= 0 or q < 0:
+        raise InputError(f"A normal distribution needs finite numbers and an sd above 0, not {mean!r} and {sd!r}.")
+    return SampleFrom(functools.partial(_normal, mean, sd, q))
+
+
+def _normal(mean: float, sd: float, q: float) -> float:
+    return Range(-math.inf, math.inf, q=q).rounded(np.random.normal(mean, sd))
+
+
+def _global_generator() -> np.random.Generator:
+    return np.random.default_rng(np.random.randint(2**31))
+
+
+def from_ray(value: Any) -> Any:
+    """One of Ray Tune's own domains as ours. Anything else comes back as it is."""
+    if type(value).__module__ != "ray.tune.search.sample":
+        return value
+    kind = type(value).__name__
+    sampler: Any = getattr(value, "sampler", None)
+    if kind in ("Categorical", "Function"):
+        return choice(value.categories) if kind == "Categorical" else sample_from(value.func)
+    q = [sampler.q] if type(sampler).__name__ == "Quantized" else []
+    sampler = sampler.sampler if q else sampler
+    if (law := type(sampler).__name__) == "_Normal":
+        return qrandn(sampler.mean, sampler.sd, *q or [0])
+    if kind not in ("Float", "Integer") or law not in ("_Uniform", "_LogUniform", "NoneType"):
+        raise InputError(f"Ray Tune's {kind} is not a domain that steadyrl knows. Use one from steadyrl.tune.")
+    name = "q" * len(q) + "log" * (law == "_LogUniform") + ("uniform" if kind == "Float" else "randint")
+    return _range(name, value.lower, value.upper, *q)
 
 
 def _options(name: str, values: Any) -> Sequence[Any]:

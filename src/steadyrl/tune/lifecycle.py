@@ -4,12 +4,14 @@ import bisect
 import heapq
 import logging
 import operator
+import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from steadyrl.core.errors import Damaged, InputError
 from steadyrl.core.streams import derive_seed
 from steadyrl.tune.plan import Plan
-from steadyrl.tune.schedulers import Verdict
+from steadyrl.tune.schedulers.base import Verdict
 from steadyrl.tune.session import Assignment, Message, describe
 from steadyrl.tune.space import Draws
 from steadyrl.tune.study import StudyFolder
@@ -26,7 +28,9 @@ class Lifecycle:
         self._scheduler = plan.scheduler(self._trials)
         self._has_seen_metric = any(plan.goal.score(trial.reports) is not None for trial in self._trials)
         self._queue: list[int] = []  # trials that exist and are to start, the earliest first
-        self.total = max(plan.total, len(self._trials))
+        self._experiment = plan.experiment
+        self.total = max(self._experiment.begin(folder, plan.total, plan.task), len(self._trials))
+        self.upload_if_due = folder.upload_if_due
         self.over = 0
         self.on_over: Callable[[Trial], None] = lambda trial: None
         for trial in self._trials:  # what an earlier invocation left
@@ -42,7 +46,8 @@ class Lifecycle:
         if not self._queue:
             self._create()
         if not self._queue and not others_run:
-            self._queue = [trial.id for trial in self._scheduler.wake(self._folder)]
+            for trial in self._scheduler.wake(self._folder):
+                self._release(trial, is_news=trial.status == "stopped")
         return self._trials[heapq.heappop(self._queue)] if self._queue else None
 
     def start(self, trial: Trial) -> Assignment | None:
@@ -64,40 +69,71 @@ class Lifecycle:
             return None
         self._folder.record(trial.id, sampled=sampled, draws=draws)
         trial._is_whole = True
+        self._experiment.name_trial(trial, self._plan.varied)
         problem = self._call_before_trial(trial) if self._plan.before_trial or self._plan.after_trial else None
         try:
             checkpoint = self._folder.checkpoint(trial)
         except Damaged as error:
             self._folder.record(trial.id, checkpointed=0)
             problem = f"{error} A retry starts it from the beginning."
-        if problem:
+        try:
+            config = None if problem else self._plan.task.prepare(copy_of(trial.config))
+        except InputError as error:
+            problem = str(error)
+        if problem or config is None:
             self.end(trial, "error", problem)
             return None
         seed = derive_seed(self._plan.settings.seed, "trial", trial.id, keep)
-        config, mutated = copy_of(trial.config), list(trial._mutations)
-        return Assignment(config, seed, str(trial.folder), checkpoint, trial.result, mutated)
+        self._folder.drop_checkpoints(trial, lambda number: number > keep)
+        self._experiment.started(trial, is_restored=bool(keep))
+        mutated = list(trial.lineage[-1]["values"]) if trial.lineage else []
+        place = self._experiment.place_of(trial)
+        return Assignment(config, seed, str(trial.folder), checkpoint, trial.result, mutated, *place)
 
-    def note(self, trial: Trial, message: Message) -> None:
-        if message.report is None:
-            return
-        if self._plan.task.saves_itself:  # it may have gone back to a checkpoint, and then its later reports are void
-            time = operator.itemgetter(self._plan.task.time_attr)
-            keep = bisect.bisect_left(trial.reports, time(message.report), key=time)
-            self._folder.record(trial.id, keep=keep, report=message.report)
-        elif message.checkpoint is None or message.is_nan:
-            self._folder.record(trial.id, report=message.report)
-        else:
-            self._folder.record_with_checkpoint(trial, message.report, unpack(copied(message.checkpoint)))
+    def note(self, trial: Trial, message: Message, seconds: float) -> bool:
+        """Records a report or a checkpoint, which took so long to come. False if it ends the trial as `nan`."""
+        is_nan = self._plan.goal.metric in (message.non_finite or ()) and self._experiment.fails_on_nan
+        fields = {} if message.report is None else self._with_report(trial, message.report, message, seconds)
+        if message.has_folder and not is_nan:
+            self._folder.record_with_folder(trial, fields)
+        elif message.checkpoint is not None and not is_nan:
+            self._folder.record_with_checkpoint(trial, fields, unpack(copied(message.checkpoint)))
+        elif fields:
+            self._folder.record(trial.id, **fields)
+        if (message.has_folder or message.checkpoint is not None) and not is_nan:
+            self._experiment.saved(trial)
+        return not is_nan
 
     def judge(self, trial: Trial) -> Verdict:
-        return self._scheduler.judge(trial, self.is_over)
+        return "done" if trial._ends_at == len(trial.reports) else self._scheduler.judge(trial, self.is_over)
 
     def end(self, trial: Trial, status: Status, error: str | None = None) -> None:
+        if status == "done":
+            self._scheduler.check(trial)
         if status == "done" and not self._has_seen_metric:
             self._plan.require_metric(trial.reports)
             self._has_seen_metric = True
         self._record_ending(trial, status, error)
-        self._release(trial)
+        self._release(trial, is_news=True)
+
+    def stop_the_rest(self) -> None:
+        """Once a stopper has ended the study: the trials that were paused or were to start again."""
+        for trial in self._trials:
+            if trial.status not in (*SUCCESSES, *FAILURES):
+                self._record_ending(trial, "stopped", None)
+                self._release(trial, is_news=True)
+
+    def _with_report(self, trial: Trial, report: dict[str, Any], message: Message, seconds: float) -> dict[str, Any]:
+        """The fields that record it, once the stoppers and callbacks have seen it."""
+        if self._plan.task.saves_itself:  # it may have gone back to a checkpoint, and then its later reports are void
+            steps = operator.itemgetter(self._plan.task.time_attr)
+            self._folder.record_with_next(trial.id, keep=bisect.bisect_left(trial.reports, steps(report), key=steps))
+        total = seconds + (trial._notes[-1].get("seconds", 0.0) if trial._notes else 0.0)
+        notes: dict[str, Any] = {"seconds": round(total, 6), "timestamp": int(time.time())}
+        notes |= {"non_finite": message.non_finite} if message.non_finite else {}
+        report, is_last = self._experiment.reported(trial, report, notes)
+        ends_at = len(trial.reports) + 1 if is_last else 0
+        return {"report": report, "note": notes} | ({"ends_at": ends_at} if ends_at != trial._ends_at else {})
 
     def _create(self) -> None:
         number = len(self._trials)
@@ -134,7 +170,7 @@ class Lifecycle:
         if error:
             _log.warning(f"Trial {trial.id} ({status}): {error}")
 
-    def _release(self, trial: Trial) -> None:
+    def _release(self, trial: Trial, is_news: bool = False) -> None:
         """Calls after_trial if it is owed, and queues the trial if it is to start again."""
         if trial._is_held:
             try:
@@ -145,6 +181,8 @@ class Lifecycle:
                 self._record_ending(trial, trial.status if trial.status in FAILURES else "error", "\n".join(problems))
             finally:
                 self._folder.record(trial.id, is_held=False)
+        if is_news:
+            self._experiment.ended(trial, self.is_over(trial))
         if self.is_over(trial):
             self.over += 1
             self.on_over(trial)

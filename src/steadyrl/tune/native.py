@@ -4,13 +4,14 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from steadyrl.config.config import Config, ConfigSource, document_of
 from steadyrl.config.mutability import mutability
+from steadyrl.config.schema import RunSettings
 from steadyrl.core.documents import Document, to_yaml
 from steadyrl.core.errors import InputError, RunError, SettingError
 from steadyrl.core.settings import Mutability
@@ -23,14 +24,25 @@ from steadyrl.runs.files import explaining_disk_errors, write_atomically
 from steadyrl.runs.folder import RunFolder
 from steadyrl.trainer import Trainer
 from steadyrl.tune import session
+from steadyrl.tune.analysis import ExperimentAnalysis
+from steadyrl.tune.configs import CheckpointConfig
 from steadyrl.tune.domains import read_forms
+from steadyrl.tune.experiment import Experiment
 from steadyrl.tune.plan import Plan, TuneSettings, find_function
 from steadyrl.tune.runner import run_study
-from steadyrl.tune.study import Study
 from steadyrl.tune.trial import Task
-from steadyrl.tune.values import as_json, copy_of, lookup, rebuilt
+from steadyrl.tune.values import MISSING, as_json, copy_of, lookup, rebuilt, with_values
 
 _EXAMPLES_CHECKED = 20
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The terms of another library, in which a study's space is written and its results are read."""
+
+    convert: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Further keys for each report, with slashes between their names, and the metric that each stands for."""
 
 
 def run(
@@ -39,21 +51,27 @@ def run(
     keywords: Mapping[str, Any],
     out: str | os.PathLike[str] | None,
     verbose: bool,
-) -> Study:
+    experiment: Experiment | None = None,
+    dialect: Dialect | None = None,
+) -> ExperimentAnalysis:
     changes = {**overrides, **{f"tune.{name}": value for name, value in keywords.items()}}
     document = document_of(source).overridden(changes, "the arguments")
+    experiment, dialect = experiment or Experiment(), dialect or Dialect()
     with located(document):
         space = read_forms(document.data, lambda key, name: find_function(key, name, document.folder))
         section = space.pop("tune", None) or {}
         section = {"metric": "return_mean"} | section if isinstance(section, dict) else section
         settings = validate(TuneSettings, section, "tune")
-        trainable = functools.partial(train, replace(document, data={}), max(1, int(settings.resources.cpus)))
-        task = Task(trainable, [__name__], "steps", saves_itself=True, accepts=functools.partial(_accepts, document))
-        plan = Plan(task, space, settings, document.folder)
-        _check_early(plan, document)
+        threads = max(1, int(settings.resources.cpus))
+        trainable = functools.partial(train, replace(document, data={}), threads, dialect.aliases)
+        prepare = functools.partial(_prepared, dialect, experiment.run_config.checkpoint_config)
+        accepts = functools.partial(_accepts, document, prepare)
+        task = Task(trainable, [__name__], "steps", saves_itself=True, accepts=accepts, prepare=prepare)
+        plan = Plan(task, space, settings, document.folder, experiment)
+        _check_early(plan, document, dialect)
     study = run_study(plan, out or default_out(source), verbose)
     if study.ranking:
-        text = to_yaml(_as_data(plan.sampled_again(study.best), study.path, document.folder))
+        text = to_yaml(_as_data(prepare(plan.sampled_again(study.best)), study.path, document.folder))
         with explaining_disk_errors(study.path / "best.yaml"):
             write_atomically(study.path / "best.yaml", text)
     return study
@@ -65,19 +83,21 @@ def default_out(source: ConfigSource) -> Path:
     return Path("runs", f"tune-{Path(str(source)).stem if is_file else time.strftime('%Y%m%d-%H%M%S')}")
 
 
-def train(origin: Document, threads: int, config: dict[str, Any]) -> dict[str, Any]:
+def train(origin: Document, threads: int, aliases: Mapping[str, str], config: dict[str, Any]) -> dict[str, Any]:
     """A trial's function. `origin` has the folder and the line numbers of the user's file."""
+
+    def aliased(row: dict[str, Any]) -> dict[str, Any]:
+        found = {alias.replace("/", "."): lookup(row, metric) for alias, metric in aliases.items()}
+        return with_values(row, {alias: value for alias, value in found.items() if value is not MISSING})
+
     try:
-        return _train(origin, threads, config)
+        return aliased(_train(origin, threads, config, lambda row: session.report(aliased(row))))
     except SystemExit as error:  # even with status 0, the run has not come to its end
         raise RunError(f"The run was cut short by sys.exit:\n{session.describe(error)}") from None
 
 
-def _train(origin: Document, threads: int, config: dict[str, Any]) -> dict[str, Any]:
-    assignment = session.assignment()
-    folder = Path(assignment.folder)
-    if not (folder.parents[1] / "study.json").exists():
-        raise InputError(f"This node cannot see {folder.parents[1]}. Put the study on a shared disk.")
+def _train(origin: Document, threads: int, config: dict[str, Any], report: Callable[..., None]) -> dict[str, Any]:
+    assignment, folder = session.assignment(), session.shared_folder()
     document = replace(origin, data=config)
     if not isinstance(lookup(config, "numerics.threads"), int):  # left to itself, each trial would take every CPU
         document = document.overridden({"numerics.threads": threads})
@@ -85,55 +105,69 @@ def _train(origin: Document, threads: int, config: dict[str, Any]) -> dict[str, 
         warnings.filterwarnings("ignore", "There is nothing left to do")  # it had ended, but that was not recorded
         trainer = Trainer(document, out=folder, resume=True)
     with trainer:
-        if live := {key: lookup(config, key) for key in assignment.mutated if not key.startswith("env_config.")}:
+        mutated = {key: lookup(config, key) for key in assignment.mutated if not key.startswith("env_config.")}
+        if live := {key: value for key, value in mutated.items() if value is not MISSING}:
             trainer.set(live)
         rows = RunFolder.open(folder).metrics.read()
         row = rows.pop() if trainer.done else None
         for missed in rows:
             if missed["steps"] > assignment.last_report.get("steps", -1):
-                session.report(missed)
+                report(missed)
         while row is None:
             latest = trainer.train()
             if trainer.done:
                 row = latest
             else:
-                session.report(latest)
+                report(latest)
     return row
 
 
-def _accepts(document: Document, config: dict[str, Any]) -> bool:
+def _prepared(dialect: Dialect, saving: CheckpointConfig, config: dict[str, Any]) -> dict[str, Any]:
+    """The trainer's config for a point of the space."""
+    config = dialect.convert(config) if dialect.convert else config
+    if saving.checkpoint_score_attribute:
+        remedy = "A run keeps its latest checkpoints, and its best policy by evaluation.best_by. Leave it out."
+        raise InputError(f"checkpoint_score_attribute is not supported for steadyrl's trainer. {remedy}")
+    iteration = config.get("report_every") or RunSettings.model_fields["report_every"].default
+    own = {"checkpoint.keep": saving.num_to_keep, "checkpoint.every": saving.checkpoint_frequency * iteration}
+    return with_values(config, {key: value for key, value in own.items() if value})
+
+
+def _accepts(document: Document, prepare: Callable[..., dict[str, Any]], config: dict[str, Any]) -> bool:
     """Its env's arguments may wait for before_trial, so only a trial can check those."""
     try:
-        Config(replace(document, data=copy_of(config) | {"env": lambda **arguments: None}))
+        Config(replace(document, data=prepare(copy_of(config)) | {"env": lambda **arguments: None}))
     except InputError:
         return False
     return True
 
 
-def _check_early(plan: Plan, document: Document) -> None:
+def _check_early(plan: Plan, document: Document, dialect: Dialect) -> None:
     """A mistake that all of some sampled configs have is one in the file, and nothing should start."""
     mistakes = []
     is_env_open = plan.before_trial or any(key.startswith("env") for key in plan.space.computed)
     for number in range(_EXAMPLES_CHECKED):
         example = plan.space.example(stream(plan.settings.seed, "example", number))
-        if is_env_open:  # its arguments are not all known yet, so only a trial can check them
-            example["env"] = lambda **arguments: None
         try:
+            example = plan.task.prepare(example)
+            if is_env_open:  # its arguments are not all known yet, so only a trial can check them
+                example["env"] = lambda **arguments: None
             config = Config(replace(document, data=example))
         except InputError as error:
             mistakes.append(error)
         else:
-            _check_tune_section(plan, config)
+            _check_tune_section(plan, config, dialect)
             return
     raise mistakes[0]
 
 
-def _check_tune_section(plan: Plan, config: Config) -> None:
-    if not is_metric(metric := str(plan.goal.metric)):
+def _check_tune_section(plan: Plan, config: Config, dialect: Dialect) -> None:
+    metric = str(plan.goal.metric)
+    if not is_metric(metric := dialect.aliases.get(metric, metric.replace("/", ".") if dialect.aliases else metric)):
         raise SettingError("tune.metric", f"is {metric}, which is not a metric.{metric_hint(metric)}")
     if why := why_never_reported(metric, config._policies, evaluates=config.evaluation.every is not None):
         raise SettingError("tune.metric", f"is {metric}, which can never be reported, since {why}")
-    for key in plan.mutable:
+    for key in () if dialect.convert else plan.mutable:  # converted, they change as they would on a resume
         if mutability(key, config._policies) is not Mutability.LIVE and not key.startswith("env_config."):
             problem = f"would change {key}, which cannot change mid-run. List only such settings as algorithm.lr there."
             raise SettingError("tune.scheduler.hyperparam_mutations", problem)

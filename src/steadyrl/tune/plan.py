@@ -10,25 +10,33 @@ from pydantic import Field, field_validator, model_validator
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.references import Reference
 from steadyrl.core.settings import Settings
+from steadyrl.core.tree import merged
 from steadyrl.core.validation import validate
 from steadyrl.tune.domains import Range
+from steadyrl.tune.experiment import Experiment
 from steadyrl.tune.fingerprints import Fingerprints
-from steadyrl.tune.schedulers import (
-    ASHAScheduler,
-    Population,
-    PopulationBasedTraining,
-    Scheduler,
-    SuccessiveHalving,
-    mutable_domains,
-)
-from steadyrl.tune.search import RandomSearch, TreeParzenSearch
+from steadyrl.tune.schedulers import FIFOScheduler
+from steadyrl.tune.schedulers.base import Scheduler, SchedulerSettings
+from steadyrl.tune.schedulers.pb2 import PB2
+from steadyrl.tune.schedulers.population import PopulationBasedTraining, PopulationSettings
+from steadyrl.tune.schedulers.stopping import ASHAScheduler, HyperBandScheduler, MedianStoppingRule
+from steadyrl.tune.search.basic_variant import Search
+from steadyrl.tune.search.optuna import OptunaSearch
 from steadyrl.tune.sources import Sources, module_values
 from steadyrl.tune.space import Space
 from steadyrl.tune.trial import Goal, Task, Trial
 from steadyrl.tune.values import MISSING, copy_of, flattened, lookup
 from steadyrl.workers import Resources
 
-_SCHEDULERS: dict[str, type[Settings]] = {"asha": ASHAScheduler, "pbt": PopulationBasedTraining}
+_SCHEDULERS: dict[str, type[Settings]] = {
+    "asha": ASHAScheduler,
+    "hyperband": HyperBandScheduler,
+    "median": MedianStoppingRule,
+    "pbt": PopulationBasedTraining,
+    "pb2": PB2,
+}
+# A stored study may lack these settings of its scheduler, so they are part of its identity only where they are set.
+_LATER = ("metric", "mode", "brackets", "stop_last_trials", "burn_in_period", "custom_explore_fn", "require_attrs")
 
 
 class TuneSettings(Settings):
@@ -63,19 +71,27 @@ class TuneSettings(Settings):
     @field_validator("scheduler")
     @classmethod
     def _read_scheduler(cls, given: Any) -> Any:
-        if given is None or isinstance(given, ASHAScheduler | PopulationBasedTraining):
+        if given is None or isinstance(given, SchedulerSettings):
             return given
+        if isinstance(given, FIFOScheduler):
+            return None
+        if not isinstance(given, str | Mapping):
+            kind = f"{type(given).__module__}.{type(given).__name__}"
+            raise SettingError(
+                "scheduler", f"is a {kind}, which is not supported. Use one of steadyrl.tune.schedulers."
+            )
         section = dict(given) if isinstance(given, Mapping) else {"name": given}
         name = str(section.pop("name", None)).strip().lower()
         if name not in _SCHEDULERS:
-            raise SettingError("scheduler", f"needs the name asha or pbt, not {name}.{suggestion(name, _SCHEDULERS)}")
+            names = f"{', '.join(_SCHEDULERS)}, not {name}"
+            raise SettingError("scheduler", f"needs one of the names {names}.{suggestion(name, _SCHEDULERS)}")
         return validate(_SCHEDULERS[name], section, "scheduler")
 
     @model_validator(mode="after")
     def _fit_together(self) -> "TuneSettings":
         if self.is_adaptive and not self.metric:
             raise SettingError("metric", "is missing. TPE and schedulers need one to compare trials by.")
-        if isinstance(self.scheduler, PopulationBasedTraining) and (self.search == "tpe" or self.seeds):
+        if isinstance(self.scheduler, PopulationSettings) and (self.search == "tpe" or self.seeds):
             other = "seeds" if self.seeds else "search"
             raise SettingError(other, "cannot be used with population-based training, whose configs change. Remove it.")
         if any(amount < 0 for amount in self.resources_per_trial.values()):
@@ -97,25 +113,31 @@ class TuneSettings(Settings):
 
 
 class Plan:
-    def __init__(self, task: Task, config: Mapping[str, Any], settings: TuneSettings, code_folder: Path) -> None:
-        self.task, self.settings = task, settings
+    def __init__(
+        self, task: Task, config: Mapping[str, Any], settings: TuneSettings, code_folder: Path, experiment: Experiment
+    ) -> None:
+        self.task, self.settings, self.experiment = task, settings, experiment
+        searcher = experiment.tune_config.search_alg or (OptunaSearch() if settings.search == "tpe" else None)
+        config = merged(config, searcher.added_domains()) if searcher else config
+        is_population = isinstance(settings.scheduler, PopulationSettings)
+        config = settings.scheduler.filled(config) if is_population else config
         self.goal = Goal(settings.metric, settings.mode)
         self.space = Space(config, settings.seed)
         self.seeds = self._seeds()
-        self.total = self.space.grid_size * settings.num_samples * len(self.seeds)
+        lag = experiment.limit or settings.parallel
+        self.search = searcher.build(self.space, self.goal, len(self.seeds), lag) if searcher else Search(self.space)
+        self.total = self.search.size(settings.num_samples) * len(self.seeds)
         self.before_trial = find_function("tune.before_trial", settings.before_trial, code_folder)
         self.after_trial = find_function("tune.after_trial", settings.after_trial, code_folder)
-        is_population = isinstance(settings.scheduler, PopulationBasedTraining)
-        self.mutable = mutable_domains(settings.scheduler, self.space) if is_population else {}
+        self.mutable = settings.scheduler.domains(self.space) if is_population else {}
         self.varied = list(dict.fromkeys([*self.space.varied, *self.mutable, *["seed"] * bool(settings.seeds)]))
         ranges = [key for key, domain in self.space.domains.items() if isinstance(domain, Range)]
         if settings.search == "grid" and ranges:
             raise SettingError("tune.search", f"is grid, but {ranges[0]} is a range. Use random, which does grids too.")
         if is_population and self.total < 2:
             raise SettingError("tune.num_samples", "is 1, but a population needs at least two trials.")
-        self.search: RandomSearch | TreeParzenSearch = RandomSearch(self.space)
-        if settings.search == "tpe":
-            self.search = TreeParzenSearch(self.space, self.goal, len(self.seeds), settings.parallel)
+        if is_population and not self.search.is_blind:
+            raise SettingError("search_alg", "cannot be used with population-based training, whose configs change.")
         self.sources = Sources()
         digest = Fingerprints(self.sources)
         self.fingerprints = self._fingerprints(digest, code_folder)
@@ -124,18 +146,21 @@ class Plan:
             self.fingerprints |= {f"`{module}.{name}`": digest.of(value) for name, value in values.items()}
         self.late_imports = self._late_imports(digest)
 
-    def scheduler(self, trials: Sequence[Trial]) -> Scheduler:
-        chosen = self.settings.scheduler
-        if isinstance(chosen, ASHAScheduler):
-            return SuccessiveHalving(chosen, self.task, self.goal, trials)
-        return Population(chosen, self.task, self.goal, self.space) if chosen else Scheduler()
+    def scheduler(self, trials: list[Trial]) -> Scheduler:
+        if not (chosen := self.settings.scheduler):
+            return Scheduler(None, self.task, self.goal, self.space, trials)
+        goal = Goal(chosen.metric or self.goal.metric, chosen.mode or self.goal.mode)
+        return chosen.build(self.task, goal, self.space, trials)
 
     def identity(self) -> dict[str, Any]:
         """What may not change when a study goes on."""
         settings = self.settings
         identity = {"config": self.space.description(), "seed": settings.seed, "seeds": self.seeds}
-        if settings.scheduler:
-            identity["scheduler"] = dict(settings.scheduler, hyperparam_mutations=Space(self.mutable, 0).description())
+        if chosen := settings.scheduler:
+            own = {key: it for key, it in chosen if key not in _LATER or it != type(chosen).model_fields[key].default}
+            identity["scheduler"] = own | {"hyperparam_mutations": Space(self.mutable, 0).description()}
+        if searcher := self.experiment.tune_config.search_alg:
+            identity["search_alg"] = searcher.description()
         if settings.is_adaptive:
             identity |= {"search": settings.search, "metric": settings.metric, "mode": settings.mode}
         return identity
@@ -155,7 +180,7 @@ class Plan:
         """A trial's config, and its draws with the results of sample_from."""
         point = trial.lineage[0]["donor"] if trial.lineage else trial._point  # a copy has its ancestor's random values
         seed = {"seed": self.seeds[trial.id % len(self.seeds)]} if self.settings.seeds else {}
-        return self.space.resolve(point, trial._draws, fixed, seed)
+        return self.space.resolve(point, trial._draws, seed | self.search.values(point, trial._draws) | fixed)
 
     def sampled_again(self, trial: Trial) -> dict[str, Any]:
         """With its objects, which the record of an earlier invocation has only by name."""
@@ -179,7 +204,8 @@ class Plan:
         if "Trainer" in digest.names:
             late.append(("steadyrl", "steadyrl.trainer"))
         has_objects = any(type(value) not in (str, int, float, bool, NoneType) for _, value in self.space.leaves())
-        if has_objects or not digest.names.isdisjoint({"import", "checkpoint", "get_checkpoint"}):
+        saves = self.task.saves_on_demand or not digest.names.isdisjoint({"checkpoint", "get_checkpoint"})
+        if has_objects or saves or "import" in digest.names:
             late.append(("steadyrl", "numpy"))
         return [*late, ("numpy", "numpy.random"), ("numpy", "steadyrl.runs.codec")]
 

@@ -20,33 +20,40 @@ from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.signals import JOB_SIGNALS, handled_by
 from steadyrl.core.streams import derive_seed
 from steadyrl.tune import view
+from steadyrl.tune.analysis import ExperimentAnalysis
 from steadyrl.tune.lifecycle import Lifecycle
 from steadyrl.tune.plan import Plan
 from steadyrl.tune.session import Message
-from steadyrl.tune.study import Study, StudyFolder
+from steadyrl.tune.study import StudyFolder
 from steadyrl.tune.supervisor import Supervisor, Trainable
 from steadyrl.tune.trial import FAILURES, Status, Trial
-from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool
+from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool, usable_cpus
 from steadyrl.workers.calls import Parts, copied, pack
 from steadyrl.workers.server import ProcessContext
 
 _TICK_SECONDS = 0.1  # between looks at signals and timeouts
 _SAVE_SECONDS = 60.0  # how long an interrupted trial that saves itself may take to do so
+_UNWIND_SECONDS = 1.0  # how long a function may take to reach its next report, once a stopper has ended the study
 _log = logging.getLogger("steadyrl")
 
 
-def run_study(plan: Plan, out: str | os.PathLike[str] | None, verbose: bool) -> Study:
+def run_study(plan: Plan, out: str | os.PathLike[str] | None, verbose: bool) -> ExperimentAnalysis:
     folder = StudyFolder(tempfile.mkdtemp(prefix="steadyrl-study-") if out is None else out)
-    study = Study(folder, plan.goal, len(plan.seeds))
+    study = ExperimentAnalysis(folder, plan.goal, len(plan.seeds))
     if out is None:
         weakref.finalize(study, shutil.rmtree, folder.path, ignore_errors=True)
     details = {"metric": plan.goal.metric, "mode": plan.goal.mode, "seeds_per_config": len(plan.seeds)}
     with contextlib.ExitStack() as stack:
         stack.callback(folder.claim().release)
-        folder.begin(plan.identity(), details, plan.fingerprints, plan.settings.allow_changed_code)
+        details |= plan.experiment.header
+        is_changed = folder.begin(plan.identity(), details, plan.fingerprints, plan.settings.allow_changed_code)
+        for trial in folder.trials if is_changed and not plan.experiment.errored else ():
+            if trial._failures:  # they were the old code's
+                folder.record(trial.id, failures=0)
         stack.callback(folder.sync)
         trials = Lifecycle(plan, folder)
         show = stack.enter_context(view.showing(plan, study, trials)) if verbose else lambda: None
+        stack.callback(plan.experiment.end)
         Runner(plan, trials, show).run()
     if verbose and study.ranking:
         print(view.conclusion(plan, study))
@@ -62,8 +69,10 @@ class _Slot:
     ending: Status | None = None  # what the trial will be, once its function has unwound
     seconds_left: float = math.inf
     called_at: float = 0.0
+    can_save: bool = False
 
-    def tell(self, word: Parts | bool) -> None:
+    def tell(self, word: Parts | bool | str) -> None:
+        self.can_save = False
         self.worker.submit("tell", word)
         self.called_at = time.monotonic()
 
@@ -73,13 +82,18 @@ class Runner:
         self._plan, self._trials, self._show = plan, trials, show
         self._slots: list[_Slot] = []
         self._capacity = plan.settings.parallel
-        self._interrupted_at: float | None = None
+        self._closing: Status | None = None  # what the running trials will be, once the study is ending early
+        self._closing_at = 0.0
+        self._is_signalled = False
 
     def run(self) -> None:
         if self._trials.over == self._trials.total:
             return
         settings, task = self._plan.settings, self._plan.task
         pool = open_pool(settings.backend, preload=task.preload, resources=settings.resources, address=settings.address)
+        if self._plan.experiment.fills_the_machine:
+            room = pool.capacity() or int(usable_cpus() / (settings.resources.cpus or 1))
+            self._capacity = min(self._capacity, max(1, room))
         # Taken now, or a worker that replaces another would start from what the hooks have changed since.
         function, seed = copied(pack((task.function, self._plan.module_values))), derive_seed(settings.seed, "load")
         self._trainable = Trainable(function, self._plan.sources.files, settings.metric, seed, self._plan.late_imports)
@@ -87,27 +101,32 @@ class Runner:
         with handled_by(self._note_signal, JOB_SIGNALS), pool:
             try:
                 while self._goes_on():
-                    if self._interrupted_at is None:
+                    if not self._closing:
                         self._start_workers(pool)
                         self._start_trials()
                     self._answer_reports()
                     self._poll(pool)
                     self._show()
+                    self._trials.upload_if_due()
             finally:
                 with contextlib.ExitStack() as endings:
                     for slot in self._slots:
                         if slot.trial:
-                            endings.callback(self._abort, slot, "interrupted")
+                            endings.callback(self._abort, slot, self._closing or "interrupted")
                         elif slot.worker.pending:
                             slot.worker.kill()
-        if self._interrupted_at is not None:
+        if self._is_signalled:
             raise KeyboardInterrupt
+        if self._closing == "stopped":
+            self._trials.stop_the_rest()
 
     def _goes_on(self) -> bool:
-        if self._interrupted_at is None:
+        self._close(self._plan.experiment.step())
+        if not self._closing:
             return self._trials.over < self._trials.total
-        is_in_time = time.monotonic() - self._interrupted_at < _SAVE_SECONDS
-        return self._plan.task.saves_itself and is_in_time and any(slot.trial for slot in self._slots)
+        saves = self._plan.task.saves_itself or self._plan.task.saves_on_demand
+        seconds = _SAVE_SECONDS if saves else 0 if self._is_signalled else _UNWIND_SECONDS
+        return time.monotonic() - self._closing_at < seconds and any(slot.trial for slot in self._slots)
 
     def _start_workers(self, pool: Pool) -> None:
         while len(self._slots) < min(self._capacity, self._trials.total - self._trials.over):
@@ -118,7 +137,7 @@ class Runner:
 
     def _start_trials(self) -> None:
         for slot in self._slots:
-            while not slot.trial and not slot.worker.pending and self._interrupted_at is None:
+            while not slot.trial and not slot.worker.pending and not self._closing:
                 trial = self._trials.next_trial(others_run=any(other.trial for other in self._slots))
                 if trial is None:
                     return
@@ -135,9 +154,11 @@ class Runner:
         waiting = [(slot, slot.trial) for slot in self._slots if slot.trial and not slot.worker.pending]
         for slot, trial in waiting:
             verdict: Any = slot.ending or self._trials.judge(trial)
-            if verdict in ("go on", "wait") and self._interrupted_at is not None:
-                verdict = "interrupted"
-            if verdict != "wait":
+            if verdict in ("go on", "wait") and self._closing:
+                verdict = self._closing
+            if slot.can_save and self._plan.experiment.wants_checkpoint(trial, verdict):
+                slot.tell("save")
+            elif verdict != "wait":
                 slot.ending = None if verdict == "go on" else verdict
                 slot.tell(verdict == "go on")
         if waiting and len(waiting) == len(self._slots) and not any(slot.worker.pending for slot in self._slots):
@@ -174,9 +195,9 @@ class Runner:
         if not slot.trial:
             return
         message, must_load_again = Message(*marshal.loads(answer[0])), answer[1]
-        slot.seconds_left -= time.monotonic() - slot.called_at
-        self._trials.note(slot.trial, message)
-        if message.is_nan:
+        slot.seconds_left -= (seconds := time.monotonic() - slot.called_at)
+        slot.can_save = message.can_save
+        if not self._trials.note(slot.trial, message, seconds):
             slot.ending = "nan"
         if message.kind == "error":
             self._end(slot, "error", message.error)
@@ -187,7 +208,7 @@ class Runner:
             slot.worker.submit("ready")
 
     def _end(self, slot: _Slot, status: Status, error: str | None = None) -> None:
-        if self._interrupted_at is not None and status in FAILURES:
+        if self._is_signalled and status in FAILURES:
             status, error = "interrupted", None  # the signal may have reached its simulator, or Ray, as well
         if slot.trial and slot.trial.status == "running":
             self._trials.end(slot.trial, status, error)
@@ -201,10 +222,14 @@ class Runner:
 
     def _note_signal(self, number: int, _frame: Any) -> None:
         """The first is only noted, so that it never falls between a hook and its record."""
-        if self._interrupted_at is None:
-            self._interrupted_at = time.monotonic()
-        elif number == signal.SIGINT:
+        if self._is_signalled and number == signal.SIGINT:
             raise KeyboardInterrupt
+        self._is_signalled = True
+        self._close("interrupted")
+
+    def _close(self, status: Status | None) -> None:
+        if status and not self._closing:
+            self._closing, self._closing_at = status, time.monotonic()
 
 
 @contextlib.contextmanager

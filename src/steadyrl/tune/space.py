@@ -14,11 +14,22 @@ import numpy as np
 from steadyrl.core.errors import InputError, suggestion
 from steadyrl.core.generators import generators_kept, seed_generators
 from steadyrl.core.streams import derive_seed, stream
-from steadyrl.tune.domains import Choice, Range, SampleFrom, grid_search
+from steadyrl.tune.domains import Choice, Range, SampleFrom, from_ray, grid_search
 from steadyrl.tune.session import SeedOnImport
-from steadyrl.tune.values import as_json, children, copy_of, is_list, joined, locked, rebuilt, refuse_change, replaced
+from steadyrl.tune.values import (
+    as_json,
+    children,
+    copy_of,
+    is_list,
+    joined,
+    locked,
+    rebuilt,
+    refuse_change,
+    with_values,
+)
 
 MAX_GRID = 1_000_000
+SUGGESTED = "=suggested"  # among a point's draws, what a searcher chose outside the space
 _DOMAINS = (Choice, Range, SampleFrom)
 
 Draws: TypeAlias = dict[str, Any]
@@ -60,15 +71,13 @@ class Space:
         _filled(self.template, "", lambda key, domain: draws.setdefault(key, pick(key, domain)))
         return draws
 
-    def resolve(
-        self, point: int, draws: Draws, fixed: Mapping[str, Any], added: dict[str, Any]
-    ) -> tuple[dict[Any, Any], Draws]:
+    def resolve(self, point: int, draws: Draws, fixed: Mapping[str, Any]) -> tuple[dict[Any, Any], Draws]:
         """The config, and the draws with the results of sample_from added, so that a restart need not call it again.
 
-        `fixed` holds values that replace the space's own, by key, and `added` further top-level ones.
+        `fixed` holds values that replace the space's own or add to them, by key.
         """
         resolver = _Resolver(self.seed, point, dict(draws))
-        resolver.root = _filled(replaced(self.template | added, fixed), "", lambda key, _: draws[key])
+        resolver.root = _filled(with_values(self.template, fixed), "", lambda key, _: draws[key])
         return resolver.whole(resolver.root), resolver.draws
 
     def example(self, generator: np.random.Generator) -> dict[Any, Any]:
@@ -77,7 +86,8 @@ class Space:
 
     def without_computed(self, draws: Draws) -> Draws:
         """For another trial, which calls sample_from itself."""
-        return {key: raw for key, raw in draws.items() if isinstance(self.domains.get(key), Choice | Range)}
+        drawn = {SUGGESTED, *self.domains} - set(self.computed)
+        return {key: raw for key, raw in draws.items() if key in drawn}
 
     def leaves(self) -> Iterator[tuple[str, Any]]:
         """Each fixed value, option and sample_from function, by key."""
@@ -94,6 +104,7 @@ class Space:
 
 def _with_tunes_grids(node: Any) -> Any:
     """Ray Tune's grid_search is a dict, and people write that dict by hand."""
+    node = from_ray(node)
     if isinstance(node, Choice) and not isinstance(node.options, range):
         return dataclasses.replace(node, options=_with_tunes_grids(node.options))
     if isinstance(node, Mapping) and list(node) == ["grid_search"]:
@@ -182,7 +193,7 @@ class _Resolver:
             return domain.draw(stream(self._seed, "draw", self._point, key))
 
         self._underway.append(pending.key)
-        with _seeded_globals(derive_seed(self._seed, "sample_from", self._point, pending.key)):
+        with seeded_globals(derive_seed(self._seed, "sample_from", self._point, pending.key)):
             value = self.whole(pending.domain.call(_Spec(self.root, self)))
         value = self.whole(_filled(value, f"{pending.key}=", pick))
         self._underway.pop()
@@ -190,7 +201,7 @@ class _Resolver:
 
 
 @contextlib.contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
+def seeded_globals(seed: int) -> Iterator[None]:
     """The driver's own generators go on afterwards as they were."""
     with generators_kept(), contextlib.ExitStack() as stack:
         seed_generators(seed)  # of torch's only the CPU's, which leaves the driver's GPU as it is

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import logging
 import math
 import os
 import shutil
@@ -11,7 +12,7 @@ import statistics
 import time
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from steadyrl.runs.files import Log, explaining_disk_errors, refuse_newer, stric
 from steadyrl.runs.lock import WriterLock
 from steadyrl.runs.state import load_state, save_state
 from steadyrl.runs.storage import local_path, with_urls, working_path, writer_lock
+from steadyrl.tune.checkpoint import STAGED, Checkpoint
 from steadyrl.tune.trial import SUCCESSES, Goal, Trial
 from steadyrl.tune.values import as_json, flattened, from_tree, locked
 
@@ -34,7 +36,7 @@ class StudyFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = working_path(path) if is_url(path) else Path(path).expanduser().absolute()
-        self._place = path if is_url(path) else self.path
+        self.place = path if is_url(path) else self.path
         self.header_path = self.path / "study.json"
         self.trials: list[Trial] = []
         self._journal = Log(self.path / "trials.jsonl")
@@ -62,7 +64,7 @@ class StudyFolder:
     def claim(self) -> WriterLock:
         """Locks the study for writing. One in a store is fetched first."""
         try:
-            lock = writer_lock(self._place)
+            lock = writer_lock(self.place)
         except OSError as error:
             raise InputError(f"{self.path} cannot be written: {error.strerror}. Use another out.") from None
         if not self.header_path.exists() and (self._journal.path.exists() or (self.path / "trials").exists()):
@@ -80,15 +82,19 @@ class StudyFolder:
 
     def begin(
         self, identity: Mapping[str, Any], details: Mapping[str, Any], fingerprints: Mapping[str, str], may_differ: bool
-    ) -> None:
-        """Starts the study, or goes on with the one that is here, if it has the same `identity` and `fingerprints`."""
-        earlier = self.read() if self.header_path.exists() else {}
+    ) -> bool:
+        """Starts the study, or goes on with the one that is here, if it has the same `identity` and `fingerprints`.
+
+        Returns whether it goes on with other code.
+        """
+        earlier, is_changed = self.read() if self.header_path.exists() else {}, False
         if self.trials:
             self._require_same(earlier["identity"], identity)
-            self._take_up_changed_code(earlier.get("fingerprints", fingerprints), fingerprints, may_differ)
+            is_changed = self._check_code(earlier.get("fingerprints", fingerprints), fingerprints, may_differ)
         header = {"format_version": FORMAT_VERSION, **details, "identity": identity, "fingerprints": fingerprints}
         with explaining_disk_errors(self.header_path):
             write_atomically(self.header_path, strict_json(as_json(header), indent=2) + "\n")
+        return is_changed
 
     def record(self, trial: int, **fields: Any) -> Trial:
         """Sets fields of a trial, on disk first. `report` adds one report, and `keep` drops all but so many."""
@@ -111,15 +117,37 @@ class StudyFolder:
     def sync(self) -> None:
         self._journal.sync()
 
-    def record_with_checkpoint(self, trial: Trial, report: dict[str, Any], state: Any) -> None:
-        """The earlier checkpoint stays until the journal names the new one."""
+    def record_with_checkpoint(self, trial: Trial, fields: Mapping[str, Any], state: Any) -> None:
+        """`fields` add a report. The earlier checkpoint stays until the journal names the new one."""
         earlier, count = self._checkpoint_path(trial, trial._checkpointed), len(trial.reports) + 1
         save_state(self._checkpoint_path(trial, count), state)
-        self.record(trial.id, report=report, checkpointed=count)
+        self.record(trial.id, **fields, checkpointed=count)
         shutil.rmtree(earlier, ignore_errors=True)
 
+    def record_with_folder(self, trial: Trial, fields: Mapping[str, Any]) -> None:
+        """Keeps the folder that the trial has staged, as the checkpoint of its latest report."""
+        count = len(trial.reports) + ("report" in fields)
+        with explaining_disk_errors(trial.folder):
+            (trial.folder / STAGED).rename(self._folder_path(trial, count))
+        self.record(trial.id, **fields, checkpointed=count)
+
     def checkpoint(self, trial: Trial) -> Any:
-        return load_state(self._checkpoint_path(trial, trial._checkpointed)) if trial._checkpointed else None
+        """A `Checkpoint`, a state as it is stored, or None."""
+        if not trial._checkpointed:
+            return None
+        if (folder := self._folder_path(trial, trial._checkpointed)).is_dir():
+            return Checkpoint(folder)
+        return load_state(self._checkpoint_path(trial, trial._checkpointed))
+
+    def checkpoints(self, trial: Trial) -> dict[int, Path]:
+        """Its folder checkpoints, in order, by the number of their report."""
+        paths = trial.folder.glob("checkpoint_" + "[0-9]" * 6)
+        return {int(path.name.removeprefix("checkpoint_")) + 1: path for path in sorted(paths)}
+
+    def drop_checkpoints(self, trial: Trial, is_dropped: Callable[[int], bool]) -> None:
+        for number, path in self.checkpoints(trial).items():
+            if is_dropped(number):
+                shutil.rmtree(path, ignore_errors=True)
 
     def copy_files(self, donor: Trial, trial: Trial) -> None:
         with explaining_disk_errors(trial.folder):
@@ -138,21 +166,24 @@ class StudyFolder:
                     "Change it back to go on, or use another out."
                 )
 
-    def _take_up_changed_code(self, was: Mapping[str, str], now: Mapping[str, str], is_allowed: bool) -> None:
+    def _check_code(self, was: Mapping[str, str], now: Mapping[str, str], is_allowed: bool) -> bool:
         changed = [part for part in {**now, **was} if was.get(part) != now.get(part)]
         if not changed:
-            return
+            return False
         if not is_allowed and any(map(_has_work_to_keep, self.trials)):
             raise InputError(
                 f"{self.path} holds a different study: {changed[0]} has changed since its trials ran. Use another out. "
                 "If their scores still hold, as after a small fix, set allow_changed_code to go on."
             )
-        for trial in self.trials:
-            if trial._failures:  # they were the old code's
-                self.record(trial.id, failures=0)
+        if any(map(_has_work_to_keep, self.trials)):
+            logging.getLogger("steadyrl").warning(f"{self.path} keeps its scores, although {changed[0]} has changed.")
+        return True
 
     def _checkpoint_path(self, trial: Trial, reports: int) -> Path:
         return trial.folder / f"checkpoint-{reports}"
+
+    def _folder_path(self, trial: Trial, reports: int) -> Path:
+        return trial.folder / f"checkpoint_{reports - 1:06d}"  # as Ray Tune names them
 
     def _apply(self, change: Mapping[str, Any]) -> Trial:
         number = change["trial"]
@@ -162,15 +193,18 @@ class StudyFolder:
         for name, value in change.items():
             if name == "report":
                 trial.reports.append(value)
+                trial._notes.append(change.get("note", {}))
             elif name == "keep":
-                del trial.reports[value:]
+                del trial.reports[value:], trial._notes[value:]
             elif name == "reports_of":
-                trial.reports = list(self.trials[value].reports)
+                trial.reports, trial._notes = list(self.trials[value].reports), list(self.trials[value]._notes)
+            elif name == "dirname":
+                trial.folder = self.path / "trials" / Path(value).name.replace("..", "__")
             elif name == "config":
                 trial._config = locked(value)
             elif name == "sampled":
                 trial.sampled = trial._config = locked(value)
-            elif name != "trial":
+            elif name not in ("trial", "note"):
                 setattr(trial, name if hasattr(trial, name) else f"_{name}", value)
         return trial
 
@@ -224,7 +258,7 @@ class Study:
         )
 
     def checkpoint(self, trial: Trial) -> Any:
-        """The last state that a function's trial gave to `tune.report`, or None."""
+        """The last state or `Checkpoint` that a function's trial gave to `tune.report`, or None."""
         return from_tree(self._folder.checkpoint(trial))
 
     def dataframe(self) -> Any:
@@ -234,14 +268,7 @@ class Study:
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """A file is made to be shared, so it holds none of the configs' secrets."""
         secrets = Secrets(*(as_json(config) for trial in self.trials for config in (trial.config, trial.sampled)))
-        rows, text = self._rows(secrets), io.StringIO()
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
-        with explaining_disk_errors(Path(path)):
-            # Without the mark at its start, Excel reads UTF-8 as another encoding.
-            write_atomically(Path(path).expanduser(), text.getvalue().encode("utf-8-sig", "backslashreplace"))
+        write_csv(Path(path), self._rows(secrets))
 
     def _rows(self, secrets: Secrets | None = None) -> list[dict[str, Any]]:
         def shown(value: Any) -> Any:
@@ -264,14 +291,29 @@ class Study:
 
 def load(path: str | os.PathLike[str]) -> Study:
     """Reads a study's folder, even while the study runs. It runs no code."""
+    return Study(*opened(path))
+
+
+def opened(path: str | os.PathLike[str]) -> tuple[StudyFolder, Goal, int]:
     folder = StudyFolder(local_path(path))
-    header = folder.read()
-    return Study(folder, Goal(header["metric"], header["mode"]), header["seeds_per_config"])
+    header, folder.place = folder.read(), path if is_url(path) else folder.path
+    return folder, Goal(header["metric"], header["mode"]), header["seeds_per_config"]
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    text, columns = io.StringIO(), list(dict.fromkeys(column for row in rows for column in row))
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    with explaining_disk_errors(path):
+        # Without the mark at its start, Excel reads UTF-8 as another encoding.
+        write_atomically(path.expanduser(), text.getvalue().encode("utf-8-sig", "backslashreplace"))
 
 
 def standing(trials: Sequence[Trial], goal: Goal, seeds: int) -> Standing | None:
     """None unless all `seeds` trials have scores: to leave a failed seed out would flatter the config."""
-    scores = {t: score for t in trials if t.status in SUCCESSES and (score := goal.score(t.reports)) is not None}
+    ended_well = [trial for trial in trials if trial.status in SUCCESSES and goal.last_loss(trial) != math.inf]
+    scores = {trial: score for trial in ended_well if (score := goal.score(trial.reports)) is not None}
     if len(scores) < seeds:
         return None
     mean, best_first = statistics.fmean(scores.values()), sorted(scores, key=lambda trial: goal.loss(scores[trial]))

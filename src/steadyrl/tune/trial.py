@@ -1,18 +1,19 @@
 """One trial, the task that it runs, and the goal by which trials are compared."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from steadyrl.tune.values import MISSING, Lock, is_number, locked, lookup, refuse_change
+from steadyrl.tune.values import MISSING, Lock, copy_of, is_number, locked, lookup, refuse_change, replaced
 
 Status: TypeAlias = Literal[
     "pending", "running", "paused", "interrupted", "done", "stopped", "error", "crashed", "timeout", "nan"
 ]
 SUCCESSES = ("done", "stopped")
 FAILURES = ("error", "crashed", "timeout", "nan")
-ITERATION = "training_iteration"
+ITERATION, SECONDS = "training_iteration", "time_total_s"
 
 
 @dataclass(eq=False, repr=False)
@@ -38,6 +39,10 @@ class Trial:
     _mutations: dict[str, float] = field(default_factory=dict)
     _generation: int = 0
     _checkpointed: int = 0  # the number of reports at its checkpoint
+    _notes: list[dict[str, Any]] = field(default_factory=list)  # for each report: its times, and what was not finite
+    _ends_at: int = 0  # the number of the report at which `done` or a stopper ends it
+    _history: list[list[float]] = field(default_factory=list)  # what a scheduler keeps of its own generations
+    _name: str = ""
     _is_held: bool = False  # before_trial has returned, and after_trial has not
 
     _is_whole: bool = False  # `sampled` was made in this process, and not read from JSON
@@ -59,6 +64,27 @@ class Trial:
     def result(self) -> dict[str, Any]:
         """Its last report."""
         return self.reports[-1] if self.reports else {}
+
+    @property
+    def trial_id(self) -> str:
+        return f"{self.id:05d}"
+
+    @property
+    def last_result(self) -> dict[str, Any]:
+        """Its last report, with the keys that Ray Tune adds."""
+        return self._result_at(len(self.reports)) if self.reports else {}
+
+    def _result_at(self, number: int) -> dict[str, Any]:
+        return self._as_result(number, self.reports[number - 1], self._notes[number - 1])
+
+    def _as_result(self, number: int, report: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
+        seconds, before = notes.get("seconds", 0.0), self._notes[number - 2].get("seconds", 0.0) if number > 1 else 0.0
+        is_last = number == self._ends_at or (number == len(self.reports) and self.status in SUCCESSES)
+        added = {ITERATION: number, SECONDS: seconds, "time_this_iter_s": seconds - before, "done": is_last}
+        added |= {"timestamp": notes.get("timestamp"), "trial_id": self.trial_id, "config": copy_of(self.config)}
+        odd = notes.get("non_finite", {}).items()
+        own = replaced(report, {key if key in report else key.replace("/", "."): float(text) for key, text in odd})
+        return own | {key: value for key, value in added.items() if key not in own or (key == "done" and is_last)}
 
     def __repr__(self) -> str:
         return f"Trial(id={self.id}, status={self.status!r}, config={self.config!r}, result={self.result!r})"
@@ -86,6 +112,15 @@ class Goal:
         """Lower is better."""
         return -score if self.mode == "max" else score
 
+    def last_loss(self, trial: Trial) -> float | None:
+        """Infinite if the metric has become NaN, so that an earlier value never stands for a trial that diverged."""
+        for report, notes in zip(reversed(trial.reports), reversed(trial._notes)):
+            if (value := self.value(report)) is not None:
+                return self.loss(value)
+            if self.metric in notes.get("non_finite", ()):
+                return math.inf
+        return None
+
 
 @dataclass(frozen=True)
 class Task:
@@ -98,3 +133,7 @@ class Task:
     """It keeps its state in the trial's folder, saves it when stopped, and reports what follows `last_report`."""
     accepts: Callable[[dict[str, Any]], bool] = lambda config: True
     """Whether it could run a config, where that is known beforehand."""
+    saves_on_demand: bool = False
+    """It gives a checkpoint after a report if the tuner asks for one."""
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] = lambda config: config
+    """In the driver, turns a trial's config into the one that the function takes."""

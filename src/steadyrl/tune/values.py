@@ -1,6 +1,7 @@
 """Nested configs, reports and checkpoints: walking them, storing them, and locking them."""
 
 import copy
+import functools
 import importlib
 import json
 import math
@@ -57,14 +58,23 @@ def flattened(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return dotted(node, prefix, whole=lambda _, section: not section)
 
 
+def slashed(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Flat, with Ray Tune's column names."""
+    flat: dict[str, Any] = {}
+    for name, child in node.items():
+        flat |= slashed(child, f"{prefix}{name}/") if isinstance(child, dict) and child else {f"{prefix}{name}": child}
+    return flat
+
+
 def lookup(node: Any, key: str) -> Any:
-    """The value at a dotted path, or MISSING. A name may itself hold dots."""
+    """The value at a path whose names are joined by dots or slashes, or MISSING. A name may itself hold either."""
     if isinstance(node, (dict, Mapping)) and key in node:
         return node[key]
     for name, child in children(node):
         if key == str(name):
             return child
-        if key.startswith(f"{name}.") and (found := lookup(child, key[len(f"{name}.") :])) is not MISSING:
+        is_within = key.startswith((f"{name}.", f"{name}/"))
+        if is_within and (found := lookup(child, key[len(f"{name}.") :])) is not MISSING:
             return found
     return MISSING
 
@@ -73,6 +83,15 @@ def replaced(node: Any, values: Mapping[str, Any], key: str = "") -> Any:
     if key in values:
         return values[key]
     return rebuilt(node, lambda name, child: replaced(child, values, joined(key, name)))
+
+
+def with_values(node: Any, values: Mapping[str, Any]) -> Any:
+    """As `replaced`, and a key that is not there yet is added."""
+    node = replaced(node, values)
+    for key in (key for key in values if lookup(node, key) is MISSING):
+        *parents, last = key.split(".")
+        functools.reduce(lambda section, name: section.setdefault(name, {}), parents, node)[last] = values[key]
+    return node
 
 
 def is_number(value: Any) -> bool:

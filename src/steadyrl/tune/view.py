@@ -1,6 +1,7 @@
 """A study in the terminal: a live table, or a line for each trial that ends when the output is a file."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,14 +13,12 @@ from rich.table import Table
 from rich.text import Text
 
 from steadyrl.core.secrets import Secrets
+from steadyrl.tune.configs import UNLIMITED, CLIReporter
 from steadyrl.tune.lifecycle import Lifecycle
 from steadyrl.tune.plan import Plan
 from steadyrl.tune.study import Study
 from steadyrl.tune.trial import FAILURES, Trial
 from steadyrl.tune.values import MISSING, as_json, lookup
-
-_ROWS = 20
-_REFRESH_SECONDS = 0.25
 
 
 @contextmanager
@@ -34,7 +33,7 @@ def showing(plan: Plan, study: Study, progress: Lifecycle) -> Iterator[Callable[
 
     def show() -> None:
         nonlocal shown_at
-        if time.monotonic() - shown_at > _REFRESH_SECONDS:
+        if time.monotonic() - shown_at > plan.experiment.reporter.max_report_frequency:
             shown_at = time.monotonic()
             live.update(_table(plan, study, progress), refresh=True)
 
@@ -56,28 +55,47 @@ def conclusion(plan: Plan, study: Study) -> str:
 
 
 def _table(plan: Plan, study: Study, progress: Lifecycle) -> Table:
-    caption = f"{progress.over:,} of {progress.total:,} trials have ended"
+    caption = f"{progress.over:,} of {_total(progress):,} trials have ended"
     table = Table(box=None, caption=caption, caption_justify="left")
-    for heading in ("trial", "status", *plan.varied, _time_name(plan), plan.goal.metric or ""):
+    for heading in ("trial", "status", *_parameters(plan).values(), _time_name(plan), *_metrics(plan).values()):
         table.add_column(Text(heading), overflow="fold")
     latest_running_first = sorted(study.trials[-1000:], key=lambda trial: (trial.status != "running", -trial.id))
-    for trial in sorted(latest_running_first[:_ROWS], key=lambda trial: trial.id):
-        cells = (trial.id, trial.status, *_values(plan, trial).values(), _time(plan, trial), study.score(trial))
+    for trial in sorted(latest_running_first[: plan.experiment.reporter.max_progress_rows], key=lambda trial: trial.id):
+        cells = (trial.id, trial.status, *_cells(plan, study, trial).values())
         style = "red" if trial.status in FAILURES else "bold" if trial.status == "running" else ""
         table.add_row(*(Text(_show(cell)) for cell in cells), style=style)
     return table
 
 
 def _line(plan: Plan, study: Study, trial: Trial, progress: Lifecycle) -> str:
-    cells = _values(plan, trial) | {_time_name(plan): _time(plan, trial), plan.goal.metric: study.score(trial)}
-    values = " ".join(f"{key}={_show(value)}" for key, value in cells.items() if key)
-    return f"[{progress.over}/{progress.total}] trial {trial.id} {trial.status}: {values}"
+    values = " ".join(f"{key}={_show(value)}" for key, value in _cells(plan, study, trial).items())
+    return f"[{progress.over}/{_total(progress)}] trial {trial.id} {trial.status}: {values}"
+
+
+def _total(progress: Lifecycle) -> float:
+    return progress.total if progress.total < UNLIMITED else math.inf
+
+
+def _parameters(plan: Plan) -> dict[str, str]:
+    """The heading of each."""
+    return CLIReporter.headings(plan.experiment.reporter.parameter_columns or plan.varied)
+
+
+def _metrics(plan: Plan) -> dict[str, str]:
+    own = [plan.goal.metric] if plan.goal.metric else []
+    return CLIReporter.headings(own) | CLIReporter.headings(plan.experiment.reporter.metric_columns)
+
+
+def _cells(plan: Plan, study: Study, trial: Trial) -> dict[str, Any]:
+    result = trial.last_result | {plan.goal.metric or "": study.score(trial)}
+    metrics = {heading: lookup(result, key) for key, heading in _metrics(plan).items()}
+    return _values(plan, trial) | {_time_name(plan): _time(plan, trial)} | metrics
 
 
 def _values(plan: Plan, trial: Trial) -> dict[Any, str]:
-    values = {key: lookup(trial.sampled, key) for key in plan.varied}
+    values = {key: lookup(trial.sampled, key) for key in _parameters(plan)}
     shown = _secrets().hidden({key: as_json(value) for key, value in values.items() if value is not MISSING})
-    return {key: _show(shown.get(key)) for key in plan.varied}
+    return {heading: _show(shown.get(key)) for key, heading in _parameters(plan).items()}
 
 
 @functools.cache

@@ -1,0 +1,91 @@
+"""Tunes steadyrl's trainer by an algorithm's name, as in `Tuner("PPO")`, over a config of steadyrl's or of RLlib's.
+
+An RLlib config is searched in its own keys, and each trial's is converted as the trial starts.
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from steadyrl.config.config import Config, document_of
+from steadyrl.config.schema import RunSettings
+from steadyrl.core.errors import InputError, SettingError
+from steadyrl.rllib import from_rllib
+from steadyrl.tune import native
+from steadyrl.tune.analysis import ExperimentAnalysis
+from steadyrl.tune.experiment import Experiment
+from steadyrl.tune.values import MISSING, lookup
+
+_SHARED_KEYS = {"env", "env_config", "seed", "model", "callbacks", "policies"}  # which both libraries have
+_OWN_KEYS = {*RunSettings.model_fields, "algorithm", "tune"} - _SHARED_KEYS
+_OF_EPISODES = {
+    **{f"episode_{old}_{kind}": f"return_{kind}" for old in ("return", "reward") for kind in ("mean", "min", "max")},
+    "episode_len_mean": "length_mean",
+}
+_OF_STEPS = {"num_env_steps_sampled_lifetime": "steps", "num_episodes_lifetime": "episodes"}
+_RLLIBS_METRICS = {
+    **{f"env_runners/{name}": own for name, own in (_OF_EPISODES | _OF_STEPS).items()},
+    **{f"evaluation/env_runners/{name}": f"evaluation.{own}" for name, own in _OF_EPISODES.items()},
+    **{name: own for name, own in _OF_EPISODES.items() if "return" not in name},
+    **_OF_STEPS,
+    "sampler_results/episode_reward_mean": "return_mean",
+    "evaluation/episode_reward_mean": "evaluation.return_mean",
+    "timesteps_total": "steps",
+    "episodes_total": "episodes",
+}
+
+
+def run(
+    name: str,
+    config: Any,
+    settings: Mapping[str, Any],
+    out: str | os.PathLike[str] | None,
+    verbose: bool,
+    experiment: Experiment,
+) -> ExperimentAnalysis:
+    if config is None:
+        raise InputError(
+            f"To tune {name} as an algorithm, give its config, with at least an env. If it is a file, there is none of "
+            "that name; if it is your own trainable, call register_trainable first."
+        )
+    if isinstance(config, Config | str | os.PathLike) or _is_ours(config, name):
+        document: Any = document_of(config)
+        named = section if isinstance(section := document.data.get("algorithm"), str) else lookup(section, "name")
+        if named is not MISSING and str(named).lower() != name.lower():
+            raise SettingError("algorithm.name", f"is {named}, but the algorithm to tune is {name}. Remove it.")
+        overrides = {"algorithm.name": name.lower()} if named is MISSING else {}
+        dialect = native.Dialect(None, _RLLIBS_METRICS)
+    else:
+        document, overrides = dict(config.to_dict() if hasattr(config, "to_dict") else config), {}
+        dialect = native.Dialect(_Converter(name), _RLLIBS_METRICS)
+    return native.run(document, overrides, settings, out, verbose, experiment, dialect)
+
+
+def _is_ours(config: Any, name: str) -> bool:
+    """Where the keys do not tell, the name does: RLlib's is in capitals."""
+    if hasattr(config, "to_dict"):
+        return False
+    if not isinstance(config, Mapping):
+        raise InputError(f"To tune {name}, give a dict or RLlib's AlgorithmConfig, not {config!r}.")
+    if config.keys() <= _SHARED_KEYS:
+        model = config.get("model")
+        return "hidden" in model if isinstance(model, Mapping) and model and name.isupper() else not name.isupper()
+    return len(config.keys() & _OWN_KEYS) > len(config.keys() - _OWN_KEYS - _SHARED_KEYS) or "algorithm" in config
+
+
+class _Converter:
+    def __init__(self, name: str) -> None:
+        self._name, self._has_told = name, False
+
+    def __call__(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A report is one of RLlib's iterations, whose length is that of a run that stops after one."""
+        conversion = from_rllib(config, self._name)
+        if conversion.unsupported:
+            keys = "".join(f"\n  {it.key.removeprefix('config.')}: {it.detail}" for it in conversion.unsupported)
+            raise InputError(f"These keys of the RLlib config are not supported. Remove them to go on without.{keys}")
+        if not self._has_told:
+            self._has_told = True
+            print(f"Each trial's config is converted from RLlib's, as this one is.\n{conversion}\n", file=sys.stderr)
+        iteration = from_rllib(config, self._name, stop={"training_iteration": 1}).config["stop"]["steps"]
+        return {key: it for key, it in conversion.config.items() if key != "stop"} | {"report_every": iteration}

@@ -1,0 +1,10 @@
+"""The keys of a result that have a meaning to the tuner, under the names of `ray.tune.result`."""
+
+DONE = "done"
+SHOULD_CHECKPOINT = "should_checkpoint"
+TRAINING_ITERATION = "training_iteration"
+TIME_TOTAL_S = "time_total_s"
+TIME_THIS_ITER_S = "time_this_iter_s"
+TIMESTEPS_TOTAL = "timesteps_total"
+TRIAL_ID = "trial_id"
+DEFAULT_METRIC = "_metric"

@@ -1,0 +1,128 @@
+"""Ray Tune's `Tuner`: its arguments and its defaults, over the engine of `tune.run`."""
+
+import itertools
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from steadyrl.core.errors import InputError, RunError
+from steadyrl.core.urls import is_url
+from steadyrl.runs.storage import local_path
+from steadyrl.tune.analysis import ExperimentAnalysis, ResultGrid
+from steadyrl.tune.configs import RunConfig, TuneConfig
+from steadyrl.tune.experiment import Experiment
+from steadyrl.tune.launch import launch, place_of
+from steadyrl.tune.logger import CSVLoggerCallback, JsonLoggerCallback
+from steadyrl.tune.records import from_record, to_record
+from steadyrl.tune.study import StudyFolder
+from steadyrl.tune.trainable import Wrapped
+
+TuneError = RunError
+_log = logging.getLogger("steadyrl")
+
+
+class Tuner:
+    def __init__(
+        self,
+        trainable: Any = None,
+        *,
+        param_space: Any = None,
+        tune_config: TuneConfig | None = None,
+        run_config: RunConfig | None = None,
+    ) -> None:
+        """`trainable` is a function, a `Trainable` class, a registered name or an algorithm's name, such as "PPO"."""
+        target = Wrapped.of(trainable).target
+        if not (callable(target) or isinstance(target, str)):
+            raise InputError(f"Tuner takes a function, a Trainable class or an algorithm's name, not {trainable!r}.")
+        for name, value, kind in (("tune_config", tune_config, TuneConfig), ("run_config", run_config, RunConfig)):
+            if not isinstance(value, kind | None):
+                given = f"{type(value).__module__}.{type(value).__name__}"
+                raise InputError(f"{name} must be a steadyrl.tune.{kind.__name__}, not a {given}.")
+        self._trainable = trainable
+        self._given = {"param_space": param_space, "tune_config": tune_config, "run_config": run_config}
+        self._stored: dict[str, Any] = {}
+        self._path: str | os.PathLike[str] | None = None  # of the study that `fit` goes on with
+        self._resuming: dict[str, Any] = {}
+        self._results: ResultGrid | None = None
+
+    @classmethod
+    def restore(
+        cls,
+        path: str | os.PathLike[str],
+        trainable: Any,
+        resume_unfinished: bool = True,
+        resume_errored: bool = False,
+        restart_errored: bool = False,
+        param_space: Any = None,
+        *,
+        tune_config: TuneConfig | None = None,
+        run_config: RunConfig | None = None,
+    ) -> "Tuner":
+        """The stored arguments hold no code: give again whichever of the last three had a function or an object."""
+        if resume_errored and restart_errored:
+            raise InputError("resume_errored and restart_errored exclude each other. Set only one.")
+        tuner = cls(trainable, param_space=param_space, tune_config=tune_config, run_config=run_config)
+        if not (stored := StudyFolder(local_path(path)).read().get("tuner")):
+            raise InputError(f"{path} was made by tune.run, and the same call goes on with it.")
+        errored = "resume" if resume_errored else "restart" if restart_errored else "skip"
+        tuner._stored, tuner._path = stored, path
+        tuner._resuming = {"resumes_unfinished": resume_unfinished, "errored": errored}
+        return tuner
+
+    @classmethod
+    def can_restore(cls, path: str | os.PathLike[str]) -> bool:
+        try:
+            return "tuner" in StudyFolder(local_path(path)).read()
+        except InputError:
+            return False
+
+    def fit(self) -> ResultGrid:
+        """Starts a new study, or goes on with the one that was restored or that this Tuner has started."""
+        arguments = {
+            name: from_record(self._stored.get(name), name) if value is None else value
+            for name, value in self._given.items()
+        }
+        tune_config, run_config = arguments["tune_config"] or TuneConfig(), arguments["run_config"] or RunConfig()
+        is_restored = self._path is not None
+        path = self._path or _vacated(place_of(self._trainable, run_config))
+        callbacks = list(run_config.callbacks or [])
+        loggers = [kind() for kind in (JsonLoggerCallback, CSVLoggerCallback) if kind not in map(type, callbacks)]
+        experiment = Experiment(
+            tune_config,
+            run_config.model_copy(update={"callbacks": [*loggers, *callbacks]}),
+            header={"tuner": {name: to_record(value) for name, value in arguments.items()}},
+            fails_on_nan=False,
+            fills_the_machine=True,
+            works_in_folder=True,
+            **self._resuming,
+        )
+        verbose, settings = run_config.verbose is None or bool(run_config.verbose), {"allow_changed_code": is_restored}
+        self._path = path
+        try:
+            study = launch(self._trainable, arguments["param_space"], experiment, settings, path, verbose)
+        except KeyboardInterrupt:
+            _log.warning(f"Interrupted. To go on: Tuner.restore({os.fspath(path)!r}, trainable).fit()")
+            raise
+        self._results = ResultGrid(study)
+        return self._results
+
+    def get_results(self) -> ResultGrid:
+        if self._path is None:
+            raise RunError("This Tuner has no results yet. Call fit(), or make it with Tuner.restore.")
+        return self._results or ResultGrid(ExperimentAnalysis(self._path))
+
+
+def _vacated(path: str) -> str:
+    """As in Ray, a name that is used again gets a new study. The earlier one is moved aside, never overwritten."""
+    if is_url(path):
+        if Tuner.can_restore(path):
+            raise InputError(f"{path} holds a study. Go on with it by Tuner.restore, or give RunConfig another name.")
+        return path
+    folder = StudyFolder(path)
+    if folder.header_path.exists():
+        folder.claim().release()  # which fails if it is running
+        names = (Path(f"{folder.path}_earlier_{number}") for number in itertools.count(1))
+        folder.path.rename(aside := next(name for name in names if not name.exists()))
+        _log.warning(f"{folder.path} held an earlier study, which is now in {aside}.")
+    return str(folder.path)
