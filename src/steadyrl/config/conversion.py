@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import re
 import reprlib
 import textwrap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
+import gymnasium
 from pydantic import Field, create_model
 
 from steadyrl.core.documents import Document
@@ -72,6 +74,14 @@ def brief(value: Any) -> str:
     return value if isinstance(value, str) and value.isprintable() and len(value) < 200 else _BRIEF.repr(value)
 
 
+def current_env_id(name: str) -> str:
+    """For an id that Gymnasium has retired, that of the env's latest version."""
+    base, spec = re.fullmatch(r"(.+)-v\d+", name), gymnasium.registry.get(name)
+    versions = {own.version or 0: own.id for own in gymnasium.registry.values() if base and own.name == base[1]}
+    is_retired = spec is None or getattr(spec.entry_point, "__module__", "") == "gymnasium.envs"
+    return versions[max(versions)] if versions and is_retired else name
+
+
 def _short(key: str) -> str:
     return key.removeprefix("config.")
 
@@ -108,6 +118,7 @@ class KeyMapper:
         self.defaults: dict[str, Any] = {}
         self.notes: list[str] = []
         self.entries: dict[str, Entry] = {}
+        self.asked: set[str] = set()  # every name that was looked for, by which a misspelt key gets a hint
 
     def key_of(self, name: str) -> str | None:
         """Where in `given` a name would be, unless it is to count as absent."""
@@ -171,6 +182,7 @@ class KeyMapper:
         return Conversion(name, document, entries, self.defaults, self.notes, self.library)
 
     def _present(self, names: tuple[str, ...], absent: Any) -> list[str]:
+        self.asked.update(names)
         found = [key for key in filter(None, map(self.key_of, names)) if self.given.get(key, absent) is not absent]
         return sorted(found, key=lambda key: key in self.untouched)
 

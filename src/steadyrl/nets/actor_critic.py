@@ -55,6 +55,7 @@ class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
         None, description="The value network's widths; null is the same as hidden."
     )
     head_layer_norm: Fixed[bool] = Field(False, description="Normalise each layer of head_hidden.")
+    orthogonal_init: Fixed[bool] = Field(True, description="Orthogonal first weights; false is torch's own.")
     tanh_mean: Fixed[bool] = Field(False, description="The Gaussian's mean is the tanh of the network's output.")
     distribution: Annotated[Any, Code()] = Field(None, description="Your own action distribution.")
 
@@ -110,14 +111,15 @@ class ActorCritic(nn.Module):
             settings.head_layers(inputs, layer_norm=settings.head_layer_norm)
             for inputs in (width, self.value_body.size if self.value_body else width)
         )
-        initialize_orthogonally(self)
+        initialize: Any = initialize_orthogonally if settings.orthogonal_init else lambda *_: None
+        initialize(self)
         if self.recurrent:
-            initialize_orthogonally(self.recurrent, 1.0)
+            initialize(self.recurrent, 1.0)
         width, free = self.policy_layers.size, "log_std" in sizes and settings.std == "free"
         self.heads = nn.ModuleDict({it: Head(width, n) for it, n in sizes.items() if not (free and it == "log_std")})
-        initialize_orthogonally(self.heads, _POLICY_GAIN)
+        initialize(self.heads, _POLICY_GAIN)
         self.value_head = Head(self.value_layers.size, 1)
-        initialize_orthogonally(self.value_head, 1.0)
+        initialize(self.value_head, 1.0)
         self.log_std = nn.Parameter(torch.full((sizes["log_std"],), settings.initial_log_std)) if free else None
         if "log_std" in self.heads:
             nn.init.constant_(self.heads.get_parameter("log_std.bias"), settings.initial_log_std)
