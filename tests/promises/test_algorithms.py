@@ -46,7 +46,12 @@ CASES = {
     "rainbow with attention": Case("rainbow", True, REPLAY | {"average_over": 5, "n_step": 2}, ATTENTION | WINDOW),
     "apex with curiosity": Case("apex", True, REPLAY | {"curiosity": 1}),
     "iqn": Case("iqn", True, REPLAY | {"quantiles": 3}),
+    "bc with memory and MARWIL's weights": Case("bc", True, {"batch_size": 16, "beta": 1}, GRU | WINDOW),
+    "iql": Case("iql", False, {"batch_size": 16}),
+    "td3_bc": Case("td3_bc", False, {"batch_size": 16}),
+    "cql": Case("cql", True, {"batch_size": 16}),
 }
+OFFLINE = "bc", "iql", "td3_bc", "cql"  # they have only the policy a, and learn from its random episodes
 
 
 class Pair(ParallelEnv):
@@ -97,15 +102,35 @@ class Pair(ParallelEnv):
         return {"observation": places, "action_mask": mask, **goals} if self.is_discrete else places
 
 
-def config_of(case, steps):
-    return {
+def record(case, path):
+    env, generator, steps = Pair(case.is_discrete, False), np.random.default_rng(0), []
+    for episode in range(20):
+        obs = env.reset(seed=episode)[0]["a"]
+        while env.agents:
+            action = (env.illegal + generator.integers(1, 3)) % 3 if case.is_discrete else generator.uniform(-2, 2, 1)
+            after, reward, terminated, truncated = (it["a"] for it in env.step({"a": action, "b": action})[:4])
+            seen = (
+                {"obs/observation": obs["observation"], "action_mask": obs["action_mask"]}
+                if case.is_discrete
+                else {"obs": obs}
+            )
+            steps.append(seen | {"action": action, "reward": reward, "terminated": terminated, "truncated": truncated})
+            obs = after
+    np.savez(path, **{key: np.array([step[key] for step in steps]) for key in steps[0]})
+
+
+def config_of(case, steps, run):
+    """`run` is the folder of the case's first run, beside which any data lies."""
+    online = {
         "env": Pair,
         "env_config": {"is_discrete": case.is_discrete, "has_goals": case.has_goals},
         "num_envs": 5,  # which divides neither an iteration nor among the workers
+        "policies": {"a": {}, "b": {}},
+    }
+    return ({"data": run.with_suffix(".npz"), "policies": {"a": {}}} if case.name in OFFLINE else online) | {
         "collect_steps": 64,
         "report_every": 64,
         "stop": {"steps": steps},
-        "policies": {"a": {}, "b": {}},
         "algorithm": {"name": case.name, **case.algorithm},
         "model": {"hidden": [8], **(case.model or {})},
         "numerics": {"compile": True, "threads": 1},
@@ -115,7 +140,9 @@ def config_of(case, steps):
 @pytest.fixture(scope="module", params=CASES)
 def trained(request, tmp_path_factory):
     case, run = CASES[request.param], tmp_path_factory.mktemp("whole")
-    train(config_of(case, 384), run)
+    if case.name in OFFLINE:
+        record(case, run.with_suffix(".npz"))
+    train(config_of(case, 384, run), run)
     return case, run
 
 
@@ -134,8 +161,9 @@ def test_it_is_compiled_and_both_agents_learn(trained):
 
 def test_workers_and_a_resume_change_nothing(trained, tmp_path):
     case, run = trained
-    train(config_of(case, 128), tmp_path, workers=2)
-    rl.Trainer.resume(tmp_path, {"stop.steps": 384}, workers=0, env=Pair).run()
+    workers, env = (0, None) if case.name in OFFLINE else (2, Pair)
+    train(config_of(case, 128, run), tmp_path, workers=workers)
+    rl.Trainer.resume(tmp_path, {"stop.steps": 384}, workers=0, env=env).run()
     assert outcome(tmp_path) == outcome(run)
     assert outcome(run)["exact"]
 
@@ -145,13 +173,13 @@ def learned(trainer, policy):
 
 
 def test_a_learning_rate_of_zero_holds_only_its_own_policy(trained, tmp_path):
-    case, _ = trained
-    with rl.Trainer(config_of(case, 384), out=tmp_path) as trainer:
-        trainer.train()
+    case, run = trained
+    with rl.Trainer(config_of(case, 384, run), out=tmp_path) as trainer:
+        names = trainer.train()["policies"]
         trainer.set(lr=0, policy="a")
-        before = {name: learned(trainer, name) for name in "ab"}
+        before = {name: learned(trainer, name) for name in names}
         assert trainer.train()["policies"]["a"]["lr"] == 0
-        assert [same_bits(before[name], learned(trainer, name)) for name in "ab"] == [True, False]
+        assert [same_bits(before[name], learned(trainer, name)) for name in names] == [it == "a" for it in names]
 
 
 def test_the_saved_policy_and_its_onnx_file_act_alike(trained, tmp_path):
@@ -178,6 +206,6 @@ def test_the_saved_policy_and_its_onnx_file_act_alike(trained, tmp_path):
 
 
 def test_the_doctor_names_the_policy_whose_rewards_were_not_numbers(trained):
-    _, run = trained
+    case, run = trained
     findings = json.loads(call("doctor", run, "--json").stdout)
-    assert [it["policy"] for it in findings if it["code"] == "non_finite"] == ["b"]
+    assert [it["policy"] for it in findings if it["code"] == "non_finite"] == ["b"] * (case.name not in OFFLINE)

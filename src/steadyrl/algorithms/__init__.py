@@ -12,4 +12,8 @@ BUILT_IN = {
     "apex": "steadyrl.algorithms.dqn:ApeX",
     "iqn": "steadyrl.algorithms.iqn:IQN",
     "pqn": "steadyrl.algorithms.pqn:PQN",
+    "bc": "steadyrl.algorithms.bc:BC",
+    "iql": "steadyrl.algorithms.iql:IQL",
+    "td3_bc": "steadyrl.algorithms.td3_bc:TD3BC",
+    "cql": "steadyrl.algorithms.cql:CQL",
 }

@@ -44,6 +44,7 @@ from steadyrl.nets.program import Tensors
 Noise = Annotated[Scheduled, Live(least=0)]  # for actions scaled to ±1
 
 _ENCODER = "history_encoder"
+_VALIDATED = "_loss", "_error", "accuracy"  # how the names of those statistics end
 
 
 class OffPolicySettings(FeedSettings):
@@ -68,11 +69,16 @@ class OffPolicy(Algorithm):
         if settings.replay.hindsight is True:  # by the real goals' statistics alone, new ones could all be clipped
             observations.relabelled_from[DESIRED] = ACHIEVED
         self.history_encoder: HistoryEncoder | None = None
+        self.sequences: Sequences | None = None
         if isinstance(model, HistorySettings) and model.memory:
             self.history_encoder = encoder = HistoryEncoder(observations, model)
             observations.history_size, self.memory_sizes = encoder.size, encoder.memory_sizes
-            self.sequence_length, self.sequence_axes = encoder.length, SEQUENCE_AXES
+            self.learn_from_sequences(encoder.length, encoder.burn_in)
             self.add_target(_ENCODER)
+
+    def learn_from_sequences(self, length: int, burn_in: int) -> None:
+        self.sequences = Sequences(length, burn_in, self.settings.n_step)
+        self.sequence_length, self.sequence_axes = length, SEQUENCE_AXES
 
     @property
     def history_group(self) -> dict[str, list[nn.Parameter]]:
@@ -111,7 +117,7 @@ class OffPolicy(Algorithm):
                 "algorithm.replay.capacity",
                 f"is {capacity:,}, less than one batch or one collection. Raise it to {least:,} or more.",
             )
-        if self.history_encoder and self.settings.batch_size % (length := self.history_encoder.length):
+        if self.settings.batch_size % (length := self.sequence_length):
             problem = f"is {self.settings.batch_size}, which holds no whole number of sequences."
             remedy = f"Make it a multiple of model.sequence_length, {length}."
             raise SettingError("algorithm.batch_size", f"{problem} {remedy}")
@@ -131,15 +137,14 @@ class OffPolicy(Algorithm):
         return f"{int(owed + 1e-6):,} updates in batches of {settings.batch_size:,}", replay
 
     def feed(self, context: FeedContext) -> Feed:
-        encoder, settings, data = self.history_encoder, self.settings, context.data
-        sequences = Sequences(encoder.length, encoder.burn_in, settings.n_step) if encoder else None
+        sequences, settings, data = self.sequences, self.settings, context.data
         if data is None:
             return self._replay_feed(context, settings.batch_size, sequences)
         data.add_memory(self.memory_sizes)
         rows = stored_rows(settings.batch_size, data.share, self.sequence_length)
         stored = StoredBatches(data, settings, rows, sequences, self.needs_returns)
         if data.share == 1:
-            return DataFeed(stored, settings, context)
+            return DataFeed(stored, settings, context, self._validation_statistics)
         return MixedFeed(self._replay_feed(context, settings.batch_size - rows, sequences), stored, settings, context)
 
     @property
@@ -151,6 +156,14 @@ class OffPolicy(Algorithm):
     def needs_returns(self) -> bool:
         """Whether batches of `data` are to have `return_to_go`, `final_discount` and `final_obs`."""
         return False
+
+    def _validation_statistics(self, batch: dict[str, Any]) -> Tensors:
+        """Of a batch that is held out, and has the `live` settings in it."""
+        batch = self.unroll(batch)
+        losses = [stage.loss(batch, batch.get("noise", {}), batch["live"]) for stage in self.stages()]
+        named = {name: it for loss in losses for name, it in loss.statistics.items() if name.endswith(_VALIDATED)}
+        named["loss"] = torch.stack([loss.total for loss in losses]).sum()
+        return {f"validation_{name}": it.float() for name, it in named.items()}
 
     def _replay_feed(self, context: FeedContext, batch_size: int, sequences: Sequences | None) -> Feed:
         return ReplayFeed(
@@ -164,7 +177,7 @@ class OffPolicy(Algorithm):
         )
 
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
-        epsilon = 1.0 if step < self.settings.learning_starts else live["epsilon"]
+        epsilon = 1.0 if self.settings.random_start and step < self.settings.learning_starts else live["epsilon"]
         return {"epsilon": np.full(num_envs, epsilon, np.float32)}
 
     def summary(self) -> str:
@@ -220,8 +233,12 @@ def check_continuous(algorithm: str, spaces: Spaces) -> None:
     check_bounded(algorithm, spaces)
 
 
+def has_bounds(spaces: Spaces) -> bool:
+    return all(is_bounded(part).all() for part in spaces.action.parts.values())
+
+
 def check_bounded(algorithm: str, spaces: Spaces) -> None:
-    if not all(is_bounded(part).all() for part in spaces.action.parts.values()):
+    if not has_bounds(spaces):
         raise InputError(
             f"{algorithm} needs bounds on every action, and the env's actions are {spaces.action}. Give the env's "
             "action_space a finite low and high that are wider than the best actions, or set algorithm.name to ppo."

@@ -53,7 +53,7 @@ class TD3(OffPolicy):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: TD3Settings) -> None:
         super().__init__(spaces, observations, model, settings)
-        check_continuous(str(settings.name), spaces)
+        check_continuous("td3", spaces)
         self.actor = DeterministicPolicy(spaces, observations, model)
         self.critics = Critics(spaces, observations, model, 1 + settings.twin_critics)
         self.add_target("actor")

@@ -63,7 +63,8 @@ class FeedSettings(AlgorithmSettings):
     updates_per_step: Annotated[Scheduled, Live(least=0)] = Field(
         1.0, description="Updates for each env step, whatever the number of envs and workers. It may be a fraction."
     )
-    learning_starts: int = Field(1000, ge=0, description="Steps of random actions before the first update.")
+    learning_starts: int = Field(1000, ge=0, description="Steps before the first update.")
+    random_start: bool = Field(True, description="Actions are random in those steps. With initial_weights: false.")
     n_step: int = Field(1, ge=1, le=1000, description="Rewards summed before a target bootstraps.")
     tau: Annotated[Scheduled, Live(least=0, most=1)] = Field(
         0.005, description="How far a sync moves the target networks; 1 copies."
@@ -134,7 +135,8 @@ class ReplayFeed:
                 self._hindsight.endings.read(buffer, places)
             if self._actor_priorities:
                 self._rank_by_acted_values(rollout, numbers, live["gamma"])
-        self._random_share = len(range(steps.start, min(steps.stop, settings.learning_starts))) / len(steps)
+        random_until = settings.learning_starts * settings.random_start
+        self._random_share = len(range(steps.start, min(steps.stop, random_until))) / len(steps)
         earning = steps[max(0, settings.learning_starts - self._filled) :]
         self._filled += len(steps)
         if not earning or not self._has_transitions():

@@ -54,7 +54,8 @@ class Sequences:
         for key, column in buffer.obs.items():
             batch[f"window/{key}"] = Rows(column, window if key == MASK else frames)
         for key, places in ((ACTION, window), (STATE, leading[0])):
-            batch[f"memory/{key}"] = Rows(buffer.columns[f"memory/{key}"], np.ascontiguousarray(places))
+            if (path := f"memory/{key}") in buffer.columns:
+                batch[path] = Rows(buffer.columns[path], np.ascontiguousarray(places))
         timed = {"obs": times, "next_obs": np.minimum(times + self.n_step, last)}
         timed |= {"is_held": back[:-1] <= reach} if self.burn_in else {}
         return batch | {f"times/{key}": np.ascontiguousarray(it.swapaxes(0, 1)) for key, it in timed.items()}

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,14 @@ from steadyrl.data.columns import spans
 from steadyrl.data.stored import Episodes, StoredData
 from steadyrl.nets.actor import ActionCodec
 from steadyrl.nets.algorithm import FeedContext
-from steadyrl.nets.columns import Rows, fetch
+from steadyrl.nets.columns import Rows, batch_at, fetch
 from steadyrl.nets.distributions import CONTINUOUS, DISCRETE
 from steadyrl.nets.memory import ACTION
 from steadyrl.nets.policy_spec import PolicySpec
+from steadyrl.nets.program import Program, Tensors
 
 _UPDATES_AT_ONCE, _BYTES_AT_ONCE = 64, 32 << 20
+_VALIDATION_BATCHES = 8
 _ROUNDING = 1e-9
 _FITTED_ROWS, _FITTED_BYTES = 1 << 20, 256 << 20  # a normaliser sees at most so much, evenly spread
 
@@ -186,9 +189,20 @@ def _worked_out(value: Any) -> Any:
 
 
 class DataFeed:
-    """The feed of an offline run, in which a step owes `updates_per_step` updates. Rollouts mean nothing to it."""
+    """The feed of an offline run, in which a step owes `updates_per_step` updates. Rollouts mean nothing to it.
 
-    def __init__(self, stored: StoredBatches, settings: FeedSettings, context: FeedContext) -> None:
+    `validate` gives the statistics of a batch that is held out.
+    """
+
+    def __init__(
+        self,
+        stored: StoredBatches,
+        settings: FeedSettings,
+        context: FeedContext,
+        validate: Callable[[dict[str, Any]], Tensors],
+    ) -> None:
+        self._make_validation, self._statistics = partial(context.program, validate), dict[str, float]()
+        self._validation: Program | None = None
         self._stored, self._generator, self._noise = stored, context.generator, context.noise
         self._at_once = max(1, min(_UPDATES_AT_ONCE, _BYTES_AT_ONCE // (settings.batch_size * stored.buffer.row_bytes)))
         self._owed, self._synced = 0.0, 0
@@ -204,11 +218,8 @@ class DataFeed:
             due = np.diff(at // every, prepend=self._synced // every) if every else np.ones(len(at))
             self._synced = int(at[-1])
             yield self._draw(self._stored.buffer.training, 1 - (1 - live["tau"]) ** due, self._generator, live)
-
-    def validation_batches(self, count: int, live: LiveValues) -> Batch | None:
-        """A stack from the episodes that are held out, if any are. It is always the same, and no run feels it."""
-        held_out = self._stored.buffer.validation
-        return self._draw(held_out, np.zeros(count), stream(0, "validation"), live) if len(held_out) else None
+        if len(self._stored.buffer.validation):
+            self._validate(live)
 
     def feedback(self, outputs: Tree) -> bool:
         return True
@@ -217,7 +228,7 @@ class DataFeed:
         self._synced = -1
 
     def statistics(self) -> dict[str, float]:
-        return {}
+        return self._statistics
 
     def state(self) -> State:
         return {"owed": self._owed, "synced": self._synced}
@@ -225,6 +236,15 @@ class DataFeed:
     def restore(self, state: State) -> list[str]:
         self._owed, self._synced = state["owed"], state["synced"]
         return []
+
+    def _validate(self, live: LiveValues) -> None:
+        """Always on the same transitions and noise, which the run's own generator has no part in."""
+        count = min(self._at_once, _VALIDATION_BATCHES)
+        batches = self._draw(self._stored.buffer.validation, np.zeros(count), stream(0, "validation"), live)
+        batches |= {f"live/{key}": np.full(count, np.inf if it is None else it, np.float32) for key, it in live.items()}
+        self._validation = self._validation or self._make_validation(fetch(batch_at(batches, 0)))
+        outputs = self._validation.repeat(batches, range(count))
+        self._statistics = {name: float(values.mean()) for name, values in outputs.items()}
 
     def _draw(self, episodes: Episodes, mix: np.ndarray, generator: np.random.Generator, live: LiveValues) -> Batch:
         batches = self._stored.draw(episodes, len(mix), generator, live) | {"target_mix": mix.astype(np.float32)}

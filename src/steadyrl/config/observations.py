@@ -19,6 +19,7 @@ class Hints:
 
     first: Tree = field(default_factory=dict)  # the env's first observation
     inherited: Mapping[str, Any] = field(default_factory=dict)  # the specs of the run that gives the first weights
+    initial: Mapping[str, Any] | None = None  # all its sections, when the run begins. A state_dict file has none
     unconverted: tuple[Kind, ...] = ()  # the kinds that the user's module cannot take as floats
 
 

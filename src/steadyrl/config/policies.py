@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # a bad config is refused before torch is imported
     from steadyrl.nets.algorithm import Algorithm
     from steadyrl.nets.policy_spec import PolicySpec
 
-DEFAULT_POLICY, DEFAULT_ALGORITHM = "default", "ppo"
+DEFAULT_POLICY, DEFAULT_ALGORITHM, DEFAULT_WITH_DATA = "default", "ppo", "bc"
 RANDOM = "random"
 
 
@@ -132,6 +132,9 @@ def read_policies(settings: RunSettings, scripted: Collection[str], folder: Path
                 raise SettingError(f"policy_map.{agent}", f"is {name!r}, which is not under policies.{hint}")
     top = {section: getattr(settings, section) for section in POLICY_SECTIONS}
     own = {name: sections.model_dump(exclude_unset=True) for name, sections in settings.policies.items()}
+    named = any(_algorithm_name(it.get("algorithm", {})) for it in (top, *own.values()))
+    if settings.data and not named:
+        top["algorithm"] = {**top["algorithm"], "name": DEFAULT_WITH_DATA}
     top_name = _algorithm_name(top["algorithm"]) or DEFAULT_ALGORITHM
     if all(_algorithm_name(own.get(name, {}).get("algorithm", {})) not in (None, top_name) for name in names):
         for key in dotted({section: top[section] for section in ("algorithm", "model")}):

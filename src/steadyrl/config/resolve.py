@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from steadyrl.buffers.replay_feed import check_memory
@@ -10,6 +11,7 @@ from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.config.config import Config
 from steadyrl.config.data import check_data, check_offline_limits, evaluation_of, is_offline, offline_defaults
+from steadyrl.config.fine_tuning import gentle_start, inherited_defaults
 from steadyrl.config.numerics import check_learners, resolve_numerics
 from steadyrl.config.observations import Hints, describe_observations, resolve_policy, spec_resolver
 from steadyrl.config.policies import (
@@ -152,7 +154,7 @@ def resolve(
     policy_mapping = PolicyMapping.of(settings, config._players, config._policies, env_info.agents)
     policies, hints, spaces = config._policies, {}, {}
     for name, policy in policies.items():
-        hints[name] = _hints(name, own := policy_mapping.spaces_of(name), env_info, initial_policies)
+        hints[name] = _hints(config, name, own := policy_mapping.spaces_of(name), env_info, initial_policies)
         spaces[name] = spec_resolver(policy, own, hints[name]).spaces
     suggested = [_defaults(config, it, spaces[name], settings.collect_steps) for name, it in policies.items()]
     vector_notes = _check_vector(settings, env_info)
@@ -221,6 +223,10 @@ def policy_spec_of(
     of_env = {"observations": {"frame_stack": frames}}
     defaults = merged(of_env, _defaults(config, policy, spaces, collect_steps))
     defaults = with_central_critic(defaults, spaces) if config.central_critic else defaults
+    if hints and hints.initial is not None:
+        defaults = merged(defaults, inherited_defaults(policy, hints.initial))
+        if not is_offline(config):
+            defaults = merged(defaults, gentle_start(policy.sections(defaults)["algorithm"], collect_steps))
     return resolve_policy(policy, spaces, defaults, hints)
 
 
@@ -228,17 +234,19 @@ def _defaults(config: Config, policy: PolicyConfig, spaces: Spaces, collect_step
     return merged(policy.algorithm.defaults(spaces, collect_steps), offline_defaults(config, policy.algorithm))
 
 
-def _hints(name: str, spaces: Spaces, env_info: EnvInfo, initial_policies: State | None) -> Hints:
+def _hints(config: Config, name: str, spaces: Spaces, env_info: EnvInfo, initial_policies: State | None) -> Hints:
+    # A run's own config names its own copy of the weights, and has settled all that followed from them.
+    begins_from_weights = Path(config.initial_weights or INITIAL_WEIGHTS).name != INITIAL_WEIGHTS
     # In a game of turns, only one agent has seen anything yet.
     first = next((seen for agent, seen in env_info.first_observations.items() if env_info.agents[agent] == spaces), {})
     if initial_policies is None:
-        return Hints(first)
+        return Hints(first, initial={} if begins_from_weights else None)
     source = initial_policies["policies"].get(name) or next(iter(initial_policies["policies"].values()))
     theirs, ours = list(Spaces.from_state(source["spaces"]).action.parts), list(spaces.action.parts)
     if theirs != ours and sorted(theirs) == sorted(ours):
         problem = f"gives the actions as {', '.join(ours)}, but initial_weights has them as {', '.join(theirs)}."
         raise SettingError("spaces.action_order", f"{problem} Set it as in that run's config.yaml.")
-    return Hints(first, source["config"]["observations"]["specs"])
+    return Hints(first, source["config"]["observations"]["specs"], source["config"])
 
 
 def _loop_settings(

@@ -1,0 +1,73 @@
+"""What the algorithms that learn from stored episodes alone share.
+
+They get the batches of off_policy.py. No env is stepped, so a step is an update, and nothing explores.
+"""
+
+from typing import Annotated, Any
+
+from torch import Tensor
+
+from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, has_bounds
+from steadyrl.core.errors import SettingError
+from steadyrl.core.experience import Feed
+from steadyrl.core.settings import Live, Scheduled
+from steadyrl.core.spaces import Spaces
+from steadyrl.nets.algorithm import FeedContext
+from steadyrl.nets.distributions import CONTINUOUS, DISCRETE
+from steadyrl.nets.encoders import default_convolutions
+from steadyrl.nets.program import Tensors
+
+Weight = Annotated[Scheduled, Live(least=0)]
+Limit = Annotated[Scheduled | None, Live(least=0, optional=True)]
+
+_GREATEST_EXPONENT = 50.0  # without a limit of the user's, a weight stays finite
+
+
+class OfflineSettings(OffPolicySettings):
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        exploring = ("epsilon", "exploration_noise", "noise_exponent", "curiosity", "curiosity_lr")
+        return super().unused(spaces) | dict.fromkeys(exploring, f"{self.name} does not explore")
+
+
+class Offline(OffPolicy):
+    offline = True
+    num_envs = 1
+
+    @classmethod
+    def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
+        algorithm: dict[str, Any] = {"lr": 3e-4, "grad_clip": None, "adam_epsilon": 1e-8}
+        model: dict[str, Any] = {"hidden": [256, 256], "activation": "relu"}
+        if spaces.has_images:
+            algorithm |= {"batch_size": 64}
+            model |= {"conv": default_convolutions(spaces), "hidden": [256], "layer_norm": True}
+        return {"stop": {"steps": 100_000}, "algorithm": algorithm, "model": model, "observations": {"normalize": True}}
+
+    def feed(self, context: FeedContext) -> Feed:
+        if context.data and context.data.share < 1:
+            problem = f"is {context.data.share:g}, but {self.settings.name} learns from stored episodes alone."
+            remedy = "To go on in the env, start sac, td3 or dqn with this run as initial_weights, and the same data."
+            raise SettingError("data.share", f"{problem} {remedy}")
+        return super().feed(context)
+
+
+def check_actions(spaces: Spaces, algorithm: str, needs: str, *, fits: bool) -> None:
+    if not fits:
+        others = "cql or iql" if spaces.choices else "iql or td3_bc"
+        is_plain = len(spaces.choices) + bool(spaces.continuous) == 1 and has_bounds(spaces)
+        remedy = f"Set algorithm.name to {others if is_plain else 'bc'}."
+        raise SettingError("algorithm.name", f"is {algorithm}, which needs {needs}, not {spaces.action}. {remedy}")
+
+
+def advantage_weights(exponent: Tensor, limit: Tensor) -> Tensor:
+    """min(exp(exponent), limit), through which no gradient passes."""
+    return exponent.detach().clamp(max=_GREATEST_EXPONENT).exp().minimum(limit)
+
+
+def imitation_statistics(best: Tensors, stored: Tensors) -> Tensors:
+    """How near the policy's best actions are to the data's."""
+    statistics = {}
+    if DISCRETE in best:
+        statistics["accuracy"] = (best[DISCRETE] == stored[DISCRETE]).float().mean()
+    if CONTINUOUS in best:
+        statistics["action_error"] = (best[CONTINUOUS] - stored[CONTINUOUS]).square().mean()
+    return statistics
