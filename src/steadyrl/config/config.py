@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.algorithms import BUILT_IN
+from steadyrl.config.data import check_offline_metric, is_offline, with_data_defaults
 from steadyrl.config.policies import Players, read_policies
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.stand_ins import stand_in
@@ -54,7 +55,11 @@ class Config:
             _check_env_is_given(top)
             self._players = Players.read(top, self._document.folder)
             self._policies = read_policies(top, self._players.scripts, self._document.folder)
+            if top.data:  # this imports torch
+                top = with_data_defaults(top, self._policies, self._document)
             self._limits = read_limits(top.stop, self._policies, evaluates=top.evaluation.every is not None)
+            for limit in self._limits if is_offline(top) else ():
+                check_offline_metric(limit.key, limit.metric)
             self._players.check_limits(top, self._limits)
             self._callbacks = tuple(Reference.find("callbacks", it, self._document.folder) for it in top.callbacks)
             for callback in self._callbacks:
@@ -72,6 +77,8 @@ class Config:
                 self._env = replace(found, spaces=top.spaces)
             for policy in self._policies.values():  # last, since this imports torch
                 policy.sections({})
+                if policy.algorithm.offline and not top.data:
+                    raise SettingError("data", "is missing, and the algorithm learns from stored episodes. Name them.")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in RunSettings.model_fields:
@@ -141,7 +148,7 @@ def _check_env_is_given(top: RunSettings) -> None:
     if top.env is not None:
         return
     if top.needs_env:
-        raise SettingError("env", "is missing. Name one, such as CartPole-v1.")
+        raise SettingError("env", "is missing. Name one, such as CartPole-v1, or stored episodes under data.")
     for_envs = {"env_config": top.env_config, "wrappers": top.wrappers, "evaluation.every": top.evaluation.every}
     for key in (key for key, value in for_envs.items() if value):
         raise SettingError(key, "needs an env, and there is none. Name one under env, or leave this out.")

@@ -1,20 +1,25 @@
 """What `data` means for the rest of a config: an offline run, or stored episodes mixed into an online one."""
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from steadyrl.algorithms.off_policy import OffPolicy
-from steadyrl.config.config import Config
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from steadyrl.config.policies import PolicyConfig
+from steadyrl.config.schema import RunSettings
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import SettingError
 from steadyrl.core.tree import dotted
+from steadyrl.core.urls import is_url
+from steadyrl.core.validation import validate
 from steadyrl.data.formats import whole_path
 from steadyrl.data.settings import DataSettings
-from steadyrl.data.stored import StoredData
-from steadyrl.hooks.limits import Limit
-from steadyrl.hooks.settings import EvaluationSettings
-from steadyrl.nets.algorithm import Algorithm
+
+if TYPE_CHECKING:  # a bad config is refused before torch is imported
+    from steadyrl.config.config import Config
+    from steadyrl.data.stored import StoredData
+    from steadyrl.nets.algorithm import Algorithm
 
 _MIXED_SHARE, _HELD_OUT = 0.5, 0.1
 _UPDATES_BETWEEN_EVALUATIONS = 5000
@@ -25,14 +30,22 @@ _REPLAY_ONLY = {"prioritized": False, "hindsight": False}
 _OF_UPDATES = ("steps", "minutes", "custom", "evaluation", "policies", "time")
 
 
-def data_of(config: Config) -> DataSettings | None:
-    """With its defaults, and a path that holds wherever the run is resumed."""
-    top, policies, document = config._settings, config._policies, config._document
-    (policy, *others), data = policies.values(), top.data
-    if data is None:
-        for _ in (it for it in policies.values() if it.algorithm.offline):
-            raise SettingError("data", "is missing, and the algorithm learns from stored episodes. Give their path.")
-        return None
+def read_data(document: Document) -> DataSettings:
+    """With a path that holds wherever the run is resumed. One in a file starts from that file's folder."""
+    if (given := document.data.get("data")) is None:
+        raise SettingError("data", "is missing. Give it the path of the stored episodes.")
+    data = validate(DataSettings, {"path": given} if isinstance(given, str | Path) else given, "data")
+    if is_url(data.path):
+        raise SettingError("data.path", "is a URL. Download the data, and give its path on this machine.")
+    is_in_file = document.where("data.path").startswith(document.origins[""])
+    return data.model_copy(update={"path": whole_path(data.path, document.folder if is_in_file else Path.cwd())})
+
+
+def with_data_defaults(top: RunSettings, policies: Mapping[str, PolicyConfig], document: Document) -> RunSettings:
+    """They follow the algorithm."""
+    from steadyrl.algorithms.off_policy import OffPolicy
+
+    (policy, *others), data, evaluation = policies.values(), read_data(document), top.evaluation
     if others or top.self_play:
         raise SettingError("data", "holds the episodes of one policy. Train one, without self_play.")
     if not issubclass(policy.algorithm, OffPolicy):
@@ -42,24 +55,32 @@ def data_of(config: Config) -> DataSettings | None:
     if share < 1 and top.env is None and top.model_copy(update={"data": None}).needs_env:
         remedy = "Name one, or learn from the data alone: with bc, iql, td3_bc or cql, or with data.share: 1."
         raise SettingError("env", f"is missing, and the stored episodes are only {share:.0%} of each batch. {remedy}")
+    if share == 1 and top.env is not None and "every" not in evaluation.model_fields_set:  # or nothing would use it
+        evaluation = evaluation.model_copy(update={"every": _UPDATES_BETWEEN_EVALUATIONS})
     validation = _HELD_OUT * (share == 1) if data.validation is None else data.validation
-    return data.model_copy(update={"path": located_path(data.path, document), "share": share, "validation": validation})
+    data = data.model_copy(update={"share": share, "validation": validation})
+    return top.model_copy(update={"data": data, "evaluation": evaluation})
 
 
-def is_offline(config: Config) -> bool:
-    return (data := data_of(config)) is not None and data.share == 1
+def is_offline(settings: RunSettings | Config) -> bool:
+    return settings.data is not None and settings.data.share == 1
 
 
-def located_path(path: str | Path, document: Document) -> str:
-    """One in a file starts from that file's folder, and any other from the current one."""
-    is_in_file = document.where("data.path").startswith(document.origins[""])
-    return whole_path(path, document.folder if is_in_file else Path.cwd())
+def check_offline_metric(key: str, metric: str) -> None:
+    if metric.partition(".")[0] not in _OF_UPDATES:
+        remedy = "Use steps, which counts updates, evaluation.return_mean, or one of policies.default's metrics."
+        raise SettingError(key, f"cannot go by {metric}, since an offline run plays no episodes. {remedy}")
 
 
-def check_offline_limits(limits: Iterable[Limit]) -> None:
-    for limit in (it for it in limits if it.metric.partition(".")[0] not in _OF_UPDATES):
-        remedy = "Use steps, which counts updates, or evaluation.return_mean with an env and evaluation.every."
-        raise SettingError(limit.key, f"can never be reached, since an offline run plays no episodes. {remedy}")
+def data_of(config: Config) -> DataSettings | None:
+    return config.data
+
+
+def evaluation_of(config: Config) -> Any:
+    return config._evaluation_from(config._document.folder)
+
+
+def check_offline_limits(limits: Any) -> None: ...
 
 
 def offline_defaults(config: Config, algorithm: type[Algorithm]) -> dict[str, Any]:
@@ -70,15 +91,7 @@ def offline_defaults(config: Config, algorithm: type[Algorithm]) -> dict[str, An
     return _ITERATION | {"algorithm": own | {"updates_per_step": 1, "replay": _REPLAY_ONLY}}
 
 
-def evaluation_of(config: Config) -> EvaluationSettings:
-    """In an offline run, nothing else would use the env."""
-    given = config._evaluation_from(config._document.folder)
-    is_default = is_offline(config) and config._env and "every" not in config._settings.evaluation.model_fields_set
-    return given.model_copy(update={"every": _UPDATES_BETWEEN_EVALUATIONS}) if is_default else given
-
-
-def check_data(data: StoredData, algorithm: Algorithm) -> None:
-    assert isinstance(algorithm, OffPolicy)
+def check_data(data: StoredData, algorithm: Any) -> None:
     for key, problem in data.dataset.remarks.unsettled.items() if algorithm.needs_rewards else ():
         raise SettingError(key, problem)
     settings = dict(algorithm.settings) | dotted({"replay": dict(algorithm.settings.replay)})

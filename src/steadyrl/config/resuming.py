@@ -160,6 +160,8 @@ def given_keys(config: Config) -> list[str]:
 def _top_level(config: Config) -> dict[str, Any]:
     data = {key: it for key, it in config.to_dict().items() if key not in (*POLICY_SECTIONS, "policies", "changes")}
     whole = {key: data.pop(key) for key in _ON_BY_PRESENCE if key in data}
+    if config.data:  # as the run stores it
+        data["data"] = (data["data"] if isinstance(data["data"], dict) else {}) | {"path": config.data.path}
     said = by_path(data) | whole
     return said | ({OPPONENT: config._evaluation_from(config._document.folder).opponent} if OPPONENT in said else {})
 

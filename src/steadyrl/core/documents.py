@@ -72,6 +72,8 @@ class Document:
     def overridden(self, changes: Mapping[str, Any], source: str = "command line") -> "Document":
         data, origins = _copy(self.data, source), dict(self.origins)
         for key, value in _copy(changes, source).items():
+            if key == "data" and isinstance(value, str | Path) and isinstance(data.get(key), dict):
+                key = "data.path"  # the rest says how to read it
             *sections, name = parts = str(key).split(".")
             if not all(parts):
                 raise InputError(f"{source}: '{key}' is not a setting's path. Write one such as algorithm.lr.")
@@ -81,8 +83,8 @@ class Document:
                 if section.get(part) is None or section[part] is True:  # `self_play: true` is its defaults
                     section[part] = {}
                     origins.setdefault(path, source)
-                elif isinstance(section[part], str):
-                    section[part] = {"name": section[part]}
+                elif isinstance(section[part], str | Path):
+                    section[part] = {"path" if path == "data" else "name": section[part]}
                 elif not isinstance(section[part], dict) or (depth > 1 and _has_type(section[part])):
                     raise InputError(f"{source}: {key} cannot be set, since {path} has no keys. Set {path} whole.")
                 section = section[part]

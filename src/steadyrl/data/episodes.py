@@ -201,7 +201,7 @@ class EpisodeFinder:
         if settings.ends == "truncated":
             return np.zeros_like(unexplained)
         if settings.ends == "auto" and (limit or tells_limits):
-            unexplained[-1] = False  # the recording may have stopped there
+            unexplained &= ~self._at_the_end(last)
             others = f" {unexplained.sum():,} shorter ones are read as terminated; if not, set data.ends: truncated."
             told = (
                 f"There are no end flags. {at_limit.sum():,} episodes stop at step {limit}, which is read as a limit."
@@ -213,6 +213,11 @@ class EpisodeFinder:
                 "Set it to terminated if nothing more could be earned, or to truncated if they were cut short."
             )
         return unexplained
+
+    def _at_the_end(self, last: np.ndarray) -> np.ndarray:
+        """The episodes that the files end with, one for each env. The recording may have stopped there."""
+        rows = last if self._steps.order is None else self._steps.order[last]
+        return rows == self._steps.count - len(rows) + rows.argsort().argsort()
 
     def _check_missing(self, rows: np.ndarray) -> None:
         if not len(rows):

@@ -67,6 +67,10 @@ class StoredData:
         )
         self.training, self.validation = Episodes.of(dataset, ~held_out), Episodes.of(dataset, held_out)
 
+    def describe(self) -> str:
+        held_out = f" ({len(self.validation):,} more are held out)" * bool(self.validation)
+        return f"{self.training.transitions:,} transitions in {len(self.training):,} episodes{held_out}"
+
     def env_actions(self, places: np.ndarray) -> Tree:
         """Those that led to these rows, [row, ...], in the units of the action space."""
         actions = {key: column.take(places, 0) for key, column in self._actions.items()}

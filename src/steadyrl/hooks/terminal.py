@@ -37,7 +37,7 @@ class Terminal(Hook):
 
     def on_report(self, run: Run, row: Row) -> None:
         self._recent.append(row)
-        self._remember(row["return_mean"])
+        self._remember(_return(row))
         pause = _SECONDS_BETWEEN_VIEWS if self._console.is_terminal else _SECONDS_BETWEEN_LINES
         if time.monotonic() - self._shown_at >= pause:
             self._show()
@@ -73,7 +73,7 @@ class Terminal(Hook):
         row = self._recent[-1]
         self._shown_at, self._shown_steps = time.monotonic(), row["steps"]
         if not self._console.is_terminal:
-            figures = [f"step {row['steps']:>11,}", f"return {_number(row['return_mean']):>9}", *_custom(row)]
+            figures = [f"step {row['steps']:>11,}", f"return {_number(_return(row)):>9}", *_custom(row)]
             self._console.print("  ".join([*figures, f"{self._speed():,.0f} steps/s", self._times(row)]))
             return
         if self._live is None:
@@ -90,7 +90,7 @@ class Terminal(Hook):
             grid.add_row("progress", ProgressBar(total=1, completed=share, width=_WIDTH))
         grid.add_row("steps", Text(f"{steps}   {self._speed():,.0f} a second   {self._times(row)}"))
         goal = f" of {self._limits['return_mean']:g}" if "return_mean" in self._limits else ""
-        score = Text.assemble((_number(row["return_mean"]), "bold"), goal, "   ", (self._curve(), "cyan"))
+        score = Text.assemble((_number(_return(row)), "bold"), goal, "   ", (self._curve(), "cyan"))
         grid.add_row("return", score)
         episodes = f"{row['episodes']:,}   length {_number(row['length_mean'])}"
         grid.add_row("episodes", Text("   ".join([episodes, *_custom(row)])))
@@ -131,6 +131,11 @@ class Terminal(Hook):
             part: sum(row["time"].get(f"{part}_seconds", 0) for row in rows) for part in ("envs", "acting", "learning")
         }
         return "   ".join(f"{part} {seconds / (sum(spent.values()) or 1):.0%}" for part, seconds in spent.items())
+
+
+def _return(row: Row) -> float | None:
+    """An offline run has only that of its evaluations."""
+    return (row if row["episodes"] else row["evaluation"] or row)["return_mean"]
 
 
 def _custom(row: Row) -> list[str]:

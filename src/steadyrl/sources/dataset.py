@@ -30,8 +30,7 @@ class DatasetSource(Source):
         return EnvInfo({self._agent: self._data.spaces}, first_observations={self._agent: first})
 
     def describe(self) -> str:
-        training, held_out = self._data.training, len(self._data.validation)
-        return f"{training.transitions:,} transitions in {len(training):,} episodes, and {held_out:,} held out"
+        return self._data.describe()
 
     def set_actors(self, actor_specs: Mapping[str, ActorSpec]) -> None:
         policies = {name: it.policy_spec for name, it in actor_specs.items() if isinstance(it, NetworkActorSpec)}
