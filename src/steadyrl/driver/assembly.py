@@ -17,11 +17,12 @@ from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
+from steadyrl.core.urls import from_folder
 from steadyrl.data.dataset import open_dataset
 from steadyrl.data.stored import StoredData
 from steadyrl.doctor.hook import Doctor
 from steadyrl.driver.matches import Matchmaker
-from steadyrl.driver.saved_policies import policies_state, source_policies
+from steadyrl.driver.saved_policies import policies_state, source_policies, split_checkpoint
 from steadyrl.envs.env_list import AGENT
 from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
 from steadyrl.hooks.evaluation import Evaluation, Evaluator, VideoRecorder, Videos
@@ -37,6 +38,7 @@ from steadyrl.learning.learner_group import LearnerGroup
 from steadyrl.loop import Hook, Run
 from steadyrl.nets.columns import HOST, Storage
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.storage import local_path
 from steadyrl.sources.dataset import DatasetSource
 from steadyrl.workers import Pool, Resources, open_pool
 
@@ -83,7 +85,11 @@ def _open_source(config: Config, cleanup: ExitStack) -> Source:
 
 
 def initial_weights_path(config: Config) -> Path | None:
-    return config._document.folder / Path(config.initial_weights).expanduser() if config.initial_weights else None
+    """With a URL's local copy in the place of the URL."""
+    if not config.initial_weights:
+        return None
+    run = split_checkpoint(named := from_folder(config._document.folder, config.initial_weights))[0]
+    return Path(f"{local_path(run)}{named.removeprefix(run)}")
 
 
 def build_run(resolved: ResolvedConfig, source: Source) -> Run:
