@@ -30,8 +30,8 @@ def efficiency(workers: int = 32) -> None:
     for backend in ("process", "ray"):
         rate = _measure("scaling", backend, workers, STEP_SECONDS, TICKS)["rate"]
         share = rate * STEP_SECONDS / workers
-        verdict = "meets" if share >= 0.85 else "MISSES"
-        print(f"{backend:8}{rate:8,.0f} steps/s, {share:.1%} of what the steps alone allow ({verdict} 85%)", flush=True)
+        verdict = "meets" if share >= 0.9 else "MISSES"
+        print(f"{backend:8}{rate:8,.0f} steps/s, {share:.1%} of what the steps alone allow ({verdict} 90%)", flush=True)
 
 
 def ray_cost() -> None:

@@ -1,5 +1,6 @@
 import ctypes
 import faulthandler
+import mmap
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from processes import is_gone, wait_until
 
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.workers import Resources, WorkerDied, WorkerError, WorkerTimeout, open_pool, usable_cpus
+from steadyrl.workers.calls import Lent
 from steadyrl.workers.system import cpu_quota
 
 
@@ -63,10 +65,38 @@ def test_many_large_calls_queue_behind_a_blocked_one_and_come_back_in_order(any_
         assert np.array_equal(array, np.full(size, number + 1)) and text == "x" * size
 
 
-def test_a_shared_value_arrives_as_itself_in_each_worker(any_pool):
-    shared = any_pool.share({"weights": np.arange(1000.0)})
-    workers = [runner(any_pool) for _ in range(2)]
-    assert [call(worker, lambda value: value["weights"].sum(), shared) for worker in workers] == [499_500] * 2
+def test_each_broadcast_reaches_a_worker_that_lags_far_behind_another(any_pool, tmp_path):
+    quick, slow = workers = [runner(any_pool) for _ in range(2)]
+    slow.submit("run", lambda: [time.sleep(0.01) for _ in iter((tmp_path / "go").exists, True)])
+    for number in range(20):
+        any_pool.broadcast(workers, "run", np.sum, np.full(1000, number))
+        assert quick.result(60) == 1000 * number
+    (tmp_path / "go").touch()
+    assert [slow.result(60) for _ in range(21)][1:] == [1000 * number for number in range(20)]
+
+
+def test_broadcasts_share_one_place_in_memory_and_no_worker_can_spoil_it(pool):
+    workers, weights = [runner(pool) for _ in range(3)], np.zeros(100_000)
+    for _ in range(10):
+        pool.broadcast(workers, "run", lambda array: array.__iadd__(1).sum(), weights)
+        assert [worker.result(60) for worker in workers] == [100_000] * 3
+    assert weights.nbytes < os.fstat(pool._broadcasts.descriptor).st_size < 3 * weights.nbytes
+
+
+def test_a_borrowed_result_lends_only_what_is_marked_and_holds_until_the_next(pool):
+    def answer(number):
+        return Lent({"rows": np.full((500, 2), number), "none": np.zeros((0, 3), bool)}), np.full(1000, number)
+
+    worker, kept = runner(pool), []
+    for number in range(20):
+        worker.submit("run", answer, number)
+    for number in range(20):
+        lent, own = worker.borrow()
+        pool.wait([worker], 60 if number < 19 else 0)
+        assert (lent["rows"] == number).all() and lent["none"].shape == (0, 3)
+        assert isinstance(lent["rows"].base, mmap.mmap)
+        kept.append(own)
+    assert [own.sum() for own in kept] == [1000 * number for number in range(20)]
 
 
 def test_an_explained_error_is_raised_as_itself_and_the_worker_lives(any_pool):

@@ -41,13 +41,21 @@ def test_a_local_ray_behaves_like_processes_stays_on_loopback_and_ends_with_the_
         assert signal.getsignal(signal.SIGTERM) is launch
         first, second, third = (pool.start(Runner, name="runner") for _ in range(3))
 
-        answer = call(first, lambda array: array.__iadd__(1), pool.share(np.zeros(100_000)))
-        assert answer.sum() == 100_000 and answer.flags.writeable
+        for size in (100_000, 3, 100_000):  # a large call takes another way through Ray, and must not be overtaken
+            pool.broadcast([first, second, third], "run", lambda array: array.__iadd__(os.getpid()), np.zeros(size))
+        for worker in (third, first, second):
+            answers = [worker.result(120) for _ in range(3)]
+            assert [it.sum() / worker.pid for it in answers] == [100_000, 3, 100_000] and answers[0].flags.writeable
+        for size in (100_000, 3):
+            first.submit("run", lambda array: time.monotonic(), np.zeros(size))
+        assert first.result(120) < first.result(120)
         assert call(first, os.getpid) == first.pid and call(first, os.getcwd) == os.getcwd()
         with pytest.raises(WorkerError, match="ZeroDivisionError"):
             call(first, lambda: 1 / 0)
+        pool.broadcast([first, second], "run", lambda pid: os.getpid() == pid and ctypes.string_at(0), first.pid)
         with pytest.raises(WorkerDied, match="(?s)SIGSEGV.*string_at"):
-            call(first, ctypes.string_at, 0)
+            first.result(120)
+        assert second.result(120) is False
 
         pids = [call(second, launch), call(third, launch)]
         for worker in (second, third):

@@ -228,9 +228,7 @@ class EnvPool(Source):
             self._send(replace(piece, weights={}) if done and not workers_are_new else piece)
 
     def _send(self, request: CollectRequest) -> None:
-        shared = self._pool.share(request)
-        for handle in self._handles:
-            handle.worker.submit("collect", shared)
+        self._pool.broadcast([handle.worker for handle in self._handles], "collect", request)
 
     def _share_out(self, workers: int, snapshot: EnvSnapshot | None) -> list[WorkerHandle]:
         borders = [self.spec.num_envs * index // workers for index in range(workers + 1)]
@@ -244,8 +242,7 @@ class EnvPool(Source):
         return EnvSnapshot.join(parts) if parts else None
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
-        for handle in self._handles:
-            handle.worker.submit(method, *arguments)
+        self._pool.broadcast([handle.worker for handle in self._handles], method, *arguments)
         return [handle.answer(method, *arguments) for handle in self._handles]
 
 

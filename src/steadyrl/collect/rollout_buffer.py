@@ -10,6 +10,7 @@ from steadyrl.collect.actors import ActionNoise, BatchActor
 from steadyrl.core.envs import ONGOING, TRUNCATED, TimeStep
 from steadyrl.core.experience import Rollout
 from steadyrl.core.tree import Tree, concatenate, nest, raw_bytes, section, take, unnest
+from steadyrl.workers.calls import Lent
 
 Copies = list[tuple[Any, Any]]  # (to, from)
 
@@ -174,11 +175,23 @@ def _zeros_like(array: np.ndarray, rows: int) -> np.ndarray:
     return np.zeros((rows, *array.shape[1:]), array.dtype)
 
 
+class WorkerRows(dict[str, Tree]):
+    """By player. They leave their process sorted and lent, so the driver's only copy is the one that joins them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({name: Lent(_by_slot(rows)) for name, rows in self.items()},)
+
+
 def join_rows(results: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:
-    if len(results) == 1:
+    """Nothing in it is lent."""
+    if len(results) == 1 and isinstance(results[0], WorkerRows):  # from this process
         return dict(sorted(results[0].items()))
-    players = sorted({name for result in results for name in result})
-    return {name: concatenate([result[name] for result in results if name in result]) for name in players}
+    rows = {name: [it[name] for it in results if name in it] for name in sorted(set().union(*results))}
+    return {name: {path: np.concatenate([it[path] for it in own]) for path in own[0]} for name, own in rows.items()}
+
+
+def _by_slot(rows: Tree) -> Tree:
+    return take(rows, rows["slot"].argsort(kind="stable"))
 
 
 def as_rollouts(rows: Mapping[str, Tree]) -> dict[str, Rollout]:
@@ -203,7 +216,8 @@ def _spliced(pieces: list[Tree]) -> Tree:
 
 
 def _rollout(rows: Tree) -> Rollout:
-    columns = nest(take(rows, rows["slot"].argsort(kind="stable")))
+    is_ready = (slot := rows["slot"]).base is None and (slot[:-1] <= slot[1:]).all()  # our own memory, and sorted
+    columns = nest(rows if is_ready else _by_slot(rows))
     slot, end = columns["slot"], columns["end"]
     acted, reward = end == ONGOING, np.zeros(len(slot))
     acted[:-1] &= slot[:-1] == slot[1:]

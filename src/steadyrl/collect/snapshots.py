@@ -1,8 +1,9 @@
 """Where each env stands, in a form from which any worker can restore it: its seed, and the actions since."""
 
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,17 @@ class Records(NamedTuple):
         """[time, ...]."""
         records = np.frombuffer(self.data, self.layout)
         return {path: records[path] for path in self.layout.names or ()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _records, (_pickled(self.layout), self.data)
+
+
+# A layout never changes, and takes longer to unpickle than all the rest of a worker's result.
+_pickled, _unpickled = lru_cache(pickle.dumps), lru_cache(pickle.loads)
+
+
+def _records(layout: bytes, data: bytes | bytearray) -> Records:
+    return Records(_unpickled(layout), data)
 
 
 class Recorder:

@@ -13,7 +13,7 @@ from steadyrl.collect.actors import ActionNoise, ActorSpec, BatchActor, choose_a
 from steadyrl.collect.env_group import EnvGroup, EnvGroupSpec, EnvInfo
 from steadyrl.collect.episodes import EpisodeTracker
 from steadyrl.collect.recovery import EnvRecovery, Unrestored
-from steadyrl.collect.rollout_buffer import AgentView, RolloutBuffer
+from steadyrl.collect.rollout_buffer import AgentView, RolloutBuffer, WorkerRows
 from steadyrl.collect.snapshots import EnvSnapshot, Recorder, SnapshotUpdate
 from steadyrl.collect.tensor_rollout import FusedRollout
 from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent
@@ -255,7 +255,7 @@ class RolloutWorker:
         for (_, name), buffer in self._buffers.items():
             if own := buffer.end_collection():
                 rows.setdefault(name, []).append(own)
-        return {name: concatenate(own) for name, own in rows.items()}
+        return WorkerRows({name: concatenate(own) for name, own in rows.items()})
 
     def _snapshot_update(self) -> SnapshotUpdate:
         notes = {env: self._group.notes[env] for env in self._group.changed_notes}

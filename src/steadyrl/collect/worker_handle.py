@@ -65,9 +65,9 @@ class WorkerHandle:
         self._in_a_row = 0
 
     def result(self, requests: Sequence[CollectRequest]) -> WorkerResult:
-        """Its part of the oldest request. The store moves only with `accept`."""
+        """Its part of the oldest request. Its rows hold until the next call. The store moves only with `accept`."""
         try:
-            return self.worker.result()
+            return self.worker.borrow()
         except SharedRandomness:
             self.spec = replace(self.spec, isolate_all=True)
         except FAULTS as fault:

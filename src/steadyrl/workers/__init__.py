@@ -47,6 +47,6 @@ def open_pool(
         is_own = connect(address)
         from steadyrl.workers.ray_pool import RayPool
 
-        return RayPool(resources, is_own, patience)
+        return RayPool(preload, resources, is_own, patience)
     known = ("inline", "process", "ray")
     raise InputError(f"There is no backend {backend!r}.{suggestion(str(backend), known)} Use process or ray.")

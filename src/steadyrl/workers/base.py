@@ -89,6 +89,10 @@ class Worker(ABC):
     def result(self, timeout: float | None = None) -> Any:
         """What the oldest call returned. If the factory failed, every call raises its error."""
 
+    def borrow(self) -> Any:
+        """As `result`, but its `Lent` arrays are not copied, and hold only until this worker's next result."""
+        return self.result()
+
     @abstractmethod
     def kill(self) -> None:
         """Ends the worker and every process that it started, now."""
@@ -117,9 +121,10 @@ class Pool(ABC):
     @abstractmethod
     def _start(self, factory: Callable[[], object], name: str) -> Worker: ...
 
-    @abstractmethod
-    def share(self, value: Any) -> Any:
-        """A stand-in for `value`, serialised once, to pass as a top-level argument to any number of calls."""
+    def broadcast(self, workers: Sequence[Worker], method: str, *args: Any) -> None:
+        """Submits one call to all `workers`. It is sent once to each machine, whose answers may come back together."""
+        for worker in workers:
+            worker.submit(method, *args)
 
     @abstractmethod
     def wait(self, workers: Sequence[Worker], timeout: float | None = None) -> list[Worker]:
@@ -212,9 +217,6 @@ class InlineWorker(Worker):
 class InlinePool(Pool):
     def _start(self, factory: Callable[[], object], name: str) -> Worker:
         return InlineWorker(factory, name)
-
-    def share(self, value: Any) -> Any:
-        return value
 
     def wait(self, workers: Sequence[Worker], timeout: float | None = None) -> list[Worker]:
         return [worker for worker in workers if worker.pending or worker.ended]

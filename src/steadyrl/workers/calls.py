@@ -7,7 +7,7 @@ import pkgutil
 import sys
 import traceback
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -16,7 +16,8 @@ from steadyrl.core.errors import InputError, SteadyError
 from steadyrl.core.references import is_importable
 from steadyrl.workers.base import WorkerError
 
-Parts: TypeAlias = Sequence[bytes | bytearray | memoryview]  # a pickle, then the memory of each array in it
+# A pickle, then the memory of each array in it. The pickle ends in a byte for each of those: whether it is `Lent`.
+Parts: TypeAlias = Sequence[bytes | bytearray | memoryview]
 
 # `from random import gauss` names a method of such a generator. A copy would be deaf to the worker's seeding.
 _GLOBAL_GENERATORS = {
@@ -63,7 +64,8 @@ def pack(value: Any) -> Parts:
             f"Something cannot be sent between processes: {error}. Create open files, locks and connections "
             "inside the function or class that uses them, not outside it."
         ) from error
-    return [stream.getvalue(), *(buffer.raw() for buffer in buffers)]
+    views = [buffer.raw() for buffer in buffers]
+    return [stream.getvalue() + bytes(view.readonly for view in views), *views]
 
 
 def unpack(parts: Parts) -> Any:
@@ -74,14 +76,21 @@ def copied(parts: Parts) -> Parts:
     return [bytearray(part) for part in parts]
 
 
-class Shared:
-    """A value packed once. Inside another pickle it costs only a copy, and it unpickles as the value itself."""
+class Lent:
+    """Contiguous arrays by name, which arrive as a dict of read-only ones. `Worker.borrow` does not copy them."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts = copied(parts)
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays = arrays
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpack, ([pickle.PickleBuffer(part) for part in self.parts],)
+        layout = marshal.dumps([(name, it.shape, it.dtype.str) for name, it in self._arrays.items()])
+        return _arrays_in, (layout, *(pickle.PickleBuffer(it.data.toreadonly()) for it in self._arrays.values()))
+
+
+def _arrays_in(layout: bytes, *buffers: Any) -> dict[str, Any]:
+    from numpy import ndarray
+
+    return {name: ndarray(shape, dtype, it) for (name, shape, dtype), it in zip(marshal.loads(layout), buffers)}
 
 
 class Host:
@@ -116,8 +125,11 @@ class Host:
         return pack((False, WorkerError(self._name, f"{type(error).__name__}: {error}", text)))
 
 
-def open_answer(answer: Parts) -> Any:
-    returned, value = unpack(answer)
+def open_answer(answer: Parts, *, borrow: bool = False) -> Any:
+    """`answer` lies in memory that will be used again."""
+    stream, *buffers = answer
+    flags = stream[len(stream) - len(buffers) :]
+    returned, value = unpack([stream, *(it if borrow and lent else bytearray(it) for it, lent in zip(buffers, flags))])
     if not returned:
         raise value
     return value

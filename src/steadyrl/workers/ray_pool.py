@@ -1,12 +1,8 @@
-"""Workers on Ray. An actor holds the resources and supervises one process worker on its node.
-
-So a crash, a hang and a simulator's children are handled, and reported, exactly as on one machine.
-"""
+"""Workers on Ray, as the driver sees them. Ray places each, and its node's relay runs it (`ray_relay.py`)."""
 
 import itertools
 import logging
 import math
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,139 +10,182 @@ from typing import Any, cast
 
 import ray
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from steadyrl.workers.base import NoRoom, Pool, Resources, Worker, WorkerDied, WorkerTimeout
-from steadyrl.workers.calls import Parts, Shared, copied, open_answer, pack
-from steadyrl.workers.process import ProcessWorker, ServerLink
+from steadyrl.workers.calls import Parts, open_answer, pack
+from steadyrl.workers.ray_relay import Blob, Relay, Reservation, joined, split
 from steadyrl.workers.server import ProcessContext
 
 _NOTICE_SECONDS = 10.0  # of waiting for room, before the user is told
+_INLINE_BYTES = 100_000  # Ray sends a smaller argument with its call, and stores a larger one
+_LOST = "was lost with its Ray actor or node"
 _log = logging.getLogger("steadyrl")
 
-_Blob = tuple[bytes, list[int]]  # a packed value's parts, joined, and their sizes
+_Relay: Any = ray.remote(Relay)
+_Reservation: Any = ray.remote(Reservation)
 
 
-def _joined(parts: Parts) -> _Blob:
-    return b"".join(parts), [len(part) for part in parts]
+class _Node:
+    """The driver's end of a relay. It ends with its last worker, so that an autoscaler can take the node away."""
+
+    def __init__(self, node: str, preload: Sequence[str], resources: Resources) -> None:
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        options = {"num_cpus": 0, "max_concurrency": 1_000_000, "scheduling_strategy": there}
+        self._actor, self._turn = _Relay.options(**options).remote(preload, resources), 0
+        self.workers: set[int] = set()
+
+    def send(self, method: str, *args: Any) -> "_Reply":
+        reply = _Reply(self, self._actor.run.remote(self._turn, method, *args))
+        self._turn += 1
+        return reply
+
+    def remove(self, number: int) -> None:
+        if self.workers == {number}:
+            self.end()
+        elif number in self.workers:
+            self.workers.remove(number)
+            self.send("kill", number)
+
+    def end(self) -> None:
+        self.workers = set()
+        ray.kill(self._actor)
 
 
-def _split(blob: _Blob) -> Parts:
-    view, ends = memoryview(blob[0]), itertools.accumulate(blob[1], initial=0)
-    return [view[start:end] for start, end in itertools.pairwise(ends)]
+class _Reply:
+    """To one call, for all the workers of a node that it went to."""
 
+    def __init__(self, node: _Node, reference: Any) -> None:
+        self._node, self.reference = node, reference
+        self.has_come, self._loss = False, ""
+        self._answers: dict[int, Any] = {}
 
-class _Supervisor:
-    """The actor. It passes bytes on, and unpickles nothing of the user's."""
-
-    def start(self, name: str, factory: _Blob, driver: ProcessContext, driver_node: str, resources: Resources) -> int:
-        context = ray.get_runtime_context()
-        inherited = ProcessContext.here(resources.thread_limits())
-        if context.get_node_id() == driver_node:
-            devices = {key: value for key, value in os.environ.items() if key.endswith("_VISIBLE_DEVICES")}
-            inherited, driver.environment = driver, driver.environment | devices
-        else:
-            inherited.path += driver.path  # of use where nodes share a disk
-        server = ServerLink((), resources.thread_limits(), detached=True)
-        self._worker = ProcessWorker(server, name, _split(factory), inherited)
-        return self._worker.pid
-
-    def call(self, method: str, *args: _Blob) -> _Blob | WorkerDied:
-        self._worker.submit(method, *(Shared(_split(arg)) for arg in args))
-        try:
-            return _joined(self._worker.answer())
-        except WorkerDied as death:
-            return death
-
-
-_Actor: Any = ray.remote(_Supervisor)
+    def of(self, worker: "RayWorker") -> Any:
+        if not self.has_come:
+            try:
+                blob, self._answers = ray.get(self.reference)
+                self._parts = split(blob)
+            except RayError as error:
+                self._loss = str(error)
+                self._node.end()
+            self.has_come = True
+        answer = self._answers.get(worker.number) or WorkerDied(worker.name, _LOST, self._loss)
+        if isinstance(answer, WorkerDied):
+            worker.fail(answer)
+            raise answer
+        return self._parts[answer.start : answer.stop] if isinstance(answer, range) else answer
 
 
 class RayWorker(Worker):
-    def __init__(self, pool: "RayPool", name: str, actor: Any, started: Any) -> None:
+    def __init__(self, pool: "RayPool", name: str, number: int, factory: Blob) -> None:
         super().__init__(name)
-        self._pool, self._actor = pool, actor
-        self.started = started  # the reference of its start, until that has happened
-        self.calls: deque[Any] = deque()
+        self._pool, self.number, self._factory = pool, number, factory
+        self.reservation: Any = None
+        self.node: _Node | None = None  # once it has been placed
+        self.unsent: list[Any] = []  # its calls until then
+        self.replies: deque[_Reply] = deque()
         self.failure: WorkerDied | NoRoom | None = None
         self._pid = 0
 
     @property
     def pid(self) -> int:
-        while self.started and not self.failure:
+        while not (self.node or self.failure):
             self._pool.watch([self], None)
-        if not self._pid and self.failure:
-            raise self.failure
+        if not self._pid:
+            if self.failure:
+                raise self.failure
+            self._pid = cast(_Node, self.node).send("pid", self.number).of(self)
         return self._pid
 
     def submit(self, method: str, *args: Any) -> None:
-        blobs = [arg if isinstance(arg, ray.ObjectRef) else _joined(pack(arg)) for arg in args]
-        self.pending += 1
-        if not self.failure:
-            self.calls.append(self._actor.call.remote(method, *blobs))
+        self._pool.broadcast([self], method, *args)
 
     def result(self, timeout: float | None = None) -> Any:
-        if not self.failure:
-            self._expect_a_call()
-            if (self.started or timeout is not None) and not self._pool.wait([self], timeout):
-                raise WorkerTimeout(self.name, timeout or 0.0)
-        answer = None if self.failure else self._get(self.calls[0])
-        if self.failure:
-            raise self.failure
-        self.calls.popleft()
-        self.pending -= 1
-        return open_answer(copied(_split(cast(_Blob, answer))))
+        return open_answer(self._answer(timeout))
+
+    def borrow(self) -> Any:
+        return open_answer(self._answer(None), borrow=True)
 
     def kill(self) -> None:
         self.fail(WorkerDied(self.name, "was ended"))
         self.ended = True
 
-    def arrive(self) -> None:
-        self._pid, self.started = self._get(self.started), None
+    def arrive(self, node: _Node, context: ProcessContext) -> None:
+        self.node = node
+        node.workers.add(self.number)
+        node.send("start", self.number, self.name, self._factory, context)
+        self.replies.extend(node.send("call", [self.number], call) for call in self.unsent)
+        self.unsent.clear()
 
     def fail(self, failure: WorkerDied | NoRoom) -> None:
         if not self.failure:
             self.failure = failure
-            self.calls.clear()
-            if ray.is_initialized():
-                ray.kill(self._actor)
+            self.replies.clear()
+            if self.node and ray.is_initialized():
+                self.node.remove(self.number)
+            if self.reservation and ray.is_initialized():
+                ray.kill(self.reservation)
 
-    def _get(self, reference: Any) -> Any:
-        try:
-            answer = ray.get(reference)
-        except RayError as error:
-            answer = WorkerDied(self.name, "was lost with its Ray actor or node", str(error))
-        if isinstance(answer, WorkerDied):
-            self.fail(answer)
-            return None
+    def _answer(self, timeout: float | None) -> Parts:
+        if not self.failure:
+            self._expect_a_call()
+            if (not self.node or timeout is not None) and not self._pool.wait([self], timeout):
+                raise WorkerTimeout(self.name, timeout or 0.0)
+        if self.failure:
+            raise self.failure
+        answer = self.replies[0].of(self)
+        self.replies.popleft()
+        self.pending -= 1
         return answer
 
 
 class RayPool(Pool):
-    def __init__(self, resources: Resources, is_own: bool, patience: float) -> None:
+    """A worker that needs placing begins when the driver next waits for any of the pool's."""
+
+    def __init__(self, preload: Sequence[str], resources: Resources, is_own: bool, patience: float) -> None:
         super().__init__()
-        self._resources, self._is_own, self._patience = resources, is_own, patience
+        self._preload, self._resources, self._is_own, self._patience = preload, resources, is_own, patience
         # Our own Ray lets workers outnumber CPUs, as processes do: simulators often only wait.
         wanted = {"CPU": 0 if is_own else resources.cpus, "GPU": resources.gpus, **resources.custom}
         self._wanted = {name: amount for name, amount in wanted.items() if amount}
         self._progress_at, self._has_warned = time.monotonic(), False
+        self._numbers = itertools.count()
+        self._nodes: dict[str, _Node] = {}
+        self._unplaced: dict[Any, RayWorker] = {}  # by the reference of its place
 
     def _start(self, factory: Callable[[], object], name: str) -> Worker:
-        blob = _joined(pack(factory))
-        actor = _Actor.options(
+        worker = RayWorker(self, name, next(self._numbers), joined(pack(factory)))
+        inherited = ProcessContext.here(self._resources.thread_limits())
+        here = ray.get_runtime_context().get_node_id()
+        if self._is_own and not self._wanted:  # there is one node, and nothing to hold
+            worker.arrive(self._node(here), inherited)
+            return worker
+        worker.reservation = _Reservation.options(
             num_cpus=self._wanted.get("CPU", 0), num_gpus=self._resources.gpus, resources=dict(self._resources.custom)
         ).remote()
-        inherited = ProcessContext.here(self._resources.thread_limits())
-        node = ray.get_runtime_context().get_node_id()
-        worker = RayWorker(self, name, actor, actor.start.remote(name, blob, inherited, node, self._resources))
+        self._unplaced[worker.reservation.place.remote(inherited, here, self._resources)] = worker
         self._progress_at = time.monotonic()
-        if self._is_own and self._wanted:  # it has no autoscaler to wait for
+        if self._is_own:  # it has no autoscaler to wait for
             living = sum(not cast(RayWorker, other).failure for other in self._workers)
             if living >= (self.capacity() or 0):
                 worker.fail(self._no_room(name))
         return worker
 
-    def share(self, value: Any) -> Any:
-        return ray.put(_joined(pack(value)))
+    def broadcast(self, workers: Sequence[Worker], method: str, *args: Any) -> None:
+        call: Any = joined(pack((method, args)))
+        if len(workers) > 1 and call[0].nbytes > _INLINE_BYTES:
+            call = ray.put(call)  # once, whatever the number of nodes
+        by_node: dict[_Node, list[RayWorker]] = {}
+        for worker in cast(Sequence[RayWorker], workers):
+            worker.pending += 1
+            if worker.node and not worker.failure:
+                by_node.setdefault(worker.node, []).append(worker)
+            elif not worker.failure:
+                worker.unsent.append(call)
+        for node, own in by_node.items():
+            reply = node.send("call", [worker.number for worker in own], call)
+            for worker in own:
+                worker.replies.append(reply)
 
     def host(self) -> str:
         here = ray.get_runtime_context().get_node_id()
@@ -170,23 +209,39 @@ class RayPool(Pool):
                 return list(ready)
 
     def watch(self, workers: Sequence[RayWorker], timeout: float | None) -> list[RayWorker]:
-        """Like wait(), but it also returns when a worker starts, and each second while one is yet to."""
-        if failed := [worker for worker in workers if worker.failure]:
-            return failed
-        awaited = {worker.started or worker.calls[0]: worker for worker in workers if worker.started or worker.calls}
-        unplaced = [worker for worker in workers if worker.started]
+        """Like wait(), but it also returns when a worker is placed, and each second while one is yet to be."""
+        if known := [it for it in workers if it.failure or (it.replies and it.replies[0].has_come)]:
+            return known
+        self._unplaced = {place: worker for place, worker in self._unplaced.items() if not worker.failure}
+        awaited = list({*self._unplaced, *(worker.replies[0].reference for worker in workers if worker.replies)})
+        unplaced = [worker for worker in workers if not worker.node]
         if unplaced or not awaited:
             timeout = min(1.0, math.inf if timeout is None else timeout)
         if not awaited:
             time.sleep(timeout or 0.0)
             return []
-        done = [awaited[reference] for reference in ray.wait(list(awaited), timeout=timeout)[0]]
-        if done and done[0].started:
-            done.pop().arrive()
-            self._progress_at = time.monotonic()
-        elif unplaced:
+        done = ray.wait(awaited, timeout=timeout)[0]
+        if done and self._unplaced:
+            done = ray.wait(awaited, num_returns=len(awaited), timeout=0)[0]
+        for place in (placed := [it for it in done if it in self._unplaced]):
+            self._place(self._unplaced.pop(place), place)
+        if unplaced and not placed:
             self._check_wait(unplaced[-1])
-        return done
+        return [worker for worker in workers if worker.replies and worker.replies[0].reference in done]
+
+    def _place(self, worker: RayWorker, place: Any) -> None:
+        self._progress_at = time.monotonic()
+        try:
+            node, context = ray.get(place)
+        except RayError as error:
+            worker.fail(WorkerDied(worker.name, _LOST, str(error)))
+        else:
+            worker.arrive(self._node(node), context)
+
+    def _node(self, node: str) -> _Node:
+        if node not in self._nodes or not self._nodes[node].workers:
+            self._nodes[node] = _Node(node, self._preload, self._resources)
+        return self._nodes[node]
 
     def _check_wait(self, worker: RayWorker) -> None:
         waited = time.monotonic() - self._progress_at

@@ -22,11 +22,11 @@ import psutil
 
 from steadyrl.core.references import SCRATCH
 from steadyrl.workers import system
-from steadyrl.workers.calls import Host, unpack
+from steadyrl.workers.calls import Host, copied, unpack
 from steadyrl.workers.channel import Channel, notify
 
 _POLL_SECONDS = 0.25
-FILES = 4  # memory for calls and for answers, standard output and standard error
+FILES = 5  # memory for calls, for answers and for the pool's broadcasts; standard output and standard error
 
 
 @dataclass
@@ -167,18 +167,18 @@ def spawned(handle: int) -> None:
 def _work(pipe: Any, files: list[int]) -> None:
     """The life of a worker process."""
     system.become_worker()
-    calls, answers, stdout, stderr = files
+    calls, answers, broadcasts, stdout, stderr = files
     _redirect_output(stdout, stderr)
-    channel = Channel(pipe, outgoing=answers, incoming=calls)
+    channel = Channel(pipe, outgoing=answers, incoming=calls, broadcasts=broadcasts)
     with contextlib.suppress(EOFError, ConnectionError):
         _, slot, parts = channel.receive()
-        name, factory, context = unpack(parts)
+        name, factory, context = unpack(copied(parts))
         context.enter()
         channel.send(slot, [])
         host = Host(name, factory)
         while True:
             _, slot, parts = channel.receive()
-            channel.send(slot, host.answer(parts))
+            channel.send(slot, host.answer(copied(parts)))
     os._exit(0)
 
 
