@@ -2,9 +2,11 @@
 
 import json
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 
 import steadyrl as rl
@@ -21,14 +23,14 @@ step!(env, action) = (env, 1.0, false, false)
 """
 
 
-def rate(work, clock=time.perf_counter, seconds=SECONDS):
+def rate(work, seconds=SECONDS):
     """Calls of `work` a second, after a first one that is not timed."""
     work()
-    calls, began, until = 0, clock(), time.perf_counter() + seconds
+    calls, began, until = 0, time.perf_counter(), time.perf_counter() + seconds
     while time.perf_counter() < until:
         work()
         calls += 1
-    return calls / (clock() - began)
+    return calls / (time.perf_counter() - began)
 
 
 def phases(config, name, *, frozen=False, **timing):
@@ -70,14 +72,64 @@ def halfcheetah(backend, config):
     return {"rate": config["collect_steps"] * phases(config, "run")}
 
 
-def messages(backend, ticks):
-    def seconds(workers, *, frozen):
-        config = {"env": "steadyrl.tasks:Spacecraft", "num_envs": workers, "collect_steps": workers * ticks}
-        config |= {"resources": {"workers": workers, "backend": backend}, "algorithm": {"target_kl": None}}
-        return 1 / phases(config, f"run-{workers}-{frozen}", frozen=frozen, clock=time.process_time, seconds=2)
+class Wide(gym.Env):
+    """It costs next to nothing, whatever the size of its observation."""
 
-    one, five, learning = seconds(1, frozen=True), seconds(5, frozen=True), seconds(5, frozen=False)
-    return {"worker": (five - one) / 4, "step": (learning - five) / (5 * ticks)}
+    def __init__(self, size):
+        self.observation_space, self.action_space = gym.spaces.Box(0, 1, (size,)), gym.spaces.Discrete(4)
+        self._observations = np.random.default_rng(0).random((7, size), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self._time = 0
+        return self._observations[0], {}
+
+    def step(self, action):
+        self._time += 1
+        return self._observations[self._time % 7], float(action), False, self._time == 200, {}
+
+
+def iteration(backend, workers, ticks, size, hidden, algorithm=None, envs=None):
+    """The driver's CPU time in one iteration of PPO, and the bytes of the weights. It learns only with `algorithm`."""
+    envs = envs or workers
+    config = {"env": Wide, "env_config": {"size": size}, "num_envs": envs, "collect_steps": envs * ticks}
+    config |= {"model": {"hidden": hidden}, "algorithm": algorithm or {}, "observations": {"normalize": False}}
+    config |= {"resources": {"workers": workers, "backend": backend}, "stop": {"steps": 10**12}}
+    config |= {"report_every": 10**12, "checkpoint": {"every": None}}
+    config["numerics"] = {"threads": 1, "device": "cpu", "compile": bool(algorithm)}
+    with tempfile.TemporaryDirectory() as out, rl.Trainer(config, out=out) as trainer:
+        trainer.set({"frozen": not algorithm})
+        laps, until = [], time.perf_counter() + 1.5
+        while len(laps) < 6 or time.perf_counter() < until:
+            began = time.process_time()
+            trainer._session.run.iterate()
+            laps.append(time.process_time() - began)
+        return np.median(laps[2:]), sum(it.nbytes for it in trainer._learner(None).weights.snapshot().values())
+
+
+def messages(backend, ticks):
+    """Seconds: for an iteration with one worker, for each further worker, and for each byte."""
+    workers, size = 8, 8192
+    (one, _), (many, _) = (iteration(backend, count, ticks, 8, [8]) for count in (1, workers))
+    (light, _), (heavy, weights) = (iteration(backend, workers, 2, 8, hidden) for hidden in ([8], [512] * 3))
+    wide, its_weights = iteration(backend, workers, ticks, size, [8])
+    costs = {"first": one, "worker": (many - one) / (workers - 1), "weights": (heavy - light) / weights}
+    return costs | {"rows": (wide - many - its_weights * costs["weights"]) / (workers * (ticks + 1) * size * 4)}
+
+
+def learning(size, hidden, shard):
+    """Seconds for each step: in an epoch, which learners share, and once, which they do not."""
+    settings = ({"epochs": epochs, "minibatch_size": shard, "target_kl": None} for epochs in (1, 3))
+    steps, seconds = 64 * 32, [iteration("process", 1, 32, size, hidden, it, envs=64) for it in (None, *settings)]
+    (frozen, weights), (once, _), (thrice, _) = seconds
+    epoch = (thrice - once) / 2 / steps
+    return {"epoch": epoch, "once": max(0, (once - frozen) / steps - epoch), "weights": weights}
+
+
+def exchange():
+    sys.path.append(str(Path(__file__).parents[1]))
+    from learners import exchange_costs
+
+    return dict(zip(("update", "byte"), exchange_costs("ray")))
 
 
 if __name__ == "__main__":
