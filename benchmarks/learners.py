@@ -118,18 +118,25 @@ def speed(names: list[str]) -> None:
         print(f"{name}: {rates}: {gain:.2f}× ({verdict}), or {overall:.2f}× with collecting", flush=True)
 
 
+def exchange_costs(backend: str) -> tuple[float, float]:
+    """Seconds for an update, and for each byte of gradient.
+
+    Each of two learners has one row, so the time beyond that of one learner with one row is the exchange's.
+    """
+    sizes, costs = [], []
+    for width in (8, 1024):
+        base = {"env": "CartPole-v1", "collect_steps": 32, "model": {"hidden": [width] * 2, "layer_norm": False}}
+        one, two = (base | {"algorithm": {"name": "dqn", "batch_size": rows, **_REPLAY}} for rows in (1, 2))
+        alone, shared = seconds_an_update([config_of(one, 1, 1), config_of(two, 2, 2, backend)])[:, 0]
+        sizes.append(4 * (width * (4 + width + 3) + 2 * width + 3))
+        costs.append(shared - alone)
+    return costs[0], (costs[1] - costs[0]) / (sizes[1] - sizes[0])
+
+
 def exchange(backends: list[str]) -> None:
-    """Each of two learners has one row, so the time beyond that of one learner with one row is the exchange's."""
     for backend in backends or ["process"]:
-        sizes, costs = [], []
-        for width in (8, 1024):
-            base = {"env": "CartPole-v1", "collect_steps": 32, "model": {"hidden": [width] * 2, "layer_norm": False}}
-            one, two = (base | {"algorithm": {"name": "dqn", "batch_size": rows, **_REPLAY}} for rows in (1, 2))
-            alone, shared = seconds_an_update([config_of(one, 1, 1), config_of(two, 2, 2, backend)])[:, 0]
-            sizes.append(4e-6 * (width * (4 + width + 3) + 2 * width + 3))
-            costs.append(1e3 * (shared - alone))
-        slope = (costs[1] - costs[0]) / (sizes[1] - sizes[0])
-        print(f"{backend}: {costs[0]:.2f} ms an update, and {slope:.2f} ms for each MB of DQN's gradient", flush=True)
+        update, byte = exchange_costs(backend)
+        print(f"{backend}: {update * 1e3:.2f} ms an update, and {byte * 1e9:.2f} ms for each MB of DQN's gradient")
 
 
 def bits(backends: list[str]) -> None:

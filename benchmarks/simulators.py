@@ -83,8 +83,8 @@ def project(driver: dict[str, float], learning: dict[str, float], exchange: dict
     print("|---" * (3 + len(times)) + "|")
     for learners in (1, LEARNERS):
         others = (learners - 1) / learners
-        sent = math.log2(learners) + 2 * others  # in gradients, by the first learner. With two it is 2
-        update = (learners - 1) * exchange["update"] + sent * weights * (exchange["byte"] / 2 + wire)
+        sent = math.log2(learners) + 2 * others  # in gradients, by the first learner. Two that run DQN send 3
+        update = (learners - 1) * exchange["update"] + sent * weights * (exchange["byte"] / 3 + wire)
         epoch = steps * learning["epoch"] / learners + steps / MINIBATCH * update
         epoch += observations * others * (driver["weights"] + wire)  # the others' shards
         learning_time = steps * learning["once"] + EPOCHS * epoch

@@ -45,6 +45,7 @@ from steadyrl.learning.learner import Learner
 from steadyrl.loop import Row
 from steadyrl.runs.files import json_copy
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.storage import Place, working_path
 from steadyrl.runs.trust import StoredCode, remember
 
 _SLOW_COLLECTION_SECONDS = 10
@@ -56,7 +57,7 @@ class _StoppedWhileWaiting(Exception):
 
 
 class Trainer:
-    """Trains the policies of one config, and keeps the run in the folder `out`.
+    """Trains the policies of one config, and keeps the run in `out`, a folder or a URL.
 
     `config` is a file, a recipe's or an env's name, a dict or a `Config`. With `resume`, a run that `out` already
     holds goes on. Nothing is printed unless `verbose`. `trust_code` lets the code run that someone else's run or
@@ -120,6 +121,7 @@ class Trainer:
 
     @property
     def out(self) -> Path:
+        """For a URL, the working copy on this machine."""
         return self._session.folder.path
 
     @property
@@ -257,7 +259,7 @@ class Session:
     @staticmethod
     def close_interrupted(run: str | os.PathLike[str]) -> None:
         """Closes this process's trainer of `run` if it was interrupted: in a notebook its variable lives on."""
-        session = _OPEN.get(Path(run).expanduser().resolve())
+        session = _OPEN.get(working_path(run).resolve())
         if session is None or session.closed or session._owner != (os.getpid(), threading.get_ident()):
             return
         # An interrupt between two calls of `train` never reaches the trainer.
@@ -284,7 +286,7 @@ class Session:
         start_learners(self.resolved, self.run, cleanup)
         return build_evaluator(self.resolved, self.run, cleanup, config._document.trusted)
 
-    def _open_folder(self, out: RunFolder | Path | None, cleanup: ExitStack) -> None:
+    def _open_folder(self, out: RunFolder | Place | None, cleanup: ExitStack) -> None:
         self.folder = out if isinstance(out, RunFolder) else RunFolder.create(out or self._fresh_path())
         cleanup.callback(self.folder.close)
         if self.resolved.settings.initial_weights and not self.folder.config_path.exists():

@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from steadyrl.config.changes import by_path
@@ -27,6 +26,7 @@ from steadyrl.hooks.evaluation import forget_best_score
 from steadyrl.loop import Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import read_tree
+from steadyrl.runs.storage import Place
 from steadyrl.runs.trust import StoredCode, remember
 
 _EVALUATED_ON = ("env", "wrappers", "max_episode_steps", "policy_map", "scripted", "teams")
@@ -38,7 +38,7 @@ class Start:
     """A new config, a resume's overrides, or a repeated command."""
 
     config: Config
-    out: RunFolder | Path | None  # an open run to go on with, or the place for a new one
+    out: RunFolder | Place | None  # an open run to go on with, or the place for a new one
     given_keys: list[str] | None = None  # of the user's config, unless the run's own is all there is
     live_overrides: Mapping[str, Any] = field(default_factory=dict)
     edits: Edits | None = None
@@ -48,7 +48,7 @@ class Start:
     def new(cls, config: Config, out: str | os.PathLike[str] | None) -> "Start":
         if out is not None:
             RunFolder.check_free(out)
-        return cls(config, None if out is None else Path(out), given_keys(config))
+        return cls(config, out, given_keys(config))
 
     @classmethod
     def resumed(cls, run: str | os.PathLike[str], overrides: Mapping[str, Any], trust_code: bool) -> "Start":
