@@ -22,6 +22,7 @@ from steadyrl.envs.wrappers import with_paths_from
 from steadyrl.hooks.limits import is_metric, metric_hint, why_never_reported
 from steadyrl.runs.files import explaining_disk_errors, write_atomically
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.storage import url_of
 from steadyrl.trainer import Trainer
 from steadyrl.tune import session
 from steadyrl.tune.analysis import ExperimentAnalysis
@@ -194,5 +195,7 @@ def _seen_from(place: Path, folder: Path, node: Any) -> Any:
     if isinstance(node, str):
         file, colon, name = node.rpartition(":") if ".py:" in node else (node, "", "")
         if file.endswith((".py", ".jl")) and (folder / file).is_file():
-            return f"{Path(os.path.relpath((folder / file).resolve(), place.resolve())).as_posix()}{colon}{name}"
+            path = (folder / file).resolve()
+            seen = path if url_of(place) else Path(os.path.relpath(path, place.resolve()))
+            return f"{seen.as_posix()}{colon}{name}"
     return rebuilt(node, lambda key, child: child if key == "env_config" else _seen_from(place, folder, child))
