@@ -24,6 +24,11 @@ class MultiAgentEnvs(EnvList):
     _global_state: "GlobalState | None" = None
     _own_steps: dict[Any, TimeStep]  # by the env's key: the arrays of `time_steps`, without the global state
 
+    @property
+    def agent_keys(self) -> list[Any]:
+        """The env's own, in the order of `time_steps`."""
+        return list(self._own_steps)
+
     def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
         for env in which:
             self._call("step", env, self._step, actions)

@@ -1,19 +1,22 @@
-"""RLlib's keys: how they are spelt, their defaults, and those that have no counterpart."""
+"""RLlib's keys: how they are spelt, whose they are, and their defaults."""
 
 import functools
 import json
+import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
-from steadyrl.config.conversion import Fate, KeyMapper
-from steadyrl.core.errors import suggestion
+from steadyrl.config.conversion import KeyMapper
 from steadyrl.core.tree import dotted
+from steadyrl.rllib.plain import is_printed, name_of
+from steadyrl.rllib.stacks import SWITCHES, decide_stack, is_ignored
 
 _KEPT_WHOLE = (
     "env_config",
     "policies",
+    "custom_resources_per_env_runner",
+    "custom_resources_per_worker",
     "custom_model_config",
     "tf_session_args",
     "local_tf_session_args",
@@ -21,131 +24,125 @@ _KEPT_WHOLE = (
 )
 _MAY_BE_MINUS_ONE = ("stop.", "config.v_m", "config.target_entropy")  # elsewhere RLlib marks a retired key with -1
 _KEYS_OF_A_DUMP = 90  # no one writes so many by hand
+_SPELLINGS = {
+    "model_config_dict": "model_config",
+    "lambda_": "lambda",
+    "input_": "input",
+    "callbacks_class": "callbacks",
+    "framework_str": "framework",
+    "custom_evaluation_function": "custom_eval_function",
+}
+# Sections whose keys override the config's own, for all policies or for one. The later wins.
+_OVERRIDES = (
+    re.compile(r"rl_module_spec\.()(model_config\..*)"),
+    re.compile(r"(?:policies|algorithm_config_overrides_per_module)\.([^.]+)\.(?:config\.)?(.*)"),
+    re.compile(r"rl_module_spec\.(?:rl_)?module_specs\.([^.]+)\.(.*)"),
+)
+
+
+class Name(NamedTuple):
+    """What a key means: its name in Ray 2.61 without a leading underscore, and the one policy that it is for."""
+
+    name: str
+    policy: str | None = None
+    rank: int = 0
+
+    @classmethod
+    def of(cls, key: str) -> "Name":
+        if not key.startswith("config."):
+            return cls(f"/{key}")
+        name = _respelt(key.removeprefix("config.").removeprefix("multiagent."))
+        for rank, pattern in enumerate(_OVERRIDES, 1):
+            if found := pattern.fullmatch(name):
+                own = _respelt(found[2])
+                is_spec = name.startswith("rl_module_spec") and not own.startswith("model_config")
+                return cls(f"rl_module_spec.{own}" if is_spec else own, found[1] or None, rank)
+        return cls(name)
 
 
 class Mapper(KeyMapper):
-    """Names are of keys under `config`, or with a leading slash, of the experiment's own."""
+    """Reads by `Name`, and only what the config's API stack reads. With a leading slash, a name is the experiment's.
 
-    def __init__(self, experiment: Mapping[str, Any], algorithm: str) -> None:
-        super().__init__("RLlib", dotted(experiment, whole=_is_one_value))
-        self.algorithm, self.rllib_defaults = algorithm, _rllib_defaults(algorithm)
-        self.untouched = {key for key in self.given if len(self.given) > _KEYS_OF_A_DUMP and self.is_default(key)}
+    With `policy`, that policy's overrides apply.
+    """
+
+    def __init__(
+        self, experiment: Mapping[str, Any], algorithm: str, *, is_atari: bool = False, policy: str | None = None
+    ) -> None:
+        given = dotted(experiment, whole=_is_one_value)
+        for key in [key for key in given if Name.of(key).name == "policies" and isinstance(given[key], dict)]:
+            given |= dotted({name: it for name, it in given[key].items() if it}, f"{key}.", _is_one_value)
+        super().__init__("RLlib", given)
+        self.experiment, self.algorithm, self.is_atari = experiment, algorithm, is_atari
+        self.rllib_defaults = _rllib_defaults(algorithm)
+        self.names = {key: Name.of(key) for key in given}
+        is_dump = sum(not it.rank and "model_config" not in it.name for it in self.names.values()) > _KEYS_OF_A_DUMP
+        # A DefaultModelConfig spells out all of its fields, as a dump does.
+        self.untouched = {
+            key
+            for key, it in self.names.items()
+            if (is_dump or (it.name.startswith("model_config.") and self._is_whole(key))) and self.is_default(key)
+        }
+        own = (key for key, it in self.names.items() if it.policy in (None, policy) and not self._is_retired(key))
+        ranked = sorted(own, key=lambda key: (self.names[key].rank, key not in self.untouched, given[key] is not None))
+        self.keys = {self.names[key].name: key for key in ranked}
+        self.stack, self.why_stack = "old", ""  # so that the switches can be read
+        values = {it.name: given[key] for key, it in self.names.items() if it.name not in SWITCHES}
+        values |= {name: self.read(bool, None, name).value for name in SWITCHES if self.has(name)}
+        self.stack, self.why_stack = decide_stack(values, algorithm, is_dump=is_dump, is_atari=is_atari)
+
+    @property
+    def is_new(self) -> bool:
+        return self.stack == "new"
+
+    def for_policy(self, policy: str) -> "Mapper":
+        return Mapper(self.experiment, self.algorithm, is_atari=self.is_atari, policy=policy)
 
     def key_of(self, name: str) -> str | None:
-        key = name[1:] if name.startswith("/") else f"config.{name}"
-        return None if key in self.given and self._is_retired(key) else key
+        return None if self.ignores(name) else self.keys.get(name)
+
+    def ignores(self, name: str) -> bool:
+        return is_ignored(name, self.stack, self.algorithm)  # type: ignore[arg-type]
+
+    def under(self, prefix: str) -> list[str]:
+        return [name for name in self.keys if name.startswith(prefix)]
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def is_default(self, key: str) -> bool:
-        value = self.given[key]
-        return self._is_retired(key) or (key in self.rllib_defaults and _comparable(value) == self.rllib_defaults[key])
+        name = self.names[key].name
+        return self._is_retired(key) or _comparable(self.given[key]) == self.rllib_defaults.get(name, ...)
 
     def _is_retired(self, key: str) -> bool:
         return type(self.given[key]) is int and self.given[key] == -1 and not key.startswith(_MAY_BE_MINUS_ONE)
 
+    def _is_whole(self, key: str) -> bool:
+        return f"{key.rpartition('.')[0]}.fcnet_bias_initializer_kwargs" in self.given
+
+
+def _respelt(name: str) -> str:
+    first, dot, rest = name.removeprefix("_").partition(".")
+    return _SPELLINGS.get(first, first) + dot + rest
+
 
 def _is_one_value(path: str, section: Mapping[Any, Any]) -> bool:
-    return type(section) is not dict or not section or path.rpartition(".")[2] in _KEPT_WHOLE
+    name = path.rpartition(".")[2]
+    return type(section) is not dict or not section or name in _KEPT_WHOLE or name.endswith(("_space", "_kwargs"))
 
 
 @functools.cache
 def _rllib_defaults(algorithm: str) -> dict[str, Any]:
-    """What `to_dict()` gives in Ray 2.61. A class or function stands there as <its name>."""
+    """What `to_dict()` and `DefaultModelConfig` give in Ray 2.61. A class or function stands there as <its name>."""
     known = json.loads((resources.files(__package__) / "defaults.json").read_bytes())
-    return {f"config.{key}": value for key, value in (known["common"] | known.get(algorithm, {})).items()}
+    return {_respelt(key): value for key, value in (known["common"] | known.get(algorithm, {})).items()}
 
 
 def _comparable(value: Any) -> Any:
-    text = json.dumps(value, skipkeys=True, default=lambda it: f"<{getattr(it, '__qualname__', type(it).__name__)}>")
-    return json.loads(text)
-
-
-# Patterns of keys under `config`, or of the experiment's own. The first that matches counts.
-_NOT_NEEDED = {
-    "steadyrl uses PyTorch, and compiles the update itself": (
-        "framework framework_str use_pytorch eager* *tf_session_args torch_* enable_tf1* _tf_* simple_optimizer"
-    ),
-    "numerics.device picks a GPU where one pays": "gpu num_gpus* _fake_gpus local_gpu_idx num_learner*",
-    "Ray's placement; --workers and --backend say where envs run": (
-        "num_cpus* custom_resources* resources_per_trial* trial_resources* placement_strategy *memory_per_worker "
-        "create_local_env_runner create_env_on_driver remote_* evaluation_num_*ers evaluation_parallel_* gym_env_vec*"
-    ),
-    "a worker that fails is replaced unasked, and its episodes are replayed": (
-        "recreate_failed_* restart_failed_* ignore_*_failures max_num_*_restarts num_consecutive_* max_failures "
-        "delay_between_* *_health_probe_* validate_*_after_construction"
-    ),
-    "replay holds each frame once, and is in every checkpoint": "compress_observations store_buffer_in_checkpoints",
-    "reports fall on steps, so that they repeat": "min_iter_time_s min_time_s_per_* min_train_timesteps_per_*",
-    "an iteration has a fixed size, and episodes run on across iterations": "batch_mode",
-    "policy_lag fixes how old the acting weights are, so nothing is queued": (
-        "broadcast_interval learner_queue_* simple_queue_size minibatch_buffer_size max_sample_requests_* timeout_s_* "
-        "num_aggregat* num_data_loader_buffers num_multi_gpu_tower_stacks num_gpu_loader_threads"
-    ),
-    "there is always a checkpoint at the end": "checkpoint_at_end checkpoint_config.checkpoint_at_end",
-    "--out names the run's folder": "local_dir storage_path name upload_dir",
-    "actions are always scaled to the env's bounds and kept within them": "clip_actions normalize_actions",
-    "it is read from the env": "observation_space action_space _is_atari",
-    "`wandb login` or WANDB_API_KEY gives the key, which stays out of configs": "*wandb.api_key*",
-    "the config is always logged": "*wandb.log_config",
-    "it has no effect on what is learned": (
-        "log_* verbose *_timeout_s max_requests_* disable_env_checking render_env evaluation_config.render_env "
-        "*_filter_stats synchronize_filters keep_per_episode_* export_native_* _prior_* _validate_config"
-    ),
-    "it arranges RLlib's own machinery": (
-        "optimizer.* optimizer_class enable_rl_module* enable_env_runner* enable_connectors _enable_* _disable_* "
-        "algo_class *worker_side_prioritization per_worker_exploration "
-        "*.no_local_replay_buffer *.replay_buffer_shards_* sample_async"
-    ),
-    "no schedule uses it": "schedule_max_timesteps",
-    "only a policy and a value function can share layers": "model.vf_share_layers",
-    "there is no LSTM": "model.lstm_cell_size model.max_seq_len",
-    "it only applies to Atari": "model.dim model.grayscale model.zero_mean model.framestack preprocessor_pref",
-}
-_UNSUPPORTED = {
-    "write the model as a torch module, and name it as model.custom": "*custom_model* *rl_module_spec*",
-    "write it as a class, and name it as model.distribution": "*custom_action_dist",
-    "set model.memory to lstm, gru, or a module of your own": "*use_lstm *lstm_* *attention*",
-    'give metrics in info["metrics"], or write a callback for `callbacks`': "callbacks* custom_eval*",
-    "IMPALA and APPO learn from fresh rollouts only; algorithm.epochs reuses them": "replay_proportion replay_*_slots",
-    "wrap the env instead": "*_connector *custom_preprocessor observation_fn",
-    "steadyrl does not train from stored data or write it": "input* output* offline_*",
-    "RLlib's checkpoints cannot be read": "restore",
-    "steps are always env steps": "*count_steps_by",
-}
-_ALWAYS_SO = {  # what steadyrl does anyway
-    "explore": True,
-    "exploration_enabled": True,
-    "shuffle_sequences": True,
-    "exploration_config.type": "StochasticSampling",
-    "replay_buffer_config.replay_sequence_length": 1,
-    "multiagent.count_steps_by": "env_steps",
-    "use_state_preprocessor": False,
-}
-
-
-def record_unmapped(mapper: Mapper) -> None:
-    """The keys that have no counterpart: why none is needed, or what to do instead."""
-    for key in [key for key in mapper.given if key not in mapper.entries]:
-        mapper.record(key, *_fate(mapper, key))
-
-
-def _fate(mapper: Mapper, key: str) -> tuple[Fate, str]:
-    name, value = key.removeprefix("config."), mapper.given[key]
-    if why := _look_up(_NOT_NEEDED, name):
-        return "not needed", why
-    if mapper.is_default(key):
-        return "untouched default", ""
-    if value is None or (isinstance(value, dict | list) and not value):
-        return "not needed", "it is empty"
-    if name in _ALWAYS_SO and value == _ALWAYS_SO[name]:
-        return "not needed", "it is always so"
-    if remedy := _look_up(_UNSUPPORTED, name):
-        return "unsupported", remedy
-    if key in mapper.rllib_defaults or name in _ALWAYS_SO:
-        return "unsupported", "steadyrl has nothing like it"
-    known = (it.removeprefix("config.") for it in mapper.rllib_defaults)
-    return "unsupported", f"it is not a known key of {mapper.algorithm.upper()}.{suggestion(name, known)}"
-
-
-def _look_up(table: dict[str, str], name: str) -> str | None:
-    matching = (text for text, patterns in table.items() if any(fnmatchcase(name, it) for it in patterns.split()))
-    return next(matching, None)
+    if isinstance(value, dict):
+        return {key: _comparable(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_comparable(inner) for inner in value]
+    is_plain = isinstance(value, str | int | float | None) and not is_printed(value)
+    return value if is_plain else f"<{name_of(value)}>"
