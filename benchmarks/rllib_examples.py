@@ -10,6 +10,7 @@ with that algorithm's own learner. One whose model, connector or callback is the
 
 import contextlib
 import io
+import json
 import runpy
 import sys
 import tempfile
@@ -99,8 +100,9 @@ def train(name, script):
     with tempfile.TemporaryDirectory() as folder:
         with rl.Trainer(rl.Config(config, overrides), out=f"{folder}/run", verbose=False) as trainer:
             row = trainer.run()
-        summary = (Path(folder) / "run" / "summary.json").read_text()
-    print(name, config["stop"], row["steps"], row["return_mean"], f"{time.process_time() - start:.0f} s", summary[:300])
+        reason = json.loads(Path(folder, "run", "summary.json").read_text())["reason"]
+    score, seconds = row["return_mean"], time.process_time() - start
+    print(f"{name}: {score} at step {row['steps']:,}, in {seconds:.0f} s of CPU. Stopped by {reason}.", flush=True)
 
 
 if __name__ == "__main__":
