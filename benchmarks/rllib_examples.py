@@ -26,7 +26,12 @@ import steadyrl as rl
 
 EXAMPLES = Path(ray.rllib.examples.__file__).parent
 OURS = ("PPO", "APPO", "IMPALA", "DQN", "SAC", "BC", "MARWIL", "CQL", "IQL")
-NOT_RUN = {"self_play_footsies": "its env downloads a game"}
+NOT_RUN = {
+    "self_play_footsies": "its env downloads a game",
+    "attention_net_supervised": "it is supervised learning",
+    "maml_lr_supervised_learning": "it is supervised learning",
+    "utils": "it is no script",
+}
 SEED = 11
 
 

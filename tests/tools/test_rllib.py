@@ -150,7 +150,7 @@ def test_rllibs_defaults_apply_where_it_is_silent_and_not_ours(tmp_path):
         ("PPO", {"sample_batch_size": 200, "vf_clip_param": 5}, {"algorithm.value_clip": 5}),
         ("PPO", {"model": {"use_lstm": True}}, {"model.memory": "lstm", "model.sequence_length": 16}),
         ("PPO", {"stop": {"time_total_s": 90, "training_iteration": 3}}, {"stop.minutes": 1.5, "stop.steps": 12_000}),
-        ("PPO", {"stop": {"evaluation/sampler_results/episode_reward_mean": -3}}, {"stop.evaluation.return_mean": -3}),
+        ("PPO", {"evaluation_interval": 1, "stop": {"evaluation/sampler_results/episode_reward_mean": -3}}, {"stop.evaluation.return_mean": -3}),
         ("IMPALA", {}, {"collect_steps": 500, "policy_lag": 1, "algorithm.value_coef": 0.25, "model.shared": True}),
         (
             "IMPALA",
@@ -191,7 +191,7 @@ def test_a_grid_stays_one_unless_it_decides_several_settings():
     config = {"env": "CartPole-v1", "lr": {"grid_search": [0.1, 0.2]}, "num_workers": {"grid_search": [2, 7]}}
     two, seven = conversions_of(Document.of({"cars": {"run": "DQN", "config": config}}))
     assert (two.name, seven.name) == ("cars-num_workers=2", "cars-num_workers=7")
-    assert [it.config["algorithm"]["updates_per_step"] for it in (two, seven)] == [1 / 8, 1 / 28]
+    assert [it.config["algorithm"]["updates_per_step"] for it in (two, seven)] == [1 / 2, 1 / 7]
     assert seven.config["algorithm"]["lr"] == {"grid_search": [0.1, 0.2]}
 
 
@@ -217,12 +217,12 @@ def test_tune_takes_an_rllib_grid_and_train_points_to_it(tmp_path):
 
 
 def test_several_experiments_get_a_file_each_though_one_is_refused(tmp_path):
-    others = SMALL.replace("pole:", "../second:") + SMALL.replace("pole:", "third:").replace("PPO", "TD3")
+    others = SMALL.replace("pole:", "../second:") + SMALL.replace("pole:", "third:").replace("PPO", "A3C")
     (file := tmp_path / "all.yaml").write_text(SMALL + others)
     result = call("import-rllib", file, "--out", tmp_path / "new" / "c.yaml")
     assert (result.returncode, result.stderr) == (
         2,
-        f"Error: {file}:31: run is TD3, which steadyrl cannot convert. The nearest is td3, set up by hand.\n",
+        f"Error: {file}:31: run is A3C, which steadyrl cannot convert. The nearest is IMPALA.\n",
     )
     assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["c-_second.yaml", "c-pole.yaml"]
 
