@@ -1,6 +1,6 @@
 """Writes rllib-networks.json: the layers that real RLlib builds from each config. It starts no Ray cluster.
 
-    PYTHONPATH=tests PYTHON_WITH_RLLIB tests/tools/rllib_networks.py
+PYTHONPATH=tests PYTHON_WITH_RLLIB tests/tools/rllib_networks.py
 """
 
 import json
@@ -104,4 +104,6 @@ def case(name, given, is_new):
 if __name__ == "__main__":
     cases = [case(*it, is_new=True) for it in NEW] + [case(*it, is_new=False) for it in OLD]
     lines = ",\n".join(json.dumps(it, default=repr) for it in cases)  # a dataclass as Tune's params.json has it
-    Path(__file__).with_name("rllib-networks.json").write_text(f'{{"ray": "{ray.__version__}", "cases": [\n{lines}\n]}}\n')
+    Path(__file__).with_name("rllib-networks.json").write_text(
+        f'{{"ray": "{ray.__version__}", "cases": [\n{lines}\n]}}\n'
+    )

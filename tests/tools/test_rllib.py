@@ -150,7 +150,11 @@ def test_rllibs_defaults_apply_where_it_is_silent_and_not_ours(tmp_path):
         ("PPO", {"sample_batch_size": 200, "vf_clip_param": 5}, {"algorithm.value_clip": 5}),
         ("PPO", {"model": {"use_lstm": True}}, {"model.memory": "lstm", "model.sequence_length": 16}),
         ("PPO", {"stop": {"time_total_s": 90, "training_iteration": 3}}, {"stop.minutes": 1.5, "stop.steps": 12_000}),
-        ("PPO", {"evaluation_interval": 1, "stop": {"evaluation/sampler_results/episode_reward_mean": -3}}, {"stop.evaluation.return_mean": -3}),
+        (
+            "PPO",
+            {"evaluation_interval": 1, "stop": {"evaluation/sampler_results/episode_reward_mean": -3}},
+            {"stop.evaluation.return_mean": -3},
+        ),
         ("IMPALA", {}, {"collect_steps": 500, "policy_lag": 1, "algorithm.value_coef": 0.25, "model.shared": True}),
         (
             "IMPALA",

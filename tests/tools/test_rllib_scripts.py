@@ -3,6 +3,7 @@
 Classes with RLlib's names stand for its own, which the conversion knows only by name and attribute.
 """
 
+import json
 import random
 from dataclasses import dataclass, field
 
@@ -10,11 +11,11 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
+from steadyrl.tune.registry import ENVS
 
 import steadyrl as rl
 from steadyrl import tune
 from steadyrl.core.tree import dotted
-from steadyrl.tune.registry import ENVS
 from steadyrl.tune.space import Space
 
 NEW, OLD = ({"enable_rl_module_and_learner": it, "enable_env_runner_and_connector_v2": it} for it in (True, False))
@@ -122,7 +123,11 @@ BOTH |= {"clip_rewards": 2.0, "epsilon": 0.3, "exploration_config": {"final_epsi
 @pytest.mark.parametrize(
     ("algorithm", "config", "wanted"),
     [
-        ("SAC", NEW | BOTH, {"algorithm.actor_lr": 1e-5, "observations.normalize": False, "algorithm.reward_clip": None}),
+        (
+            "SAC",
+            NEW | BOTH,
+            {"algorithm.actor_lr": 1e-5, "observations.normalize": False, "algorithm.reward_clip": None},
+        ),
         ("SAC", OLD | BOTH, {"algorithm.actor_lr": 1e-3, "observations.normalize": True, "algorithm.reward_clip": 2}),
         ("SAC", NEW | {"train_batch_size": 8}, {"algorithm.batch_size": 256, "algorithm.actor_lr": 3e-5}),
         ("DQN", NEW | BOTH, {"algorithm.epsilon": 0.3, "algorithm.noisy": False}),
@@ -253,7 +258,10 @@ def test_a_trial_of_the_converted_space_is_the_conversion_of_its_point():
         "num_env_runners": tune.choice([0, 3]),
         "broadcast_interval": tune.randint(1, 5),
         "gamma": tune.sample_from(lambda spec: 1 - spec.config.vf_loss_coeff / 10),
-        "_model_config": {"fcnet_hiddens": [tune.choice([8, 16]), 4], "fcnet_activation": tune.choice(["swish", "relu"])},
+        "_model_config": {
+            "fcnet_hiddens": [tune.choice([8, 16]), 4],
+            "fcnet_activation": tune.choice(["swish", "relu"]),
+        },
         "env": "Pendulum-v1",
         "env_config": {"g": tune.grid_search([8, 10])},
     }
@@ -277,3 +285,44 @@ def test_a_range_that_no_setting_can_hold_is_unsupported():
     conversion = converted("DQN", OLD | {"rollout_fragment_length": tune.randint(1, 9), "num_envs_per_worker": 2})
     assert [it.key for it in conversion.unsupported] == ["config.rollout_fragment_length"]
     rl.Config(conversion.config)
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """As RLlib's JSON writer leaves them: a batch on each line."""
+    folder, generator = tmp_path_factory.mktemp("episodes"), np.random.default_rng(0)
+    for name, size, actions in (("CartPole-v1", 4, [0, 1] * 5), ("Pendulum-v1", 3, [[-0.5], [0.5]] * 5)):
+        seen = generator.uniform(-0.1, 0.1, (11, size)).tolist()
+        batch = {"type": "SampleBatch", "o": seen[:-1], "new_obs": seen[1:], "actions": actions, "rewards": [1] * 10}
+        (folder / f"{name}.json").write_text(json.dumps(batch | {"eps_id": [7] * 10, "dones": [False] * 9 + [True]}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "config", "wanted"),
+    [
+        ("BC", {"env": "CartPole-v1", "gamma": 0.9}, {"algorithm.beta": 0, "algorithm.lr": 1e-4}),
+        ("BC", OLD | {"action_space": Box(-2, 2, (1,))}, {"data.action_bounds": [[-2], [2]], "model.tanh_mean": False}),
+        ("MARWIL", {"env": "Pendulum-v1"}, {"algorithm.advantage_scale": 10, "data.action_bounds": [-1, 1]}),
+        ("IQL", {"env": "Pendulum-v1", "expectile": 0.9}, {"algorithm.expectile": 0.9, "algorithm.beta": 0.1}),
+        ("CQL", OLD | {"env": "CartPole-v1", "q_model_config": {"fcnet_hiddens": [8]}}, {"model.hidden": [8]}),
+    ],
+)
+def test_an_offline_algorithm_trains_on_its_input(algorithm, config, wanted, recorded, tmp_path):
+    path = recorded / f"{config.get('env', 'Pendulum-v1')}.json"
+    config = config | {
+        "input": [f"local://{path}"],
+        "input_read_schema": {"obs": "o"},
+        "train_batch_size_per_learner": 4,
+    }
+    conversion = converted(algorithm, {"env": None} | config, stop={"num_env_steps_trained_lifetime": 12})
+    assert not conversion.unsupported
+    assert wanted.items() <= dotted(conversion.config).items()
+    eager = {"numerics.compile": False, "numerics.threads": 1, "collect_steps": 1}
+    row = rl.Trainer(rl.Config(conversion.config, eager), out=tmp_path, verbose=False).run()
+    assert row["policies"]["default"]["updates"] == 3
+
+
+def test_cql_for_continuous_actions_is_not_passed_off_as_ours():
+    conversion = converted("CQL", {"env": "Pendulum-v1", "input": "episodes", "min_q_weight": 1})
+    assert ([it.key for it in conversion.unsupported], conversion.config["algorithm"]["name"]) == (["run"], "iql")

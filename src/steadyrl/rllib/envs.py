@@ -92,7 +92,10 @@ class Probe:
 
 
 def translate_env(mapper: Mapper, probe: Probe) -> EnvInfo:
-    found = mapper.read(Any, None, "/env", "env")
+    found = mapper.read(Any, None, "/env", "env", *["evaluation_config.env"] * mapper.is_offline)
+    if found.value is None and mapper.is_offline:
+        mapper.drop("there is no env", "env_config")
+        return _declared(mapper)
     if not (isinstance(found.value, str) or callable(found.value)):
         raise SettingError(found.key or "env", "must name the env, such as CartPole-v1.")
     arguments = mapper.read(dict[str, Any], {}, "env_config")
@@ -133,6 +136,15 @@ def translate_episodes(mapper: Mapper, info: EnvInfo) -> None:
     mapper.carry("algorithm.bootstrap_terminations", bool, None, "no_done_at_end")
     soft, why = mapper.read(bool, False, "soft_horizon"), "an env is always reset when its episode is cut"
     mapper.record(soft.key, "unsupported" if soft.value else "not needed", why)
+
+
+def _declared(mapper: Mapper) -> EnvInfo:
+    """By the spaces that the config gives in an env's place."""
+    seen, actions = (mapper.given.get(mapper.keys.get(f"{it}_space", "")) for it in ("observation", "action"))
+    if not isinstance(actions, gymnasium.Space):
+        mapper.note("The config has no env and no action_space, so the settings that depend on the actions are ours.")
+        return EnvInfo()
+    return EnvInfo.of(Spaces.of(seen if isinstance(seen, gymnasium.Space) else actions, actions))
 
 
 def _registered(name: str) -> Any:

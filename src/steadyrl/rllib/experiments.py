@@ -14,6 +14,7 @@ from steadyrl.rllib.connectors import translate_connectors, translate_observatio
 from steadyrl.rllib.envs import EnvInfo, Probe, is_atari, translate_env, translate_episodes
 from steadyrl.rllib.keys import Mapper
 from steadyrl.rllib.off_policy import translate_off_policy
+from steadyrl.rllib.offline import translate_offline
 from steadyrl.rllib.on_policy import translate_ppo, translate_v_trace
 from steadyrl.rllib.plain import plain
 from steadyrl.rllib.policies import translate_policies
@@ -26,6 +27,7 @@ _TRANSLATORS = {
     "ppo": translate_ppo,
     **dict.fromkeys(("appo", "impala"), translate_v_trace),
     **dict.fromkeys(("dqn", "apex", "sac", "td3", "ddpg"), translate_off_policy),
+    **dict.fromkeys(("bc", "marwil", "iql", "cql"), translate_offline),
 }
 _ALGORITHMS = {name.upper(): name for name in _TRANSLATORS} | {"APEX_DQN": "apex", "APEXDQN": "apex"}
 _CONVERTED = ", ".join(map(str.upper, _TRANSLATORS))
@@ -36,9 +38,12 @@ _NEAREST = {
     "TD3": "APEX_DDPG",
     "SAC": "RNNSAC TQC DREAMER DREAMERV3",
     "DQN": "SIMPLEQ R2D2 SLATEQ RAINBOW",
-    "SAC, which needs a live env in place of stored data": "CQL CRR IQL BC MARWIL DT",
+    "IQL": "CRR DT",
 }
 _TELLING_KEYS = {
+    "CQL": "min_q_weight",
+    "IQL": "expectile",
+    "MARWIL": "vf_coeff beta",
     "APPO": "vtrace clip_param",
     "IMPALA": "vtrace",
     "PPO": "clip_param",
@@ -116,7 +121,9 @@ def _conversions(
             yield from _conversions(own, search.fixed(dict(zip(grids, values))), source, probe, computes)
     elif search.misfits:
         axis = search.misfits[0]
-        remedy = f"no one setting of ours can hold this range, so it is {brief(axis.tried[0])}; give the config to Tuner"
+        remedy = (
+            f"no one setting of ours can hold this range, so it is {brief(axis.tried[0])}; give the config to Tuner"
+        )
         path = ".".join(map(str, axis.place))
         for conversion in _conversions(name, search.fixed({axis: axis.tried[0]}), source, probe, computes):
             for place, entry in enumerate(conversion.entries):

@@ -95,6 +95,10 @@ class Mapper(KeyMapper):
     def is_new(self) -> bool:
         return self.stack == "new"
 
+    @property
+    def is_offline(self) -> bool:
+        return self.algorithm in ("bc", "marwil", "iql", "cql")
+
     def for_policy(self, policy: str) -> "Mapper":
         return Mapper(self.experiment, self.algorithm, is_atari=self.is_atari, policy=policy)
 
@@ -106,6 +110,18 @@ class Mapper(KeyMapper):
 
     def under(self, prefix: str) -> list[str]:
         return [name for name in self.keys if name.startswith(prefix)]
+
+    def rename(self, algorithm: str) -> None:
+        """For where our name of the algorithm is not RLlib's."""
+        self.config["algorithm.name"] = algorithm
+        if algorithm != self.algorithm:
+            self.record("run", "changed", f"algorithm.name={algorithm}")
+
+    def remove(self, target: str, why: str) -> None:
+        """Takes back one of our keys that turns out to have no use."""
+        del self.config[target]
+        self.defaults.pop(target, None)
+        self.record(self.sources.pop(target, None), "not needed", why)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -113,10 +113,9 @@ def _default_network(mapper: Mapper, info: EnvInfo) -> None:
         _activation(mapper, "model.head_activation", "relu", "model_config.head_fcnet_activation")
         mapper.drop("RLlib reads it only for a policy and a value function", "model_config.head_fcnet_use_layernorm")
     else:
-        del mapper.config["model.head_hidden"]
-        mapper.defaults.pop("model.head_hidden", None)
+        mapper.remove("model.head_hidden", "it is empty")
         unread = ("model_config.head_fcnet_activation", "model_config.head_fcnet_use_layernorm")
-        mapper.drop("the heads have no layers", *unread, "model_config.head_fcnet_hiddens")
+        mapper.drop("the heads have no layers", *unread)
 
 
 def _old_body(mapper: Mapper, info: EnvInfo, prefix: str, sections: tuple[str, ...], activation: str) -> None:
@@ -143,8 +142,15 @@ def _old_body(mapper: Mapper, info: EnvInfo, prefix: str, sections: tuple[str, .
         mapper.record(early.key, "not needed", "an image always goes through the convolutions")
     else:
         mapper.drop("RLlib ignores it for images", *own)
-    mapper.put(f"model.{prefix}hidden", [last[0], *after.value], after, how="after the last filter, with its activation")
-    _activation(mapper, f"model.{prefix}activation", "relu", *dict.fromkeys([*names("conv_activation"), "model.conv_activation"]))
+    mapper.put(
+        f"model.{prefix}hidden", [last[0], *after.value], after, how="after the last filter, with its activation"
+    )
+    _activation(
+        mapper,
+        f"model.{prefix}activation",
+        "relu",
+        *dict.fromkeys([*names("conv_activation"), "model.conv_activation"]),
+    )
     mapper.drop("all layers have conv_activation", *own_activation, *names("post_fcnet_activation"))
 
 

@@ -66,7 +66,9 @@ def translate_off_policy(mapper: Mapper, info: EnvInfo) -> int:
     else:
         _exploration(mapper)
         if starts:
-            mapper.note(f"Actions are random until learning starts, at step {starts:,}. RLlib explored as it did later.")
+            mapper.note(
+                f"Actions are random until learning starts, at step {starts:,}. RLlib explored as it did later."
+            )
     if mapper.has("min_time_s_per_iteration") or mapper.algorithm == "sac":
         mapper.note("An iteration of RLlib's also had a least time. Here it is only a count of steps.")
     iteration = mapper.read(Count, defaults.iteration, *ITERATION)
@@ -143,7 +145,15 @@ def _replay(mapper: Mapper, defaults: _Defaults) -> None:
     if flag.key:
         mapper.record(kind.key, "not needed", "prioritized_replay decides")
     elif kind.key and not _BUFFERS.fullmatch(name_of(kind.value)):
-        mapper.record(kind.key, "unsupported", "the replay buffer keeps the latest steps, and draws evenly or by priority")
+        mapper.record(
+            kind.key, "unsupported", "the replay buffer keeps the latest steps, and draws evenly or by priority"
+        )
+    for name in ("storage_unit", "replay_burn_in", "zero_init_states", "replay_zero_init_states"):
+        unit = mapper.read(Any, None, f"{_REPLAY}.{name}")
+        if "model.memory" in mapper.config or unit.value in ("sequences", "episodes", "fragments"):
+            mapper.record(unit.key, "changed", "the buffer holds steps, from which only a model.memory draws sequences")
+        else:
+            mapper.record(unit.key, "not needed", "the buffer holds steps, and there is no LSTM")
     nested = mapper.read(bool, prioritized, f"{_REPLAY}.prioritized_replay")
     mapper.record(nested.key, "not needed", "RLlib went by the buffer's type alone")
     if nested.value != prioritized or (kind.key and prioritized != ("prioritized" in str(kind.value).lower())):
@@ -185,7 +195,12 @@ def _span(mapper: Mapper, steps_key: str, share_key: str, share: float, steps: i
 
 def _exploration(mapper: Mapper) -> None:
     if mapper.is_new:
-        mapper.carry("algorithm.epsilon", Rate, [[0, 1.0], [10_000, 0.05]] if mapper.algorithm == "dqn" else 0.0, *_own("epsilon"))
+        mapper.carry(
+            "algorithm.epsilon",
+            Rate,
+            [[0, 1.0], [10_000, 0.05]] if mapper.algorithm == "dqn" else 0.0,
+            *_own("epsilon"),
+        )
         return
     usual = {"dqn": "EpsilonGreedy", "apex": "PerWorkerEpsilonGreedy", "sac": "StochasticSampling"}[mapper.algorithm]
     kind = mapper.read(Any, usual, "exploration_config.type")
@@ -235,9 +250,7 @@ def _dqn(mapper: Mapper, info: EnvInfo) -> None:
     if mapper.carry("algorithm.noisy", bool, False, "noisy"):
         mapper.carry("algorithm.noise_scale", Positive, 0.5, "sigma0")
         if atoms.value > 1 and mapper.algorithm == "dqn":
-            mapper.put("algorithm.name", "rainbow")
-            mapper.defaults.pop("algorithm.name")
-            mapper.record("run", "changed", "algorithm.name=rainbow (DQN with num_atoms and noisy)")
+            mapper.rename("rainbow")
     else:
         mapper.drop("noisy is false", "sigma0")
     q_model(mapper, info)
@@ -278,8 +291,7 @@ def _sac(mapper: Mapper, info: EnvInfo) -> None:
 def _td3(mapper: Mapper, info: EnvInfo) -> None:
     """DDPG is TD3 with other defaults."""
     is_td3 = mapper.algorithm == "td3"
-    mapper.put("algorithm.name", "td3")
-    mapper.defaults.pop("algorithm.name")
+    mapper.rename("td3")
     for name in ("actor_lr", "critic_lr"):
         mapper.carry(f"algorithm.{name}", Rate, 1e-3, name)
     mapper.drop("RLlib ignores it, and has a rate for each network", "lr", "lr_schedule")
@@ -303,7 +315,9 @@ def _td3(mapper: Mapper, info: EnvInfo) -> None:
 
 def _action_noise(mapper: Mapper, learning_starts: int) -> None:
     section = "exploration_config"
-    kind = mapper.read(Any, "GaussianNoise" if mapper.algorithm == "td3" else "OrnsteinUhlenbeckNoise", f"{section}.type")
+    kind = mapper.read(
+        Any, "GaussianNoise" if mapper.algorithm == "td3" else "OrnsteinUhlenbeckNoise", f"{section}.type"
+    )
     is_td3 = mapper.algorithm == "td3"
     random = mapper.read(Count, 10_000 if is_td3 else 1000, f"{section}.random_timesteps", "pure_exploration_steps")
     if name_of(kind.value) == "GaussianNoise":
@@ -323,10 +337,14 @@ def _action_noise(mapper: Mapper, learning_starts: int) -> None:
     span = mapper.read(Count, 1 if is_td3 else 10_000, f"{section}.scale_timesteps")
     noise = [[random.value, size * first.value], [random.value + max(span.value, 1), size * last.value]]
     constant = first.value == last.value
-    mapper.put("algorithm.exploration_noise", noise[0][1] if constant else noise, kind, *origins, first, last, span, how=how)
+    mapper.put(
+        "algorithm.exploration_noise", noise[0][1] if constant else noise, kind, *origins, first, last, span, how=how
+    )
     if random.value > learning_starts:
         mapper.put("algorithm.epsilon", [[random.value - 1, 1.0], [random.value, 0.0]], random, how="as a schedule")
     else:
         mapper.record(random.key, "not needed", "actions are random until learning starts")
         if random.value < learning_starts:
-            mapper.note(f"Actions are random until step {learning_starts:,}, where RLlib's were until {random.value:,}.")
+            mapper.note(
+                f"Actions are random until step {learning_starts:,}, where RLlib's were until {random.value:,}."
+            )

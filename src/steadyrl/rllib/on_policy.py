@@ -6,7 +6,14 @@ from steadyrl.config.conversion import Count, Found, Fraction, Positive, Rate, S
 from steadyrl.rllib.envs import EnvInfo
 from steadyrl.rllib.keys import Mapper
 from steadyrl.rllib.models import actor_critic_model
-from steadyrl.rllib.resources import FRAGMENT, ITERATION, learners_of, read_batch, translate_gradient_clip, translate_runners
+from steadyrl.rllib.resources import (
+    FRAGMENT,
+    ITERATION,
+    learners_of,
+    read_batch,
+    translate_gradient_clip,
+    translate_runners,
+)
 
 _TIMED_ITERATION = 10_000  # steps, in place of the 10 seconds of IMPALA and APPO
 _NO_CAP = 1e9
@@ -111,9 +118,7 @@ def translate_v_trace(mapper: Mapper, info: EnvInfo) -> int:
         f"{steps:,} steps old (policy_lag=1), with any number of workers."
     )
     if not least.value:
-        mapper.note(
-            f"An iteration of RLlib's was timed. Where the file counts them, one is {iteration:,} steps."
-        )
+        mapper.note(f"An iteration of RLlib's was timed. Where the file counts them, one is {iteration:,} steps.")
     return iteration
 
 
@@ -182,6 +187,4 @@ def _rmsprop(mapper: Mapper) -> None:
     mapper.put("algorithm.optimizer", "torch.optim:RMSprop", kind, how="which is not compiled")
     for ours, theirs, default in (("alpha", "decay", 0.99), ("momentum", "momentum", 0.0), ("eps", "epsilon", 0.1)):
         mapper.carry(f"algorithm.optimizer_config.{ours}", Positive, default, theirs)
-    del mapper.config["algorithm.adam_epsilon"]
-    mapper.defaults.pop("algorithm.adam_epsilon", None)
-    mapper.drop("opt_type is rmsprop", "adam_epsilon")
+    mapper.remove("algorithm.adam_epsilon", "opt_type is rmsprop")

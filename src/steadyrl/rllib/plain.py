@@ -14,6 +14,8 @@ def plain(node: Any, key: Any = None) -> Any:
     """A copy in which model configs, module specs and policy specs are dicts."""
     if is_a(node, *_SECTIONS) and dataclasses.is_dataclass(node):
         node = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        if node.get("rl_module_specs"):
+            node.pop("module_specs", None)  # the same, under its earlier name
     elif isinstance(node, str) and node.startswith("DefaultModelConfig("):
         node = _from_printed(node)
     elif key == "policies" and type(node) is dict and "grid_search" not in node:

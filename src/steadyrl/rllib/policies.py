@@ -123,7 +123,9 @@ def _policy_map(
     if unknown := sorted(played.keys() - {*names, *renamed.values()}):
         mapper.record(mapping.key, "unsupported", f"it gives {unknown[0]}, which is not in policies")
     elif any([name for name, _ in answers[agent]] != again[agent][::-1] for agent in keys):
-        mapper.record(mapping.key, "unsupported", f"it keeps state between calls, which workers cannot share; {_BY_HAND}")
+        mapper.record(
+            mapping.key, "unsupported", f"it keeps state between calls, which workers cannot share; {_BY_HAND}"
+        )
     elif any(varies for own in answers.values() for _, varies in own):
         mapper.put("policy_map", function, mapping, how="it is called for each episode, with seeded draws and ids")
         return played

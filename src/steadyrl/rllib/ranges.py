@@ -77,7 +77,9 @@ class Search:
         config = first.config
         for axis in self.axes:
             for place in axis.decides:
-                domain = self._held(axis) if place == axis.holder else SampleFrom(functools.partial(self._follow, place))
+                domain = (
+                    self._held(axis) if place == axis.holder else SampleFrom(functools.partial(self._follow, place))
+                )
                 config = _replaced(config, place, domain)
         if any(axis.decides for axis in self.axes):
             config = config | {"tune": config.get("tune", {}) | {"metric": "return_mean"}}
@@ -115,7 +117,9 @@ class Search:
             by_key.setdefault(entry.key, []).append(entry)
         for key, own in by_key.items():
             values = list({repr(entry.value): entry.value for entry in own}.values())
-            worst = max(own, key=lambda it: (it.fate == "unsupported", it.fate == "changed", it.fate != "untouched default"))
+            worst = max(
+                own, key=lambda it: (it.fate == "unsupported", it.fate == "changed", it.fate != "untouched default")
+            )
             if len(values) > 1:
                 self._entries[key] = worst._replace(value={"grid_search": values} if axis.is_grid else axis.domain)
             elif worst.fate == "unsupported" or len(own) < len(conversions):
@@ -143,7 +147,9 @@ class Search:
         if isinstance(domain, SampleFrom):
             return SampleFrom(functools.partial(self._sample, domain))
         factor = 1 if axis.held == axis.tried else _factor(axis.tried, axis.held) or 1
-        return Range(domain.low * factor, domain.high * factor, domain.log, domain.whole, domain.q and domain.q * factor)
+        return Range(
+            domain.low * factor, domain.high * factor, domain.log, domain.whole, domain.q and domain.q * factor
+        )
 
     def _sample(self, domain: SampleFrom, spec: Any) -> Any:
         return domain.call(_View(self, ("config",), functools.partial(_value_in, spec)))

@@ -47,7 +47,10 @@ def learners_of(mapper: Mapper) -> Found:
 
 
 def read_batch(mapper: Mapper, default: int) -> Batch:
-    batch, learners = mapper.read(Size, default, "train_batch_size_per_learner", "train_batch_size"), learners_of(mapper)
+    batch, learners = (
+        mapper.read(Size, default, "train_batch_size_per_learner", "train_batch_size"),
+        learners_of(mapper),
+    )
     is_each = batch.key.endswith("per_learner") if batch.key else mapper.algorithm in ("sac", "cql")
     if is_each and learners.value > 1:
         return Batch(batch.value * learners.value, [batch, learners], "for all learners together")

@@ -8,6 +8,7 @@ from steadyrl.rllib.envs import EnvInfo
 from steadyrl.rllib.keys import Mapper
 
 _STEPS = ("timesteps_total", "num_env_steps_sampled_lifetime", "num_env_steps_sampled")
+_TRAINED = ("num_env_steps_trained", "num_env_steps_trained_lifetime")
 _RETURN = tuple(f"episode_{word}_{which}" for word in ("reward", "return") for which in ("mean", "min", "max"))
 _OF_A_POLICY = ("module_episode_returns_mean", "policy_reward_mean")
 _METRICS = {"episodes_total": "episodes", "num_episodes_lifetime": "episodes", "episode_len_mean": "length_mean"}
@@ -41,7 +42,9 @@ def _stop(mapper: Mapper, info: EnvInfo, iteration: int) -> None:
         *sections, name = key.replace("/", ".").split(".")[1:]
         evaluates, is_custom = "evaluation" in sections, "custom_metrics" in sections
         is_policys = bool(sections) and sections[-1] in _OF_A_POLICY and name in mapper.config.get("policies", ())
-        found = mapper.read(Positive if name in (*_STEPS, "training_iteration", "time_total_s") else float, 0, f"/{key}")
+        found = mapper.read(
+            Positive if name in (*_STEPS, "training_iteration", "time_total_s") else float, 0, f"/{key}"
+        )
         agents, prefix = len(info.agents) or 1, "stop.evaluation" if evaluates else "stop"
         if evaluates and "evaluation.every" not in mapper.config:
             mapper.record(key, "not needed", "nothing is evaluated, so RLlib never reached it either")
@@ -49,6 +52,11 @@ def _stop(mapper: Mapper, info: EnvInfo, iteration: int) -> None:
             mapper.record(key, "not needed", "it is never reached")
         elif is_policys:
             limit(f"{prefix}.policies.{name}.return_mean", found.value, found)
+        elif mapper.is_offline and name in (*_STEPS, *_TRAINED):
+            updates = math.ceil(found.value / mapper.config["algorithm.batch_size"])
+            limit("stop.steps", updates, found, "a step is an update")
+        elif mapper.is_offline and name in _RETURN and not evaluates:
+            mapper.record(key, "not needed", "training has no episodes, so RLlib never reached it either")
         elif name in _STEPS:
             limit("stop.steps", round(found.value), found)
         elif name == "training_iteration":
@@ -59,9 +67,7 @@ def _stop(mapper: Mapper, info: EnvInfo, iteration: int) -> None:
             how = f"the mean over {agents} agents, where RLlib took their sum" * (agents > 1)
             limit(f"{prefix}.return_{name.rpartition('_')[2]}", found.value / agents, found, how)
             if info.problem and "policies" in mapper.config:
-                mapper.note(
-                    "RLlib's return is the sum over agents, and ours their mean. Divide stop.return_mean."
-                )
+                mapper.note("RLlib's return is the sum over agents, and ours their mean. Divide stop.return_mean.")
         elif name in _METRICS and not evaluates:
             limit(f"stop.{_METRICS[name]}", found.value, found)
         elif is_custom and name.endswith("_mean") and not evaluates:
@@ -81,6 +87,9 @@ def _evaluation(mapper: Mapper, iteration: int) -> None:
         mapper.drop("nothing is evaluated", *mapper.under("evaluation_"))
         mapper.record(video.key, "not needed", "there is no video unless it is asked for")
         return
+    if "env" not in mapper.config:
+        mapper.record(interval.key, "unsupported", "there is no env to evaluate on; name one as env")
+        return
     every = interval.value * iteration or max(100_000, iteration)
     mapper.put("evaluation.every", every, interval, how=_ITERATION.format(iteration))
     mapper.put("evaluation.video", bool(video.value), video, how="of evaluation episodes, in the run's videos/")
@@ -90,5 +99,7 @@ def _evaluation(mapper: Mapper, iteration: int) -> None:
         mapper.put("evaluation.episodes", duration.value, duration, unit)
     else:
         mapper.put("evaluation.episodes", 10, duration, unit, how="an evaluation is a fixed number of whole episodes")
-    mapper.carry("evaluation.sample", bool, mapper.algorithm not in ("dqn", "apex", "td3", "ddpg"), "evaluation_config.explore")
+    mapper.carry(
+        "evaluation.sample", bool, mapper.algorithm not in ("dqn", "apex", "td3", "ddpg"), "evaluation_config.explore"
+    )
     mapper.carry("evaluation.env_config", dict[str, Any], None, "evaluation_config.env_config")

@@ -43,6 +43,11 @@ _NOT_NEEDED = {
         "*.no_local_replay_buffer *.replay_buffer_shards_* *._enable_replay_buffer_api sample_async is_online "
         "*_env_runner_state* per_module_overrides* episode_lookback_horizon model._disable_* /env env"
     ),
+    "stored episodes are read once, into mapped columns": (
+        "input_read_sample_batches input_read_batch_size input_compress_columns input_spaces_jsonable materialize_* "
+        "*_batches_kwargs prelearner_module_* prelearner_buffer_kwargs shuffle_buffer_size postprocess_inputs"
+    ),
+    "it has no effect without `output`": "output_*",
     "no schedule uses it": "schedule_max_timesteps",
     "only a policy and a value function can share layers": "model*.vf_share_layers",
     "only continuous actions from a stochastic policy have a standard deviation": "model*.*log_std*",
@@ -59,7 +64,9 @@ _CHANGED = {
 }
 _UNSUPPORTED = {
     "start from it with initial_weights: PATH": "/restore rl_module_spec.load_state_path",
-    "write the model as a torch module, and name it as model.custom": "*custom_model* rl_module_spec*",
+    "write a model as a torch module for model.custom, or a fixed policy as a function for `scripted`": (
+        "*custom_model* rl_module_spec*"
+    ),
     "write a policy that does not learn as a function, and name it under `scripted`": "policy_class",
     "write it as a class, and name it as model.distribution": "*custom_action_dist",
     "add a term as algorithm.extra_loss, or subclass the algorithm": "learner_class learner_config_dict*",
@@ -68,6 +75,10 @@ _UNSUPPORTED = {
     'give metrics in info["metrics"], or write a callback for `callbacks`': "callbacks* custom_eval*",
     "IMPALA and APPO learn from fresh rollouts only; algorithm.epochs reuses them": "replay_proportion replay_*_slots",
     "wrap the env instead": "*_connector add_default_connectors_* *custom_preprocessor observation_fn",
+    "write episodes from the saved policy, with steadyrl record": "output",
+    "have RLlib write columns instead, with output_write_episodes=False": "input_read_episodes",
+    "name the files as data.path, and their columns under data.columns": "input* prelearner_* offline_data_class",
+    "data.validation holds episodes out, and reports the loss on them": "offline_eval* off_policy_estimation*",
     "steps are always env steps": "count_steps_by",
     "evaluation overrides only env_config and explore; set the rest under `evaluation`": "evaluation_config.*",
 }
@@ -78,7 +89,8 @@ _ALWAYS_SO = {  # what steadyrl does anyway
     "shuffle_batch_per_epoch": True,
     "exploration_config.type": "StochasticSampling",
     "replay_buffer_config.replay_sequence_length": 1,
-    "replay_buffer_config.storage_unit": "timesteps",
+    "evaluation_config.input": "sampler",
+    "action_mask_key": "action_mask",
     "use_state_preprocessor": False,
     "use_critic": True,
 }
@@ -106,6 +118,12 @@ def _fate(mapper: Mapper, key: str) -> tuple[Fate, str]:
         return "not needed", "it is always so"
     if difference := _look_up(_CHANGED, name):
         return "changed", difference
+    if (
+        name.startswith("model_config.")
+        and name not in mapper.rllib_defaults
+        and mapper.has("rl_module_spec.module_class")
+    ):
+        return "unsupported", "it is for a module of your own; give it in model.config"
     if remedy := _look_up(_UNSUPPORTED, name):
         return "unsupported", remedy
     if name in mapper.rllib_defaults or name in _ALWAYS_SO:
