@@ -1,13 +1,14 @@
 """Converts the configs of RLlib's installed example scripts, and trains those of CartPole and Pendulum.
 
     PYTHON_WITH_RLLIB benchmarks/rllib_examples.py                     # convert all
-    PYTHON_WITH_RLLIB benchmarks/rllib_examples.py mean_std_filtering  # train these to their own limits, with seed 11
+    PYTHON_WITH_RLLIB benchmarks/rllib_examples.py mean_std_filtering  # train these to their own limits
 
 Each script runs with its default arguments, and `--num-agents=2` if its instructions say so, until it hands RLlib its
-first config. No cluster is started. A script counts if that config names RLlib's own class of an algorithm that we have,
-with that algorithm's own learner. One whose model, connector or callback is the script's own code counts too.
+first config. No cluster is started. A script counts if that config names RLlib's own class of an algorithm that we
+have, with that algorithm's own learner. One whose model, connector or callback is the script's own code counts too.
 """
 
+import argparse
 import contextlib
 import io
 import json
@@ -18,11 +19,13 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import ray.rllib.examples
 from ray import tune
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 import steadyrl as rl
+from steadyrl.tune.space import Space
 
 EXAMPLES = Path(ray.rllib.examples.__file__).parent
 OURS = ("PPO", "APPO", "IMPALA", "DQN", "SAC", "BC", "MARWIL", "CQL", "IQL")
@@ -32,7 +35,6 @@ NOT_RUN = {
     "maml_lr_supervised_learning": "it is supervised learning",
     "utils": "it is no script",
 }
-SEED = 11
 
 
 class Handed(BaseException):
@@ -98,10 +100,13 @@ def convert_all(scripts):
     print(f"{len(clean)} of {len(clean) + len(unsupported)} convert with nothing unsupported.")
 
 
-def train(name, script):
+def train(name, script, seed):
     """Workers change no result, so the envs are stepped in this process."""
-    overrides = {"seed": SEED, "resources.workers": 0, "numerics.threads": 1}
+    overrides = {"seed": seed, "resources.workers": 0, "numerics.threads": 1}
     config, start = converted(script).config, time.process_time()
+    if config.pop("tune", None):  # the first trial of its search
+        space, generator = Space(config, seed), np.random.default_rng(seed)
+        config, _ = space.resolve(0, space.draw(lambda _, domain: domain.draw(generator)), {}, {})
     with tempfile.TemporaryDirectory() as folder:
         with rl.Trainer(rl.Config(config, overrides), out=f"{folder}/run", verbose=False) as trainer:
             row = trainer.run()
@@ -113,7 +118,11 @@ def train(name, script):
 if __name__ == "__main__":
     found = (it for it in sorted(EXAMPLES.rglob("*.py")) if "classes" not in it.parts and "__main__" in it.read_text())
     scripts = {script.stem: script for script in found}
-    for name in sys.argv[1:]:
-        train(name, scripts[name])
-    if not sys.argv[1:]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--seed", type=int, default=11)
+    asked = parser.parse_args()
+    for name in asked.names:
+        train(name, scripts[name], asked.seed)
+    if not asked.names:
         convert_all(scripts)

@@ -44,6 +44,9 @@ class PPOSettings(ClippedSettings):
     value_clip: PositiveOrOff = Field(
         None, description="How far the critic's output may move in an iteration and gain."
     )
+    value_loss_clip: float | None = Field(
+        None, gt=0, description="A value whose squared error is over this gives no gradient, as in RLlib; null is off."
+    )
     kl_penalty: float = Field(0.0, ge=0, description="The first weight of an adaptive KL penalty; 0 is none.")
     kl_penalty_target: Positive = Field(0.01, description="The KL that the penalty's weight is steered towards.")
 
@@ -113,6 +116,8 @@ class PPO(PolicyGradient):
         if self.settings.value_clip is not None:
             near_old = value.clamp(batch["value"] - live["value_clip"], batch["value"] + live["value_clip"])
             errors = torch.maximum(errors, mse_loss(near_old, target, reduction="none"))
+        if self.settings.value_loss_clip:
+            errors = errors.clamp(max=self.settings.value_loss_clip)
         value_loss = errors.dot(weight)
 
         total = policy_loss + live["value_coef"] * value_loss - live["entropy_coef"] * entropy

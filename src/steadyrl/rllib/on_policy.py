@@ -88,8 +88,10 @@ def _value_clip(mapper: Mapper) -> None:
         mapper.carry("algorithm.value_clip", Positive, 10.0, "vf_clip_param")
     else:
         cap = mapper.read(Any, 10.0, "vf_clip_param")
-        mapper.record(cap.key, "changed", "the value's squared error has no cap")
-        mapper.note("RLlib's PPO learns nothing from a value whose squared error is over vf_clip_param. Ours does.")
+        if str(cap.value).lower().lstrip(".") in ("inf", "infinity"):
+            mapper.put("algorithm.value_loss_clip", None, cap)
+        else:
+            mapper.carry("algorithm.value_loss_clip", Positive, 10.0, "vf_clip_param")
 
 
 def translate_v_trace(mapper: Mapper, info: EnvInfo) -> int:
