@@ -185,3 +185,12 @@ def test_an_update_that_is_not_finite_reaches_nothing(compiled, tmp_path):
         trainer.run()
     assert learner_row(tmp_path)["updates"] == 12
     assert all(tensor.isfinite().all() for tensor in trainer.weights().values())
+
+
+def test_a_value_whose_error_is_over_the_cap_teaches_nothing(tmp_path):
+    algorithm = {"value_loss_clip": 1e-12, "normalize_returns": False}
+    with rl.Trainer(small(Walk, algorithm=algorithm), out=tmp_path) as trainer:
+        before = trainer.weights()
+        trainer.train()
+        moved = {name.split(".")[1] for name, it in trainer.weights().items() if not torch.equal(it, before[name])}
+    assert moved == {"policy_body", "heads"}
