@@ -106,7 +106,7 @@ def train(name, script, seed):
     config, start = converted(script).config, time.process_time()
     if config.pop("tune", None):  # the first trial of its search
         space, generator = Space(config, seed), np.random.default_rng(seed)
-        config, _ = space.resolve(0, space.draw(lambda _, domain: domain.draw(generator)), {}, {})
+        config, _ = space.resolve(0, space.draw(lambda _, domain: domain.draw(generator)), {})
     with tempfile.TemporaryDirectory() as folder:
         with rl.Trainer(rl.Config(config, overrides), out=f"{folder}/run", verbose=False) as trainer:
             row = trainer.run()

@@ -55,7 +55,7 @@ def assert_starts_training(config, out):
     else:
         sizes = {"algorithm.batch_size": 2, "algorithm.updates_per_step": 0.125, "algorithm.learning_starts": 8}
         sizes |= {"algorithm.replay.capacity": 64}
-    brief = {"num_envs": 1, "collect_steps": 16, "stop": {"steps": 16}, "evaluation": {}}
+    brief = {"num_envs": 1, "collect_steps": 16, "stop": {"steps": 16}, "evaluation": {}, "resources.cpus": 1}
     config = rl.Config({key: it for key, it in config.items() if key != "tune"}, EAGER | sizes | brief)
     assert rl.Trainer(config, out=out).run()["policies"]["default"]["updates"] > 0
 

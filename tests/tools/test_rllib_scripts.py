@@ -11,11 +11,11 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from steadyrl.tune.registry import ENVS
 
 import steadyrl as rl
 from steadyrl import tune
 from steadyrl.core.tree import dotted
+from steadyrl.tune.registry import ENVS
 from steadyrl.tune.space import Space
 
 NEW, OLD = ({"enable_rl_module_and_learner": it, "enable_env_runner_and_connector_v2": it} for it in (True, False))
@@ -271,7 +271,7 @@ def test_a_trial_of_the_converted_space_is_the_conversion_of_its_point():
     assert conversion.config["algorithm"]["value_coef"] == tune.uniform(0.25, 1)
     ours, generator = Space(conversion.config, 0), np.random.default_rng(0)
     for number in range(4):
-        trial, _ = ours.resolve(number, ours.draw(lambda _, domain: domain.draw(generator)), {}, {})
+        trial, _ = ours.resolve(number, ours.draw(lambda _, domain: domain.draw(generator)), {})
         algorithm, model = trial["algorithm"], trial["model"]
         point = {"lr": algorithm["lr"], "vf_loss_coeff": 2 * algorithm["value_coef"], "env": "Pendulum-v1"}
         point |= {"gamma": 1 - point["vf_loss_coeff"] / 10, "env_config": trial["env_config"]}

@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 
-from steadyrl.config.conversion import Found, Size
+from steadyrl.config.conversion import Found, Size, current_env_id
 from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.references import Reference, parameters_of
 from steadyrl.core.spaces import Spaces
@@ -178,12 +178,8 @@ def _successor(name: str) -> tuple[str, str]:
     path = name.split("'")[1] if is_printed(name) and "'" in name else name
     if re.fullmatch(r"[\w.]+\.\w+", path):
         return ":".join(path.rsplit(".", 1)), "a class is named as module:name"
-    base = re.fullmatch(r"(.+)-v\d+", name)
-    versions = {spec.version: spec for spec in gymnasium.registry.values() if base and spec.name == base[1]}
-    spec = gymnasium.registry.get(name)
-    if versions and (spec is None or getattr(spec.entry_point, "__module__", "") == "gymnasium.envs"):
-        return versions[max(it or 0 for it in versions)].id, "the old id is retired; scores may differ"
-    return name, ""
+    new = current_env_id(name)
+    return new, "the old id is retired; scores may differ" * (new != name)
 
 
 def _is_a_game(name: str) -> bool:

@@ -86,9 +86,9 @@ def translate_policies(mapper: Mapper, info: EnvInfo, learning: Learning) -> Non
         learning(own[name], info.agents[played[name]] if played else info)
     sections = _own_sections(mapper, {name: own[name] for name in kept})
     idle = [name for name in names if name not in (*kept, *renamed)]
-    for key, name in mapper.names.items():
-        if name.policy in (*idle, *renamed) and key not in mapper.entries:
-            mapper.record(key, "not needed", f"{name.policy} has no network here")
+    for key in mapper.unread():
+        if (policy := mapper.names[key].policy) in (*idle, *renamed):
+            mapper.record(key, "not needed", f"{policy} has no network here")
     mapper.put("policies", sections, found, how=f"without {', '.join(idle)}, which no agent gets" * bool(idle))
     _trained(mapper, sections)
 

@@ -1,6 +1,6 @@
 """Env runners and learners, and the batch that they make together."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import PositiveFloat
 
@@ -23,7 +23,7 @@ def translate_runners(mapper: Mapper, default: int) -> tuple[int, int]:
     each = mapper.read(Size, 1, "num_envs_per_env_runner", "num_envs_per_worker")
     mapper.put("resources.workers", workers.value, workers)
     mapper.put("num_envs", max(workers.value, 1) * each.value, workers, each, how="workers × envs of each")
-    reserved = (
+    reserved: tuple[tuple[str, str, Any, Any], ...] = (
         ("cpus", "num_cpus", Positive, 1),
         ("gpus", "num_gpus", Positive, 0),
         ("custom", "custom_resources", dict[str, PositiveFloat], {}),
