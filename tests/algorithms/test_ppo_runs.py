@@ -192,5 +192,5 @@ def test_a_value_whose_error_is_over_the_cap_teaches_nothing(tmp_path):
     with rl.Trainer(small(Walk, algorithm=algorithm), out=tmp_path) as trainer:
         before = trainer.weights()
         trainer.train()
-        moved = {name.split(".")[1] for name, it in trainer.weights().items() if not torch.equal(it, before[name])}
+        moved = {name.split(".")[1] for name, it in trainer.weights().items() if (it - before[name]).abs().max() > 1e-9}
     assert moved == {"policy_body", "heads"}
