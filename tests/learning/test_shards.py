@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from promises.test_algorithms import CASES, config_of
+from promises.test_algorithms import CASES, OFFLINE, Pair, config_of, record
 from support import PROJECT, events, off_policy, outcome, parts, rows, small, train
 from support.envs import Walk
 from torch import nn
@@ -25,6 +25,7 @@ def sharded(config, shards=4, learners=1):
 def assert_like_whole_batches(config, folder, monkeypatch):
     """Adam would blow rounding errors up, unless its epsilon is large."""
     config = merged(config, {"algorithm": {"adam_epsilon": 0.1}, "numerics": {"compile": False}})
+    config["doctor"] = {"enabled": False}
     apply, seen = Update.apply, {1: [], 4: []}
 
     def noting(self, stage, gradients, *others):
@@ -45,7 +46,12 @@ def assert_like_whole_batches(config, folder, monkeypatch):
 
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_priorities_and_statistics_are_those_of_the_whole_batch(name, tmp_path, monkeypatch):
-    assert_like_whole_batches(config_of(CASES[name], 64), tmp_path, monkeypatch)
+    config = config_of(CASES[name], 64, tmp_path / "episodes")
+    del config["policies"]
+    if CASES[name].name in OFFLINE:
+        record(CASES[name], config["data"])
+        config |= {"collect_steps": 2, "stop": {"steps": 2}}
+    assert_like_whole_batches(config, tmp_path, monkeypatch)
 
 
 def test_noise_that_all_rows_share_is_not_cut_though_it_is_as_long_as_the_batch(tmp_path, monkeypatch):
@@ -104,10 +110,10 @@ def test_three_learners_follow_a_users_model_and_a_dead_one_is_replaced(tmp_path
 
 
 def test_a_compiled_run_of_two_policies_resumes_with_another_count_of_learners(tmp_path):
-    case = CASES["apex with curiosity"]
-    train(sharded(config_of(case, 192)), tmp_path / "one")
-    train(sharded(config_of(case, 64), learners=4), run := tmp_path / "several")
-    rl.Trainer.resume(run, {"stop.steps": 192, "resources.learners": 2}, env=config_of(case, 0)["env"]).run()
+    config = config_of(CASES["apex with curiosity"], 192, tmp_path)
+    train(sharded(config), tmp_path / "one")
+    train(sharded(config, learners=4) | {"stop": {"steps": 64}}, run := tmp_path / "several")
+    rl.Trainer.resume(run, {"stop.steps": 192, "resources.learners": 2}, env=Pair).run()
     assert outcome(run) == outcome(tmp_path / "one") and outcome(run)["exact"]
     assert not events(run, "eager")
 

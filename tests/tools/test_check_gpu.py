@@ -25,7 +25,7 @@ def no_compiler(monkeypatch):
 
 def test_a_sound_device_passes(no_compiler):
     assert set(BUILT_IN) <= set(GpuCheck("cpu").cases)
-    names = "td7", "dqn-pixels", "tensor-env"
+    names = "td3_bc", "ppo-pixels", "tensor-env"
     result = call("check-gpu", "--device", "cpu", "--small", *names)
     assert result.returncode == 0, result.stdout
     assert f"- torch: {torch.__version__}" in result.stdout

@@ -21,6 +21,7 @@ from steadyrl.nets.algorithm import Decision, Loss
 from steadyrl.nets.memory import STATE
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
+from steadyrl.nets.whole_batch import whole_batch
 
 _OF_MARWIL = "advantage_scale", "max_weight", "value_coef", "gamma", "reward_scale", "bootstrap_terminations"
 _OF_Q_LEARNING = "n_step", "tau", "target_sync_every", "reward_clip"
@@ -94,7 +95,8 @@ class BC(Offline):
         if final_value is not None:
             advantage = batch["return_to_go"] + batch["final_discount"] * final_value.detach() - outputs["value"]
             square = advantage.square().dot(weight)
-            scale = torch.where(live["advantage_scale"] == torch.inf, square.sqrt(), live["advantage_scale"])
+            given = live["advantage_scale"]
+            scale = torch.where(given == torch.inf, whole_batch(square).sqrt(), given)
             log_prob = log_prob * advantage_weights(self.settings.beta * advantage / (scale + 1e-8), live["max_weight"])
             total = total + live["value_coef"] * square / 2
             statistics |= {"value_loss": square / 2, "value_mean": outputs["value"].mean()}

@@ -12,6 +12,7 @@ from steadyrl.nets.algorithm import Loss
 from steadyrl.nets.distributions import CONTINUOUS
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
+from steadyrl.nets.whole_batch import whole_batch
 
 
 class TD3BCSettings(OfflineSettings, TD3Settings):
@@ -32,5 +33,5 @@ class TD3BC(Offline, TD3):
         action = self.actor.forward(features)
         q = self.critics[0].forward(features, action)
         error = (action - batch["action"][CONTINUOUS]).square().mean()
-        loss = error - live["alpha"] * q.mean() / (q.detach().abs().mean() + 1e-8)
+        loss = error - live["alpha"] * q.mean() / (whole_batch(q.abs().mean()) + 1e-8)
         return Loss(loss, {"actor_loss": loss, "action_error": error})
