@@ -1,12 +1,16 @@
 """What `listen` means for the rest of a config."""
 
 from steadyrl.config.config import Config
+from steadyrl.config.data import data_of
 from steadyrl.core.errors import SettingError
 
 
 def check_listening(config: Config) -> None:
     """Each agent's episodes come on their own, so nothing can span the agents of one game."""
-    top = config._settings
+    if (top := config._settings).listen is None:
+        return
+    if (data := data_of(config)) and data.share == 1:
+        raise SettingError("listen", "would have no effect, since the run learns from stored episodes alone.")
     of_games = {"self_play": top.self_play, "central_critic": top.central_critic, "scripted": top.scripted}
     for key in (key for key, value in of_games.items() if value):
         raise SettingError(key, "needs an env that steadyrl steps, and cannot be used with listen. Leave it out.")

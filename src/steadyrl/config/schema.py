@@ -17,6 +17,7 @@ from steadyrl.envs.wrappers import as_list
 from steadyrl.hooks.loggers.settings import LoggerSettings
 from steadyrl.hooks.settings import CheckpointSettings, EvaluationSettings, SelfPlaySettings
 from steadyrl.nets.numerics import Numerics
+from steadyrl.serving.settings import ListenSettings
 
 POLICY_SECTIONS = ("algorithm", "model", "observations", "actions")
 
@@ -76,6 +77,7 @@ class RunSettings(PolicySections):
     )
     spaces: SpaceSettings = SpaceSettings()
     data: DataSettings | None = Field(None, description="Stored episodes to learn from: a path, or a section.")
+    listen: ListenSettings | None = Field(None, description="Train on simulators that call in over HTTP.")
     max_episode_steps: int | None = Field(None, ge=1, description="Episodes are truncated here. Default: the env's.")
     seed: Fixed[int] = Field(0, ge=0, description="Every random stream derives from it.")
     num_envs: RestartsEnvs[int | None] = Field(
@@ -119,7 +121,7 @@ class RunSettings(PolicySections):
     @property
     def needs_env(self) -> bool:
         """False if experience comes from elsewhere, so that `env`, if there is one, is only evaluated on."""
-        return self.data is None
+        return self.data is None and self.listen is None
 
     @field_validator("wrappers", mode="before")
     @classmethod

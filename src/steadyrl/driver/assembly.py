@@ -1,6 +1,6 @@
 """Builds a run's parts and hooks from its config. A new feature is wired in here, and nowhere in the loop."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +10,9 @@ from steadyrl.collect.source import Source
 from steadyrl.config.config import Config
 from steadyrl.config.data import data_of
 from steadyrl.config.hindsight import with_hindsight
+from steadyrl.config.listening import check_listening
 from steadyrl.config.numerics import further_devices
-from steadyrl.config.resolve import ResolvedConfig, env_spec_of, resolve
+from steadyrl.config.resolve import ResolvedConfig, env_spec_of, num_envs_of, resolve
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.envs import Agent
@@ -40,6 +41,7 @@ from steadyrl.nets.columns import HOST, Storage
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.storage import local_path
 from steadyrl.sources.dataset import DatasetSource
+from steadyrl.sources.external import ExternalSource
 from steadyrl.workers import Pool, Resources, open_pool
 
 
@@ -49,6 +51,7 @@ def start_source(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, So
     resources = config.resources
     for key, need in resources.unused().items():
         raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
+    check_listening(config)
     source, data = _with_data(config, cleanup)
     initial = source_policies(path) if (path := initial_weights_path(config)) else None
     return with_hindsight(resolve(config, source.env_info(), initial, data), cleanup), source
@@ -80,6 +83,10 @@ def _sole_agent(source: Source) -> tuple[Agent, Spaces]:
 
 
 def _open_source(config: Config, cleanup: ExitStack) -> Source:
+    if config.listen:
+        callbacks = [it for it in config._callbacks if hasattr(it.load(), "on_episode_end")]
+        source = ExternalSource(config.listen, config.spaces, config.seed, num_envs_of(config), callbacks)
+        return cleanup.enter_context(closing(source))
     resources = config.resources
     return EnvPool(cleanup.enter_context(pool_for(resources)), env_spec_of(config), resources.workers)
 
@@ -94,7 +101,8 @@ def initial_weights_path(config: Config) -> Path | None:
 
 def build_run(resolved: ResolvedConfig, source: Source) -> Run:
     settings, loop_settings, schedules = resolved.settings, resolved.loop_settings, resolved.schedules()
-    slots, storage = loop_settings.num_envs * len(resolved.assignment), Storage(settings.numerics.device)
+    slots = source.slots or loop_settings.num_envs * len(resolved.assignment)
+    storage = Storage(settings.numerics.device)
     learners, common = {}, {"seed": settings.seed, "slots": slots, "collect_steps": loop_settings.collect_steps}
     for name, spec in resolved.policy_specs.items():
         goals, data = resolved.goal_functions.get(name), StoredBuffer(resolved.data, spec) if resolved.data else None

@@ -81,7 +81,7 @@ def _bytes(count: float) -> str:
 
 def check_env(config: Config) -> list[Event]:
     """Plays the env with the untrained policy, and re-simulates its episodes in a new one."""
-    config = Config(config, {"numerics.compile": False, "numerics.device": "cpu"})
+    config = Config(config, {"numerics.compile": False, "numerics.device": "cpu", "listen": None})
     try:
         with _opened(config) as (resolved, run):
             run.use_hooks([check := _EnvCheck(resolved, run)])

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from steadyrl.core.errors import suggestion
 from steadyrl.core.parts import key_of
-from steadyrl.core.spaces import MASK, Spaces
+from steadyrl.core.spaces import MASK, ONE_HOT_KINDS, Spaces
 from steadyrl.core.tree import Path, Tree, pick
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -115,6 +115,14 @@ def read_observation(spaces: Spaces, keys: Container[str], message: Observed, *,
     for key in (key for key, array in row.items() if not np.isfinite(array).all()):
         raise bad_request(f"The observation holds a NaN, an infinity or too large a number, at {key!r}.")
     return row | _read_mask(spaces, mask, needed=needs_mask, acted_on=isinstance(message, Act))
+
+
+def check_bounds(spaces: Spaces, row: Tree, *, of_floats: bool) -> None:
+    """A whole number may be an index into a table. Floats often stray a little from the bounds of an env."""
+    for key, part in spaces.observation.parts.items():
+        is_checked = key in row and part.kind not in ONE_HOT_KINDS and (of_floats or part.dtype.kind != "f")
+        if is_checked and (outside := (row[key] < part.low) | (row[key] > part.high)).any():
+            raise bad_request(f"The observation holds {row[key][outside].flat[0]:g} at {key!r}, outside its bounds.")
 
 
 def _read_mask(spaces: Spaces, mask: Any, *, needed: bool, acted_on: bool) -> Tree:

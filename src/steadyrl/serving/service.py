@@ -17,7 +17,18 @@ from steadyrl.core.envs import Agent
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree, section
 from steadyrl.nets.torch_settings import torch_threads
-from steadyrl.serving.messages import Act, End, Message, Observed, Refusal, Start, Whose, bad_request, read_observation
+from steadyrl.serving.messages import (
+    Act,
+    End,
+    Message,
+    Observed,
+    Refusal,
+    Start,
+    Whose,
+    bad_request,
+    check_bounds,
+    read_observation,
+)
 from steadyrl.serving.settings import ServerSettings, describe_space
 
 _REMEMBERED_ENDS = 4096  # at least. So long, a repeated /end is still known
@@ -93,7 +104,7 @@ class ServedPolicy:
 class Service:
     """On its own it serves saved policies. Training overrides the methods at the end, to keep what happens."""
 
-    mode = "serve"
+    mode, checks_floats = "serve", False
 
     def __init__(
         self, policies: Mapping[str, ServedPolicy], agents: Mapping[Agent, str], settings: ServerSettings, seed: int
@@ -209,7 +220,9 @@ class Service:
 
     def read(self, policy: str, message: Observed) -> Tree:
         own = self.policies[policy]
-        return read_observation(own.spaces, own.keys, message, needs_mask=own.needs_mask)
+        row = read_observation(own.spaces, own.keys, message, needs_mask=own.needs_mask)
+        check_bounds(own.spaces, row, of_floats=self.checks_floats)
+        return row
 
     def choose(self, message: Whose) -> tuple[str, Agent | None]:
         """The policy and the agent that are meant."""

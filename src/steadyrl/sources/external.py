@@ -183,7 +183,7 @@ class ExternalSource(Source):
 class _Training(Service):
     """Keeps the rows, and holds clients back while the learner has asked for no more."""
 
-    mode = "train"
+    mode, checks_floats = "train", True  # one wild observation would spoil a normaliser for good
 
     def __init__(self, policies: Mapping[str, ServedPolicy], agents: Mapping[Agent, str], *rest: Any) -> None:
         super().__init__(policies, agents, *rest)
