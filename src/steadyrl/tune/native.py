@@ -22,7 +22,7 @@ from steadyrl.envs.wrappers import with_paths_from
 from steadyrl.hooks.limits import is_metric, metric_hint, why_never_reported
 from steadyrl.runs.files import explaining_disk_errors, write_atomically
 from steadyrl.runs.folder import RunFolder
-from steadyrl.runs.storage import url_of
+from steadyrl.runs.storage import url_of, writer_lock
 from steadyrl.trainer import Trainer
 from steadyrl.tune import session
 from steadyrl.tune.analysis import ExperimentAnalysis
@@ -73,8 +73,12 @@ def run(
     study = run_study(plan, out or default_out(source), verbose)
     if study.ranking:
         text = to_yaml(_as_data(prepare(plan.sampled_again(study.best)), study.path, document.folder))
-        with explaining_disk_errors(study.path / "best.yaml"):
-            write_atomically(study.path / "best.yaml", text)
+        lock = writer_lock(study.path)  # through which it reaches a store
+        try:
+            with explaining_disk_errors(study.path / "best.yaml"):
+                write_atomically(study.path / "best.yaml", text)
+        finally:
+            lock.release()
     return study
 
 
