@@ -19,6 +19,7 @@ from steadyrl.core.experience import Rollout
 from steadyrl.core.parts import nested
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree, concatenate, section, take, unnest
+from steadyrl.core.urls import refuse_url
 from steadyrl.driver.saved_policies import Checkpoint, policy_name
 from steadyrl.envs.source import EnvSource
 from steadyrl.evaluating import open_evaluation
@@ -45,6 +46,7 @@ def record(
     """
     minari = import_extra("minari", "data", "Recording")
     import_extra("h5py", "data", "Recording")
+    refuse_url(out, "A data set")
     folder = Path(out).expanduser().absolute()
     earlier = _earlier_set(minari, folder, append)
     number = earlier.total_episodes if earlier else 0
