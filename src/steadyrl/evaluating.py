@@ -26,6 +26,7 @@ from steadyrl.core.streams import derive_seed
 from steadyrl.core.validation import located
 from steadyrl.driver.assembly import pool_for
 from steadyrl.driver.edited_code import edited_modules
+from steadyrl.driver.imported_runs import as_run
 from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import Checkpoint, SavedPolicy, read_policies_state, read_policy
 from steadyrl.hooks.evaluation import Evaluator, PolicySnapshot, VideoRecorder, curriculum_note, non_finite_note
@@ -72,7 +73,7 @@ def evaluate(
         raise InputError(f"A video is an MP4 file, so {video} must end in .mp4.")
     asked = {**(overrides or {}), **({} if episodes is None else {"evaluation.episodes": episodes})}
     asked |= {} if policy is None else {"evaluation.policy": policy}
-    with open_evaluation(run, asked, checkpoint, trust_code, against=against) as evaluation:
+    with as_run(run, asked) as own, open_evaluation(own, asked, checkpoint, trust_code, against=against) as evaluation:
         evaluator, snapshot = evaluation.evaluator, evaluation.snapshot
         if video is not None:
             VideoRecorder(evaluation.env, evaluation.settings).film(Path(video).expanduser(), evaluator.match, snapshot)

@@ -22,6 +22,7 @@ from steadyrl.core.references import Reference
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.envs.statistics import of_observations
+from steadyrl.importing.reading import IMPORTED, is_foreign, read_foreign
 from steadyrl.learning.learner import Learner
 from steadyrl.loop import Run
 from steadyrl.nets.actor import Actor
@@ -73,12 +74,12 @@ def policies_state(run: Run) -> State:
 
 
 def read_policies_state(path: str | os.PathLike[str], checkpoint: Checkpoint, *, trust_code: bool = False) -> State:
-    """`path` is a run, or a policy folder on its own. Reading runs no code; `read_policy` does."""
+    """`path` is a run, a policy folder or another library's checkpoint. Reading runs no code; `read_policy` does."""
     folder = Path(path).expanduser()
-    if not RunFolder.holds_run(folder) and any(folder.glob("*.safetensors")):
+    if not RunFolder.holds_run(folder) and (is_foreign(folder) or any(folder.glob("*.safetensors"))):
         if checkpoint != "last":
             raise InputError(f"{path} holds one policy, so there is no checkpoint to choose. Give the run's folder.")
-        state = load_state(folder)
+        state = read_foreign(folder) if is_foreign(folder) else load_state(folder)
         state = state.get("policy", state)
         if "policies" not in state:
             raise InputError(f"{path} holds no policy. Give a run's folder, or its policy/ or policy-best/.")
@@ -158,7 +159,7 @@ def _code(key: str, value: Any, given: Mapping[str, Callable[..., Any]]) -> Any:
 def load_initial_weights(path: Path, learners: Mapping[str, Learner]) -> None:
     """A run or a policy folder gives each policy its namesake, or its only one. A file goes to every policy."""
     with _reading(path):
-        if path.is_file():
+        if _is_state_dict(path):
             weights = _read_state_dict(path)
             for learner in learners.values():
                 load_weights(learner, weights, str(path))
@@ -168,13 +169,16 @@ def load_initial_weights(path: Path, learners: Mapping[str, Learner]) -> None:
         else:
             state = read_policies_state(*split_checkpoint(str(path)))
             for name, learner in learners.items():
-                _load_policy(learner, _namesake(state["policies"], name, path)["tensors"], state["steps"], str(path))
+                _check_imported(policy := _namesake(state["policies"], name, path), learner.policy_spec, path)
+                _load_policy(learner, policy["tensors"], state["steps"], str(path))
 
 
 def source_policies(path: Path) -> State | None:
     """The saved policies that `path` names. A file, and a run's copy of its initial weights, hold only tensors."""
     with _reading(path):
-        return None if path.is_file() or _is_own_copy(path) else read_policies_state(*split_checkpoint(str(path)))
+        if _is_state_dict(path) or _is_own_copy(path):
+            return None
+        return read_policies_state(*split_checkpoint(str(path)))
 
 
 def load_weights(learner: Learner, weights: Mapping[str, Any], what: str) -> None:
@@ -201,6 +205,25 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (InputError, Damaged) as error:
         raise SettingError(_KEY, f"cannot be used. {error}") from None
+
+
+def _is_state_dict(path: Path) -> bool:
+    return path.is_file() and not is_foreign(path)
+
+
+def _check_imported(policy: State, policy_spec: PolicySpec, path: Path) -> None:
+    """Weights fit whatever the activations, and a config for another library's policy is a guess at its defaults."""
+    if IMPORTED in policy:
+        ours, theirs = map(_unseen_in_weights, (policy_sections(policy_spec, stored_name), policy["config"]))
+        for key in (key for key in theirs if ours.get(key, theirs[key]) != theirs[key]):
+            raise InputError(f"{path} was trained with {key} {theirs[key]}, not {ours[key]}. Leave {key} out.")
+
+
+def _unseen_in_weights(sections: Mapping[str, Any]) -> dict[str, Any]:
+    model = sections["model"]
+    layers = {"hidden": "activation", "head_hidden": "head_activation", "conv": "conv_activation"}
+    found = {f"model.{key}": model.get(key) or model["activation"] for own, key in layers.items() if model.get(own)}
+    return found | {"actions.scale": sections.get("actions", {}).get("scale")}
 
 
 def _is_own_copy(path: Path) -> bool:
