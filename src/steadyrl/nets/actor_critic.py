@@ -56,7 +56,7 @@ class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
     )
     head_layer_norm: Fixed[bool] = Field(False, description="Normalise each layer of head_hidden.")
     orthogonal_init: Fixed[bool] = Field(True, description="Orthogonal first weights; false is torch's own.")
-    tanh_mean: Fixed[bool] = Field(False, description="The Gaussian's mean is the tanh of the network's output.")
+    tanh_mean: Fixed[bool | None] = Field(None, description="The Gaussian's mean is the tanh of the network's output.")
     distribution: Annotated[Any, Code()] = Field(None, description="Your own action distribution.")
 
     @property
@@ -80,7 +80,7 @@ class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
     def distributions(self, spaces: Spaces) -> UserDistributions | ActionDistributions:
         if self.distribution:
             return UserDistributions(self.distribution, spaces)
-        return ActionDistributions(spaces, tanh_mean=self.tanh_mean)
+        return ActionDistributions(spaces, tanh_mean=bool(self.tanh_mean))
 
 
 class ActorCritic(nn.Module):

@@ -13,12 +13,14 @@ from steadyrl.core.tree import State, Tree, dotted, merged, numbered
 
 FORMAT_VERSION = 2
 
-# A policy's settings that a stored config may be too old to have. For each: the section that shows that the policy
-# has a use for it, and the value with which the run goes on as it was.
+# A policy's settings that a stored config may be too old to have. For each: the key or section that shows that the
+# policy has a use for it, and the value with which the run goes on as it was.
 _LATER_SETTINGS: dict[str, tuple[str, Any]] = {
     "algorithm.noise_exponent": ("actions", 0.0),
     "algorithm.curiosity": ("algorithm", 0.0),
     "algorithm.replay.hindsight": ("algorithm.replay", False),
+    "algorithm.random_start": ("algorithm.replay", True),
+    "model.orthogonal_init": ("model.shared", True),
 }
 
 
@@ -79,7 +81,7 @@ def later_settings(config: dict[str, Any]) -> dict[str, Any]:
         for owner in owners
         if not owner or owner.startswith("policies.")
         for path, (section, value) in _LATER_SETTINGS.items()
-        if owner + path not in said and any(key.startswith(f"{owner}{section}.") for key in said)
+        if owner + path not in said and any(f"{key}.".startswith(f"{owner}{section}.") for key in said)
     }
 
 
