@@ -36,8 +36,9 @@ from steadyrl.driver.assembly import (
     start_learners,
     start_source,
 )
-from steadyrl.driver.saved_policies import keep_initial_weights, load_initial_weights, load_weights, policies_state
+from steadyrl.driver.saved_policies import keep_initial_weights, load_weights, policies_state
 from steadyrl.driver.start import Start, restore, setup_of
+from steadyrl.driver.transfer import start_from
 from steadyrl.hooks.evaluation import Evaluator
 from steadyrl.hooks.limits import TimeLimit
 from steadyrl.hooks.saving import Saving
@@ -282,7 +283,7 @@ class Session:
         self.resolved = resolved.with_changes(_planned_changes(resolved, is_new=not config._document.resolved))
         self.run = build_run(self.resolved, source)
         if path := initial_weights_path(config):
-            load_initial_weights(path, self.run.learners)
+            start_from(path, self.run.learners)
         start_learners(self.resolved, self.run, cleanup)
         return build_evaluator(self.resolved, self.run, cleanup, config._document.trusted)
 

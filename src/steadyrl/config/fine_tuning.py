@@ -11,15 +11,26 @@ from steadyrl.core.settings import Mutability, Schedule, Scheduled, value_at
 _SQUASHING = ("sac", "td3", "td7", "td3_bc", "iql")  # their best action is always the tanh of the network's output
 _NOT_INHERITED = ("name", "specs", "config", "memory_config", "initial_values")
 _OF_THE_POLICY = (
-    *("hidden", "activation", "layer_norm", "layer_norm_epsilon", "conv", "image_features", "actor_keys"),
+    *(
+        "hidden",
+        "activation",
+        "layer_norm",
+        "layer_norm_epsilon",
+        "conv",
+        "conv_activation",
+        "image_features",
+        "actor_keys",
+    ),
     *("head_hidden", "head_activation", "head_layer_norm", "memory", "memory_size", "std", "log_std_bounds"),
+    "mean_limit",
 )
+_OF_THE_CRITICS = "twin_critics", "dueling", "distributional", "atoms"
 _HELD_ITERATIONS, _HELD_UPDATES = 5, 5000
 
 
 def squashes(config: Mapping[str, Any]) -> bool:
     """Of a saved policy's sections."""
-    return config["algorithm"]["name"] in _SQUASHING or config["model"].get("tanh_mean", False)
+    return config["algorithm"]["name"] in _SQUASHING or bool(config["model"].get("tanh_mean"))
 
 
 def is_same_algorithm(config: Mapping[str, Any], name: Any) -> bool:
@@ -38,7 +49,7 @@ def inherited_defaults(policy: PolicyConfig, source: Mapping[str, Any]) -> dict[
         said["algorithm"] = {key: said["algorithm"][key] for key in shaping}
         said["observations"].pop("normalize_until", None)
     else:
-        said["algorithm"] = {key: it for key, it in said["algorithm"].items() if key in ("dueling", "twin_critics")}
+        said["algorithm"] = {key: it for key, it in said["algorithm"].items() if key in _OF_THE_CRITICS}
         said["model"] = {key: it for key, it in said["model"].items() if key in _OF_THE_POLICY}
         said["model"] |= {"tanh_mean": squashes(source), "shared": False}
         said["model"] |= (

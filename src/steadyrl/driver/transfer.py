@@ -1,10 +1,13 @@
 """Starts one algorithm from another's saved policy. They share the actor's layers, under different names."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from steadyrl.config.fine_tuning import is_same_algorithm, squashes
-from steadyrl.core.errors import InputError
+from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.tree import State, Tree
+from steadyrl.driver.saved_policies import load_initial_weights, load_weights, source_policies
 from steadyrl.learning.learner import Learner
 from steadyrl.nets.python_state import without_python_state
 from steadyrl.nets.weights import acting_tensors, check_fit, to_arrays
@@ -26,10 +29,22 @@ _OF_THE_ACTOR = "actor.", "history_encoder.", "normalizers.observations."
 _OF_THE_NOISE = "actor.log_std", "actor.heads.log_std."
 
 
-def transferred(saved: State, learner: Learner, what: str) -> Tree:
+def start_from(path: Path, learners: Mapping[str, Learner]) -> None:
+    """Gives each learner what `initial_weights` has for it."""
+    source, alike = source_policies(path), dict(learners)
+    saved = source["policies"] if source else {}
+    for name, learner in learners.items():
+        policy = next(iter(saved.values())) if len(saved) == 1 else saved.get(name)
+        if policy and not is_same_algorithm(policy["config"], learner.policy_spec.settings.name):
+            try:
+                load_weights(alike.pop(name), _transferred(policy, learner, str(path)), str(path))
+            except InputError as error:
+                raise SettingError("initial_weights", f"cannot be used. {error}") from None
+    load_initial_weights(path, alike)
+
+
+def _transferred(saved: State, learner: Learner, what: str) -> Tree:
     """The learner's tensors, with the saved actor and observation normaliser. If all else fits too, with all of it."""
-    if is_same_algorithm(saved["config"], learner.policy_spec.settings.name):
-        return saved["tensors"]
     tensors = acting_tensors(learner.algorithm)
     own, given = to_arrays(tensors), without_python_state(saved["tensors"])
     spec = learner.policy_spec
@@ -41,7 +56,7 @@ def transferred(saved: State, learner: Learner, what: str) -> Tree:
             "same model.tanh_mean, which is always true for sac and td3."
         )
     if given.keys() == own.keys():
-        return saved["tensors"]
+        return given
     theirs, ours = _actor_names(given), _actor_names(own)
     if not any(name.startswith("actor.") for name in theirs) or not any(name.startswith("actor.") for name in ours):
         names = saved["config"]["algorithm"]["name"], spec.settings.name
