@@ -25,6 +25,7 @@ RUN_HERE = [
     "envs",
     "td3",
     "iqn",
+    "offline",
     "hindsight",
     "tensor-envs",
     "from-tune",
@@ -39,6 +40,8 @@ def blocks(page, language):
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(PROJECT / "examples", "examples")
+    for data in (PROJECT / "src" / "steadyrl" / "recipes" / "shipped").glob("*.npz"):
+        shutil.copy(data, tmp_path)
     assert blocks(page, "yaml") or blocks(page, "python")
     for text in blocks(page, "yaml"):
         (tmp_path / "example.yaml").write_text(text)

@@ -40,7 +40,7 @@ def config_of(folder, algorithm, **settings):
         "report_every": 4,
         "stop": {"steps": 8},
         "algorithm": {"batch_size": 32, "lr": 0.03} | algorithm,
-        "model": {"hidden": [8]},
+        "model": {"hidden": [8], "layer_norm": False},
         "observations": {"normalize": False},
         "numerics": {"compile": False, "threads": 1},
     }
@@ -168,7 +168,7 @@ def test_td3_bc_has_the_papers_actor_loss(tmp_path):
 
 
 def test_cql_adds_the_log_sum_exp_over_legal_actions_to_double_dqn(tmp_path):
-    case = Case(tmp_path, {"name": "cql", "alpha": 0.7, "dueling": False}, discrete=True, model={"layer_norm": False})
+    case = Case(tmp_path, {"name": "cql", "alpha": 0.7, "dueling": False}, discrete=True)
 
     def q(model, obs):
         return case.network(f"{model}.body", f"{model}.streams.0.output", obs)

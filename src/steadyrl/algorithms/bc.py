@@ -64,7 +64,7 @@ class BC(Offline):
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
         model = {"tanh_mean": has_bounds(spaces), "log_std_bounds": [-5, 2], "initial_log_std": -0.5}
-        own = {"stop": {"steps": 10_000}, "model": model if spaces.continuous else {}}
+        own = {"stop": {"steps": 10_000}, "model": {"layer_norm": False} | (model if spaces.continuous else {})}
         return merged(super().defaults(spaces, collect_steps), own)
 
     @property

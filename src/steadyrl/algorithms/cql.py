@@ -34,7 +34,7 @@ class CQL(Offline, DQN):
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
-        model = {} if spaces.has_images else {"hidden": [64, 64], "layer_norm": True}
+        model = {} if spaces.has_images else {"hidden": [64, 64]}
         return merged(super().defaults(spaces, collect_steps), {"model": model})
 
     def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:

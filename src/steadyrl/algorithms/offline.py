@@ -37,9 +37,10 @@ class Offline(OffPolicy):
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
         algorithm: dict[str, Any] = {"lr": 3e-4, "grad_clip": None, "adam_epsilon": 1e-8}
         model: dict[str, Any] = {"hidden": [256, 256], "activation": "relu"}
+        model["layer_norm"] = True  # it keeps a critic's values bounded where there is no data (Ball et al., 2023)
         if spaces.has_images:
             algorithm |= {"batch_size": 64}
-            model |= {"conv": default_convolutions(spaces), "hidden": [256], "layer_norm": True}
+            model |= {"conv": default_convolutions(spaces), "hidden": [256]}
         return {"stop": {"steps": 100_000}, "algorithm": algorithm, "model": model, "observations": {"normalize": True}}
 
     def feed(self, context: FeedContext) -> Feed:

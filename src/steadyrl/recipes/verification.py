@@ -312,9 +312,8 @@ def _shortened(resolved: dict[str, Any]) -> dict[str, Any]:
         if section.endswith("algorithm") and name == "epochs":
             changes[key] = _EPOCHS
         if section.endswith("algorithm") and name == "learning_starts":
-            start = iteration * math.ceil(
-                max(_LEAST_RANDOM_STEPS, _RANDOM_STEPS_AN_ENV * resolved["num_envs"]) / iteration
-            )
+            least = max(_LEAST_RANDOM_STEPS, _RANDOM_STEPS_AN_ENV * resolved["num_envs"])
+            start = 0 if resolved.get("data.share") == 1 else iteration * math.ceil(least / iteration)
             changes |= {key: start, f"{section}.updates_per_step": _REPLAYED_UPDATES / iteration}
     return changes | {"stop.steps": start + iteration, "report_every": start + iteration}
 
