@@ -17,7 +17,9 @@ _WORDS = {"freeze": "frozen=true", "unfreeze": "frozen=false"}
 
 
 def train(
-    config: Annotated[str, typer.Argument(metavar="CONFIG|RECIPE|ENV", help="A YAML or JSON file, or a name.")],
+    config: Annotated[
+        str, typer.Argument(metavar="CONFIG|RECIPE|ENV", help="A YAML or JSON file, a name, or data=PATH.")
+    ],
     overrides: Overrides = None,
     workers: Workers = None,
     backend: Backend = None,
@@ -29,7 +31,13 @@ def train(
     trust_code: TrustCode = False,
 ) -> None:
     """Train on an env, or from a recipe or a config file."""
-    document = read_config(config).trusting(trust_code).overridden(parsed(overrides))
+    from steadyrl.core.documents import Document
+
+    if config.startswith(("data=", "data.path=")):  # an offline run has no env to name first
+        document = Document.of({}, "command line").overridden(parsed([config]))
+    else:
+        document = read_config(config)
+    document = document.trusting(trust_code).overridden(parsed(overrides))
     if "tune" in document.data:
         raise InputError(f"{config} is a search over several runs. Use: steadyrl tune {shlex.quote(config)}")
     from steadyrl.config.config import resource_overrides

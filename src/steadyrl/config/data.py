@@ -72,17 +72,6 @@ def check_offline_metric(key: str, metric: str) -> None:
         raise SettingError(key, f"cannot go by {metric}, since an offline run plays no episodes. {remedy}")
 
 
-def data_of(config: Config) -> DataSettings | None:
-    return config.data
-
-
-def evaluation_of(config: Config) -> Any:
-    return config._evaluation_from(config._document.folder)
-
-
-def check_offline_limits(limits: Any) -> None: ...
-
-
 def offline_defaults(config: Config, algorithm: type[Algorithm]) -> dict[str, Any]:
     """Laid over the algorithm's own."""
     if not is_offline(config):

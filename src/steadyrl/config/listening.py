@@ -1,7 +1,7 @@
 """What `listen` means for the rest of a config."""
 
 from steadyrl.config.config import Config
-from steadyrl.config.data import data_of
+from steadyrl.config.data import is_offline
 from steadyrl.core.errors import SettingError
 
 
@@ -9,7 +9,7 @@ def check_listening(config: Config) -> None:
     """Each agent's episodes come on their own, so nothing can span the agents of one game."""
     if (top := config._settings).listen is None:
         return
-    if (data := data_of(config)) and data.share == 1:
+    if is_offline(config):
         raise SettingError("listen", "would have no effect, since the run learns from stored episodes alone.")
     of_games = {"self_play": top.self_play, "central_critic": top.central_critic, "scripted": top.scripted}
     for key in (key for key, value in of_games.items() if value):

@@ -10,7 +10,7 @@ from steadyrl.buffers.replay_feed import check_memory
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.config.config import Config
-from steadyrl.config.data import check_data, check_offline_limits, evaluation_of, is_offline, offline_defaults
+from steadyrl.config.data import check_data, is_offline, offline_defaults
 from steadyrl.config.fine_tuning import gentle_start, inherited_defaults
 from steadyrl.config.numerics import check_learners, resolve_numerics
 from steadyrl.config.observations import Hints, describe_observations, resolve_policy, spec_resolver
@@ -75,7 +75,7 @@ class ResolvedConfig:
 
     @property
     def offline(self) -> bool:
-        return self.data is not None and self.data.settings.share == 1
+        return is_offline(self.settings)
 
     @cached_property
     def written(self) -> WrittenConfig:
@@ -176,9 +176,7 @@ def resolve(
             if data:
                 check_data(data, algorithm)
         algorithms.append(algorithm)
-    if offline := is_offline(config):
-        check_offline_limits(config._limits)
-    for policy, algorithm in () if offline else zip(policies.values(), algorithms):
+    for policy, algorithm in () if is_offline(settings) else zip(policies.values(), algorithms):
         with policy.placing_errors():
             check_memory(algorithm, algorithms)
     check_learners(settings.resources.learners, settings.numerics.shards)
@@ -192,8 +190,7 @@ def resolve(
         "callbacks": config._callbacks,
         "initial_weights": settings.initial_weights and INITIAL_WEIGHTS,
         "doctor": settings.doctor.located(folder),
-        "evaluation": evaluation_of(config),
-        "data": data and data.settings,
+        "evaluation": config._evaluation_from(folder),
     }
     settings = settings.model_copy(update=decided)
     env_spec = env_spec and replace(env_spec, num_envs=loop_settings.num_envs)

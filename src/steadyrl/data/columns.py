@@ -153,7 +153,8 @@ class Steps:
             return np.array(texts.tolist(), np.float64)
         except ValueError:
             cells = []
-        for row, text in enumerate(texts.tolist()):
+        for row, cell in enumerate(texts.reshape(len(texts), -1).tolist()):
+            text = cell[0] if texts.ndim == 1 else f"[{', '.join(cell)}]"
             is_list, word = text.lstrip().startswith(("[", "(")), text.strip().lower()
             try:
                 if role == STEP and re.match(r"\d{4}-\d\d-\d\d", word):
@@ -165,7 +166,7 @@ class Steps:
                 problem = f"The column {name} has {text[:40]!r} in {self.place(self.count + row)}."
                 raise InputError(f"{problem} Write a plain number there, such as 1234.5.") from None
         width = max(map(len, cells))
-        for row in (row for row, cell in enumerate(cells) if len(cell) != width):
+        for row in (row for row, own in enumerate(cells) if len(own) != width):
             if not np.isnan(cells[row]).all():
                 problem = f"has {len(cells[row])} numbers in {self.place(self.count + row)}, and {width} elsewhere."
                 raise InputError(f"The column {name} {problem} Give every row as many.")

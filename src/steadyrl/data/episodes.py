@@ -65,9 +65,7 @@ class EpisodeFinder:
         is_next = ~is_closed & ~np.isin(acted, self._without_next_observation(last[~unplayed]))
         transitions = length - ~(is_closed | is_next | terminated)
         if lost := np.count_nonzero((transitions < length) & (length > 0)):
-            self._note(
-                f"{lost:,} truncated episodes have no final observation, so their last step is not learned from."
-            )
+            self._note(f"With no final observation, the last step is left out of {lost:,} of the truncated episodes.")
         fields = first, length, transitions, terminated, np.where(is_closed, last, acted), is_next
         if not (kept := transitions > 0).any():
             problem = "holds no whole transition: no step has an action, and an observation before and after it."
@@ -144,7 +142,7 @@ class EpisodeFinder:
         if self._has_next:
             gaps = np.union1d(gaps, self._where(self._differ, pairs=True))
         if len(gaps := np.setdiff1d(gaps, last)):
-            where = f"at {len(gaps):,} places, first after {self._steps.place(gaps[0])}"
+            where = f"in {len(gaps):,} of the steps, first after {self._steps.place(gaps[0])}"
             self._note(f"The next row does not go on from the last {where}. An episode is truncated at each.")
         last = np.union1d(last, gaps)
 
@@ -202,7 +200,7 @@ class EpisodeFinder:
             return np.zeros_like(unexplained)
         if settings.ends == "auto" and (limit or tells_limits):
             unexplained &= ~self._at_the_end(last)
-            others = f" {unexplained.sum():,} shorter ones are read as terminated; if not, set data.ends: truncated."
+            others = f" Shorter ones ({unexplained.sum():,}) terminate; if not, set data.ends: truncated."
             told = (
                 f"There are no end flags. {at_limit.sum():,} episodes stop at step {limit}, which is read as a limit."
             )
@@ -226,10 +224,10 @@ class EpisodeFinder:
         role = next(role for role in row if role.startswith(("obs/", "action/", "reward")) and _lacks(row, role)[0])
         names, component = self._steps.names[role], int(np.isfinite(row[role]).argmin())
         name = names[component] if len(names) == row[role].size else names[0]
-        what = f"{len(rows):,} steps have an empty or non-finite value, first {name} in {self._steps.place(rows[0])}"
+        what = f"values are missing in {len(rows):,} of the steps, first {name} in {self._steps.place(rows[0])}"
         if self._settings.missing == "refuse":
             raise SettingError("data.missing", f"is refuse, and {what}. Fill them in, or set it to drop.")
-        self._note(f"{what}. They are left out, and their episodes are truncated there.")
+        self._note(f"Some {what}. Those are left out, and their episodes are truncated there.")
 
     def _without_next_observation(self, last: np.ndarray) -> np.ndarray:
         """Those of the episodes' last steps whose `next_obs` is lacking, or was taken after the reset."""

@@ -8,7 +8,6 @@ from steadyrl.buffers.stored import StoredBuffer
 from steadyrl.collect.env_pool import PRELOAD, EnvPool
 from steadyrl.collect.source import Source
 from steadyrl.config.config import Config
-from steadyrl.config.data import data_of
 from steadyrl.config.hindsight import with_hindsight
 from steadyrl.config.listening import check_listening
 from steadyrl.config.numerics import further_devices
@@ -59,7 +58,7 @@ def start_source(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, So
 
 def _with_data(config: Config, cleanup: ExitStack) -> tuple[Source, StoredData | None]:
     """An offline run opens its env only to see the spaces."""
-    if (settings := data_of(config)) is None:
+    if (settings := config.data) is None:
         return _open_source(config, cleanup), None
     dataset = open_dataset(settings)
     if settings.share != 1:

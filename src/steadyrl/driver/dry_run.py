@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from steadyrl.collect.snapshots import ATTRIBUTES
 from steadyrl.config.config import Config
+from steadyrl.config.data import is_offline
 from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.storing import stored_name
 from steadyrl.config.suitability import describe_suited
 from steadyrl.core.documents import to_yaml
-from steadyrl.core.errors import RunError
+from steadyrl.core.errors import InputError, RunError
 from steadyrl.core.experience import CollectResult
 from steadyrl.core.schedules import FROZEN, Change
 from steadyrl.core.tree import State
@@ -54,8 +55,11 @@ def _plan_lines(resolved: ResolvedConfig) -> Iterator[str]:
     limit = next((limit.value for limit in resolved.limits if limit.metric == "steps"), None)
     iterations = int(-(-(limit or 1_000_000) // size))
     span = "In the first" if limit is None else "Up to"
-    yield f"{span} {iterations * size:,} steps: {iterations:,} iterations of {size:,}, over {num_envs} envs."
-    yield from describe_suited(resolved.policy_specs, resolved.env_info)
+    where = "from stored data alone" if resolved.offline else f"over {num_envs} envs"
+    yield f"{span} {iterations * size:,} steps: {iterations:,} iterations of {size:,}, {where}."
+    if resolved.data:
+        yield f"Data: {resolved.data.describe()}, mapped from the disk."
+    yield from () if resolved.offline else describe_suited(resolved.policy_specs, resolved.env_info)
     yield from resolved.describe_observations()
     for name, policy_spec in resolved.policy_specs.items():
         algorithm, agents = policy_spec.build().algorithm, len(resolved.policy_mapping.agents_of(name))
@@ -66,7 +70,7 @@ def _plan_lines(resolved: ResolvedConfig) -> Iterator[str]:
         networks = sum(it.nbytes for it in algorithm.state_dict().values()) + 3 * 4 * trained
         memory = {"networks and optimiser": networks, "observations being collected": row * frames}
         updates, buffers = algorithm.forecast(iterations, size, size * agents)
-        memory |= buffers
+        memory |= {} if resolved.offline else buffers
         whose = f"{name}: " if len(resolved.policy_specs) > 1 else ""
         yield f"{whose}{updates or 'Updates as the algorithm decides'}, of {trained:,} parameters."
         parts = ", ".join(f"{_bytes(count)} for {part}" for part, count in memory.items())
@@ -81,6 +85,8 @@ def _bytes(count: float) -> str:
 
 def check_env(config: Config) -> list[Event]:
     """Plays the env with the untrained policy, and re-simulates its episodes in a new one."""
+    if is_offline(config._settings):
+        raise InputError("An offline run steps no env. Check its data with steadyrl check-data, or name the env alone.")
     config = Config(config, {"numerics.compile": False, "numerics.device": "cpu", "listen": None})
     try:
         with _opened(config) as (resolved, run):

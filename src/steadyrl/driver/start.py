@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -19,11 +20,12 @@ from steadyrl.core.errors import Damaged, InputError, SettingError
 from steadyrl.core.schedules import ENV_CONFIG
 from steadyrl.core.secrets import Secrets
 from steadyrl.core.settings import Mutability
+from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State
 from steadyrl.core.values import is_same, to_stored
 from steadyrl.driver.edited_code import code_digests, edits_since
 from steadyrl.hooks.evaluation import forget_best_score
-from steadyrl.loop import Run
+from steadyrl.loop import Event, Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import read_tree
 from steadyrl.runs.storage import Place
@@ -97,7 +99,11 @@ def setup_of(resolved: ResolvedConfig) -> State:
     """What a checkpoint keeps, for a resume to compare with its own."""
     spaces = {agent: own.state() for agent, own in resolved.env_info.agents.items()}
     setup = {"config": json.dumps(resolved.written.data), "machine": machine(resolved.settings.numerics)}
-    return setup | {"spaces": spaces, "code": code_digests(resolved)}
+    return setup | {
+        "spaces": spaces,
+        "code": code_digests(resolved),
+        "data": resolved.data and resolved.data.dataset.digest,
+    }
 
 
 def restore(
@@ -122,6 +128,7 @@ def restore(
     if any(before["spaces"][agent]["masked"] != own["masked"] for agent, own in now["spaces"].items()):
         raise fixed_setting("spaces.action_mask")
     code_events = edits_since(before.get("code", {}), now["code"], resolved, asked)
+    code_events += _changed_data(before, now, resolved, asked)
     for_envs = {key: value for key, value in live_changes.items() if key.startswith(ENV_CONFIG)}
     changed |= {key: ("what it was set to", to_stored(value)) for key, value in for_envs.items()}
     same_envs = all(mutability(key, resolved.policies) is not Mutability.RESTARTS_ENVS for key in changed)
@@ -144,6 +151,23 @@ def restore(
         run.emit("machine_changed", message, exact=False)
     for event in code_events:
         run.emit(**event)
+
+
+def _changed_data(before: State, now: State, resolved: ResolvedConfig, asked: Collection[str]) -> list[Event]:
+    """Refuses to go on with other data, unless an override names it."""
+    if resolved.offline != ((json.loads(before["config"]).get("data") or {}).get("share") == 1):
+        raise fixed_setting("data.share")
+    if resolved.data is None or not before.get("data"):
+        return []
+    path, is_same_data = resolved.data.settings.path, before["data"] == now["data"]
+    if not is_same_data and not {"data", "data.path"} & set(asked):
+        remedy = f"Put it back, or name it to go on with it: steadyrl resume RUN {shlex.quote(f'data={path}')}"
+        raise SettingError("data.path", f"is {path}, which has changed since the run was saved. {remedy}")
+    if any(Spaces.from_state(own) != resolved.env_info.agents[agent] for agent, own in before["spaces"].items()):
+        remedy = "Start a new run. An env, or data.action_bounds, keeps the spaces the same for any data."
+        raise SettingError("data", f"now comes with other spaces than the run has. {remedy}")
+    message = f"The data is not what the run began with, so it no longer repeats from its config: {path}"
+    return [] if is_same_data else [{"kind": "data_changed", "message": message, "exact": False}]
 
 
 def _start_again(folder: RunFolder, resolved: ResolvedConfig) -> None:
