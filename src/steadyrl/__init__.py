@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from steadyrl.evaluating import evaluate as evaluate
     from steadyrl.inference import serve as serve
     from steadyrl.nets.noise import Noise as Noise
+    from steadyrl.ope import evaluate_on_data as evaluate_on_data
     from steadyrl.policy import Policy as Policy
     from steadyrl.policy import load_policy as load_policy
     from steadyrl.recording import record as record
@@ -31,6 +32,7 @@ _HOMES = {
     "TensorEnv": "core.tensor_env",
     "Trainer": "trainer",
     "evaluate": "evaluating",
+    "evaluate_on_data": "ope",
     "from_rllib": "rllib",
     "load_policy": "policy",
     "make_report": "report",

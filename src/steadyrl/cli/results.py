@@ -23,13 +23,28 @@ def evaluate(
     against: Annotated[
         str | None, typer.Option(metavar="WHO", help="random, a player, last, best, a step, RUN or RUN@CHECKPOINT.")
     ] = None,
-    policy: Annotated[str | None, typer.Option(metavar="NAME", help="With --against: score only this one.")] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --against or --data: score only this one.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Play nothing, but estimate the return from stored episodes.")
+    ] = None,
     workers: Workers = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
-    """Score a run's policy on episodes with fixed seeds."""
+    """Score a run's policy on episodes with fixed seeds, or on stored data."""
     changes = parsed(overrides) | ({"evaluation.sample": True} if sample else {})
+    if data is not None:
+        for_envs = {"episodes": episodes, "video": video, "against": against, "workers": workers}
+        for flag in (flag for flag, value in for_envs.items() if value is not None):
+            raise InputError(f"--{flag} has no effect with --data, which plays no episodes. Leave it out.")
+        with output_to_stderr():
+            estimate = steadyrl.evaluate_on_data(
+                run, data, changes, checkpoint=checkpoint, policy=policy, trust_code=trust_code
+            )
+        print(json.dumps(estimate) if as_json else _estimate_text(estimate))
+        return
     changes |= {} if workers is None else {"resources.workers": workers}
     options: dict[str, Any] = {"episodes": episodes, "against": against, "policy": policy, "video": video}
     with output_to_stderr() if as_json else contextlib.nullcontext():
@@ -43,6 +58,17 @@ def evaluate(
     for name, scores in players.items() if len(players) > 1 else ():
         print(name)
         _print_scores(scores)
+
+
+def _estimate_text(found: dict[str, Any]) -> str:
+    (low, high), data = found["interval"], f"{found['episodes']:,} episodes, {found['transitions']:,} transitions"
+    lines = [
+        f"Fitted Q evaluation of the weights of step {found['steps']:,}, on {data}",
+        f"  discounted return  {found['discounted_return']:.4g}, with a 95% interval from {low:.4g} to {high:.4g}",
+        f"  the data's own     {found['data_discounted_return']:.4g}",
+        f"  discount factor    {found['gamma']:g}, over {found['horizon']:,} steps",
+    ]
+    return "\n".join([*lines, found["coverage"], *found["notes"]])
 
 
 def _print_scores(scores: dict[str, Any]) -> None:
