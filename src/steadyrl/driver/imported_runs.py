@@ -80,10 +80,10 @@ def as_run(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Iterat
 
 
 def _in_env(state: State, settings: dict[str, Any]) -> tuple[State, dict[str, Any]]:
-    config = Config(settings)
+    env_spec = env_spec_of(Config(settings))
     with pool_for(ResourceSettings()) as pool:
-        agents = EnvPool(pool, env_spec_of(config), 0).env_info().agents
-    return for_env(state, agents.values()), plain(settings | {"env": config._source.named}, stored_name)
+        agents = EnvPool(pool, env_spec, 0).env_info().agents
+    return for_env(state, agents.values()), plain(settings | {"env": env_spec.source.named}, stored_name)
 
 
 def _policy_settings(state: State) -> dict[str, Any]:
