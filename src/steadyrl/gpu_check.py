@@ -135,8 +135,10 @@ class _Runs:
             for trainer in (first, resumed):
                 _iterate(trainer, _ITERATIONS)
             cells["resume"] = "same" if _digest(first) == _digest(resumed) else "DIFFER"
-        eager, compiled = self._speed(compiled=False), self._speed(compiled=True)
-        cells |= {"eager": f"{eager:,.0f}", "compiled": f"{compiled:,.0f}", "speed-up": f"{compiled / eager:.1f}×"}
+        cells["eager"] = f"{(eager := self._speed(compiled=False)):,.0f}"
+        if first._session.resolved.settings.numerics.compile:  # the CPU needs a C compiler for that
+            compiled = self._speed(compiled=True)
+            cells |= {"compiled": f"{compiled:,.0f}", "speed-up": f"{compiled / eager:.1f}×"}
         if "DIFFER" in cells.values():
             raise RunError("Runs of one config are not bit-identical.")
 
