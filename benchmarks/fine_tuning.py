@@ -1,6 +1,6 @@
 """Whether a cloned policy keeps its score while PPO or SAC takes over: python benchmarks/fine_tuning.py ENV DATA
 
-Each run is evaluated at even steps. `unprotected` turns off the gentle start that initial_weights has by default.
+Each run is evaluated every 2,048 steps. `unprotected` turns off the gentle start that initial_weights has by default.
 """
 
 import argparse
@@ -10,11 +10,11 @@ from pathlib import Path
 
 import steadyrl as rl
 
-STEPS = {"ppo": 61_440, "sac": 24_576}
-EVALUATIONS = 12
+STEPS = {"ppo": 61_440, "sac": 36_864}
+EVERY = 2048
 UNPROTECTED = {
     "ppo": {"actor_lr": None},
-    "sac": {"actor_lr": None, "alpha_lr": None, "initial_alpha": 1.0, "random_start": True},
+    "sac": {"actor_lr": None, "alpha_lr": None, "initial_alpha": 1.0, "random_start": True, "cloning_coef": None},
 }
 
 
@@ -37,13 +37,13 @@ def main() -> None:
             print(f"seed {seed}, bc: {rl.evaluate(cloned)['return_mean']:,.0f}")
             for name in arguments.algorithms:
                 for start in arguments.starts:
-                    every, run = STEPS[name] // EVALUATIONS, Path(folder, name + start)
+                    run = Path(folder, name + start)
                     config = {
                         "initial_weights": cloned,
                         "algorithm": {"name": name} | (UNPROTECTED[name] if start == "unprotected" else {}),
                         "stop": {"steps": STEPS[name]},
-                        "report_every": every,
-                        "evaluation": evaluation | {"every": every},
+                        "report_every": EVERY,
+                        "evaluation": evaluation | {"every": EVERY},
                     }
                     rl.Trainer(common | config, out=run).run()
                     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())

@@ -167,6 +167,14 @@ def test_td3_bc_has_the_papers_actor_loss(tmp_path):
     case.check(wanted, case.algorithm.stages()[1].loss)
 
 
+def test_the_cloning_term_of_fine_tuning_is_in_units_of_q(tmp_path):
+    case = Case(tmp_path, {"name": "td3", "cloning_coef": 2}, discrete=False, data={"share": 1})
+    action = case.network("actor.body", "actor.head", case.obs).tanh()
+    q = case.network("critics.0.body", "critics.0.head", case.obs, action)
+    wanted = 2 * q.abs().mean().detach() * torch.nn.functional.mse_loss(action, case.action) - q.mean()
+    case.check(wanted, case.algorithm.stages()[1].loss)
+
+
 def test_cql_adds_the_log_sum_exp_over_legal_actions_to_double_dqn(tmp_path):
     case = Case(tmp_path, {"name": "cql", "alpha": 0.7, "dueling": False}, discrete=True)
 

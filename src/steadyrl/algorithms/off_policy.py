@@ -40,6 +40,7 @@ from steadyrl.nets.history import HistoryEncoder, HistorySettings
 from steadyrl.nets.memory import STATE
 from steadyrl.nets.observations import HISTORY, TARGET_HISTORY, Preprocessor
 from steadyrl.nets.program import Tensors
+from steadyrl.nets.whole_batch import whole_batch
 
 Noise = Annotated[Scheduled, Live(least=0)]  # for actions scaled to ±1
 
@@ -56,6 +57,23 @@ class OffPolicySettings(FeedSettings):
         if not self.replay.hindsight:
             unused |= {f"replay.{key}": "algorithm.replay.hindsight is false" for key in HINDSIGHT_KEYS}
         return super().unused(spaces) | unused
+
+
+class AnchoredSettings(OffPolicySettings):
+    cloning_coef: Annotated[Scheduled | None, Live(least=0, optional=True)] = Field(
+        None, description="The weight of the actor's squared distance from the replayed actions, in units of mean |Q|."
+    )
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        unused = super().unused(spaces)
+        if not spaces.continuous:
+            return unused | {"cloning_coef": "the actions are not continuous"}
+        return unused if self.cloning_coef is not None else unused | {"cloning_coef": "the run began without it"}
+
+
+def cloning_loss(action: Tensor, replayed: Tensor, q: Tensor, coef: Tensor) -> Tensor:
+    """TD3+BC's term, online. It keeps the actor where its critic has seen data."""
+    return torch.where(coef < torch.inf, coef, 0.0) * whole_batch(q.abs().mean()) * (action - replayed).square().mean()
 
 
 class OffPolicy(Algorithm):

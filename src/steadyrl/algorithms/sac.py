@@ -12,9 +12,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from steadyrl.algorithms.off_policy import (
+    AnchoredSettings,
     OffPolicy,
-    OffPolicySettings,
     check_bounded,
+    cloning_loss,
     epsilon_greedy,
     epsilon_uniform,
     exploration_noise,
@@ -44,7 +45,7 @@ PositiveOrNull = Annotated[Scheduled | None, Live(least=0, optional=True)]
 _ALPHA_LIMITS = 1e-12, 1e6  # a temperature that chases a target out of reach would overflow
 
 
-class SACSettings(OffPolicySettings):
+class SACSettings(AnchoredSettings):
     actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
     critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
     alpha_lr: LearningRate = Field(None, description="The temperature's learning rate; null follows lr.")
@@ -180,6 +181,9 @@ class SAC(OffPolicy):
 
         unsquashed = outputs["mean" if self.spaces.continuous else "logits"]
         actor_loss = live["logit_penalty"] * unsquashed.square().mean() - (now.q + alpha * now.entropy).mean()
+        if self.spaces.continuous and self.settings.cloning_coef is not None:
+            replayed = batch["action"][CONTINUOUS]
+            actor_loss = actor_loss + cloning_loss(unsquashed.tanh(), replayed, now.q, live["cloning_coef"])
 
         entropy, entropy_target = now.entropy.detach().mean(), now.entropy_target.mean()
         alpha_loss = log_alpha * torch.where(is_learned, entropy - entropy_target, 0.0)

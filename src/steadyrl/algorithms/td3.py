@@ -11,10 +11,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from steadyrl.algorithms.off_policy import (
+    AnchoredSettings,
     Noise,
     OffPolicy,
-    OffPolicySettings,
     check_continuous,
+    cloning_loss,
     epsilon_uniform,
     exploration_noise,
 )
@@ -30,7 +31,7 @@ from steadyrl.nets.off_policy import Critics, CriticSettings, DeterministicPolic
 from steadyrl.nets.program import Tensors
 
 
-class TD3Settings(OffPolicySettings):
+class TD3Settings(AnchoredSettings):
     actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
     critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
     twin_critics: Fixed[bool] = Field(
@@ -117,5 +118,8 @@ class TD3(OffPolicy):
     def actor_loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
         """-Q_1(s, π(s)), by the critic that has just been updated."""
         features = self.observe(batch["obs"])
-        loss = -self.critics[0].forward(features, self.actor.forward(features)).mean()
+        action = self.actor.forward(features)
+        loss = -(q := self.critics[0].forward(features, action)).mean()
+        if self.settings.cloning_coef is not None:
+            loss = loss + cloning_loss(action, batch["action"][CONTINUOUS], q, live["cloning_coef"])
         return Loss(loss, {"actor_loss": loss})

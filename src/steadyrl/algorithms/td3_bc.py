@@ -18,6 +18,9 @@ from steadyrl.nets.whole_batch import whole_batch
 class TD3BCSettings(OfflineSettings, TD3Settings):
     alpha: Weight = Field(2.5, description="The weight of Q, in units of its mean size, against cloning. 0 is cloning.")
 
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        return super().unused(spaces) | {"cloning_coef": "algorithm.alpha weighs Q against cloning"}
+
 
 class TD3BC(Offline, TD3):
     Settings = TD3BCSettings

@@ -80,6 +80,8 @@ def gentle_start(settings: Any, collect_steps: int) -> dict[str, Any]:
         held = _HELD_ITERATIONS * collect_steps
     rising = _rising(settings.lr, held, 3 * held)
     wanted = {"actor_lr": rising, "alpha_lr": rising, "initial_alpha": 0.01, "random_start": False}
+    # The critic has seen only this policy's actions, and is wrong about the others until the actor has tried them.
+    wanted["cloning_coef"] = (held, 30.0), (2 * held, 3.0), (3 * held, 1.0), (5 * held, 0.0)
     if "epsilon" in type(settings).model_fields and "epsilon" in settings.model_fields_set:
         wanted["epsilon"] = value_at(settings.epsilon, 2**62)
     return {"algorithm": {key: it for key, it in wanted.items() if key in type(settings).model_fields}}

@@ -227,8 +227,8 @@ def entropy_frozen(chart: Chart) -> Iterator[Finding]:
     if len(entropy) < 4 or entropy[-1][0] - entropy[0][0] < _FROZEN_STEPS or chart.last("updates") < _FROZEN_UPDATES:
         return
     values, rate = [value for _, value in entropy], chart.last("actor_lr") or chart.last("lr")
-    had_no_choice = values[0] == 0
-    if max(values) - min(values) < _FROZEN_RANGE and rate and not had_no_choice:
+    had_no_choice, was_trained = values[0] == 0, chart.setting("initial_weights")
+    if max(values) - min(values) < _FROZEN_RANGE and rate and not had_no_choice and not was_trained:
         problem = (
             f"The entropy has stayed at {values[-1]:.4g}, within {max(values) - min(values):.1g}, through "
             f"{chart.last('updates'):,} updates. The policy is as random as it began."
