@@ -127,6 +127,12 @@ def test_a_whole_ppo_config_has_its_untouched_defaults_listed_apart(tmp_path):
     assert_starts_training(conversion.config, tmp_path)
 
 
+def test_an_untouched_default_that_cannot_be_kept_is_unsupported():
+    whole = json.loads(Path(__file__).with_name("ppo-config.json").read_text())
+    conversion = rl.from_rllib(whole | {"policies": ["a", "b"]})
+    assert [entry.key for entry in conversion.unsupported] == ["config.policy_mapping_fn"]
+
+
 def test_rllibs_defaults_apply_where_it_is_silent_and_not_ours(tmp_path):
     with rl.Trainer(rl.Config(rl.from_rllib({"env": "Pendulum-v1"}, "PPO").config, EAGER), out=tmp_path) as trainer:
         used = dotted(trainer.config.to_dict())

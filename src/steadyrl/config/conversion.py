@@ -168,7 +168,8 @@ class KeyMapper:
     def record(self, key: str | None, fate: Fate, detail: str) -> None:
         if key is not None:
             value = "..." if key.endswith("api_key") else self.given[key]
-            self.entries[key] = Entry(key, value, "untouched default" if key in self.untouched else fate, detail)
+            is_quiet = key in self.untouched and fate != "unsupported"  # a default may clash with another key
+            self.entries[key] = Entry(key, value, "untouched default" if is_quiet else fate, detail)
 
     def unread(self) -> list[str]:
         """The keys that have no fate yet."""

@@ -96,6 +96,9 @@ def translate_env(mapper: Mapper, probe: Probe) -> EnvInfo:
     if found.value is None and mapper.is_offline:
         mapper.drop("there is no env", "env_config")
         return _declared(mapper)
+    if found.value is None and (runner := mapper.read(Any, None, "env_runner_cls")).key:
+        problem = "takes the env's place, and steadyrl runs no env runner of RLlib's."
+        raise SettingError(runner.key, f"{problem} For a simulator that connects by itself, see docs/serving.md.")
     if not (isinstance(found.value, str) or callable(found.value)):
         raise SettingError(found.key or "env", "must name the env, such as CartPole-v1.")
     arguments = mapper.read(dict[str, Any], {}, "env_config")
