@@ -90,6 +90,7 @@ _ALWAYS_SO = {  # what steadyrl does anyway
     "exploration_config.type": "StochasticSampling",
     "replay_buffer_config.replay_sequence_length": 1,
     "evaluation_config.input": "sampler",
+    "evaluation_config.input_": "sampler",
     "action_mask_key": "action_mask",
     "use_state_preprocessor": False,
     "use_critic": True,
