@@ -6,12 +6,13 @@ import random
 import tempfile
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import optuna
 import pytest
 
 from steadyrl import InputError, tune
-from steadyrl.tune import schedulers, stopper
+from steadyrl.tune import algorithms, schedulers, stopper
 from steadyrl.tune.records import from_record, to_record
 from steadyrl.tune.schedulers.pb2 import PB2, upper_bounds
 from steadyrl.tune.search import BasicVariantGenerator, ConcurrencyLimiter
@@ -215,6 +216,21 @@ def test_an_rllib_config_is_searched_and_perturbed_in_its_own_keys(tuner):
         assert result.metrics["num_env_steps_sampled_lifetime"] == 128
         assert result.metrics["env_runners"]["episode_return_mean"] == result.metrics["return_mean"]
         assert next(iter(result.metrics["policies"].values()))["lr"] == pytest.approx(result.config["lr"])
+
+
+def test_samples_of_an_rllib_config_differ_in_seed_and_ours_takes_a_registered_env(tuner):
+    config = {"env": "CartPole-v1", "train_batch_size": 32, "minibatch_size": 32, "num_env_runners": 0}
+    convert = algorithms._Converter("PPO", seed=5)
+    assert [convert(config, 0)["seed"], convert(config, 1)["seed"], convert(config | {"seed": 0}, 1)["seed"]] == [
+        5,
+        6,
+        0,
+    ]
+
+    tune.register_env("short", lambda given: gymnasium.make("CartPole-v1", max_episode_steps=given["limit"]))
+    config = {"env": "short", "env_config": {"limit": 3}, "collect_steps": 32, "report_every": 32}
+    [result] = tuner("PPO", config | {"numerics": {"compile": False}}, {"stop": {"timesteps_total": 32}}).fit()
+    assert result.metrics["episode_len_mean"] == 3 and Path(result.checkpoint, "policy").is_dir()
 
 
 def test_stored_arguments_come_back_equal():

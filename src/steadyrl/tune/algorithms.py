@@ -3,9 +3,10 @@
 An RLlib config is searched in its own keys, and each trial's is converted as the trial starts.
 """
 
+import functools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from steadyrl.config.config import Config, document_of
@@ -15,6 +16,7 @@ from steadyrl.rllib import from_rllib
 from steadyrl.tune import native
 from steadyrl.tune.analysis import ExperimentAnalysis
 from steadyrl.tune.experiment import Experiment
+from steadyrl.tune.registry import ENVS
 from steadyrl.tune.values import MISSING, lookup
 
 _SHARED_KEYS = {"env", "env_config", "seed", "model", "callbacks", "policies"}  # which both libraries have
@@ -54,11 +56,13 @@ def run(
         named = section if isinstance(section := document.data.get("algorithm"), str) else lookup(section, "name")
         if named is not MISSING and str(named).lower() != name.lower():
             raise SettingError("algorithm.name", f"is {named}, but the algorithm to tune is {name}. Remove it.")
-        overrides = {"algorithm.name": name.lower()} if named is MISSING else {}
+        overrides: dict[str, Any] = {"algorithm.name": name.lower()} if named is MISSING else {}
+        if isinstance(env := document.data.get("env"), str) and env in ENVS:
+            overrides["env"] = functools.partial(_created, ENVS[env])
         dialect = native.Dialect(None, _RLLIBS_METRICS)
     else:
         document, overrides = dict(config.to_dict() if hasattr(config, "to_dict") else config), {}
-        dialect = native.Dialect(_Converter(name), _RLLIBS_METRICS)
+        dialect = native.Dialect(_Converter(name, settings.get("seed", 0)), _RLLIBS_METRICS)
     return native.run(document, overrides, settings, out, verbose, experiment, dialect)
 
 
@@ -74,12 +78,18 @@ def _is_ours(config: Any, name: str) -> bool:
     return len(config.keys() & _OWN_KEYS) > len(config.keys() - _OWN_KEYS - _SHARED_KEYS) or "algorithm" in config
 
 
-class _Converter:
-    def __init__(self, name: str) -> None:
-        self._name, self._has_told = name, False
+def _created(creator: Callable[..., Any], /, **env_config: Any) -> Any:
+    return creator(env_config)
 
-    def __call__(self, config: dict[str, Any]) -> dict[str, Any]:
+
+class _Converter:
+    def __init__(self, name: str, seed: int) -> None:
+        self._name, self._seed, self._has_told = name, seed, False
+
+    def __call__(self, config: dict[str, Any], point: int) -> dict[str, Any]:
         """A report is one of RLlib's iterations, whose length is that of a run that stops after one."""
+        if config.get("seed") is None:  # RLlib would seed each trial at random
+            config = config | {"seed": self._seed + point}
         conversion = from_rllib(config, self._name)
         if conversion.unsupported:
             keys = "".join(f"\n  {it.key.removeprefix('config.')}: {it.detail}" for it in conversion.unsupported)

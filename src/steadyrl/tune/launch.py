@@ -3,8 +3,8 @@
 import itertools
 import os
 import sys
-import time
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,7 @@ def launch(
 
 
 def place_of(trainable: Any, run_config: RunConfig) -> str:
-    name = run_config.name or f"{name_of_trainable(trainable)}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"
+    name = run_config.name or f"{name_of_trainable(trainable)}_{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
     return f"{os.fspath(run_config.storage_path or '~/ray_results').rstrip('/')}/{name}"
 
 

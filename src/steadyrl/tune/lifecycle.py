@@ -77,14 +77,15 @@ class Lifecycle:
             self._folder.record(trial.id, checkpointed=0)
             problem = f"{error} A retry starts it from the beginning."
         try:
-            config = None if problem else self._plan.task.prepare(copy_of(trial.config))
+            config = None if problem else self._plan.task.prepare(copy_of(trial.config), trial._origin)
         except InputError as error:
             problem = str(error)
         if problem or config is None:
             self.end(trial, "error", problem)
             return None
         seed = derive_seed(self._plan.settings.seed, "trial", trial.id, keep)
-        self._folder.drop_checkpoints(trial, lambda number: number > keep)
+        if trial.starts > 1:
+            self._folder.drop_checkpoints(trial, lambda number: number > keep)
         self._experiment.started(trial, is_restored=bool(keep))
         mutated = list(trial.lineage[-1]["values"]) if trial.lineage else []
         place = self._experiment.place_of(trial)

@@ -41,7 +41,7 @@ _EXAMPLES_CHECKED = 20
 class Dialect:
     """The terms of another library, in which a study's space is written and its results are read."""
 
-    convert: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    convert: Callable[[dict[str, Any], int], dict[str, Any]] | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Further keys for each report, with slashes between their names, and the metric that each stands for."""
 
@@ -72,7 +72,8 @@ def run(
         _check_early(plan, document, dialect)
     study = run_study(plan, out or default_out(source), verbose)
     if study.ranking:
-        text = to_yaml(_as_data(prepare(plan.sampled_again(study.best)), study.path, document.folder))
+        best = prepare(plan.sampled_again(study.best), study.best._origin)
+        text = to_yaml(_as_data(best, study.path, document.folder))
         lock = writer_lock(study.path)  # through which it reaches a store
         try:
             with explaining_disk_errors(study.path / "best.yaml"):
@@ -127,9 +128,9 @@ def _train(origin: Document, threads: int, config: dict[str, Any], report: Calla
     return row
 
 
-def _prepared(dialect: Dialect, saving: CheckpointConfig, config: dict[str, Any]) -> dict[str, Any]:
+def _prepared(dialect: Dialect, saving: CheckpointConfig, config: dict[str, Any], point: int) -> dict[str, Any]:
     """The trainer's config for a point of the space."""
-    config = dialect.convert(config) if dialect.convert else config
+    config = dialect.convert(config, point) if dialect.convert else config
     if saving.checkpoint_score_attribute:
         remedy = "A run keeps its latest checkpoints, and its best policy by evaluation.best_by. Leave it out."
         raise InputError(f"checkpoint_score_attribute is not supported for steadyrl's trainer. {remedy}")
@@ -141,7 +142,7 @@ def _prepared(dialect: Dialect, saving: CheckpointConfig, config: dict[str, Any]
 def _accepts(document: Document, prepare: Callable[..., dict[str, Any]], config: dict[str, Any]) -> bool:
     """Its env's arguments may wait for before_trial, so only a trial can check those."""
     try:
-        Config(replace(document, data=prepare(copy_of(config)) | {"env": lambda **arguments: None}))
+        Config(replace(document, data=prepare(copy_of(config), 0) | {"env": lambda **arguments: None}))
     except InputError:
         return False
     return True
@@ -154,7 +155,7 @@ def _check_early(plan: Plan, document: Document, dialect: Dialect) -> None:
     for number in range(_EXAMPLES_CHECKED):
         example = plan.space.example(stream(plan.settings.seed, "example", number))
         try:
-            example = plan.task.prepare(example)
+            example = plan.task.prepare(example, 0)
             if is_env_open:  # its arguments are not all known yet, so only a trial can check them
                 example["env"] = lambda **arguments: None
             config = Config(replace(document, data=example))

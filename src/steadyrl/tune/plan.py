@@ -178,7 +178,7 @@ class Plan:
 
     def sample(self, trial: Trial, fixed: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """A trial's config, and its draws with the results of sample_from."""
-        point = trial.lineage[0]["donor"] if trial.lineage else trial._point  # a copy has its ancestor's random values
+        point = trial._origin
         seed = {"seed": self.seeds[trial.id % len(self.seeds)]} if self.settings.seeds else {}
         return self.space.resolve(point, trial._draws, seed | self.search.values(point, trial._draws) | fixed)
 

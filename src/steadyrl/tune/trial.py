@@ -74,6 +74,11 @@ class Trial:
         """Its last report, with the keys that Ray Tune adds."""
         return self._result_at(len(self.reports)) if self.reports else {}
 
+    @property
+    def _origin(self) -> int:
+        """The point whose random values it has: a copy has its ancestor's."""
+        return self.lineage[0]["donor"] if self.lineage else self._point
+
     def _result_at(self, number: int) -> dict[str, Any]:
         return self._as_result(number, self.reports[number - 1], self._notes[number - 1])
 
@@ -135,5 +140,5 @@ class Task:
     """Whether it could run a config, where that is known beforehand."""
     saves_on_demand: bool = False
     """It gives a checkpoint after a report if the tuner asks for one."""
-    prepare: Callable[[dict[str, Any]], dict[str, Any]] = lambda config: config
-    """In the driver, turns a trial's config into the one that the function takes."""
+    prepare: Callable[[dict[str, Any], int], dict[str, Any]] = lambda config, point: config
+    """In the driver, turns a trial's config and point into the one that the function takes."""

@@ -86,6 +86,7 @@ class Tuner:
         tune_config, run_config = arguments["tune_config"] or TuneConfig(), arguments["run_config"] or RunConfig()
         is_restored = self._path is not None
         path = self._path or _vacated(place_of(self._trainable, run_config))
+        arguments["run_config"] = run_config.model_copy(update={"storage_path": None})  # a URL may hold a password
         callbacks = list(run_config.callbacks or [])
         loggers = [kind() for kind in (JsonLoggerCallback, CSVLoggerCallback) if kind not in map(type, callbacks)]
         experiment = Experiment(

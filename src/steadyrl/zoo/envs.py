@@ -93,6 +93,8 @@ def _wrappers(mapper: KeyMapper, atari: bool) -> bool:
         mapper.notes.append("Returns are those that the wrappers give. RL Zoo reports the env's own.")
     elif not is_preprocessed:
         mapper.record(found.key, "not needed", "it is empty")
+    if is_preprocessed and mapper.config["env"].startswith("ALE/"):
+        mapper.notes.append("A step skips frames once here. In RL Zoo, a v5 id and AtariWrapper both skip them.")
     if atari and not is_preprocessed:
         mapper.notes.append("An Atari id is always preprocessed here, though this entry has no AtariWrapper.")
     return clips_rewards
