@@ -15,14 +15,14 @@ _ACTIVATIONS = {
     "Identity": "linear",
 }
 _NATURE = [[32, 8, 4], [64, 4, 2], [64, 3, 1]]
-_POLICIES = ("MlpPolicy", "CnnPolicy", "MultiInputPolicy")
+_POLICIES = ("mlppolicy", "cnnpolicy", "multiinputpolicy")
 
 
 def translate_networks(mapper: KeyMapper, widths: list[int], after_cnn: list[int], critic: str | None) -> None:
     """`widths` and `after_cnn` are the default net_arch of each policy, and `critic` its key for the critic's."""
     policy, is_ppo = mapper.read(str, "MlpPolicy", "policy"), critic == "vf"
-    is_cnn = policy.value == "CnnPolicy"
-    if policy.value not in _POLICIES:
+    is_cnn = policy.value.lower() == "cnnpolicy"
+    if policy.value.lower() not in _POLICIES:
         mapper.record(policy.key, "unsupported", "MlpPolicy takes its place; for your own, see docs/customizing.md")
     elif not is_cnn:
         mapper.record(policy.key, "not needed", "the network follows from the observations, and convolves any image")
