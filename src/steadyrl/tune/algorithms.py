@@ -78,7 +78,7 @@ def _is_ours(config: Any, name: str) -> bool:
     return len(config.keys() & _OWN_KEYS) > len(config.keys() - _OWN_KEYS - _SHARED_KEYS) or "algorithm" in config
 
 
-def _created(creator: Callable[..., Any], /, **env_config: Any) -> Any:
+def _created(creator: Callable[..., Any], env_config: dict[str, Any]) -> Any:
     return creator(env_config)
 
 
@@ -87,7 +87,6 @@ class _Converter:
         self._name, self._seed, self._has_told = name, seed, False
 
     def __call__(self, config: dict[str, Any], point: int) -> dict[str, Any]:
-        """A report is one of RLlib's iterations, whose length is that of a run that stops after one."""
         if config.get("seed") is None:  # RLlib would seed each trial at random
             config = config | {"seed": self._seed + point}
         conversion = from_rllib(config, self._name)
@@ -96,6 +95,6 @@ class _Converter:
             raise InputError(f"These keys of the RLlib config are not supported. Remove them to go on without.{keys}")
         if not self._has_told:
             self._has_told = True
-            print(f"Each trial's config is converted from RLlib's, as this one is.\n{conversion}\n", file=sys.stderr)
-        iteration = from_rllib(config, self._name, stop={"training_iteration": 1}).config["stop"]["steps"]
-        return {key: it for key, it in conversion.config.items() if key != "stop"} | {"report_every": iteration}
+            heading = "Each trial's config is converted from RLlib's, as this one is. The study's own `stop` ends it."
+            print(f"{heading}\n{conversion}\n", file=sys.stderr)
+        return conversion.config
