@@ -29,6 +29,7 @@ RUN_HERE = [
     "hindsight",
     "tensor-envs",
     "from-tune",
+    "from-sb3",
 ]
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from steadyrl.report import make_report as make_report
     from steadyrl.rllib import from_rllib as from_rllib
     from steadyrl.trainer import Trainer as Trainer
+    from steadyrl.zoo import from_zoo as from_zoo
 
 _HOMES = {
     "Config": "config.config",
@@ -34,6 +35,7 @@ _HOMES = {
     "evaluate": "evaluating",
     "evaluate_on_data": "ope",
     "from_rllib": "rllib",
+    "from_zoo": "zoo",
     "load_policy": "policy",
     "make_report": "report",
     "record": "recording",

@@ -7,7 +7,6 @@ import torch
 from typer.testing import CliRunner
 
 import steadyrl as rl
-from steadyrl.zoo import from_zoo
 from steadyrl.cli import app
 from steadyrl.core.documents import Document
 
@@ -44,7 +43,7 @@ def file(tmp_path):
 
 
 def test_an_entry_builds_the_networks_and_the_noise_that_it_describes(file, tmp_path):
-    conversion = from_zoo(file, "Pendulum-v1")
+    conversion = rl.from_zoo(file, "Pendulum-v1")
     config = conversion.config
     assert not conversion.unsupported and config["wrappers"] == [{"gymnasium.wrappers:DelayObservation": {"delay": 1}}]
     assert (config["collect_steps"], config["algorithm"]["minibatch_size"]) == (32, 32)
@@ -60,7 +59,7 @@ def test_an_entry_builds_the_networks_and_the_noise_that_it_describes(file, tmp_
 
 
 def test_an_env_without_an_entry_gets_the_one_that_rl_zoo_would_choose(file):
-    pong, other = from_zoo(file, "PongNoFrameskip-v4"), from_zoo(file, "Acrobot-v1").config
+    pong, other = rl.from_zoo(file, "PongNoFrameskip-v4"), rl.from_zoo(file, "Acrobot-v1").config
     assert (pong.config["env_config"], pong.config["algorithm"]["reward_clip"]) == ({"frame_skip": 2}, 1)
     assert pong.config["model"]["hidden"] == [512] and "a lost life ends no episode" in " ".join(str(pong).split())
     assert (other["stop"], other["collect_steps"], other["algorithm"]["target_kl"]) == ({"steps": 1000}, 2048, None)
@@ -81,7 +80,9 @@ def test_an_env_without_an_entry_gets_the_one_that_rl_zoo_would_choose(file):
     ],
 )
 def test_off_policy_entries_keep_their_meaning(algorithm, entry, expected):
-    conversion = from_zoo({"n_timesteps": 1000} | entry, "CartPole-v1" if algorithm == "dqn" else "Pendulum-v1", algorithm)
+    conversion = rl.from_zoo(
+        {"n_timesteps": 1000} | entry, "CartPole-v1" if algorithm == "dqn" else "Pendulum-v1", algorithm
+    )
     assert {key: conversion.config["algorithm"][key] for key in expected} == expected and not conversion.unsupported
     rl.Config(conversion.config)
 
@@ -90,8 +91,11 @@ def test_code_is_never_run_and_no_key_is_dropped(tmp_path):
     touch = f"__import__('pathlib').Path({str(tmp_path / 'ran')!r}).touch()"
     entry = {"n_timesteps": 10, "use_sde": True, "gama": 0.9, "normalize": touch, "learning_rate": lambda left: left}
     entry["policy_kwargs"] = f"dict(net_arch=[{touch}], activation_fn=nn.Mish)"
-    details = {it.key: it.detail for it in from_zoo(entry, "Pendulum-v1", "ppo").unsupported}
-    assert details.keys() == {*entry, "policy_kwargs.net_arch", "policy_kwargs.activation_fn"} - {"n_timesteps", "policy_kwargs"}
+    details = {it.key: it.detail for it in rl.from_zoo(entry, "Pendulum-v1", "ppo").unsupported}
+    assert details.keys() == {*entry, "policy_kwargs.net_arch", "policy_kwargs.activation_fn"} - {
+        "n_timesteps",
+        "policy_kwargs",
+    }
     assert "Did you mean gamma" in details["gama"] and not (tmp_path / "ran").exists()
 
 
@@ -108,11 +112,11 @@ def test_code_is_never_run_and_no_key_is_dropped(tmp_path):
 def test_a_mistake_is_named_with_its_line(tmp_path, name, old, new, message):
     (tmp_path / name).write_text(PPO.replace(old, new))
     with pytest.raises(rl.InputError, match=message):
-        from_zoo(tmp_path / name, "CartPole-v1")
+        rl.from_zoo(tmp_path / name, "CartPole-v1")
 
 
 def test_the_command_writes_a_config_for_each_entry(file, tmp_path):
     result = CliRunner().invoke(app, ["import-zoo", str(file), "--out", str(tmp_path / "new.yaml")])
     assert result.exit_code == 0 and "Carried over" in result.output
     for env in ("CartPole-v1", "Pendulum-v1"):
-        assert Document.read(tmp_path / f"new-ppo-{env}.yaml").data == from_zoo(file, env).config
+        assert Document.read(tmp_path / f"new-ppo-{env}.yaml").data == rl.from_zoo(file, env).config

@@ -32,6 +32,7 @@ app.command()(results.export)
 app.command()(policies.serve)
 app.command()(policies.record)
 app.command()(configs.import_rllib)
+app.command()(configs.import_zoo)
 app.command()(configs.init)
 app.command()(configs.schema)
 

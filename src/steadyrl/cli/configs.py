@@ -1,10 +1,11 @@
-"""The commands that write or describe configs: `init`, `schema` and `import-rllib`."""
+"""The commands that write or describe configs: `init`, `schema`, `import-rllib` and `import-zoo`."""
 
 import json
 import re
 import shlex
 import sys
 import textwrap
+from collections.abc import Callable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,8 +15,8 @@ import typer
 from steadyrl.core.errors import InputError
 
 if TYPE_CHECKING:
+    from steadyrl.config.conversion import Conversion
     from steadyrl.core.documents import Document
-    from steadyrl.rllib import Conversion
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Default: this one.")] = Path()) -> None:
@@ -52,14 +53,37 @@ def import_rllib(
     algorithm: Annotated[str | None, typer.Option(metavar="NAME", help="In place of the file's `run`.")] = None,
 ) -> None:
     """Convert an RLlib file, and say what became of every key."""
-    from steadyrl.core.documents import Document, to_yaml
+    from steadyrl.core.documents import Document
     from steadyrl.rllib import convert, experiments_in
+
+    _write_converted(experiments_in(Document.read(file), algorithm), convert, out)
+
+
+def import_zoo(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="RL Zoo's hyperparameters, such as ppo.yml.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.yaml", help="Several get their names added. Default: print it.")
+    ] = None,
+    algorithm: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the file's name.")] = None,
+    env: Annotated[str | None, typer.Option(metavar="ID", help="Default: every env that has an entry.")] = None,
+) -> None:
+    """Convert an RL Zoo file for Stable-Baselines3, and say what became of every key."""
+    from steadyrl.core.documents import Document
+    from steadyrl.zoo import convert, entries_in
+
+    _write_converted(entries_in(Document.read(file), env), lambda name, entry: [convert(name, entry, algorithm)], out)
+
+
+def _write_converted(
+    sources: Mapping[str, "Document"], convert: Callable[[str, "Document"], list["Conversion"]], out: Path | None
+) -> None:
+    from steadyrl.core.documents import to_yaml
     from steadyrl.runs.folder import write_output
 
     conversions, refusals = [], []
-    for name, experiment in experiments_in(Document.read(file), algorithm).items():
+    for name, source in sources.items():
         try:
-            conversions += convert(name, experiment)
+            conversions += convert(name, source)
         except InputError as error:
             refusals.append(str(error))
     texts = [_heading(conversion) + to_yaml(conversion.config) for conversion in conversions]
@@ -76,23 +100,27 @@ def import_rllib(
             command = "tune" if "tune" in conversion.config else "train"
             print(f"{conversion}\n\nWrote {path}. Next: steadyrl {command} {shlex.quote(str(path))}\n")
     if refusals:
-        raise InputError("\n".join(refusals))
+        raise InputError("\n".join(dict.fromkeys(refusals)))
 
 
 def read_config(source: str) -> "Document":
-    """As `read_source`, but an RLlib file is converted, and its account printed."""
+    """As `read_source`, but a file of RLlib's or RL Zoo's is converted, and its account printed."""
     from steadyrl.runs.storage import read_source
 
     document = read_source(source)
     if "env" in document.data and "run" not in document.data:
         return document  # surely ours, so there is no need to import the rest
 
-    from steadyrl.rllib import convert, experiments_in, is_rllib
+    from steadyrl import rllib, zoo
 
-    if not is_rllib(document.data):
+    if rllib.is_rllib(document.data):
+        command, experiments = "import-rllib", rllib.experiments_in(document).items()
+        conversions = [it for name, experiment in experiments for it in rllib.convert(name, experiment)]
+    elif zoo.is_zoo(document.data):
+        command, conversions = "import-zoo", [zoo.convert(*entry) for entry in zoo.entries_in(document).items()]
+    else:
         return document
-    conversions = [it for name, experiment in experiments_in(document).items() for it in convert(name, experiment)]
-    remedy = f"steadyrl import-rllib {shlex.quote(source)} --out converted.yaml"
+    remedy = f"steadyrl {command} {shlex.quote(source)} --out converted.yaml"
     if len(conversions) > 1:
         raise InputError(f"{source} makes {len(conversions)} configs. Write them out, and run each: {remedy}")
     print(f"{conversions[0]}\n", file=sys.stderr)
@@ -103,7 +131,7 @@ def read_config(source: str) -> "Document":
 
 def _heading(conversion: "Conversion") -> str:
     left_out = [f"LEFT OUT: {entry.key}: {entry.detail}" for entry in conversion.unsupported]
-    paragraphs = [f"Converted from the RLlib experiment {conversion.name}.", *left_out, *conversion.notes]
+    paragraphs = [f"Converted from {conversion.name}, for {conversion._library}.", *left_out, *conversion.notes]
     printable = (re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", paragraph) for paragraph in paragraphs)
     return "".join(f"# {line}\n" for paragraph in printable for line in textwrap.wrap(paragraph, 110))
 
