@@ -112,7 +112,7 @@ def speed(names: list[str]) -> None:
     print("updates a second of learning: 1 learner, 1 learner with 2 shards, 2 learners")
     for name in names or LARGE:
         one, cut, two = seconds_an_update([config_of(LARGE[name], *it) for it in ((1, 1), (2, 1), (2, 2))])
-        gain, overall = one / two
+        gain, overall = np.minimum(one, cut) / two  # against the faster way for one learner
         rates = ", ".join(f"{1 / it[0]:.2f}" for it in (one, cut, two))
         verdict = f"{'meets' if gain >= _TARGET else 'MISSES'} {_TARGET}"
         print(f"{name}: {rates}: {gain:.2f}× ({verdict}), or {overall:.2f}× with collecting", flush=True)
