@@ -23,6 +23,7 @@ from steadyrl.core.provenance import is_users
 from steadyrl.core.references import holds, is_loadable
 from steadyrl.core.schedules import ENV_CONFIG
 from steadyrl.core.streams import derive_seed
+from steadyrl.core.urls import refuse_url
 from steadyrl.core.validation import located
 from steadyrl.driver.assembly import pool_for
 from steadyrl.driver.edited_code import edited_modules
@@ -69,6 +70,7 @@ def evaluate(
     `video` names an MP4 file, for the first `evaluation.video_episodes` of them.
     `trust_code` lets the code run that someone else's run or opponent holds.
     """
+    refuse_url(video, "A video")
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise InputError(f"A video is an MP4 file, so {video} must end in .mp4.")
     asked = {**(overrides or {}), **({} if episodes is None else {"evaluation.episodes": episodes})}
@@ -125,7 +127,7 @@ def open_evaluation(
     if edited := edited_modules(folder):
         message = f"The code of {', '.join(edited)} has changed since training. The evaluation uses it as it is now."
         warnings.warn(message, RuntimeWarning, stacklevel=4)
-    state = read_policies_state(run, checkpoint, trust_code=trust_code)
+    state = read_policies_state(folder.path, checkpoint, trust_code=trust_code)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
     settings, resources = config._evaluation_from(Path.cwd()), config.resources
     if recording is not None:  # a policy that learns from the data must not be scored on the same episodes

@@ -33,6 +33,7 @@ from steadyrl.runs.files import refuse_newer
 from steadyrl.runs.folder import INITIAL_WEIGHTS, RunFolder
 from steadyrl.runs.migrations import FORMAT_VERSION, upgraded_policies
 from steadyrl.runs.state import load_state, save_state
+from steadyrl.runs.storage import local_path
 from steadyrl.runs.trust import StoredCode, refuse_foreign
 
 _SOURCE = "source files"
@@ -75,7 +76,7 @@ def policies_state(run: Run) -> State:
 
 def read_policies_state(path: str | os.PathLike[str], checkpoint: Checkpoint, *, trust_code: bool = False) -> State:
     """`path` is a run, a policy folder or another library's checkpoint. Reading runs no code; `read_policy` does."""
-    folder = Path(path).expanduser()
+    folder = local_path(path, checkpoints=checkpoint not in ("last", "best"))
     if not RunFolder.holds_run(folder) and (is_foreign(folder) or any(folder.glob("*.safetensors"))):
         if checkpoint != "last":
             raise InputError(f"{path} holds one policy, so there is no checkpoint to choose. Give the run's folder.")
