@@ -164,6 +164,7 @@ def test_a_normaliser_is_found_by_its_name_among_others(model, statistics, saved
 @pytest.mark.parametrize("case", ["ppo-sde", "td3"])
 def test_another_models_normaliser_is_not_taken(case, saved, tmp_path):
     shutil.copy(saved / "sac-normalized/vec_normalize.pkl", tmp_path)
+    shutil.copy(saved / "dqn-normalized/vec_normalize.pkl", tmp_path / "of_another_env.pkl")
     assert_same_actions(
         rl.load_policy(shutil.copy(saved / case / "model.zip", tmp_path)), saved / case / "expected.npz"
     )

@@ -297,6 +297,8 @@ def _error(wrapper: dict[str, Any], raw: dict[str, Any], seen: dict[str, Any]) -
         mean, divisor = statistics.get(key, (0, 1))
         if key not in raw or key not in seen or raw[key].shape != seen[key].shape:
             return math.inf
+        if statistics and np.shape(mean) != raw[key].shape[1:]:  # another env's
+            return math.inf
         expected = np.clip((raw[key] - mean) / divisor, -limit, limit) if statistics else raw[key]
         errors.append(np.abs(expected - seen[key].astype(float)).max())
     return max(errors, default=0)
