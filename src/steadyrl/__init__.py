@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from steadyrl.core.errors import InputError as InputError
     from steadyrl.core.errors import RunError as RunError
     from steadyrl.core.tensor_env import TensorEnv as TensorEnv
+    from steadyrl.driver.imported_runs import import_policy as import_policy
     from steadyrl.evaluating import evaluate as evaluate
     from steadyrl.inference import serve as serve
     from steadyrl.nets.noise import Noise as Noise
@@ -36,6 +37,7 @@ _HOMES = {
     "evaluate_on_data": "ope",
     "from_rllib": "rllib",
     "from_zoo": "zoo",
+    "import_policy": "driver.imported_runs",
     "load_policy": "policy",
     "make_report": "report",
     "record": "recording",

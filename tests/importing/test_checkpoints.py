@@ -1,5 +1,6 @@
 """Checkpoints of real RLlib and Stable-Baselines3, against the actions and values that those libraries gave."""
 
+import json
 import re
 import shutil
 import tarfile
@@ -8,12 +9,13 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import onnxruntime
 import pytest
 from importing.probes import COUNT, flat, observations
-from support import train
+from support import PROJECT, train
+from support.commands import call
 
 import steadyrl as rl
-from steadyrl.driver.imported_runs import import_policy
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 EAGER = {"numerics": {"compile": False, "threads": 1}, "num_envs": 1, "collect_steps": 64, "stop": {"steps": 64}}
@@ -95,7 +97,7 @@ def test_a_filter_for_each_agent_needs_the_agents_name(saved, tmp_path):
     folder = saved / "new-ppo-two-filtered"
     with pytest.raises(rl.InputError, match="--policy left --normalizer AGENT"):
         rl.load_policy(folder / "checkpoint", "left")
-    import_policy(folder / "checkpoint", tmp_path / "run", policy="right", normalizer="1")
+    rl.import_policy(folder / "checkpoint", tmp_path / "run", policy="right", normalizer="1")
     assert_same_actions(rl.load_policy(tmp_path / "run"), folder / "right.npz")
 
 
@@ -107,10 +109,10 @@ def test_a_masked_policy_needs_its_mask(saved):
 
 
 def test_the_env_shows_that_frames_were_stacked(saved, tmp_path):
-    import_policy(saved / "ppo-stacked/model.zip", tmp_path / "run", env="CartPole-v1")
+    rl.import_policy(saved / "ppo-stacked/model.zip", tmp_path / "run", env="CartPole-v1")
     assert_same_actions(rl.load_policy(tmp_path / "run"), saved / "ppo-stacked/expected.npz", in_turn=True)
     with pytest.raises(rl.InputError, match="but the env has"):
-        import_policy(saved / "ppo-stacked/model.zip", tmp_path / "other", env="Pendulum-v1")
+        rl.import_policy(saved / "ppo-stacked/model.zip", tmp_path / "other", env="Pendulum-v1")
     assert not (tmp_path / "other").exists()
 
 
@@ -124,7 +126,7 @@ class ChannelsFirst(gymnasium.Env):
 def test_a_picture_may_have_its_channels_at_either_end(saved, tmp_path):
     policy, expected = rl.load_policy(saved / "ppo-cnn/model.zip"), np.load(saved / "ppo-cnn/expected.npz")["actions"]
     pictures = np.moveaxis(observations(policy.observation_space, 100), -1, 1)
-    import_policy(saved / "ppo-cnn/model.zip", tmp_path / "run", env={"env": ChannelsFirst})
+    rl.import_policy(saved / "ppo-cnn/model.zip", tmp_path / "run", env={"env": ChannelsFirst})
     for own in (policy, rl.load_policy(tmp_path / "run")):
         assert [[own.act(it)] for it in pictures] == expected[:100].tolist()
 
@@ -134,9 +136,9 @@ def test_a_normaliser_that_is_not_beside_the_zip_is_asked_for(case, saved, tmp_p
     lone = shutil.copy(saved / case / "model.zip", tmp_path)
     with pytest.raises(rl.InputError, match=r"VecNormalize, whose statistics are not in the zip.*--normalizer"):
         rl.load_policy(lone)
-    import_policy(lone, tmp_path / "run", normalizer=saved / case / "vec_normalize.pkl")
+    rl.import_policy(lone, tmp_path / "run", normalizer=saved / case / "vec_normalize.pkl")
     assert_same_actions(rl.load_policy(tmp_path / "run"), saved / case / "expected.npz")
-    assert "not normalised" in import_policy(lone, tmp_path / "plain", normalizer="none")[0]
+    assert "not normalised" in rl.import_policy(lone, tmp_path / "plain", normalizer="none")[0]
 
 
 def test_a_zip_that_may_have_had_a_normaliser_says_so(saved, tmp_path):
@@ -179,8 +181,8 @@ def test_another_models_normaliser_is_not_taken(case, saved, tmp_path):
     ],
 )
 def test_what_would_act_differently_is_refused(case, message, saved, tmp_path):
-    with pytest.raises(rl.InputError, match=message):
-        import_policy(checkpoint(saved / case), tmp_path / "run")
+    result = call("import-policy", checkpoint(saved / case), "--out", tmp_path / "run")
+    assert (result.returncode, bool(re.search(message, result.stderr))) == (2, True)
     assert not (tmp_path / "run").exists()
 
 
@@ -195,26 +197,45 @@ def test_a_damaged_checkpoint_gets_one_message(saved, tmp_path):
     messages = {"cut.zip": "is damaged", "other.zip": "lacks `data`", "cut": "cut short", "": "Give one of them"}
     for name, message in messages.items():
         with pytest.raises(rl.InputError, match=message):
-            import_policy(tmp_path / name, tmp_path / "run")
+            rl.import_policy(tmp_path / name, tmp_path / "run")
+
+
+def test_an_imported_policy_is_evaluated_and_exported(saved, tmp_path):
+    source, run = saved / "ppo-normalized", tmp_path / "run"
+    assert call("import-policy", source / "model.zip", "--out", run, "--env", "Pendulum-v1").returncode == 0
+    scores = json.loads(call("eval", run, "--episodes", 1, "--json").stdout)
+    assert scores == rl.evaluate(source / "model.zip", {"env": "Pendulum-v1"}, episodes=1)
+    assert call("export", run, "--onnx", tmp_path / "policy.onnx").returncode == 0
+    probes = np.array(observations(gymnasium.make("Pendulum-v1").observation_space))
+    (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, {"obs": probes})
+    np.testing.assert_allclose(actions, np.load(source / "expected.npz")["actions"], atol=1e-5)
+    with pytest.raises(rl.InputError, match="names no env"):
+        rl.evaluate(source / "model.zip")
 
 
 @pytest.mark.parametrize(
     ("case", "env"), [("new-sac", None), ("old-dqn", None), ("new-ppo-lstm", None), ("ppo-stacked", "CartPole-v1")]
 )
 def test_its_config_trains_it_further(case, env, saved, tmp_path):
-    import_policy(checkpoint(saved / case), tmp_path / "run", env=env)
+    rl.import_policy(checkpoint(saved / case), tmp_path / "run", env=env)
     overrides = EAGER | {"algorithm.lr": 0.0}
     rl.Trainer(rl.Config(tmp_path / "run/config.yaml", overrides), out=tmp_path / "further").run()
     assert_same_actions(rl.load_policy(tmp_path / "further"), saved / case / "expected.npz", in_turn="ppo" in case)
 
 
+def test_the_manuals_example_runs(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(saved / "new-ppo-filtered/checkpoint", "checkpoint_000010")
+    shutil.copy(saved / "ppo-sde/model.zip", "ppo_pendulum.zip")
+    exec(re.search(r"```python\n(.*?)```", (PROJECT / "docs/importing.md").read_text(), re.DOTALL)[1], {})
+
+
 def test_initial_weights_take_a_checkpoint_with_its_critic_and_its_own_activation(saved, tmp_path):
     config = EAGER | {"env": "Pendulum-v1", "algorithm": "td3", "initial_weights": str(saved / "td3/model.zip")}
-    config["model"] = {"hidden": [8], "critic_hidden": [6, 5]}
     train(config, tmp_path / "run")
     policy = rl.load_policy(tmp_path / "run")
     assert_same_actions(policy, saved / "td3/expected.npz")
     (obs,) = observations(policy.observation_space, 1)
     assert policy.value(obs) == pytest.approx(np.load(saved / "td3/expected.npz")["values"][0], abs=1e-5)
     with pytest.raises(rl.InputError, match=r"model\.activation relu, not tanh"):
-        train(config | {"model": config["model"] | {"activation": "tanh"}}, tmp_path / "other")
+        train(config | {"model": {"activation": "tanh"}}, tmp_path / "other")

@@ -1,8 +1,10 @@
-"""`init`, the dry run, the schema, the settings page, and what a missing extra says."""
+"""`new`, the dry run, the schema, the settings page, and what a missing extra says."""
 
 import json
 import re
+import runpy
 import sys
+from unittest import mock
 
 import jsonschema
 import pytest
@@ -23,12 +25,16 @@ def validator():
     return jsonschema.Draft7Validator(schema)
 
 
-def test_init_writes_a_project_that_trains_and_is_never_overwritten(tmp_path, validator):
-    assert call("init", tmp_path).returncode == 0
+def test_new_writes_a_project_whose_tests_pass_and_that_is_never_overwritten(tmp_path, validator):
+    assert call("new", tmp_path).returncode == 0
     validator.validate(Document.read(tmp_path / "config.yaml").data)
     assert json.loads((tmp_path / "steadyrl.schema.json").read_text()) == validator.schema
-    brief = "stop.steps=256", "collect_steps=256", "algorithm.epochs=1"
-    assert call("train", tmp_path / "config.yaml", *EAGER, *brief, "--out", tmp_path / "run").returncode == 0
+    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [str(tmp_path), *sys.path]):
+        sys.modules.pop("env", None)
+        tests = runpy.run_path(tmp_path / "test_env.py")
+    tests["test_the_env_keeps_to_gymnasiums_api"]()
+    tests["test_a_simple_controller_reaches_the_target"]()
+    tests["test_the_config_trains"](tmp_path)
     assert summary(tmp_path / "run")["policies"]["default"]["updates"] > 0
     (tmp_path / "env.py").write_text("mine")
     assert (call("init", tmp_path).returncode, (tmp_path / "env.py").read_text()) == (2, "mine")

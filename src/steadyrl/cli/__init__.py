@@ -33,7 +33,9 @@ app.command()(policies.serve)
 app.command()(policies.record)
 app.command()(configs.import_rllib)
 app.command()(configs.import_zoo)
-app.command()(configs.init)
+app.command()(policies.import_policy)
+app.command()(configs.new)
+app.command("init", hidden=True)(configs.new)
 app.command()(configs.schema)
 
 

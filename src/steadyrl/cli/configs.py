@@ -1,4 +1,4 @@
-"""The commands that write or describe configs: `init`, `schema`, `import-rllib` and `import-zoo`."""
+"""The commands that write or describe configs: `new`, `schema`, `import-rllib` and `import-zoo`."""
 
 import json
 import re
@@ -19,17 +19,19 @@ if TYPE_CHECKING:
     from steadyrl.core.documents import Document
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Default: this one.")] = Path()) -> None:
-    """Write a commented config and an env to start from."""
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="[NAME]", help="Its folder. Default: this one.")] = Path(),
+) -> None:
+    """Write a small project to start from: an env, a config with editor completion, and a test."""
     from steadyrl.runs.folder import write_output
 
     starter = resources.files("steadyrl.manual") / "starter"
-    files = {name: (starter / name).read_text("utf-8") for name in ("config.yaml", "env.py")}
+    files = {name: (starter / name).read_text("utf-8") for name in ("config.yaml", "env.py", "test_env.py")}
     if taken := [str(folder / name) for name in files if (folder / name).expanduser().exists()]:
-        raise InputError(f"This would overwrite {' and '.join(taken)}. Name a new folder: steadyrl init FOLDER")
+        raise InputError(f"This would overwrite {' and '.join(taken)}. Name a new folder: steadyrl new NAME")
     for name, text in (files | {"steadyrl.schema.json": _schema_text()}).items():
         print(f"Wrote {write_output(folder / name, text)}")
-    print(f"Next: steadyrl train {shlex.quote(str(folder / 'config.yaml'))}")
+    print(f"Next: pytest {shlex.quote(str(folder))} && steadyrl train {shlex.quote(str(folder / 'config.yaml'))}")
 
 
 def schema(markdown: Annotated[bool, typer.Option("--markdown", help="As a page for people.")] = False) -> None:

@@ -1,5 +1,6 @@
-"""The commands that put a trained policy to use: `record` and `serve`."""
+"""The commands that put a trained policy to use: `record`, `serve` and `import-policy`."""
 
+import shlex
 import signal
 import threading
 from pathlib import Path
@@ -60,3 +61,25 @@ def serve(
         print(f"Serving {run} at {server.url}", flush=True)
         while not stopped.wait(1):  # Windows delivers no signal during a wait
             pass
+
+
+def import_policy(
+    checkpoint: Annotated[
+        Path, typer.Argument(metavar="PATH", help="RLlib's checkpoint folder, or Stable-Baselines3's zip.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run to write.", show_default=False)],
+    env: Annotated[
+        str | None, typer.Option(metavar="CONFIG|ENV", help="What it acts in. Default: the id that RLlib recorded.")
+    ] = None,
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one, if there are several.")] = None,
+    normalizer: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|AGENT|none", help="Its VecNormalize, or whose MeanStdFilter. Default: look for it."),
+    ] = None,
+) -> None:
+    """Import a policy that RLlib or Stable-Baselines3 trained, without running any code from it."""
+    from steadyrl.runs.folder import RunFolder
+
+    notes = steadyrl.import_policy(checkpoint, out, env=env, policy=policy, normalizer=normalizer)
+    naming = "" if "env" in RunFolder.open(out).read_config().data else " env=ENV"
+    print(*notes, f"Wrote {out}. Next: steadyrl eval {shlex.quote(str(out))}{naming}", sep="\n")

@@ -1,1 +1,1 @@
-"""What is generated from the settings' types, and the files that `steadyrl init` starts a project with."""
+"""What is generated from the settings' types, and the files that `steadyrl new` starts a project with."""
