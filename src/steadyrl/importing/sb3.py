@@ -268,8 +268,7 @@ def _find_normalizer(
     # On-policy algorithms keep a raw observation only behind the wrapper. The others keep the one before otherwise.
     if (is_on_policy and raw) or any(_cannot_be_raw(*it) for it in pairs):
         raise Unsupported(f"was trained behind VecNormalize, whose statistics are not in the zip. {_REMEDY}")
-    changes = [np.abs(now - old) / (np.abs(now) + np.abs(old) + 1e-9) for _, now, old in pairs if now.dtype.kind == "f"]
-    if any(np.quantile(it, 0.25) > 0.15 for it in changes):  # from one step to the next, some numbers hardly change
+    if any(now.dtype.kind == "f" for _, now, _ in pairs):
         problem = "does not show whether it was trained behind VecNormalize, and is taken to have had none."
         source.warnings.append(f"{problem} {_REMEDY}")
     return None
