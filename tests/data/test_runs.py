@@ -1,16 +1,18 @@
 """Runs with `data` keep the promises, and refuse what would have no effect."""
 
 import json
+import re
 import shutil
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from support import events, off_policy, outcome, rows, summary, train
+from support import PROJECT, events, off_policy, outcome, rows, summary, train
 from support.commands import call
 from support.logs import columns, saved
 
 import steadyrl as rl
+from steadyrl import tune
 from steadyrl.core.errors import InputError
 from steadyrl.core.tree import merged
 from steadyrl.nets.columns import fetch
@@ -120,6 +122,19 @@ def test_the_doctor_sees_the_data_and_misses_no_episodes(tmp_path):
     assert [finding["code"] for finding in found] == ["reward_scale"]
 
 
+def test_a_dry_run_and_the_tuner_find_the_data_beside_the_config(tmp_path, monkeypatch):
+    tuned = offline(algorithm={"lr": {"grid_search": [0.1]}})
+    (tmp_path / "a.yaml").write_text(json.dumps(offline()))
+    (tmp_path / "b.yaml").write_text(json.dumps(tuned))
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir("other")
+    plan = call("train", "../a.yaml", "--dry-run").stdout
+    assert "12 updates in batches of 8" in plan and "in 6 episodes (1 more" in plan and "replay buffer" not in plan
+    assert "an offline run plays no episodes" in call("tune", "../b.yaml").stderr
+    study = tune.run("../b.yaml", metric="policies.default.loss", mode="min", out="study")
+    assert rl.Config(study.path / "best.yaml").data.path == rl.Config(str(tmp_path / "other/../a.yaml")).data.path
+
+
 @pytest.mark.parametrize("model", [{}, {"memory": "gru", "sequence_length": 2, "burn_in": 1}], ids=["plain", "memory"])
 def test_every_mixed_batch_has_its_share_of_stored_rows(model):
     config = off_policy("dqn", Elsewhere, data={"path": "log.npz", "share": 0.25}, model=model)
@@ -157,3 +172,16 @@ def test_what_cannot_work_is_refused_before_anything_is_written(settings, messag
     with pytest.raises(InputError, match=message):
         rl.Trainer(offline(**settings), out="run")
     assert not (tmp_path / "run").exists()
+
+
+def test_the_manuals_examples_run(tmp_path):
+    page = (PROJECT / "docs" / "data.md").read_text()
+    python, yaml = (re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("python", "yaml"))
+    exec(python.replace('"collect_steps"', '"numerics": {"compile": False}, "collect_steps"'), {})
+    (tmp_path / "plant").mkdir()
+    lines = [f"B{t // 4},2025-03-01T08:0{t},{20 + t},1.5,{t},2,{9 * t},0.5" for t in range(7)]
+    (tmp_path / "plant/march.csv").write_text(
+        "\n".join(["batch,time,temperature,pressure,flow_a,flow_b,valve,yield", *lines])
+    )
+    (tmp_path / "plant.yaml").write_text(yaml)
+    assert "7 transitions in 2 episodes" in call("train", "plant.yaml", "--dry-run").stdout

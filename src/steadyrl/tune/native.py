@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.config.config import Config, ConfigSource, document_of
+from steadyrl.config.data import check_offline_metric, is_offline, read_data
 from steadyrl.config.mutability import mutability
 from steadyrl.config.schema import RunSettings
 from steadyrl.core.documents import Document, to_yaml
@@ -73,7 +74,7 @@ def run(
     study = run_study(plan, out or default_out(source), verbose)
     if study.ranking:
         best = prepare(plan.sampled_again(study.best), study.best._origin)
-        text = to_yaml(_as_data(best, study.path, document.folder))
+        text = to_yaml(_as_data(best, study.path, document))
         lock = writer_lock(study.path)  # through which it reaches a store
         try:
             with explaining_disk_errors(study.path / "best.yaml"):
@@ -173,20 +174,24 @@ def _check_tune_section(plan: Plan, config: Config, dialect: Dialect) -> None:
         raise SettingError("tune.metric", f"is {metric}, which is not a metric.{metric_hint(metric)}")
     if why := why_never_reported(metric, config._policies, evaluates=config.evaluation.every is not None):
         raise SettingError("tune.metric", f"is {metric}, which can never be reported, since {why}")
+    if is_offline(config):
+        check_offline_metric("tune.metric", metric)
     for key in () if dialect.convert else plan.mutable:  # converted, they change as they would on a resume
         if mutability(key, config._policies) is not Mutability.LIVE and not key.startswith("env_config."):
             problem = f"would change {key}, which cannot change mid-run. List only such settings as algorithm.lr there."
             raise SettingError("tune.scheduler.hyperparam_mutations", problem)
 
 
-def _as_data(config: dict[str, Any], place: Path, folder: Path) -> dict[str, Any]:
+def _as_data(config: dict[str, Any], place: Path, document: Document) -> dict[str, Any]:
     """For a file in `place`. The arguments of the env and its wrappers keep their types, as in a run's own config."""
 
     def typed(arguments: Mapping[str, Any]) -> dict[str, Any]:
         is_schedule = {key: isinstance(it, dict) and list(it) == ["schedule"] for key, it in arguments.items()}
         return {key: as_json(it) if is_schedule[key] else to_stored(it) for key, it in arguments.items()}
 
-    data = _seen_from(place, folder, as_json(config))
+    data = _seen_from(place, folder := document.folder, as_json(config))
+    if config.get("data"):
+        data = Document.of(data).overridden({"data.path": read_data(replace(document, data=config)).path}).data
     if config.get("env_config"):
         data["env_config"] = typed(config["env_config"])
     if config.get("wrappers"):
