@@ -57,23 +57,25 @@ def record(
         spaces, codec = evaluator.agents[agent], evaluation.policies[name].actor().codec
         _check_spaces(spaces, earlier)
         rollouts = (it.rollouts[name] for it in evaluator.play(evaluation.snapshot) if name in it.rollouts)
-        returns, steps = [], 0
+        returns, lengths = [], []
+
+        def noted(rows: Tree) -> Any:
+            returns.append(rows["reward"].sum())
+            lengths.append(len(rows["reward"]) - 1)
+            return minari.data_collector.EpisodeBuffer(**_as_minari(rows, spaces, codec))
+
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as staging:
                 storage = _open_storage(minari, Path(staging) / _DATA, folder, spaces, evaluation.env.source)
-                for rows in _episodes(rollouts):
-                    episode = _as_minari(rows, spaces, codec)
-                    storage.update_episodes([minari.data_collector.EpisodeBuffer(**episode)])
-                    returns.append(episode["rewards"].sum())
-                    steps += len(episode["rewards"])
+                storage.update_episodes(map(noted, _episodes(rollouts)))
                 folder.mkdir(exist_ok=True)
                 if earlier:
                     (folder / _DATA).rename(Path(staging) / "earlier")
                 (Path(staging) / _DATA).rename(folder / _DATA)
         except OSError as error:
             raise InputError(f"{out} cannot be written: {error.strerror}. Name another place.") from None
-    return {"episodes": len(returns), "steps": steps, "return_mean": float(np.mean(returns))}
+    return {"episodes": len(returns), "steps": sum(lengths), "return_mean": float(np.mean(returns))}
 
 
 def _earlier_set(minari: Any, folder: Path, append: bool) -> Any:

@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 from support import small, train
 from support.commands import call
+from support.crowds import RockPaperScissors
 
 import steadyrl as rl
 
@@ -80,3 +81,12 @@ def test_a_set_is_added_to_only_when_asked_and_with_new_episodes(pendulum, tmp_p
     assert call(*arguments, tmp_path / "set", "--append").returncode == 0
     starts = {it.observations[0].tobytes() for it in minari.MinariDataset(tmp_path / "set" / "data")}
     assert len(starts) == 4 and [it.name for it in tmp_path.iterdir()] == ["set"]
+
+
+def test_each_agent_of_the_chosen_policy_gives_an_episode(tmp_path):
+    train(small(RockPaperScissors, policies={"left": {}, "right": {}}, stop={"steps": 64}), run := tmp_path / "run")
+    asked = {"env": RockPaperScissors, "evaluation.sample": True}
+    with pytest.raises(rl.InputError, match="several policies"):
+        rl.record(run, tmp_path / "set", asked)
+    left, right = (rl.record(run, tmp_path / it, asked, episodes=7, policy=it) for it in ("left", "right"))
+    assert left["episodes"] == right["episodes"] == 7 and left["return_mean"] == -right["return_mean"]
