@@ -77,7 +77,7 @@ class Prioritized(Uniform):
         if not state:  # saved without priorities
             self.admit(places)
             return
-        weights = np.append(state["weights"][len(state["weights"]) - len(places) :], state["greatest"])
+        weights = np.append(state["weights"][len(state["weights"]) - len(places) :], np.float64(state["greatest"]))
         if state["exponent"] and state["exponent"] != self._exponent:
             weights = (weights ** (self._exponent / state["exponent"])).clip(1 / _GREATEST_WEIGHT, _GREATEST_WEIGHT)
         self._tree.set(places, weights[:-1] * self._buffer.usable.take(places))

@@ -54,7 +54,7 @@ def v_trace(
 
 def _errors(rollout: Rollout, values: np.ndarray, bootstraps: np.ndarray, gamma: float) -> np.ndarray:
     """r_t + γ bootstraps_t+1 - values_t; 0 where the row is no transition."""
-    after = np.append(bootstraps[1:], 0.0)
+    after = np.append(bootstraps[1:], np.float64(0))
     after[:-1][rollout.end[1:] == TERMINATED] = 0
     return np.where(rollout.acted, rollout.reward + gamma * after - values, 0.0)
 
