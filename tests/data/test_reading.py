@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 from support import PROJECT
+from support.commands import call
 from support.logs import LENGTHS, columns, log, saved, stored, transitions, true_transitions
 
 from steadyrl.core.errors import InputError
@@ -282,6 +283,16 @@ def test_the_cache_goes_by_content_and_mends_itself(tmp_path):
     column.unlink()
     assert transitions(stored(tmp_path / "moved.npz")) == true_transitions(final=False)
     assert transitions(stored(saved(tmp_path, columns("next_obs done"), "moved.npz"))) == true_transitions()
+
+
+def test_check_data_describes_and_checks_against_an_env(tmp_path):
+    path = saved(tmp_path, columns("done"))
+    text, summary = call("check-data", path).stdout, json.loads(call("check-data", path, "--json").stdout)
+    assert "7 episodes (3 terminated, 4 truncated), 30 steps" in text and "obs[1]: 0 to 5" in text
+    assert summary["return"]["max"] == 375 and "read as a time limit" in summary["notes"][0]
+    assert "7 terminated" in call("check-data", path, "data.time_limit=null").stdout
+    refused = call("check-data", path, "env=CartPole-v1")
+    assert refused.returncode == 2 and "gives obs the shape [2]" in refused.stderr
 
 
 @pytest.mark.skipif(not PUBLIC.exists(), reason="the public data sets are not here")

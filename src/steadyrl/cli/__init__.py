@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import configs, gpu, policies, recipes, results, training
+from steadyrl.cli import configs, data, gpu, policies, recipes, results, training
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command()(training.resume)
 app.command("set")(training.set_settings)
 app.command("eval")(results.evaluate)
 app.command()(results.doctor)
+app.command("check-data")(data.check_data)
 app.command("check-env")(results.check_env)
 app.command("check-gpu")(gpu.check_gpu)
 app.command()(recipes.recipes)
