@@ -119,6 +119,50 @@ def test_a_lost_row_makes_no_false_transition(tmp_path):
     assert transitions(stored(saved(tmp_path, arrays))) == expected
 
 
+@pytest.mark.parametrize("interval", [0.02, 60])
+def test_a_lost_row_shows_in_regular_times(interval, tmp_path):
+    arrays = columns("episode done") | {"t": interval * (log()["t"] + 0.02 * log()["actions"])}
+    expected = [it for it in true_transitions(final=False) if it[0] not in ([0, 1], [0, 2])]
+    assert transitions(stored(saved(tmp_path, {name: np.delete(it, 2, 0) for name, it in arrays.items()}))) == expected
+    irregular = columns("episode done") | {"t": log()["t"] ** 3 / 10}
+    assert transitions(stored(saved(tmp_path, irregular))) == true_transitions(final=False)
+
+
+def test_rows_out_of_order_need_ids(tmp_path):
+    for order, cause in ((slice(None, None, -1), "run backwards"), (log()["t"].argsort(), "repeats the step")):
+        with pytest.raises(InputError, match=rf"data\.columns\.episode is needed.*{cause}"):
+            stored(saved(tmp_path, {name: it[order] for name, it in columns("t done").items()}))
+
+
+def test_rewards_that_are_a_row_late_are_not_learned_from(tmp_path):
+    arrays = columns("done") | {"actions": np.where(log()["done"], np.nan, 1)}
+    assert (
+        "row before" in stored(saved(tmp_path, arrays), missing="drop").dataset.remarks.unsettled["data.columns.reward"]
+    )
+
+
+def test_files_may_have_their_columns_in_different_orders(tmp_path):
+    lines = csv_text(columns("done")).splitlines()
+    written(tmp_path, "\n".join(lines[:10]), "1.csv")
+    written(tmp_path, "\n".join(",".join(it.split(",")[::-1]) for it in [lines[0], *lines[10:]]), "2.csv")
+    assert transitions(stored(tmp_path, columns={"obs": "obs_*"})) == true_transitions(final=False)
+    written(tmp_path, "", "0.csv.gz")
+    with pytest.raises(InputError, match=r"0\.csv\.gz, which is compressed"):
+        stored(tmp_path)
+
+
+def test_a_list_keeps_its_commas_among_semicolons(tmp_path):
+    lines = ["[{episode},{t}];{actions};{rewards};{done}".format(**it).replace(".", ",") for it in as_rows(log())]
+    path = written(tmp_path, "\n".join(["obs;action;reward;done", *lines]))
+    assert transitions(stored(path)) == true_transitions(final=False)
+
+
+def test_a_json_line_may_leave_out_false_flags(tmp_path):
+    rows = [{key: it for key, it in row.items() if it is not False} for row in as_rows(columns(" ".join(ENDS)))]
+    path = written(tmp_path, "\n".join(map(json.dumps, rows)), "log.jsonl")
+    assert transitions(stored(path)) == true_transitions(final=False)
+
+
 def test_a_next_observation_from_after_the_reset_is_not_used(tmp_path):
     arrays = columns("terminated truncated") | {"next_obs": np.roll(log()["obs"], -1, 0)}
     assert transitions(stored(saved(tmp_path, arrays))) == true_transitions(final=False)
@@ -183,6 +227,9 @@ def test_minari_brings_its_spaces_and_is_found_by_its_id(tmp_path, monkeypatch):
     minari.create_dataset_from_buffers("ours/log-v0", episodes, observation_space=seen, action_space=actions)
     for path in ("ours/log-v0", tmp_path / "ours/log-v0"):
         assert transitions(data := stored(path)) == true_transitions() and data.spaces == Spaces.of(seen, actions)
+    alike = [episodes[1]] * 2
+    minari.create_dataset_from_buffers("ours/alike-v0", alike, observation_space=seen, action_space=actions)
+    assert stored("ours/alike-v0").dataset.terminated.all()
     with pytest.raises(InputError, match="minari download ours/other-v0"):
         stored("ours/other-v0")
     metadata = json.loads((file := tmp_path / "ours/log-v0/data/metadata.json").read_text())
@@ -236,6 +283,8 @@ def test_a_mapping_names_a_tables_columns(tmp_path):
         ("a.json", '{"obs": [1], "actions": 1}\n{"obs": [1, 2], "actions": 1}', "as many numbers in every row"),
         ("a.json", '{"obs": [1], "actions": 1}\n{"obs', r"a\.json:2 is no JSON object"),
         ("a.json", '{"obs": [1, "high"], "actions": 1}', r"The column obs has '\[1, high\]' in row 1"),
+        ("a.csv", "obs,action,reward\n1,2,1e300\n", "values are missing"),
+        ("a.json", f'{{"obs": [1], "actions": {10**400}}}', "too large a number"),
         ("a.pkl", "", "is pickled"),
         ("a.xlsx", "", "no known kind"),
         *((f"a.{kind}", "text", "cannot be read") for kind in ("npz", "hdf5", "parquet")),

@@ -6,6 +6,7 @@ Its arrays are `obs/KEY`, `next_obs/KEY`, `action/KEY`, and the other roles of `
 import fnmatch
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,8 @@ class Steps:
             if differing := sorted(names.keys() ^ (self.names or names).keys()):
                 problem = f"{file} and {self.files[0]} do not both have a column for {differing[0]}."
                 raise InputError(f"{problem} Give all files the same, or set it to false under data.columns.")
+            for role, earlier in self.names.items():  # a pattern follows each file's own order
+                names[role] = earlier if sorted(earlier) == sorted(names[role]) else names[role]
             self.names = names
             for chunk in table.chunks(list(dict.fromkeys(name for own in names.values() for name in own))):
                 if len(lengths := {len(it) for it in chunk.values()}) > 1:
@@ -158,7 +161,7 @@ class Steps:
             is_list, word = text.lstrip().startswith(("[", "(")), text.strip().lower()
             try:
                 if role == STEP and re.match(r"\d{4}-\d\d-\d\d", word):
-                    cells.append([np.datetime64(text.strip().removesuffix("Z"), "us").astype(float)])
+                    cells.append([_microseconds(text.strip())])
                 else:
                     words = re.findall(r"[^\s,\[\]()]+", word) if is_list else [word]
                     cells.append([float(_WORDS.get(it, it)) for it in words])
@@ -188,6 +191,11 @@ class Steps:
 def spans(rows: int, row_bytes: int) -> Iterator[slice]:
     size = max(1, CHUNK_BYTES // row_bytes)
     return (slice(start, min(rows, start + size)) for start in range(0, rows, size))
+
+
+def _microseconds(text: str) -> float:
+    time = datetime.fromisoformat(text)
+    return round(1e6 * time.replace(tzinfo=time.tzinfo or UTC).timestamp())
 
 
 def _roles(names: list[str], given: ColumnSettings, file: Path) -> dict[str, list[str]]:

@@ -26,7 +26,7 @@ from steadyrl.data.settings import DataSettings
 from steadyrl.runs.files import write_atomically
 from steadyrl.runs.state import load_state, save_state
 
-_VERSION = 1  # of the conversion. Raise it whenever the same files would give other columns
+_VERSION = 2  # of the conversion. Raise it whenever the same files would give other columns
 _READING = {"columns", "episode_ids", "time_limit", "ends", "missing"}  # the settings that the columns depend on
 _ALWAYS_HASHED = 64 << 20  # a larger file is hashed again only if the file system says that it has changed
 

@@ -13,6 +13,9 @@ from steadyrl.data.formats import CLOSING
 from steadyrl.data.settings import DataSettings
 
 _NEARBY = 3  # lengths just under the greatest, which show how often episodes have one by chance
+_SAMPLED_STEPS = 100_000  # which show how far the step usually goes on
+_JITTER, _GAP = 0.1, 1.5  # in units of that
+_LARGEST = float(np.finfo(np.float32).max)
 _NONE = np.zeros(0, np.int64)
 
 
@@ -43,6 +46,7 @@ class EpisodeFinder:
         self._seen = [key for key in section("obs", steps.arrays) if key != MASK]
         self._has_next = self._check_next_observations()
         self._has_borders = not self._arrays.keys().isdisjoint((EPISODE, STEP, "episode_start"))
+        self._interval: float | None = None
         self._sort()
         self._flags = {name: self._rows_of(name) for name in ("terminated", "truncated", "done")}
         self._blind = self._where(lambda now: _lacks(now, "obs/"))
@@ -56,6 +60,7 @@ class EpisodeFinder:
 
         missing = np.setdiff1d(self._where(lambda now: _lacks(now, ("obs/", "action/", "reward"))), closing)
         self._check_missing(missing)
+        self._check_rewards(np.setdiff1d(last, broken), closing)
         terminal = np.setdiff1d(last[terminated], missing)
         first = _firsts(last := np.union1d(last, missing))
         unplayed = np.isin(last, closing) | np.isin(last, missing) | self._arrays[CLOSING][last]
@@ -104,6 +109,7 @@ class EpisodeFinder:
     def _sort(self) -> None:
         """Brings each episode's rows together and in order. Only this takes memory for every row."""
         if EPISODE not in self._arrays:
+            self._check_order()
             return
         steps, episode, step = self._steps, self._arrays[EPISODE], self._arrays.get(STEP)
         if len(self._where_next(EPISODE, lambda by: by < 0)):
@@ -123,6 +129,31 @@ class EpisodeFinder:
                 problem = f"is needed, since the id in {steps.place(rows[0] + 1)} is also in an earlier file."
                 remedy = "Set it to global if that is one episode, or to per_file if each file counts its own."
                 raise SettingError("data.episode_ids", f"{problem} {remedy}")
+            self._note("Rows that lie apart but share an id are one episode. If ids recur, set data.columns.step.")
+
+    def _check_order(self) -> None:
+        """With no ids and no next observations, each row must be followed by its own episode's next."""
+        if STEP not in self._arrays or self._has_next:
+            return
+        step = self._arrays[STEP]
+        twice = self._where_next(STEP, lambda by: by == 0)
+        if len(twice := twice[step[twice] > step.min()]):
+            problem = f"{self._steps.place(twice[0] + 1)} repeats the step before it"
+        elif len(self._where_next(STEP, lambda by: by < 0)) > 2 * len(step) / 3:
+            problem = "the steps run backwards"
+        else:
+            return
+        remedy = "Name a column of ids, or store each episode's rows together, once and in order."
+        raise SettingError("data.columns.episode", f"is needed, since {problem}. {remedy}")
+
+    def _usual_interval(self, last: np.ndarray) -> float | None:
+        """By which the step goes on. Times that are irregular have none, and show no lost row."""
+        by = np.diff(self._arrays[STEP][:_SAMPLED_STEPS]) if STEP in self._arrays else _NONE
+        by = np.delete(by, last[last < len(by)])
+        if not len(by := by[by > 0]):
+            return None
+        usual = float(np.quantile(by, 0.5, method="lower"))
+        return usual if np.isclose(by, usual, _JITTER, 0).mean() >= 0.5 else None
 
     def _last_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """And those of them at which an episode only broke off, because rows are lacking."""
@@ -136,9 +167,8 @@ class EpisodeFinder:
         # A flag may stand before the row that has only the final observation.
         last = np.union1d(borders, flagged + (np.isin(flagged + 1, self._closing) & ~np.isin(flagged, borders)))
 
-        gaps = self._where_next(STEP, lambda by: by > 1)
-        if STEP in self._arrays and 2 * len(np.setdiff1d(gaps, last)) > count - len(last):  # times, and no counts
-            gaps = _NONE
+        self._interval = interval = self._usual_interval(last)
+        gaps = self._where_next(STEP, lambda by: by > _GAP * interval) if interval else _NONE
         if self._has_next:
             gaps = np.union1d(gaps, self._where(self._differ, pairs=True))
         if len(gaps := np.setdiff1d(gaps, last)):
@@ -175,7 +205,7 @@ class EpisodeFinder:
         if "terminated" not in self._arrays:
             terminated = done & ~truncated & (settings.ends != "truncated")
         has_flags = "terminated" in self._arrays or "done" in self._arrays or self._steps.spaces is not None
-        tells_limits = truncated.any() or (done & ~terminated).any()
+        tells_limits = truncated.any() or (done & ~terminated).any() or self._steps.spaces is not None  # as Minari does
 
         elapsed = acted + 1 - first
         if STEP in self._arrays:  # it also counts the steps before a gap
@@ -186,6 +216,10 @@ class EpisodeFinder:
         if limit == "auto":
             limit = None if tells_limits else _common_limit(elapsed)
         at_limit = elapsed == limit
+        if limit and self._interval:  # what follows a gap may have reached the limit too
+            step, places = self._arrays[STEP], np.arange(len(first))
+            start = first[np.maximum.accumulate(np.where(np.append(False, broken[:-1]), 0, places))]
+            at_limit |= (start < first) & (np.rint((step[acted] - step[start]) / self._interval) + 1 >= limit)
         if has_flags:
             if settings.time_limit == "auto" and (count := np.count_nonzero(terminated & at_limit)):
                 self._note(
@@ -229,6 +263,17 @@ class EpisodeFinder:
             raise SettingError("data.missing", f"is refuse, and {what}. Fill them in, or set it to drop.")
         self._note(f"Some {what}. Those are left out, and their episodes are truncated there.")
 
+    def _check_rewards(self, last: np.ndarray, closing: np.ndarray) -> None:
+        """A reward beside an observation that was never acted on belongs to the row before, as in dm_env."""
+        if len(last) < 2 or "reward" not in self._arrays or not len(others := np.setdiff1d(last, closing)):
+            return
+        is_paid = np.nan_to_num(self._arrays["reward"][others]) != 0
+        if is_paid.any() and np.isin(last, self._where(lambda now: _lacks(now, "action/"))).all():
+            self._remarks.unsettled["data.columns.reward"] = (
+                "seems to be what the row before earned, since episodes end with a reward in a row without an action. "
+                "Move each reward up a row, beside the action that earned it."
+            )
+
     def _without_next_observation(self, last: np.ndarray) -> np.ndarray:
         """Those of the episodes' last steps whose `next_obs` is lacking, or was taken after the reset."""
         if not self._has_next:
@@ -254,8 +299,9 @@ def _any(values: np.ndarray) -> np.ndarray:
 
 
 def _lacks(chunk: Tree, roles: str | tuple[str, ...]) -> np.ndarray:
-    """By row, whether one of the arrays whose names start so has no finite value."""
-    own = [_any(~np.isfinite(it)) for role, it in chunk.items() if role.startswith(roles) and it.dtype.kind == "f"]
+    """By row, whether one of the arrays whose names start so has no value that is finite as a float32."""
+    floats = (it for role, it in chunk.items() if role.startswith(roles) and it.dtype.kind == "f")
+    own = [_any(~(np.abs(it) <= _LARGEST)) for it in floats]
     return np.any([np.zeros(len(chunk[CLOSING]), bool), *own], 0)
 
 

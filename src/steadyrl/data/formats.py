@@ -25,6 +25,7 @@ CLOSING = "(closing)"  # a column that is true in a row with only an episode's l
 METADATA = "metadata.json"  # stands for a Minari set
 
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _PACKED = "BCJNG"  # how base64 of LZ4 begins
 _ROWS_AT_ONCE, _HEADER_LINES = 4096, 20
 _MINARI_ID = re.compile(r"\w[\w/-]*-v\d+")
@@ -57,6 +58,10 @@ def find_files(path: str) -> list[Path]:
     if place.is_dir():
         inside = [it for it in place.rglob("*") if not any(name[0] in "._" for name in it.relative_to(place).parts)]
         found = [it for it in inside if it.is_file() and it.suffix.lower() in _OPENERS]
+        for it in inside:  # as log rotation leaves them
+            if it.suffix.lower() in _COMPRESSED and Path(it.stem).suffix.lower() in _OPENERS:
+                remedy = "Unpack it, or choose the other files with a pattern."
+                raise SettingError("data.path", f"holds {it}, which is compressed. {remedy}")
     else:
         found = [place] if place.exists() else [Path(it) for it in glob.glob(str(place))]  # noqa: PTH207
     if not found:
@@ -81,6 +86,8 @@ def open_table(file: Path, workshop: Path, is_header: Callable[[list[str]], bool
             yield table
     except InputError:
         raise
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not in UTF-8. Save it so, which in a spreadsheet is CSV UTF-8.") from None
     except (ValueError, OSError, EOFError, KeyError, zipfile.BadZipFile, csv.Error, RecursionError) as error:
         if getattr(error, "filename", None) not in (None, str(file)):
             raise  # it is the cache that failed
@@ -185,7 +192,8 @@ def _json(file: Path, *_: Any) -> Iterator[Table]:
                 if not isinstance(record, dict):
                     raise InputError(f"{file}:{number} is no JSON object. Write one whole object on each line.")
                 if record.get("type") == "MultiAgentBatch":
-                    if len(batches := list(record["policy_batches"].values())) != 1:
+                    batches = list(own.values()) if isinstance(own := record["policy_batches"], dict) else []
+                    if len(batches) != 1 or not isinstance(batches[0], dict):
                         raise InputError(f"{file}:{number} has steps of several policies. Save each one's apart.")
                     record = batches[0] | {"type": "SampleBatch"}
                 is_batch = record.get("type") == "SampleBatch"
@@ -206,7 +214,10 @@ def _json(file: Path, *_: Any) -> Iterator[Table]:
                 yield {name: _from_python(file, name, values) for name, values in held.items()}
                 held = {name: [] for name in wanted}
 
-    yield Table(list(next(lines(), {})), chunks)
+    # Many writers leave out a field that is false or null, so the first line need not have them all.
+    names = dict.fromkeys(name for record in lines() for name in record)
+    outer = {name[: slash.start()] for name in names for slash in re.finditer("/", name)}
+    yield Table([name for name in names if name not in outer], chunks)
 
 
 def _from_python(file: Path, name: str, values: list[Any]) -> np.ndarray:
@@ -220,6 +231,8 @@ def _from_python(file: Path, name: str, values: list[Any]) -> np.ndarray:
         blank = np.full(np.shape(example), np.nan)
         array = np.array([blank if it is None else it for it in values])
         return array.astype(np.float64) if array.dtype.kind in "Ob" else array
+    except OverflowError:
+        raise InputError(f"The column {name} of {file} holds too large a number. Correct it.") from None
     except (ValueError, TypeError):
         raise InputError(f"The column {name} of {file} must hold as many numbers in every row. Pad it.") from None
 
@@ -280,7 +293,7 @@ def _csv(file: Path, _: Path, is_header: Callable[[list[str]], bool]) -> Iterato
             while block := list(itertools.islice(rows, _ROWS_AT_ONCE)):
                 columns = list(zip(*block))
                 texts = {name: _from_python(file, name, list(columns[names.index(name)])) for name in wanted}
-                yield {name: np.strings.replace(it, ",", ".") for name, it in texts.items()} if mark == ";" else texts
+                yield {name: _with_points(it) for name, it in texts.items()} if mark == ";" else texts
 
         def whole(row: list[str], line: int) -> list[str]:
             if any(row[len(names) :]) or any(names[len(row) :]):
@@ -289,6 +302,12 @@ def _csv(file: Path, _: Path, is_header: Callable[[list[str]], bool]) -> Iterato
             return row
 
         yield Table(names, chunks)
+
+
+def _with_points(cells: np.ndarray) -> np.ndarray:
+    """In a list, a comma parts the numbers."""
+    is_list = np.strings.startswith(cells, "[") | np.strings.startswith(cells, "(")
+    return np.where(is_list, cells, np.strings.replace(cells, ",", "."))
 
 
 _OPENERS: dict[str, Callable[..., AbstractContextManager[Table]]] = {
