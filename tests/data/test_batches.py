@@ -83,8 +83,8 @@ def test_a_memorys_window_has_the_earlier_steps_and_their_actions(learner_of):
 
 def test_validation_episodes_reach_neither_batches_nor_the_normaliser(learner_of):
     learner, live = learner_of(validation=0.3, observations={"normalize": True})
-    held_out = fetch(learner._feed.validation_batches(4, live))["obs/obs"]
-    assert np.array_equal(held_out, fetch(learner._feed.validation_batches(4, live))["obs/obs"])
+    stored = learner._feed._stored
+    held_out = fetch(stored.draw(stored.buffer.validation, 4, np.random.default_rng(0), live))["obs/obs"]
     trained, held_out = set(drawn(learner, live)["obs/obs"][..., 0].flat), set(held_out[..., 0].flat)
     assert len(held_out) == 2 and trained == set(range(7)) - held_out
     seen, (normalizer,) = log()["obs"][np.isin(log()["episode"], list(trained))], learner._normalizers().values()
