@@ -68,6 +68,9 @@ class Players:
             return episode.__exit__()
         with pytest.raises(ClientError, match="reward is missing"):
             episode.act(obs)
+        for wild in ([3e38, 0], reward), (obs, -3e38):
+            with pytest.raises(ClientError, match=r"too large to learn from|max_reward"):
+                episode.act(*wild)
         self.transitions.append(([number, episode.step - 1], action, reward, obs, fate == 1))
         if fate in (1, 2):
             self.returns.append(earned + reward)

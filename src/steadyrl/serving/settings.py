@@ -57,6 +57,7 @@ class AgentSpaces(Settings):
 class ListenSettings(ServerSettings, AgentSpaces):
     """Training on simulators that call in."""
 
+    max_reward: Free[float] = Field(1e9, gt=0, description="A reward beyond this, of either sign, is refused.")
     agents: Fixed[dict[str, AgentSpaces]] = Field({}, description="For several agents: the spaces of each, by name.")
 
     def agent_spaces(self, settings: SpaceSettings) -> dict[Agent, Spaces]:

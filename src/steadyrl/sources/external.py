@@ -31,6 +31,7 @@ from steadyrl.serving.settings import ListenSettings
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _MOST_METRICS = 100
+_LARGEST_OBSERVATION = 1e18  # its square is still a float32. Engines send the largest float for "no reading"
 
 
 class Arrival(NamedTuple):
@@ -185,8 +186,11 @@ class _Training(Service):
 
     mode, checks_floats = "train", True  # one wild observation would spoil a normaliser for good
 
-    def __init__(self, policies: Mapping[str, ServedPolicy], agents: Mapping[Agent, str], *rest: Any) -> None:
-        super().__init__(policies, agents, *rest)
+    def __init__(
+        self, policies: Mapping[str, ServedPolicy], agents: Mapping[Agent, str], settings: ListenSettings, seed: int
+    ) -> None:
+        super().__init__(policies, agents, settings, seed)
+        self._max_reward = settings.max_reward
         self._arrivals: deque[Arrival] = deque()
         self._steps = 0  # among them
         self.wanted = self.awaited = 0  # steps: of all open requests, and of the oldest
@@ -235,8 +239,18 @@ class _Training(Service):
             raise bad_request(f"In training, policy_map decides the policy. Send agent: {' or '.join(self.agents)}.")
         return super().choose(message)[0], message.agent or next(iter(self.agents))
 
+    def read(self, policy: str, message: Observed) -> Tree:
+        row = super().read(policy, message)
+        for key, array in row.items():
+            if array.dtype.kind == "f" and (largest := float(abs(array).max())) > _LARGEST_OBSERVATION:
+                problem = f"The observation holds {largest:g} at {key!r}, which is too large to learn from."
+                raise bad_request(f"{problem} Clip it to the range of real readings.")
+        return row
+
     def check_step(self, episode: Episode, message: Observed) -> None:
         super().check_step(episode, message)
+        if abs(message.reward or 0) > self._max_reward:
+            raise bad_request(f"The reward {message.reward:g} is beyond listen.max_reward, {self._max_reward:g}.")
         if episode.step and message.reward is None:
             raise bad_request("reward is missing. Send all that was earned since the latest action, even if it is 0.")
         if not episode.step and message.reward:
