@@ -76,6 +76,18 @@ def test_it_says_where_the_policy_leaves_the_data(ring, tmp_path):
     assert "needs 5" in call("eval", run, "--data", log(tmp_path / "few.csv", Ring(), lambda _: 0, 2)).stderr
 
 
+def test_a_run_with_no_env_takes_the_datas_time_limit_and_a_minari_sets_units(tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    np.savez(logs / "1.npz", obs=np.eye(3).repeat(6, 0), actions=np.linspace(-1, 1, 18), rewards=np.ones(18))
+    config = {"data": {"path": logs, "time_limit": 3}, "model": {"hidden": [4]}, "numerics": {"compile": False}}
+    train(config | {"collect_steps": 2, "stop": {"steps": 2}}, run := tmp_path / "run")
+    assert rl.evaluate_on_data(run, logs, QUICK)["horizon"] == 3
+    train(small("Pendulum-v1", max_episode_steps=4, stop={"steps": 64}), tmp_path / "other")
+    rl.record(tmp_path / "other", tmp_path / "set", episodes=5)
+    found = rl.evaluate_on_data(run, tmp_path / "set", QUICK | {"data.action_bounds": [-2, 2]})
+    assert (found["horizon"], found["transitions"]) == (4, 20)
+
+
 def test_a_policy_with_memory_is_followed_along_each_episode(tmp_path):
     """On its own episodes, which are certain once the bit is drawn, the estimate must be their mean."""
     train(small(RememberTheBit, model={"memory": "gru", "memory_size": 8}, stop={"steps": 64}), run := tmp_path / "run")

@@ -17,8 +17,8 @@ from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.settings import Settings, value_at
 from steadyrl.core.streams import stream
 from steadyrl.core.validation import validate
-from steadyrl.data.dataset import open_dataset
-from steadyrl.data.formats import whole_path
+from steadyrl.data.dataset import Dataset, open_dataset
+from steadyrl.data.formats import METADATA, find_files, whole_path
 from steadyrl.data.settings import DataSettings
 from steadyrl.data.stored import StoredData
 from steadyrl.driver.saved_policies import Checkpoint, read_policies_state, read_policy
@@ -67,9 +67,9 @@ def evaluate_on_data(
     stored = RunFolder.open(run).read_config().data if RunFolder.holds_run(run) else {}
     asked = _read_overrides(stored.get("data"), whole_path(os.fspath(data), Path.cwd()), overrides or {})
     gamma = value_at(saved.policy_spec.settings.gamma, state["steps"]) if asked.fqe.gamma is None else asked.fqe.gamma
-    horizon = _horizon(asked.fqe.horizon or stored.get("max_episode_steps"), gamma)
 
     dataset, spaces = open_dataset(asked.data), saved.policy_spec.spaces
+    horizon = _horizon(asked.fqe.horizon or stored.get("max_episode_steps") or _time_limit(dataset), gamma)
     for key, problem in dataset.remarks.unsettled.items():
         raise SettingError(key, problem)
     episodes = StoredData(dataset, asked.data, replace(spaces, observation=spaces.own_observation))
@@ -92,12 +92,20 @@ def evaluate_on_data(
 
 
 def _read_overrides(trained_on: Mapping[str, Any] | None, path: str, overrides: Mapping[str, Any]) -> _Overrides:
-    """Files of the kind that the run was trained on are read as those were."""
+    """Files of the kind that the run was trained on are read as those were. Another Minari set has its own units."""
     is_alike = trained_on and Path(trained_on["path"]).suffix.lower() == Path(path).suffix.lower()
+    if trained_on and trained_on["path"] != path and find_files(path)[0].name == METADATA:
+        is_alike = False
     data = {**(trained_on if trained_on and is_alike else {}), "path": path, "share": None, "validation": 0}
     for key in by_path(overrides).keys() & {"data", "data.path", "data.share", "data.validation"}:
         raise SettingError(key, "has no effect on an evaluation, which reads all of the data that it is given.")
     return validate(_Overrides, Document.of({"data": data}).overridden(overrides, "the overrides").data)
+
+
+def _time_limit(dataset: Dataset) -> int | None:
+    """The greatest length, if several episodes were truncated at it."""
+    longest = int(dataset.lengths.max())
+    return longest if np.count_nonzero(dataset.lengths[~dataset.terminated] == longest) > 1 else None
 
 
 def _horizon(limit: int | None, gamma: float) -> int:

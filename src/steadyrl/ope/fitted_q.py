@@ -31,7 +31,9 @@ _MOST_BYTES = 32 << 20  # of the raw observations in one regression
 
 class FittedQSettings(Settings):
     gamma: float | None = Field(None, ge=0, le=1, description="The discount factor. Default: the policy's.")
-    horizon: int | None = Field(None, ge=1, le=10_000, description="The time limit. Default: the run's.")
+    horizon: int | None = Field(
+        None, ge=1, le=10_000, description="The time limit. Default: the run's, or else the data's."
+    )
     hidden: Layers = Field((64, 64), min_length=1, description="The widths of the Q-network's dense layers.")
     lr: float = Field(3e-3, gt=0, description="Adam's learning rate, which falls to 0 in each regression.")
     batch_size: int = Field(256, ge=1, le=65_536, description="Transitions in each update.")
