@@ -18,19 +18,22 @@ from steadyrl.config.resolve import env_spec_of
 from steadyrl.config.resuming import with_absolute_paths
 from steadyrl.config.stored_code import check_code, code_in, with_names
 from steadyrl.core.documents import Document
-from steadyrl.core.errors import InputError
+from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.provenance import is_users
 from steadyrl.core.references import holds, is_loadable
 from steadyrl.core.schedules import ENV_CONFIG
+from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.urls import refuse_url
 from steadyrl.core.validation import located
+from steadyrl.data.settings import DataSettings
+from steadyrl.data.stored import widened
 from steadyrl.driver.assembly import pool_for
 from steadyrl.driver.edited_code import edited_modules
 from steadyrl.driver.imported_runs import as_run
 from steadyrl.driver.matches import Matchmaker
 from steadyrl.driver.saved_policies import Checkpoint, SavedPolicy, read_policies_state, read_policy
-from steadyrl.hooks.evaluation import Evaluator, PolicySnapshot, VideoRecorder, curriculum_note, non_finite_note
+from steadyrl.hooks.evaluation import Evaluator, PolicySnapshot, VideoRecorder, curriculum_note, fits, non_finite_note
 from steadyrl.hooks.settings import EvaluationSettings
 from steadyrl.nets.weights import Weights
 from steadyrl.runs.files import json_copy
@@ -143,6 +146,8 @@ def open_evaluation(
         trained = {
             agent: it.policy_spec.spaces for name, it in saved.items() for agent in policy_mapping.agents_of(name)
         }
+        if stored.data.get("env") is None and config.data:
+            trained = {agent: _in_env(it, evaluator.agents[agent], config.data) for agent, it in trained.items()}
         evaluator.check(evaluator.agents | trained)
         actor_specs = {
             name: NetworkActorSpec(
@@ -162,6 +167,15 @@ def open_evaluation(
         live = {name: own.live for name, own in saved.items()}
         snapshot = PolicySnapshot(weights, live, next(iter(saved.values())).statistics)
         yield OpenEvaluation(evaluator, snapshot, saved, state["steps"], env_spec_of(config), settings)
+
+
+def _in_env(trained: Spaces, env: Spaces, data: DataSettings) -> Spaces:
+    """Of a policy that was trained with no env. It goes on acting in the data's units."""
+    if not fits(env, spaces := trained if data.action_bounds else widened(trained, env)):
+        theirs, ours = (f"{it.action} for {it.observation}" + " with masks" * it.masked for it in (env, trained))
+        remedy = "Train with this env named, so that the data is read in its spaces."
+        raise SettingError("env", f"takes {theirs}, but the policy learned {ours} from the data alone. {remedy}")
+    return spaces
 
 
 def _with_edited_files(document: Document, asked: Mapping[str, Any]) -> Document:

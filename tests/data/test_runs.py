@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import PROJECT, events, off_policy, outcome, rows, summary, train
 from support.commands import call
-from support.logs import columns, saved
+from support.logs import columns, saved, stored, transitions
 
 import steadyrl as rl
 from steadyrl import tune
@@ -106,6 +106,22 @@ def test_a_policy_without_an_env_acts_and_is_evaluated_once_it_is_given_one():
     with pytest.raises(InputError, match="env is missing, so there is nothing to play in"):
         rl.evaluate("run")
     assert action <= rl.evaluate("run", {"env": Elsewhere}, episodes=1)["return_mean"] <= 10
+
+
+def test_actions_whose_bounds_followed_from_the_data_are_not_stretched_to_an_envs(tmp_path):
+    def cloned(scale, out):
+        saved(tmp_path, {"obs": np.eye(3).repeat(4, 0), "actions": scale * np.linspace(0.1, 0.9, 12)})
+        return call("train", "algorithm=bc", "data=log.npz", *short, "--out", out).stdout
+
+    short = "collect_steps=2", "stop.steps=2", "numerics.compile=false", "model.hidden=[4]"
+    assert "eval run --data PATH" in cloned(2, "run")
+    rl.record("run", "set", {"env": "Pendulum-v1", "max_episode_steps": 3}, episodes=1)
+    first, action = transitions(stored("set"))[0][:2]
+    assert action == pytest.approx(rl.load_policy("run").act(np.float32(first)), abs=1e-5)
+    assert "would be stretched" in call("train", "env=Pendulum-v1", "initial_weights=run").stderr
+    assert "Changed" not in call("resume", "run", "stop.steps=4").stdout
+    cloned(1, "unit")
+    assert "Train with this env named" in call("eval", "unit", "env=Pendulum-v1").stderr
 
 
 def test_an_env_is_only_evaluated_on(tmp_path):

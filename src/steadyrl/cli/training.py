@@ -1,7 +1,9 @@
 """The commands that train: `train`, `resume`, `set` and `tune`."""
 
+import re
 import shlex
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,7 +20,7 @@ _WORDS = {"freeze": "frozen=true", "unfreeze": "frozen=false"}
 
 def train(
     config: Annotated[
-        str, typer.Argument(metavar="CONFIG|RECIPE|ENV", help="A YAML or JSON file, a name, or data=PATH.")
+        str, typer.Argument(metavar="CONFIG|RECIPE|ENV", help="A YAML or JSON file, a name, or a.b=value.")
     ],
     overrides: Overrides = None,
     workers: Workers = None,
@@ -33,7 +35,7 @@ def train(
     """Train on an env, or from a recipe or a config file."""
     from steadyrl.core.documents import Document
 
-    if config.startswith(("data=", "data.path=")):  # an offline run has no env to name first
+    if re.match(r"[a-z_]+(\.\w+)*=", config) and not Path(config).exists():  # an offline run has no env to name first
         document = Document.of({}, "command line").overridden(parsed([config]))
     else:
         document = read_config(config)
@@ -91,7 +93,8 @@ def _run(trainer: "Trainer") -> None:
         print("Some state was lost on the way, so this run does not repeat bit for bit: events.jsonl says where.")
     lifted = f" {limit}=null" if limit.startswith("stop.") and limit != "stop.steps" else ""
     print("Next:")
-    print(f"  score it        steadyrl eval {folder} --episodes 100")
+    scored_on = "--episodes 100" if trainer.config.env is not None else "--data PATH"
+    print(f"  score it        steadyrl eval {folder} {scored_on}")
     print(f"  train on        steadyrl resume {folder}{lifted} stop.steps={2 * summary['steps']}")
     print(f"  use it          steadyrl.load_policy({str(session.folder.shown_path)!r}).act(observation)")
 

@@ -1,7 +1,7 @@
 """A data set as a policy sees it: in the env's spaces or in its own, and split into training and validation."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -169,8 +169,7 @@ class StoredData:
         if declared:
             is_open = not (np.allclose(declared.low, low) and np.allclose(declared.high, high))
         else:
-            in_unit_box = max(-seen["low"].min(), seen["high"].max()) <= 1
-            is_open = is_outside or (in_unit_box and max(-low.min(), high.max()) > 1)
+            is_open = _units_are_open(seen["low"], seen["high"], part)
         if is_open and self._has_env:
             raise SettingError(
                 _BOUNDS,
@@ -198,6 +197,29 @@ class StoredData:
                 where = f"step {columns['before'][row]} of episode {self.dataset.first_rows.searchsorted(row):,}"
                 remedy = "Store the mask beside the action that it was for, or set this to false."
                 raise SettingError(f"data.columns.{MASK}", f"forbids the action taken at {where}. {remedy}")
+
+
+def widened(inferred: Spaces, env: Spaces) -> Spaces:
+    """Spaces that followed from stored values, with the env's action space if those are clearly actions of it."""
+
+    def is_within(own: Part, whole: Part) -> bool:
+        if (own.kind, own.shape) != (whole.kind, whole.shape):
+            return False
+        if own.kind == "box":
+            return not _units_are_open(own.low, own.high, whole)
+        return not env.masked and bool((whole.low <= own.low).all() and (own.high <= whole.high).all())
+
+    ours, theirs = inferred.action.parts, env.action.parts
+    fits = list(ours) == list(theirs) and all(is_within(ours[key], theirs[key]) for key in ours)
+    return replace(inferred, action=env.action) if fits else inferred
+
+
+def _units_are_open(low: np.ndarray, high: np.ndarray, part: Part) -> bool:
+    """Whether actions of this range lie beyond the bounds, or all within ±1 where those are wider."""
+    slack = _SLACK * (part.high - part.low)
+    is_outside = (low < part.low - slack).any() or (high > part.high + slack).any()
+    is_narrow = is_bounded(part).all() and max(-low.min(), high.max()) <= 1 < max(-part.low.min(), part.high.max())
+    return bool(is_outside or is_narrow)
 
 
 def _path(key: str, plain: str) -> tuple[str, ...]:

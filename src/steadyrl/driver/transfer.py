@@ -4,8 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from steadyrl.config.fine_tuning import is_same_algorithm, squashes
 from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.parts import is_bounded
+from steadyrl.core.spaces import Space, Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.driver.saved_policies import load_initial_weights, load_weights, source_policies
 from steadyrl.learning.learner import Learner
@@ -26,6 +30,7 @@ _AS_IN_SAC = {
     "actor.own.network.": "actor.network.",
 }
 _OF_THE_ACTOR = "actor.", "history_encoder.", "normalizers.observations."
+_SLACK = 0.01  # of the range of an action
 _OF_THE_NOISE = "actor.log_std", "actor.heads.log_std."
 
 
@@ -55,6 +60,7 @@ def _transferred(saved: State, learner: Learner, what: str) -> Tree:
             f"The best action of {what} {verb} the tanh of its network's output, unlike this run's. Give both the "
             "same model.tanh_mean, which is always true for sac and td3."
         )
+    _check_bounds(Spaces.from_state(saved["spaces"]).action, spec.spaces.action, what)
     if given.keys() == own.keys():
         return given
     theirs, ours = _actor_names(given), _actor_names(own)
@@ -69,6 +75,19 @@ def _transferred(saved: State, learner: Learner, what: str) -> Tree:
     # A user's module may list a layer of its actor under its critic too.
     alike = {name: given[name] for name in own if name.startswith("model.network.") and name in given}
     return own | alike | {ours[key]: given[name] for key, name in theirs.items()}
+
+
+def _check_bounds(theirs: Space, ours: Space, what: str) -> None:
+    """An actor gives ±1 at the bounds, so other bounds would stretch its actions. Those in ±1 are meant to be."""
+    for old, new in zip(theirs.parts.values(), ours.parts.values()):
+        if old.kind == new.kind == "box" and old.shape == new.shape and is_bounded(new).all():
+            bounds, slack = np.array([old.low, old.high]), _SLACK * (new.high - new.low)
+            is_same = (abs(bounds - np.array([new.low, new.high])) <= slack).all()
+            if not is_same and max(abs(old.low + 1).max(), abs(old.high - 1).max()) > 2 * _SLACK:
+                raise InputError(
+                    f"{what} acts in {theirs}, so its actions would be stretched to this run's {ours}. Train it with "
+                    "this env named, so that it has the same bounds."
+                )
 
 
 def _actor_names(tensors: Tree) -> dict[str, str]:

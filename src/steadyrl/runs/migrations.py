@@ -76,6 +76,8 @@ def later_settings(config: dict[str, Any]) -> dict[str, Any]:
     said = dotted(config)
     owners = [path.removesuffix("algorithm.name") for path in said if path.endswith("algorithm.name")]
     shards = {"numerics.shards": 1} if "numerics" in config and "numerics.shards" not in said else {}
+    if config.get("data"):  # an offline algorithm leaves these out, as it explores nothing
+        said |= {f"{owner}algorithm.{key}": None for owner in owners for key in ("curiosity", "noise_exponent")}
     return shards | {
         owner + path: value
         for owner in owners
