@@ -21,7 +21,7 @@ from steadyrl.core.errors import Damaged, InputError, RunError
 from steadyrl.runs import storage, store
 from steadyrl.runs.folder import RunFolder
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(was last written by|has changed since this machine)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(was last written by|is not as this machine)")
 CARTPOLE = small("CartPole-v1", checkpoint={"every": 64, "keep": 2})
 
 
@@ -228,6 +228,37 @@ def test_resuming_the_working_copy_reaches_the_store_and_what_was_not_sent_is_ke
     with rl.Trainer.resume(trainer.out) as resumed:
         assert resumed.steps == 128
     assert RunFolder.open(memory).checkpoints.steps() == [64, 128]
+
+
+@pytest.mark.parametrize("fate", ["emptied", "thinned", "emptied after a kill", "an old image"])
+def test_a_working_copy_that_has_lost_something_does_not_replace_the_store(memory, fate):
+    copy = storage.working_path(memory)
+    write(memory, log="old").release()
+    shutil.copytree(copy, "image")
+    (copy / "inner").mkdir()
+    write(memory, **{"log": "new", "inner/file": "kept"}).release()
+    (copy / "inner/file").unlink()
+    if fate.startswith("emptied"):
+        (copy / "log").unlink()
+    if fate == "emptied after a kill":
+        (copy / ".all-sent").unlink()
+    if fate == "an old image":
+        (copy / "inner/file").write_text("old")
+        shutil.copytree("image", copy, dirs_exist_ok=True)
+    assert "log" in storage.stored_files(memory)
+    write(memory).release()
+    assert [(downloaded(memory) / name).read_text() for name in ("log", "inner/file")] == ["new", "kept"]
+
+
+def test_a_cache_that_is_cleared_during_training_leaves_the_stored_run_whole(memory):
+    trainer = rl.Trainer(CARTPOLE, out=memory)
+    trainer.train()
+    wait_for(lambda: "policy/state.json" in stored(memory).files)
+    shutil.rmtree(os.environ["STEADYRL_CACHE"], ignore_errors=True)
+    with pytest.raises(RunError, match="was deleted. Resume from the store"):
+        trainer.run()
+    with rl.Trainer.resume(memory) as resumed:
+        assert resumed.steps == 64
 
 
 def test_a_job_that_ends_in_an_outage_waits_for_the_store(memory, monkeypatch):

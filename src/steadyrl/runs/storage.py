@@ -28,7 +28,7 @@ from steadyrl.core.urls import checked_url, copies_root, is_url
 from steadyrl.runs import lock
 from steadyrl.runs.files import explaining_disk_errors, write_atomically
 from steadyrl.runs.store import RELEASED, Files, Manifest, Store, Unreachable, Writer, sha256, travels
-from steadyrl.runs.uploader import BEATS_A_LEASE, TakenOver, Uploader
+from steadyrl.runs.uploader import BEATS_A_LEASE, COPY_ID, Lost, Uploader, note_manifest
 from steadyrl.workers import Worker, WorkerDied, WorkerError, open_pool
 
 Place = str | os.PathLike[str]
@@ -37,8 +37,8 @@ _LEASE, _USUAL_LEASE_SECONDS = "STEADYRL_LEASE_SECONDS", 30.0
 _LEASES_TO_START = 4  # how long a job that has not begun waits out an outage
 _DOWNLOAD_ATTEMPTS = 5
 _WRITING, _READING = "writing", "reading"
-# In a copy: what it is a copy of, the id under which it is uploaded, and whether the store has all of it.
-_URL, _COPY_ID, _ALL_SENT, _REPLACED = ".url", ".copy-id", ".all-sent", ".replaced"
+# In a copy: what it is a copy of, whether the store has all of it, and what gave way to the store's files.
+_URL, _ALL_SENT, _REPLACED = ".url", ".all-sent", ".replaced"
 _T = TypeVar("_T")
 
 
@@ -122,8 +122,7 @@ def stored_files(url: str) -> Container[str]:
     """Those that a writer would start with."""
     manifest = _patiently(store := Store(url), lambda: _manifest_or_plain(store))
     folder = _copy_of(url, _WRITING)
-    is_ahead = manifest.writer and manifest.writer.copy_id == _read(folder / _COPY_ID)
-    return {path.name for path in folder.iterdir()} if is_ahead else manifest.files
+    return {path.name for path in folder.iterdir()} if _is_source(folder, manifest) else manifest.files
 
 
 def writer_lock(place: Place) -> lock.WriterLock:
@@ -183,20 +182,20 @@ class StoreLock(lock.WriterLock):
         return True
 
     def _take_over(self) -> None:
-        own_id, all_sent = _read(self._folder / _COPY_ID), (self._folder / _ALL_SENT).exists()
-        manifest = _patiently(self._store, partial(self._claim, own_id, uuid.uuid4().hex))
+        new_id, all_sent = uuid.uuid4().hex, (self._folder / _ALL_SENT).exists()
+        manifest = _patiently(self._store, partial(self._claim, new_id))
         assert manifest.writer is not None
         self._writer = manifest.writer
         self._call("status", 0)  # the heartbeat must not wait for a long download
         (self._folder / _ALL_SENT).unlink(missing_ok=True)
-        if self._writer.copy_id != own_id:
-            if own_id and not (all_sent and manifest.files):
+        if self._writer.copy_id == new_id:
+            if (self._folder / COPY_ID).exists() and not (all_sent and manifest.files):
                 self._set_aside()
-            (self._folder / _COPY_ID).unlink(missing_ok=True)
+            (self._folder / COPY_ID).unlink(missing_ok=True)
             _patiently(self._store, lambda: _download(self._store.url, manifest.files, self._folder, lambda _: True))
-            write_atomically(self._folder / _COPY_ID, self._writer.copy_id)
+            note_manifest(self._folder, self._writer, manifest.number)
 
-    def _claim(self, own_id: str, new_id: str) -> Manifest:
+    def _claim(self, new_id: str) -> Manifest:
         """If this copy was the last to be uploaded, the local lock proves that its writer is gone."""
         newest = _manifest_or_plain(self._store)
         if "" in newest.files:
@@ -204,15 +203,17 @@ class StoreLock(lock.WriterLock):
         if not newest.files and (outer := _locate(self._store.url, anything=True)[0]) != self._store.url:
             raise InputError(f"{self._store.url} is a part of {outer}. Use another --out, or `steadyrl download` it.")
         while True:
-            last_id = newest.writer and newest.writer.copy_id
-            if newest.writer and last_id not in (own_id, new_id):
+            own = newest.writer if _is_source(self._folder, newest) else None
+            if newest.writer and not own and newest.writer.copy_id != new_id:
                 newest = self._wait_for_lease(newest)
             writer = Writer(
-                copy_id=own_id if last_id == own_id else new_id,
+                copy_id=own.copy_id if own else new_id,
                 epoch=newest.number + 1,
                 name=f"process {os.getpid()} on {socket.gethostname()}",
                 lease_seconds=self._lease_seconds,
             )
+            if own:
+                note_manifest(self._folder, writer, writer.epoch)
             if (newest := self._store.commit(newest, writer, newest.files)).writer == writer:
                 return newest
 
@@ -238,7 +239,7 @@ class StoreLock(lock.WriterLock):
             aside.mkdir()
             for path in own:
                 path.rename(aside / path.name)
-            _warn(f"{self._store.url} has changed since this machine wrote it. What this machine had is in {aside}.")
+            _warn(f"{self._store.url} is not as this machine last had it. What this machine had is in {aside}.")
 
     def _send_the_rest(self) -> None:
         self._is_ending = True
@@ -274,9 +275,9 @@ class StoreLock(lock.WriterLock):
             return self._call(method, argument, restarts=restarts - 1)
         except WorkerError as error:
             raise RunError(f"{self._folder} cannot be uploaded: {error.summary}") from None
-        if isinstance(problem, TakenOver):
+        if isinstance(problem, Lost):
             self._is_lost = True
-            raise TakenOver(f"{problem} This job has overwritten nothing, and stops. Its work is in {self._folder}.")
+            raise Lost(f"{problem} This job has overwritten nothing, and stops. Its work is in {self._folder}.")
         return is_done, problem
 
     def _end(self) -> None:
@@ -369,8 +370,20 @@ def _make(folder: Path, url: str | None) -> None:
         write_atomically(folder / _URL, url)
 
 
+def _is_source(folder: Path, manifest: Manifest) -> bool:
+    """Whether the manifest was made of this copy, which has lost nothing since, and so may be ahead of it.
+
+    A job that was killed may have pruned checkpoints that the store still has, but nothing at the top of its folder.
+    """
+    copy_id, _, number = _read(folder / COPY_ID).partition(" ")
+    if not (manifest.writer and manifest.writer.copy_id == copy_id and number.isdecimal()):
+        return False
+    names = manifest.files if (folder / _ALL_SENT).exists() else {name.partition("/")[0] for name in manifest.files}
+    return int(number) >= manifest.number and all((folder / name).exists() for name in names)
+
+
 def _is_written_here(url: str) -> bool:
-    return (_copy_of(url, _WRITING) / _COPY_ID).exists() and lock.is_held(_copy_of(url, _WRITING))
+    return (_copy_of(url, _WRITING) / COPY_ID).exists() and lock.is_held(_copy_of(url, _WRITING))
 
 
 def _is_under(name: str, folder: str) -> bool:

@@ -25,7 +25,7 @@ from steadyrl.runs.files import refuse_newer, write_atomically
 FORMAT_VERSION = 1
 PART_BYTES = 8 * 2**20  # one put each. Of a log that grows, only the last part is sent again
 RELEASED = b"released"  # the last heartbeat
-_MARKERS = {"run.json", "study.json", "state.json"}
+MARKERS = {"run.json", "study.json", "state.json"}
 _CONNECTIONS = 8
 _T = TypeVar("_T")
 
@@ -133,7 +133,7 @@ class Store:
 
     def plain_files(self) -> Files:
         """Those of a run, a study or a policy that was copied here as it lay on a disk. Or the one file that it is."""
-        if _MARKERS.isdisjoint(names := self.names()):
+        if MARKERS.isdisjoint(names := self.names()):
             return {"": [Part("", None)]} if not names and self.fs.isfile(self._root) else {}
         keys = (it.lstrip("/").removeprefix(self._root.lstrip("/")).lstrip("/") for it in self.fs.find(self._root))
         return {key: [Part(key, None)] for key in keys if travels(key)}

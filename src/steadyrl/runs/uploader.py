@@ -15,15 +15,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from steadyrl.core.errors import InputError, RunError, SteadyError
-from steadyrl.runs.store import RELEASED, Manifest, Part, Store, Writer, read_parts, sha256, travels
+from steadyrl.runs.files import write_atomically
+from steadyrl.runs.store import MARKERS, RELEASED, Manifest, Part, Store, Writer, read_parts, sha256, travels
 
 BEATS_A_LEASE = 6
+COPY_ID = ".copy-id"  # under which the folder is uploaded, and the number of the last manifest that it may have sent
 _STAGING = ".uploading"
 _Signature = tuple[int, int, int]  # a file's inode, modification time and size
 
 
-class TakenOver(RunError):
-    """Another job writes the folder now."""
+class Lost(RunError):
+    """This job may write the store no more: another does, or the local folder has been deleted."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Uploader:
                     store = store or copy.deepcopy(self._store)  # a connection that is not thread-safe is made anew
                     store.beat(self._writer)
                     self._expect_ours(store.manifest(self._manifest))
-            except TakenOver as error:
+            except Lost as error:
                 self._give_up(error)
             except SteadyError:
                 pass  # only an upload that fails is worth telling
@@ -102,7 +104,7 @@ class Uploader:
             try:
                 with self._store.explaining():
                     self._send(snapshot)
-            except TakenOver as error:
+            except Lost as error:
                 self._give_up(error)
             except SteadyError as error:
                 self._problem = self._problem if self._ending.is_set() else error
@@ -113,6 +115,8 @@ class Uploader:
 
     def _send(self, snapshot: _Snapshot) -> None:
         newest = self._expect_ours(self._store.manifest(self._manifest))
+        if not MARKERS.isdisjoint(newest.files.keys() - snapshot.files.keys()):
+            raise Lost(f"The working copy of {self._store.url} was deleted. Resume from the store.")
         self._keys |= _keys_of(newest)
         self._used |= {part.key for parts in newest.files.values() for part in parts}
 
@@ -125,6 +129,7 @@ class Uploader:
         sent = dict(zip(snapshot.files, self._store.each(send, snapshot.files)))
         files = {name: parts for name, (_, parts) in sent.items()}
         while files != newest.files:  # twice if an earlier attempt's manifest has landed late
+            note_manifest(self._folder, self._writer, newest.number + 1)
             newest = self._expect_ours(self._store.commit(newest, self._writer, files))
         self._manifest, self._sent, self._keys = newest, sent, _keys_of(newest)
 
@@ -153,12 +158,18 @@ class Uploader:
         if newest.writer is None:
             raise InputError(f"{self._store.url} has been deleted.")
         if newest.writer != self._writer:
-            raise TakenOver(f"{self._store.url} has been taken over by {newest.writer.name}.")
+            raise Lost(f"{self._store.url} has been taken over by {newest.writer.name}.")
         return newest
 
-    def _give_up(self, error: TakenOver) -> None:
+    def _give_up(self, error: Lost) -> None:
         self.close()
         self._problem = error
+
+
+def note_manifest(folder: Path, writer: Writer, number: int) -> None:
+    """Before it is written. An old image of the disk then shows itself by a lower number than the store's."""
+    with suppress(OSError):  # a full disk must not hold up the upload
+        write_atomically(folder / COPY_ID, f"{writer.copy_id} {number}")
 
 
 def _keys_of(manifest: Manifest) -> dict[str | None, str]:
