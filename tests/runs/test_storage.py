@@ -18,8 +18,9 @@ from support.stores import SECRET, MinIO
 import steadyrl as rl
 from steadyrl import tune
 from steadyrl.core.errors import Damaged, InputError, RunError
+from steadyrl.report.runs import describe_runs
 from steadyrl.runs import storage, store
-from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.folder import RunFolder, write_output
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(was last written by|is not as this machine)")
 CARTPOLE = small("CartPole-v1", checkpoint={"every": 64, "keep": 2})
@@ -255,7 +256,7 @@ def test_a_cache_that_is_cleared_during_training_leaves_the_stored_run_whole(mem
     trainer.train()
     wait_for(lambda: "policy/state.json" in stored(memory).files)
     shutil.rmtree(os.environ["STEADYRL_CACHE"], ignore_errors=True)
-    with pytest.raises(RunError, match="was deleted. Resume from the store"):
+    with pytest.raises(RunError, match="was deleted"):
         trainer.run()
     with rl.Trainer.resume(memory) as resumed:
         assert resumed.steps == 64
@@ -276,6 +277,56 @@ def test_a_job_that_ends_in_an_outage_waits_for_the_store(memory, monkeypatch):
         lock.release()
     assert is_back.is_set()
     assert (downloaded(memory) / "file").read_text() == "last"
+
+
+def test_a_file_that_is_written_to_a_url_destroys_nothing(s3):
+    write(s3, **{"run.json": "{}", "own": "own"}).release()
+    write_output(weights := f"{s3}/weights.pt", b"\0first")
+    with pytest.warns(RuntimeWarning, match="kept as weights.earlier-1.pt"):
+        write_output(weights, "text")
+    write_output(weights, "other text")
+    place = store.Store(s3)
+    assert {name: place.get(name) for name in place.names() if "weights" in name} == {
+        "weights.earlier-1.pt": b"\0first",
+        "weights.pt": b"other text",
+    }
+    store.Store(copied := f"{s3}-copied").put("run.json", b"{}")
+    for url, problem in {s3: "is a folder", f"{s3}/own": "is among", f"{copied}/run.json": "is among"}.items():
+        with pytest.raises(InputError, match=problem):
+            write_output(url, "report")
+
+
+def test_a_run_does_not_start_on_top_of_a_study_or_of_a_folder_of_runs(memory):
+    write(memory, **{"study.json": "{}"}).release()
+    parent = memory.removesuffix("/run")
+    for place, problem in {memory: "holds a study", downloaded(memory): "holds a study", parent: "holds runs"}.items():
+        with pytest.raises(InputError, match=problem):
+            RunFolder.create(place)
+    RunFolder.create(f"{parent}/another").close()
+
+
+def test_a_name_may_be_long_or_in_any_script_and_follow_two_slashes(memory):
+    for name in ("実験" * 20, "実験" * 50):
+        write(f"{memory}//{name}", file=name).release()
+        assert (storage.local_path(f"{memory}/{name}") / "file").read_text() == name
+    assert storage.working_path(f"{memory}/é").name == "é"
+
+
+def test_a_stores_objects_on_a_disk_are_told_from_a_run(tmp_path):
+    RunFolder.create(f"file://{tmp_path}/synced").close()
+    with pytest.raises(InputError, match="Give it as file://") as error:
+        RunFolder.open("synced")
+    RunFolder.open(url := str(error.value).rpartition(" as ")[2])
+    with pytest.raises(InputError, match=r"run\.json/inner cannot be written"):
+        storage.download(url, downloaded(url) / "run.json/inner")
+
+
+def test_a_report_does_not_call_a_run_killed_that_trains_on_another_machine(memory, new_machine):
+    with rl.Trainer(CARTPOLE, out=memory) as trainer:
+        trainer.train()
+        wait_for(lambda: "policy/state.json" in stored(memory).files)
+        new_machine()
+        assert describe_runs([storage.local_path(memory)])["runs"][0]["status"] == "running or killed"
 
 
 def test_only_the_last_part_of_a_log_is_sent_again(memory, monkeypatch):

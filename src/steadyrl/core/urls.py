@@ -25,6 +25,7 @@ def checked_url(place: str | os.PathLike[str]) -> str:
     scheme, slashes, rest = match[1].lower(), match[2], match[3].strip().rstrip("/")
     if scheme in ("file", "local"):
         return f"file://{Path('/' * (len(slashes) != 2) + rest).expanduser().resolve().as_posix()}"
+    rest = re.sub(r"(?<![:/])//+", "/", rest)  # as in a path, such as "$PREFIX/name" where PREFIX ends with one
     url = f"{scheme}:{slashes.ljust(2, '/')}{rest}"
     if _CREDENTIALS.search(url):
         raise InputError(

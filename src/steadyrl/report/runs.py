@@ -14,6 +14,7 @@ import numpy as np
 from steadyrl.core.documents import Document
 from steadyrl.core.secrets import Secrets
 from steadyrl.core.tree import dotted
+from steadyrl.core.urls import is_downloaded
 from steadyrl.core.values import is_typed
 from steadyrl.report.columns import Columns, read_columns
 from steadyrl.report.curves import extremes, pooled, short
@@ -153,7 +154,7 @@ def _chart(key: str, runs: list[_Run], groups: list[tuple[str, list[int]]], most
 def _overview(run: _Run) -> dict[str, Any]:
     summary = run.folder.read_summary()
     if summary.get("status") == "running" and not run.folder.is_being_written():
-        summary["status"] = "killed"
+        summary["status"] = "running or killed" if is_downloaded(run.folder.path) else "killed"  # on another machine
     latest = {"steps": "steps", "seconds": "time.seconds", "return_mean": "return_mean"}
     summary |= {name: run.columns[key][-1] for name, key in latest.items() if key in run.columns}
     events = [event for event in run.folder.events.read() if event["kind"] not in _ROUTINE_EVENTS]

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from steadyrl.runs.checkpoints import Checkpoints
 from steadyrl.runs.files import Log, explaining_disk_errors, refuse_newer, strict_json, write_atomically
 from steadyrl.runs.migrations import FORMAT_VERSION, config_overrides, later_settings, upgraded_policies
 from steadyrl.runs.state import load_state
-from steadyrl.runs.store import Store
 
 INITIAL_WEIGHTS = "initial-weights"  # a copy, so that the run repeats without their source
 _MARKER = "run.json"
@@ -67,8 +66,10 @@ class RunFolder:
         """Refuses a place that `create` would, without making anything."""
         run = cls(path)
         if is_url(path):
-            if cls.holds_run(path):
+            if _MARKER in (names := storage.stored_files(checked_url(path))):
                 raise _taken(run.shown_path)
+            if "study.json" in names or "state.json" in names:
+                raise InputError(f"{run.shown_path} holds a study or a saved policy. Use another --out.")
             return
         if run.path.exists() and not run.path.is_dir():
             raise InputError(f"{path} is a file, but a run needs a folder. Use another --out.")
@@ -77,6 +78,8 @@ class RunFolder:
             raise _taken(path)
         if cls.owns(run.path / _MARKER):
             raise InputError(f"{path} holds a saved policy, or is a part of a run. Use another --out.")
+        if (run.path / "study.json").exists():
+            raise InputError(f"{path} holds a study. Use another --out.")
         if taken := [own.name for own in run._contents() if own.exists()]:
             raise InputError(f"{path} has {', '.join(taken)}, which a run would overwrite. Use another --out.")
 
@@ -223,6 +226,8 @@ def _why_no_run(path: Path) -> str:
         return f"does not exist.{suggestion(path.name, _runs_in(path.parent))}"
     if outer := next((parent for parent in path.parents if RunFolder.holds_run(parent)), None):
         return f"is a part of a run. Give the run's folder: {outer}"
+    if any(path.glob("manifests/*.json")) and (path / "objects").is_dir():
+        return f"is in the format of an object store. Give it as file://{path}"
     if inner := _runs_in(path):
         return f"is not a run, but it holds some. Give one of them, such as {path / inner[-1]}"
     return f"is not a run: it has no {_MARKER}. Give the folder that `steadyrl train` wrote."
@@ -244,21 +249,25 @@ def write_output(path: str | os.PathLike[str], content: bytes | str) -> Path:
 
     Text is replaced. Any other file of that name may be the only copy of a policy, and is kept under another.
     """
+    file = Path(checked_url(path)) if is_url(path) else Path(path).expanduser()  # a URL is still taken for one
+
+    def names_for(earlier: bytes) -> Iterator[str]:
+        if b"\0" in earlier:
+            yield from (f"{file.stem}.earlier-{number}{file.suffix}" for number in itertools.count(1))
+
     if is_url(path):
-        with (store := Store(checked_url(path))).explaining():
-            store.put("", content.encode() if isinstance(content, str) else content)
-        return Path(store.url)  # which is still taken for a URL
-    file = Path(path).expanduser()
+        storage.write_file(path, content.encode() if isinstance(content, str) else content, names_for)
+        return file
     if file.is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")
     if RunFolder.owns(file):
         raise InputError(f"{path} is among the files that a run or a saved policy consists of. Name another place.")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        if file.is_file() and (earlier := file.read_bytes()) != content and b"\0" in earlier:
-            names = (file.with_name(f"{file.stem}.earlier-{number}{file.suffix}") for number in itertools.count(1))
-            write_atomically(kept := next(name for name in names if not name.exists()), earlier)
-            warnings.warn(f"{path} held something else, which is kept as {kept.name}.", RuntimeWarning, stacklevel=3)
+        names = names_for(earlier) if file.is_file() and (earlier := file.read_bytes()) != content else ()
+        if kept := next((name for name in names if not file.with_name(name).exists()), None):
+            write_atomically(file.with_name(kept), earlier)
+            warnings.warn(f"{path} held something else, which is kept as {kept}.", RuntimeWarning, stacklevel=3)
         write_atomically(file, content)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Name another place.") from None

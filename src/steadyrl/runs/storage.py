@@ -12,7 +12,7 @@ import socket
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -39,6 +39,8 @@ _DOWNLOAD_ATTEMPTS = 5
 _WRITING, _READING = "writing", "reading"
 # In a copy: what it is a copy of, whether the store has all of it, and what gave way to the store's files.
 _URL, _ALL_SENT, _REPLACED = ".url", ".all-sent", ".replaced"
+_OWN_FILE = re.compile(r"(run|study|state|summary)\.json|config\.yaml|(metrics|events|trials)\.jsonl|arrays-.*")
+_LONGEST_NAME = 200  # in bytes, which leaves room for that of a lock beside it
 _T = TypeVar("_T")
 
 
@@ -92,10 +94,32 @@ def download(place: Place, folder: Place) -> None:
     if not files or inner in files:
         raise InputError(f"{url} {'is a file. Give its folder.' if files else _why_nothing(url)}")
     partial_folder = target.absolute().with_name(f".{target.absolute().name}.partial")
-    with explaining_disk_errors(target):
+    try:
+        partial_folder.mkdir(parents=True, exist_ok=True)
         _download(root, files, partial_folder, lambda name: _is_under(name, inner))
         (partial_folder / inner).replace(target)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written: {error.strerror}. Name another folder.") from None
     shutil.rmtree(partial_folder, ignore_errors=True)
+
+
+def write_file(place: Place, content: bytes, keep: Callable[[bytes], Iterable[str]]) -> None:
+    """Never over a folder, or a run's own file. What was there is kept under the first free name that `keep` gives."""
+    store = Store(url := checked_url(place))
+    parent, _, name = url.rpartition("/")
+    with store.explaining():
+        if store.names():
+            raise InputError(f"{url} is a folder. Name a file to write.")
+        _, inner, files = _locate(url)
+        if inner or (_OWN_FILE.fullmatch(name) and _files_at(Store(parent))):
+            raise InputError(f"{url} is among the files that a run or a saved policy consists of. Name another place.")
+        if files and (earlier := store.get("")) != content:
+            folder = Store(parent)
+            taken = folder.names()
+            if kept := next((it for it in keep(earlier) if it not in taken), None):
+                folder.put(kept, earlier)
+                _warn(f"{url} held something else, which is kept as {kept}.")
+        store.put("", content)
 
 
 def url_of(place: Place) -> str | None:
@@ -202,6 +226,8 @@ class StoreLock(lock.WriterLock):
             raise InputError(f"{self._store.url} is a file, but a run needs a folder. Use another --out.")
         if not newest.files and (outer := _locate(self._store.url, anything=True)[0]) != self._store.url:
             raise InputError(f"{self._store.url} is a part of {outer}. Use another --out, or `steadyrl download` it.")
+        if not newest.files and (inner := places_in(self._store.url)) != [self._store.url]:
+            raise InputError(f"{self._store.url} holds runs, such as {inner[-1]}. Name a new folder beside that one.")
         while True:
             own = newest.writer if _is_source(self._folder, newest) else None
             if newest.writer and not own and newest.writer.copy_id != new_id:
@@ -358,8 +384,11 @@ def _patiently(store: Store, attempt: Callable[[], _T]) -> _T:
 def _copy_of(url: str, purpose: str) -> Path:
     """It has the URL's own name, which loggers and reports show."""
     parent, _, name = url.rpartition("/")
-    words = re.sub(r"\W+", "-", parent)[-60:].strip("-")
-    return copies_root() / purpose / f"{words}-{sha256(parent.encode())[:8]}" / quote(name, safe=" =,+@")
+    words = re.sub(r"\W+", "-", parent, flags=re.ASCII)[-60:].strip("-")
+    name = re.sub(r"[^\w .=,+@~-]", lambda match: quote(match[0]), name)
+    if len(name.encode()) > _LONGEST_NAME:
+        name = f"{name[:40]}-{sha256(name.encode())[:16]}"
+    return copies_root() / purpose / f"{words}-{sha256(parent.encode())[:8]}" / name
 
 
 def _make(folder: Path, url: str | None) -> None:
