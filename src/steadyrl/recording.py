@@ -20,6 +20,7 @@ from steadyrl.core.parts import nested
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree, concatenate, section, take, unnest
 from steadyrl.core.urls import refuse_url
+from steadyrl.data.formats import METADATA, open_minari
 from steadyrl.driver.saved_policies import Checkpoint, policy_name
 from steadyrl.envs.source import EnvSource
 from steadyrl.evaluating import open_evaluation
@@ -48,7 +49,7 @@ def record(
     import_extra("h5py", "data", "Recording")
     refuse_url(out, "A data set")
     folder = Path(out).expanduser().absolute()
-    earlier = _earlier_set(minari, folder, append)
+    earlier = _earlier_set(folder, append)
     number = earlier.total_episodes if earlier else 0
     asked = {**(overrides or {}), **({} if episodes is None else {"evaluation.episodes": episodes})}
     with open_evaluation(run, asked, checkpoint, trust_code, recording=number) as evaluation:
@@ -78,16 +79,16 @@ def record(
     return {"episodes": len(returns), "steps": sum(lengths), "return_mean": float(np.mean(returns))}
 
 
-def _earlier_set(minari: Any, folder: Path, append: bool) -> Any:
+def _earlier_set(folder: Path, append: bool) -> Any:
     if RunFolder.owns(folder):
         raise InputError(f"{folder} is among the files that a run consists of. Name another place.")
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return None
-    if not (folder / _DATA / "metadata.json").is_file():
+    if not (folder / _DATA / METADATA).is_file():
         raise InputError(f"{folder} exists, and is no Minari data set. Name a new folder.")
     if not append:
         raise InputError(f"{folder} holds a data set already. Name a new folder, or add to it with --append.")
-    return minari.MinariDataset(folder / _DATA)
+    return open_minari(folder / _DATA / METADATA)
 
 
 def _check_spaces(spaces: Spaces, earlier: Any) -> None:

@@ -1,6 +1,7 @@
 """Each way of storing the same episodes gives the same transitions, or a refusal that names the setting."""
 
 import json
+from dataclasses import replace
 
 import gymnasium as gym
 import h5py
@@ -227,9 +228,9 @@ def test_minari_brings_its_spaces_and_is_found_by_its_id(tmp_path, monkeypatch):
     minari.create_dataset_from_buffers("ours/log-v0", episodes, observation_space=seen, action_space=actions)
     for path in ("ours/log-v0", tmp_path / "ours/log-v0"):
         assert transitions(data := stored(path)) == true_transitions() and data.spaces == Spaces.of(seen, actions)
-    alike = [episodes[1]] * 2
+    alike = [replace(episodes[1], infos={"action_mask": np.ones((4, 5), np.int8)})] * 2
     minari.create_dataset_from_buffers("ours/alike-v0", alike, observation_space=seen, action_space=actions)
-    assert stored("ours/alike-v0").dataset.terminated.all()
+    assert stored("ours/alike-v0").dataset.terminated.all() and stored("ours/alike-v0").spaces.masked
     with pytest.raises(InputError, match="minari download ours/other-v0"):
         stored("ours/other-v0")
     metadata = json.loads((file := tmp_path / "ours/log-v0/data/metadata.json").read_text())
@@ -318,6 +319,8 @@ def test_the_data_must_fit_the_envs_spaces_and_its_own_masks(tmp_path):
         stored(path, Spaces.of(spaces.Box(0, 1, (3,)), spaces.Discrete(3)))
     with pytest.raises(InputError, match=r"from 0 to 2, which Discrete\(2\) does not hold"):
         stored(path, Spaces.of(PLANE, spaces.Discrete(2)))
+    narrow = stored(path, Spaces.of(spaces.Box(0, 5, (2,)), spaces.Discrete(3)))
+    assert "obs lies from 0 to 6, but its space is from 0 to 5" in narrow.notes[-1]
     masks = np.ones((sum(LENGTHS), 4), bool)
     assert stored(saved(tmp_path, columns("done") | {"action_mask": masks})).spaces.choices == [4]
     masks[7, log()["actions"][7]] = False

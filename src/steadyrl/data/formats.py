@@ -150,12 +150,17 @@ def _hdf5(file: Path, *_: Any) -> Iterator[Table]:
         yield Table(names, lambda wanted: _sliced(file, {name: opened[name] for name in wanted}))
 
 
-@contextmanager
-def _minari(file: Path, *_: Any) -> Iterator[Table]:
+def open_minari(file: Path) -> Any:
+    """The set that has this metadata file."""
     if not {"observation_space", "action_space"} <= json.loads(file.read_bytes()).keys():
         problem = "has no observation_space or no action_space, so Minari would run whatever code it names as its env."
         raise InputError(f"{file} {problem} Add them to it.")
-    dataset = _library("minari").MinariDataset(file.parent)
+    return _library("minari").MinariDataset(file.parent)
+
+
+@contextmanager
+def _minari(file: Path, *_: Any) -> Iterator[Table]:
+    dataset = open_minari(file)
     spaces = Spaces.of(dataset.observation_space, dataset.action_space)
 
     def columns(episode: Any) -> Tree:

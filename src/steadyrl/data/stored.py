@@ -51,7 +51,7 @@ class StoredData:
         """`spaces` are the env's, with which the data must agree."""
         self.dataset, self.settings, self.notes = dataset, settings, list(dataset.remarks.notes)
         self._ranges, self._has_env = dataset.ranges, spaces is not None
-        self.spaces = spaces or dataset.spaces or self._inferred_spaces()
+        self.spaces = spaces or self._own_spaces()
         self.obs = self._agreeing("obs", self.spaces.observation)
         self._actions = self._agreeing("action", self.spaces.action)
         boxes = {key: part for key, part in self.spaces.action.parts.items() if part.kind == "box"}
@@ -79,11 +79,15 @@ class StoredData:
             actions[key] = part.low + (actions[key] - low) * ((part.high - part.low) / (high - low))
         return actions
 
+    def _own_spaces(self) -> Spaces:
+        """Minari's spaces do not tell of a mask in the infos."""
+        spaces = self.dataset.spaces or self._inferred_spaces()
+        return replace(spaces, masked=f"obs/{MASK}" in self._ranges and bool(spaces.choices))
+
     def _inferred_spaces(self) -> Spaces:
         seen = {key: self._observed(key, it) for key, it in section("obs", self._ranges).items() if key != MASK}
         actions = {key: self._acted(key, it) for key, it in section("action", self._ranges).items()}
-        is_masked = f"obs/{MASK}" in self._ranges and any(part.choices for part in actions.values())
-        return Spaces(Space(dict(sorted(seen.items()))), Space(actions), is_masked)
+        return Spaces(Space(dict(sorted(seen.items()))), Space(actions))
 
     def _observed(self, key: str, seen: Tree) -> Part:
         path, shape = _path(key, "obs"), seen["low"].shape or (1,)
@@ -140,6 +144,15 @@ class StoredData:
                 )
                 problem = f"gives {key} {values}, which {part.to_gymnasium()} does not hold."
                 raise SettingError(setting, f"{problem} Store them as the env has them.")
+            slack = _SLACK * (part.high.astype(float) - part.low)
+            if role == "obs" and (far := (seen["low"] < part.low - slack) | (seen["high"] > part.high + slack)).any():
+                stored_at, allowed = (
+                    _between(seen["low"][far], seen["high"][far]),
+                    _between(part.low[far], part.high[far]),
+                )
+                self.notes.append(
+                    f"Part of {key} lies {stored_at}, but its space is {allowed}. Check its units and order."
+                )
             columns[key] = column.reshape(len(column), *part.shape)
         return columns
 
