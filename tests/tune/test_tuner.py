@@ -233,6 +233,45 @@ def test_samples_of_an_rllib_config_differ_in_seed_and_ours_takes_a_registered_e
     assert result.metrics["episode_len_mean"] == 3 and Path(result.checkpoint, "policy").is_dir()
 
 
+class Pair:
+    """Each agent gets its own number as a reward, in episodes of one step."""
+
+    possible_agents = agents = (1, 3)
+    observation_spaces = action_spaces = dict.fromkeys(agents, gymnasium.spaces.Discrete(2))
+
+    def reset(self, seed=None, options=None):
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        return dict.fromkeys(self.agents, 0), {1: 1.0, 3: 3.0}, {"__all__": True}, {"__all__": False}, {}
+
+
+def test_rllibs_return_is_the_sum_over_agents_and_each_policy_has_its_own(tuner):
+    config = {"env": Pair, "train_batch_size": 8, "minibatch_size": 8, "num_epochs": 1, "num_env_runners": 0}
+    config |= {"policies": {"p1", "p3"}, "policy_mapping_fn": lambda agent, episode: f"p{agent}"}
+    stop = {"env_runners/episode_return_mean": 4, "training_iteration": 2}
+    metric = "env_runners/module_episode_returns_mean/p3"
+    [result] = tuner("PPO", config, {"stop": stop}, metric=metric, mode="max").fit()
+    runners = result.metrics["env_runners"]
+    assert (result.metrics["training_iteration"], result.metrics["return_mean"], runners["episode_return_max"]) == (
+        1,
+        2,
+        4,
+    )
+    assert runners["module_episode_returns_mean"] == {"p1": 1, "p3": 3}
+
+
+def test_metrics_may_be_a_keyword_and_steps_add_up(tuner):
+    def count(config):
+        tune.report(metrics=7)
+        for steps in range(1, 9):
+            tune.report(metrics={"timesteps_this_iter": steps})
+
+    [result] = tuner(count, run={"stop": {"timesteps_total": 5}}).fit()
+    assert result.metrics_dataframe["metrics"][0] == 7
+    assert (result.metrics["timesteps_this_iter"], result.metrics["timesteps_total"]) == (3, 6)
+
+
 def test_stored_arguments_come_back_equal():
     arguments = {
         "space": {"a": tune.grid_search([(1, 2), math.inf]), 3: tune.qloguniform(1, 9, 2), "path": Path("x")},

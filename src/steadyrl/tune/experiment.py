@@ -15,7 +15,7 @@ from steadyrl.tune.result import DONE, SHOULD_CHECKPOINT
 from steadyrl.tune.stopper import CombinedStopper, TimeoutStopper, as_stopper
 from steadyrl.tune.study import StudyFolder
 from steadyrl.tune.trial import FAILURES, SUCCESSES, Goal, Status, Task, Trial
-from steadyrl.tune.values import MISSING, as_json, from_tree, lookup, to_tree
+from steadyrl.tune.values import MISSING, as_json, from_tree, is_number, lookup, to_tree
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Experiment:
 
     def reported(self, trial: Trial, report: dict[str, Any], notes: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """The report with what callbacks have set in it, and whether it is the trial's last."""
-        is_last = report.get(DONE) is True
+        is_last, report = report.get(DONE) is True, _totals(trial, report) | report
         if self._callbacks or self._stopper.stoppers:
             result = trial._as_result(len(trial.reports) + 1, report, notes)
             is_last = bool(self._stopper(trial.trial_id, result)) or is_last
@@ -177,6 +177,16 @@ class Experiment:
 
 
 _PLAIN_TABLE = CLIReporter()
+
+
+def _totals(trial: Trial, report: dict[str, Any]) -> dict[str, float]:
+    """Ray Tune adds up timesteps_this_iter and episodes_this_iter."""
+    totals = {}
+    for name in ("timesteps", "episodes"):
+        if is_number(more := lookup(report, f"{name}_this_iter")):
+            key = f"{name}_total"
+            totals[key] = more + next((it[key] for it in reversed(trial.reports) if is_number(it.get(key))), 0)
+    return totals
 
 
 def _fresh(stopper: Any) -> Any:

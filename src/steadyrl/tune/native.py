@@ -5,7 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +43,10 @@ class Dialect:
     """The terms of another library, in which a study's space is written and its results are read."""
 
     convert: Callable[[dict[str, Any], int], dict[str, Any]] | None = None
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    """Further keys for each report, with slashes between their names, and the metric that each stands for."""
+    own_metric: Callable[[str], str] = str
+    """Ours that one of its metrics stands for."""
+    further: Callable[[dict[str, Any], int], dict[str, Any]] | None = None
+    """A report's further values by dotted key, given the row and the number of agents."""
 
 
 def run(
@@ -65,7 +67,7 @@ def run(
         section = {"metric": "return_mean"} | section if isinstance(section, dict) else section
         settings = validate(TuneSettings, section, "tune")
         threads = max(1, int(settings.resources.cpus))
-        trainable = functools.partial(train, replace(document, data={}), threads, dialect.aliases)
+        trainable = functools.partial(train, replace(document, data={}), threads, replace(dialect, convert=None))
         prepare = functools.partial(_prepared, dialect, experiment.run_config.checkpoint_config)
         accepts = functools.partial(_accepts, document, prepare)
         task = Task(trainable, [__name__], "steps", saves_itself=True, accepts=accepts, prepare=prepare)
@@ -90,20 +92,15 @@ def default_out(source: ConfigSource) -> Path:
     return Path("runs", f"tune-{Path(str(source)).stem if is_file else time.strftime('%Y%m%d-%H%M%S')}")
 
 
-def train(origin: Document, threads: int, aliases: Mapping[str, str], config: dict[str, Any]) -> dict[str, Any]:
+def train(origin: Document, threads: int, dialect: Dialect, config: dict[str, Any]) -> dict[str, Any]:
     """A trial's function. `origin` has the folder and the line numbers of the user's file."""
-
-    def aliased(row: dict[str, Any]) -> dict[str, Any]:
-        found = {alias.replace("/", "."): lookup(row, metric) for alias, metric in aliases.items()}
-        return with_values(row, {alias: value for alias, value in found.items() if value is not MISSING})
-
     try:
-        return aliased(_train(origin, threads, config, lambda row: session.report(aliased(row))))
+        return _train(origin, threads, dialect, config)
     except SystemExit as error:  # even with status 0, the run has not come to its end
         raise RunError(f"The run was cut short by sys.exit:\n{session.describe(error)}") from None
 
 
-def _train(origin: Document, threads: int, config: dict[str, Any], report: Callable[..., None]) -> dict[str, Any]:
+def _train(origin: Document, threads: int, dialect: Dialect, config: dict[str, Any]) -> dict[str, Any]:
     assignment, folder = session.assignment(), session.shared_folder()
     document = replace(origin, data=config)
     if not isinstance(lookup(config, "numerics.threads"), int):  # left to itself, each trial would take every CPU
@@ -111,6 +108,11 @@ def _train(origin: Document, threads: int, config: dict[str, Any], report: Calla
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is nothing left to do")  # it had ended, but that was not recorded
         trainer = Trainer(document, out=folder, resume=True)
+    agents = len(trainer._session.resolved.assignment)
+
+    def as_report(row: dict[str, Any]) -> dict[str, Any]:
+        return with_values(row, dialect.further(row, agents) if dialect.further else {})
+
     with trainer:
         mutated = {key: lookup(config, key) for key in assignment.mutated if not key.startswith("env_config.")}
         if live := {key: value for key, value in mutated.items() if value is not MISSING}:
@@ -119,14 +121,14 @@ def _train(origin: Document, threads: int, config: dict[str, Any], report: Calla
         row = rows.pop() if trainer.done else None
         for missed in rows:
             if missed["steps"] > assignment.last_report.get("steps", -1):
-                report(missed)
+                session.report(as_report(missed))
         while row is None:
             latest = trainer.train()
             if trainer.done:
                 row = latest
             else:
-                report(latest)
-    return row
+                session.report(as_report(latest))
+    return as_report(row)
 
 
 def _prepared(dialect: Dialect, saving: CheckpointConfig, config: dict[str, Any], point: int) -> dict[str, Any]:
@@ -169,8 +171,7 @@ def _check_early(plan: Plan, document: Document, dialect: Dialect) -> None:
 
 
 def _check_tune_section(plan: Plan, config: Config, dialect: Dialect) -> None:
-    metric = str(plan.goal.metric)
-    if not is_metric(metric := dialect.aliases.get(metric, metric.replace("/", ".") if dialect.aliases else metric)):
+    if not is_metric(metric := dialect.own_metric(str(plan.goal.metric))):
         raise SettingError("tune.metric", f"is {metric}, which is not a metric.{metric_hint(metric)}")
     if why := why_never_reported(metric, config._policies, evaluates=config.evaluation.every is not None):
         raise SettingError("tune.metric", f"is {metric}, which can never be reported, since {why}")

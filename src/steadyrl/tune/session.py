@@ -219,6 +219,8 @@ def report(metrics: Mapping[str, Any] | None = None, /, *, checkpoint: Any = Non
 
     Outside a trial it does nothing, so that the function can be called on its own.
     """
+    if metrics is None and isinstance(more.get("metrics"), Mapping):  # Ray's keyword, while metrics=3 is a metric
+        metrics = more.pop("metrics")
     if _current:
         _current.report({**(metrics or {}), **more} if more or metrics is None else metrics, checkpoint)
 

@@ -126,4 +126,6 @@ def _vacated(path: str) -> str:
         names = (Path(f"{folder.path}_earlier_{number}") for number in itertools.count(1))
         folder.path.rename(aside := next(name for name in names if not name.exists()))
         _log.warning(f"{folder.path} held an earlier study, which is now in {aside}.")
+    elif (folder.path / "tuner.pkl").exists():
+        _log.warning(f"{folder.path} holds an experiment of Ray's, which cannot be restored. A new study starts there.")
     return str(folder.path)
