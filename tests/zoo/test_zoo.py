@@ -42,6 +42,26 @@ def file(tmp_path):
     return tmp_path / "ppo.yml"
 
 
+def test_the_config_that_a_run_saved_is_read_as_data(file):
+    pairs = "- - - n_timesteps\n    - 100.0\n  - - train_freq\n    - !!python/tuple\n      - 8\n      - step\n"
+    file.write_text(f"!!python/object/apply:collections.OrderedDict\n{pairs}")
+    config = rl.from_zoo(file, "CartPole-v1", "dqn").config
+    assert (config["stop"], config["collect_steps"]) == ({"steps": 100}, 8)
+    for name, content, message in (
+        ("collections.OrderedDict", "[[[[a], 1]]]", "names and"),
+        ("os.getpid", "[]", "tag"),
+    ):
+        file.write_text(f"!!python/object/apply:{name} {content}")
+        with pytest.raises(rl.InputError, match=message):
+            rl.from_zoo(file, "CartPole-v1")
+
+
+def test_the_gaussian_may_be_as_wide_as_stable_baselines3_makes_it(tmp_path):
+    conversion = rl.from_zoo({"n_timesteps": 9, "policy_kwargs": {"log_std_init": 3}}, "Pendulum-v1", "ppo")
+    model = conversion.config["model"]
+    assert 2 < model["initial_log_std"] < model["log_std_bounds"][1]
+
+
 def test_an_entry_builds_the_networks_and_the_noise_that_it_describes(file, tmp_path):
     conversion = rl.from_zoo(file, "Pendulum-v1")
     config = conversion.config

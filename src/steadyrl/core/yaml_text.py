@@ -36,6 +36,7 @@ _PASTED = {
     ): "this is in typographic quotes. Type plain ones, or put plain ones round it to keep them.",
 }
 _WIDTH = 80
+_ORDERED_DICT = "!!python/object/apply:collections.OrderedDict"  # as RL Zoo saves a run's hyperparameters
 
 
 class YamlError(Exception):
@@ -120,7 +121,8 @@ class _Builder:
                 raise YamlError(_line(event), f"with its aliases expanded, the config {TOO_LARGE}")
             return value
         tag = str(event.tag or "").replace("tag:yaml.org,2002:", "!!")
-        if tag not in ("", "!!str", "!!int", "!!float", "!!bool", "!!null", "!!seq", "!!map"):
+        is_dumped = tag in (_ORDERED_DICT, "!!python/tuple") and isinstance(event, events.SequenceStartEvent)
+        if not is_dumped and tag not in ("", "!!str", "!!int", "!!float", "!!bool", "!!null", "!!seq", "!!map"):
             raise YamlError(_line(event), f"the tag {tag} is not read: a config holds plain values. Remove the tag.")
         self._size += 1
         if isinstance(event, events.ScalarEvent):
@@ -133,6 +135,7 @@ class _Builder:
             raise YamlError(_line(event), f"the config {TOO_DEEP}")
         elif isinstance(event, events.SequenceStartEvent):
             value = self._list(path, depth)
+            value = _from_pairs(value, _line(event)) if tag == _ORDERED_DICT else value
         else:
             value = self._mapping(path, depth, inline=bool(event.flow_style))
         if event.anchor:
@@ -189,6 +192,13 @@ class _Builder:
             return YamlError(number + 1, "this line has a tab where YAML takes only spaces. Use spaces.")
         remedy = "Check that each bracket and quote is closed." if unclosed else "Check the indentation and the colons."
         return YamlError(number + 1, f"this is not valid YAML ({error.problem}). {remedy}")
+
+
+def _from_pairs(arguments: list[Any], line: int) -> dict[str, Any]:
+    match arguments:
+        case [list(pairs)] if all(type(it) is list and len(it) == 2 and type(it[0]) is str for it in pairs):
+            return dict(pairs)
+    raise YamlError(line, "an OrderedDict must hold one list of names and values. Write it as key: value lines.")
 
 
 def _line(event: Any) -> int:

@@ -55,7 +55,10 @@ def _gaussian(mapper: KeyMapper, env: Env, uses_sde: bool) -> None:
     log_std = Found(0.0, None) if uses_sde else mapper.read(float, 0.0, "policy_kwargs.log_std_init")
     if env.is_known and env.half_ranges is None:
         mapper.record(log_std.key, "not needed", "the actions are discrete")
-    elif env.half_ranges is not None:
+        return
+    if env.is_known or log_std.key or uses_sde:
+        mapper.config["model.log_std_bounds"] = [-20.0, 20.0]  # it has none
+    if env.half_ranges is not None:
         logs = np.log(np.where(np.isfinite(env.half_ranges), env.half_ranges, 1).astype(float))
         how = "for bounds scaled to ±1" + ", by their mean" * bool(np.ptp(logs)) if logs.any() else ""
         mapper.put("model.initial_log_std", round(log_std.value - float(logs.mean()), 6), log_std, how=how)
