@@ -198,6 +198,10 @@ def test_a_class_named_in_a_file_gets_env_config_too():
     assert config["env_config"] == {"settings": {"size": 1}}
 
 
+def test_a_lone_policy_that_is_not_to_be_trained_is_unsupported():
+    assert [it.key for it in converted("PPO", {"policies_to_train": []}).unsupported] == ["config.policies_to_train"]
+
+
 def test_each_policy_plays_its_agents_with_its_own_settings(tmp_path):
     specs = {"walk": RLModuleSpec(None, {"fcnet_hiddens": [4]}), "dice": RLModuleSpec(RandomRLModule)}
     config = TINY | {"env": Trio, "policies": {"walk", "dice", "steer", "spare"}, "policies_to_train": ["walk"]}

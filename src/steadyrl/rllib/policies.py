@@ -75,7 +75,10 @@ def translate_policies(mapper: Mapper, info: EnvInfo, learning: Learning) -> Non
     if names in ([], [_DEFAULT]) and not any(it.policy for it in mapper.names.values()):
         for key in (found.key, mapping.key):
             mapper.record(key, "not needed", "all agents share one policy unless there is a policy_map")
-        mapper.drop("there is one policy", "policies_to_train")
+        if (trained := mapper.read(Any, None, "policies_to_train")).value in ([], (), set()):
+            mapper.record(trained.key, "unsupported", "the one policy learns; to stop that, set algorithm.lr to 0")
+        else:
+            mapper.record(trained.key, "not needed", "there is one policy")
         return
     own = {name: mapper.for_policy(name) for name in names}
     renamed = {name: RANDOM for name in names if _is_random(mapper, own[name])}
