@@ -200,6 +200,20 @@ def test_a_damaged_checkpoint_gets_one_message(saved, tmp_path):
             rl.import_policy(tmp_path / name, tmp_path / "run")
 
 
+def test_a_name_without_its_zip_gets_a_hint(saved):
+    with pytest.raises(rl.InputError, match=r"Did you mean model\.zip"):
+        rl.load_policy(saved / "ppo/model")
+
+
+def test_a_learning_rate_that_does_not_come_along_is_named(saved, tmp_path):
+    with zipfile.ZipFile(saved / "ppo/model.zip") as old, zipfile.ZipFile(tmp_path / "model.zip", "w") as new:
+        data = json.loads(old.read("data"))
+        new.writestr("data", json.dumps(data | {"learning_rate": data["lr_schedule"]}))
+        new.writestr("policy.pth", old.read("policy.pth"))
+    assert "algorithm.lr" in rl.import_policy(tmp_path / "model.zip", tmp_path / "falling")[-1]
+    assert "algorithm.lr" not in rl.import_policy(saved / "ppo/model.zip", tmp_path / "fixed")[-1]
+
+
 def test_an_imported_policy_is_evaluated_and_exported(saved, tmp_path):
     source, run = saved / "ppo-normalized", tmp_path / "run"
     assert call("import-policy", source / "model.zip", "--out", run, "--env", "Pendulum-v1").returncode == 0

@@ -49,6 +49,8 @@ def read_foreign(path: Path, name: str | None = None, normalizer: str | None = N
             continue
         for warning in source.warnings:
             warnings.warn(f"{what} {warning}", RuntimeWarning, stacklevel=2)
+        if "lr" not in source.config["algorithm"]:
+            source.notes.append("Its learning rate is a schedule, or is not in it. To train further, set algorithm.lr.")
         imported = {"origin": source.origin, "notes": source.notes, "env": source.env}
         imported["algorithm"] = list(source.config["algorithm"])
         policies[DEFAULT_POLICY if own == "default_policy" else own] = policy | {IMPORTED: imported}

@@ -223,7 +223,8 @@ def _taken(path: str | os.PathLike[str]) -> InputError:
 
 def _why_no_run(path: Path) -> str:
     if not path.exists():
-        return f"does not exist.{suggestion(path.name, _runs_in(path.parent))}"
+        zips = [it.name for it in path.parent.glob("*.zip")]  # Stable-Baselines3 adds that ending unasked
+        return f"does not exist.{suggestion(path.name, [*_runs_in(path.parent), *zips])}"
     if outer := next((parent for parent in path.parents if RunFolder.holds_run(parent)), None):
         return f"is a part of a run. Give the run's folder: {outer}"
     if any(path.glob("manifests/*.json")) and (path / "objects").is_dir():
