@@ -62,6 +62,12 @@ def test_the_gaussian_may_be_as_wide_as_stable_baselines3_makes_it(tmp_path):
     assert 2 < model["initial_log_std"] < model["log_std_bounds"][1]
 
 
+def test_the_algorithm_may_be_a_class_and_the_env_must_be_named():
+    assert rl.from_zoo({"n_timesteps": 9}, "CartPole-v1", type("DQN", (), {})).config["algorithm"]["name"] == "dqn"
+    with pytest.raises(rl.InputError, match="takes the env as an id"):
+        rl.from_zoo({"n_timesteps": 9}, lambda: None, "ppo")
+
+
 def test_an_entry_builds_the_networks_and_the_noise_that_it_describes(file, tmp_path):
     conversion = rl.from_zoo(file, "Pendulum-v1")
     config = conversion.config

@@ -38,19 +38,21 @@ _UNSUPPORTED = {
 }
 
 
-def from_zoo(source: Any, env: str | None = None, algorithm: str | None = None) -> Conversion:
+def from_zoo(source: Any, env: str | None = None, algorithm: str | type | None = None) -> Conversion:
     """Converts one entry of RL Zoo's: from its YAML file, or a dict of Stable-Baselines3's arguments and n_timesteps.
 
-    `algorithm` is by default the file's name. `print` the result for what became of each key, and pass its `config`
-    to `Trainer`.
+    `algorithm` is a name or Stable-Baselines3's class, and by default the file's name. `print` the result for what
+    became of each key, and pass its `config` to `Trainer`.
     """
     if not isinstance(source, str | os.PathLike | Mapping):
         raise InputError(f"from_zoo takes the path of a YAML file or a dict, not {brief(source)}.")
+    if not isinstance(env, str | None):
+        raise InputError(f"from_zoo takes the env as an id or as file.py:factory, not {brief(env)}.")
     document = Document.of(source) if isinstance(source, Mapping) else Document.read(source)
     (name, entry), *others = entries_in(document, env).items()
     if others:
         raise InputError(f"{document.origins['']} has {len(others) + 1} entries. Name one, as in env={name!r}.")
-    return convert(name, entry, algorithm)
+    return convert(name, entry, str(getattr(algorithm, "__name__", algorithm or "")))
 
 
 def is_zoo(data: Mapping[str, Any]) -> bool:
