@@ -162,7 +162,9 @@ def test_wrong_credentials_or_a_missing_bucket_are_refused_without_showing_the_k
     assert (result.returncode, "credentials" in result.stderr, "wrong-secret" in result.stderr) == (2, True, False)
 
 
-@pytest.mark.parametrize("url", ["sftp://me:hunter2@127.0.0.1/run", "memory://runs/a?sig=hunter2"])
+@pytest.mark.parametrize(
+    "url", ["sftp://me:hunter2@127.0.0.1/run", "memory://runs/a?sig=hunter2", "https://hunter2@127.0.0.1:1/a"]
+)
 def test_a_url_with_a_password_is_refused_and_not_shown(url):
     for arguments in (["train", "CartPole-v1", "--out", url], ["eval", url], ["resume", url], ["report", url]):
         result = call(*arguments)

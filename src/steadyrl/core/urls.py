@@ -11,7 +11,7 @@ from steadyrl.core.errors import InputError
 
 # One slash will do, since that is what `Path` leaves of two.
 _URL = re.compile(r"\s*((?:\w+::)*[a-z][a-z0-9+-]+):(/+)(.*)", re.IGNORECASE | re.DOTALL)
-_CREDENTIALS = re.compile(r"://[^/:@]*:(?!\d+/).*@|\?")
+_CREDENTIALS = re.compile(r"://[^/:@]*:(?!\d+/).*@|^https?://[^/]*@|\?")  # a web URL's user is often a token
 
 
 def is_url(place: Any) -> bool:
