@@ -1,5 +1,6 @@
 """The kinds of hard task are told apart, on real envs, and every algorithm takes the advice that it is given."""
 
+import pkgutil
 from contextlib import ExitStack
 
 import gymnasium as gym
@@ -143,8 +144,8 @@ def resolved(config):
         return start_source(config, cleanup)[0].written.data
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_every_algorithm_takes_the_overrides_that_it_is_given(name):
+@pytest.mark.parametrize("name", [name for name, path in BUILT_IN.items() if not pkgutil.resolve_name(path).offline])
+def test_every_online_algorithm_takes_the_overrides_that_it_is_given(name):
     env = "Pendulum-v1" if name in ("sac", "td3", "td7") else "CartPole-v1"
     config = rl.Config(env, {"algorithm.name": name, "model.hidden": [4], "numerics.compile": False})
     settings = resolved(config)

@@ -91,6 +91,7 @@ EFFECTS = {
         {"actor_lr": 0.1, "critic_lr": 0.1, "alpha_lr": 0.1, "target_entropy": 5, "epsilon": 1},
         {"logit_penalty": 1, "noise_exponent": 0},
     ),
+    "cloning": (off_policy("sac", Peak, algorithm={"cloning_coef": 1}), {"cloning_coef": 0}, {}),
     "curiosity": (small(Walk, algorithm={"curiosity": 1}), {"curiosity": 0, "curiosity_lr": 0.1}, {}),
     "discrete sac": (off_policy("sac", Walk), {"target_entropy_share": 1}, {}),
     "fixed temperature": (off_policy("sac", Peak, algorithm={"alpha": 0.1}), {"alpha": 5}, {}),

@@ -87,7 +87,7 @@ class OffPolicy(Algorithm):
         if settings.replay.hindsight is True:  # by the real goals' statistics alone, new ones could all be clipped
             observations.relabelled_from[DESIRED] = ACHIEVED
         self.history_encoder: HistoryEncoder | None = None
-        self.sequences: Sequences | None = None
+        self._burn_in: int | None = None
         if isinstance(model, HistorySettings) and model.memory:
             self.history_encoder = encoder = HistoryEncoder(observations, model)
             observations.history_size, self.memory_sizes = encoder.size, encoder.memory_sizes
@@ -95,8 +95,12 @@ class OffPolicy(Algorithm):
             self.add_target(_ENCODER)
 
     def learn_from_sequences(self, length: int, burn_in: int) -> None:
-        self.sequences = Sequences(length, burn_in, self.settings.n_step)
-        self.sequence_length, self.sequence_axes = length, SEQUENCE_AXES
+        self.sequence_length, self.sequence_axes, self._burn_in = length, SEQUENCE_AXES, burn_in
+
+    @property
+    def sequences(self) -> Sequences | None:
+        """It is not kept: beside a user's module, an attribute that is no plain data would prevent compiling."""
+        return None if self._burn_in is None else Sequences(self.sequence_length, self._burn_in, self.settings.n_step)
 
     @property
     def history_group(self) -> dict[str, list[nn.Parameter]]:

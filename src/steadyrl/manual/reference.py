@@ -74,6 +74,7 @@ def config_schema() -> Schema:
     logger = {"anyOf": [{"enum": list(definitions["LoggerSettings"]["properties"])}, {"$ref": loggers.pop("$ref")}]}
     loggers["anyOf"] = [*logger["anyOf"], {"type": "array", "items": logger}]
     top["properties"]["self_play"]["anyOf"].append({"type": "boolean"})
+    top["properties"]["data"]["anyOf"].append({"type": "string"})
     top["properties"]["wrappers"]["type"] = ["array", "string", "object"]
     top["properties"]["stop"]["properties"] = _LIMITS | {"return_mean": {"description": "Stop at this mean return."}}
     top["properties"]["tune"] = _link(TuneSettings)
