@@ -1,10 +1,12 @@
 """What learners exchange, through `torch.distributed`: weights one way, and the sum of the gradients the other."""
 
 import ipaddress
+import os
 import socket
+import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import accumulate
@@ -72,7 +74,8 @@ class Collectives:
             backend, options = distributed.ProcessGroupNCCL, distributed.ProcessGroupNCCL.Options()
         else:
             backend, options = distributed.ProcessGroupGloo, distributed.ProcessGroupGloo._Options()
-            options._devices, options._threads = [backend.create_device(hostname=rendezvous.own_address())], 1
+            with _threads_that_never_preempt():
+                options._devices, options._threads = [backend.create_device(hostname=rendezvous.own_address())], 1
         options._timeout = rendezvous.timeout
         try:
             self._group = backend(store, rank, self.size, options)
@@ -134,6 +137,17 @@ class OrderedSum:
                 slices[rank].add_(piece) if shard else slices[rank].copy_(piece)
         if count > 1:
             peers.exchange("gather", [*slices] if rank == 0 else [], slices[rank], 0)
+
+
+@contextmanager
+def _threads_that_never_preempt() -> Iterator[None]:
+    """gloo's polling thread would interrupt the one that sends, and then spin on its lock for a whole time slice."""
+    with ExitStack() as cleanup:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # as in some sandboxes
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # new threads inherit it
+                cleanup.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _family(host: str) -> socket.AddressFamily:
