@@ -43,7 +43,10 @@ def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Even
         found += [it | {"steps": row["steps"]} for it in runner.examine()] if runner.add_row(row) else []
         steps = row["steps"]
     found += [it | {"steps": steps} for it in runner.examine()]
-    return ranked(_passed(it) if it["code"] in PASSING and not runner.holds(it) else it for it in found)
+    holding = runner.holding() if any(it["code"] in PASSING for it in found) else set()
+    return ranked(
+        _passed(it) if it["code"] in PASSING and (it["code"], it["policy"]) not in holding else it for it in found
+    )
 
 
 def _passed(finding: Event) -> Event:

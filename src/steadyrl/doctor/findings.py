@@ -217,9 +217,9 @@ class CheckRunner:
         """What has not been told yet, the likeliest cause first."""
         return ranked(filter(None, (self.tell(finding, policy) for finding, policy in self._findings())))
 
-    def holds(self, finding: Event) -> bool:
-        """Whether the checks still find it, at the latest row."""
-        return any(it.code == finding["code"] and finding["policy"] in (None, whose) for it, whose in self._findings())
+    def holding(self) -> set[tuple[str, str | None]]:
+        """The code and policy of all that the checks find at the latest row, told or not. None is any policy."""
+        return {(it.code, policy) for it, whose in self._findings() for policy in (None, whose)}
 
     def tell(self, finding: Finding, policy: str | None) -> Event | None:
         """Nothing, if it is ignored or has been told. A note may come back as a warning."""
