@@ -12,7 +12,7 @@ from support.commands import call
 import steadyrl as rl
 from steadyrl import tune
 from steadyrl.report import columns
-from steadyrl.report.curves import interquartile_mean
+from steadyrl.runs.curves import interquartile_mean
 from steadyrl.runs.folder import RunFolder
 
 HOSTILE = '<script>window.broken=1</script><img src=x onerror="window.broken=1">'

@@ -16,8 +16,8 @@ from steadyrl.core.secrets import Secrets
 from steadyrl.core.tree import dotted
 from steadyrl.core.urls import is_downloaded
 from steadyrl.core.values import is_typed
-from steadyrl.report.columns import Columns, read_columns
-from steadyrl.report.curves import extremes, pooled, short
+from steadyrl.runs.columns import Columns, read_columns
+from steadyrl.runs.curves import extremes, pooled, short
 from steadyrl.runs.folder import RunFolder
 
 _POINTS_IN_ALL, _POINTS_A_CURVE = 150_000, (50, 2000)

@@ -8,7 +8,7 @@ import numpy as np
 
 from steadyrl import tune
 from steadyrl.core.secrets import Secrets
-from steadyrl.report.curves import extremes, short
+from steadyrl.runs.curves import extremes, short
 from steadyrl.runs.folder import RunFolder
 from steadyrl.tune.values import as_json, flattened, is_number
 
