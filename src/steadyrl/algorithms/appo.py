@@ -11,9 +11,10 @@ import torch
 from torch.nn.functional import mse_loss
 
 from steadyrl.algorithms.impala import VTraceSettings, VTraceTargets, image_model
-from steadyrl.algorithms.on_policy import KL_STOP_MARGIN, ClippedSettings, PolicyGradient, fitted, log_std_statistics
+from steadyrl.algorithms.on_policy import KL_STOP_MARGIN, ClippedSettings, PolicyGradient, fitted
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.algorithm import FeedContext, Loss
+from steadyrl.nets.distributions import log_std_statistics
 from steadyrl.nets.program import Tensors
 
 _BEHAVIOUR_LIMIT = 2.0  # of μ / π⁻

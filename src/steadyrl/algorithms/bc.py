@@ -9,15 +9,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from steadyrl.algorithms.off_policy import has_bounds
-from steadyrl.algorithms.offline import Limit, Offline, OfflineSettings, Weight, advantage_weights, imitation_statistics
-from steadyrl.algorithms.on_policy import log_std_statistics
+from steadyrl.algorithms.offline import Offline, OfflineSettings, advantage_weights, imitation_statistics
 from steadyrl.core.errors import InputError
-from steadyrl.core.settings import Fixed, Live, Scheduled
+from steadyrl.core.settings import Fixed, Live, NonNegative, NonNegativeOrOff, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import merged
 from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings, UserActorCritic
 from steadyrl.nets.algorithm import Decision, Loss
+from steadyrl.nets.distributions import log_std_statistics
 from steadyrl.nets.memory import STATE
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
@@ -29,9 +28,11 @@ _OF_Q_LEARNING = "n_step", "tau", "target_sync_every", "reward_clip"
 
 class BCSettings(OfflineSettings):
     beta: Fixed[float] = Field(0.0, ge=0, description="How much more the better actions count. 0 is plain cloning.")
-    advantage_scale: Limit = Field(None, description="Divides the advantages; null is each batch's root mean square.")
-    max_weight: Limit = Field(20.0, description="The most that one transition counts; null is no limit.")
-    value_coef: Weight = Field(1.0, description="The weight of half the squared advantage.")
+    advantage_scale: NonNegativeOrOff = Field(
+        None, description="Divides the advantages; null is each batch's root mean square."
+    )
+    max_weight: NonNegativeOrOff = Field(20.0, description="The most that one transition counts; null is no limit.")
+    value_coef: NonNegative = Field(1.0, description="The weight of half the squared advantage.")
     entropy_coef: Annotated[Scheduled, Live()] = Field(0.0, description="The weight of the entropy bonus.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
@@ -63,7 +64,7 @@ class BC(Offline):
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
-        model = {"tanh_mean": has_bounds(spaces), "log_std_bounds": [-5, 2], "initial_log_std": -0.5}
+        model = {"tanh_mean": spaces.has_action_bounds, "log_std_bounds": [-5, 2], "initial_log_std": -0.5}
         own = {"stop": {"steps": 10_000}, "model": {"layer_norm": False} | (model if spaces.continuous else {})}
         return merged(super().defaults(spaces, collect_steps), own)
 
@@ -109,7 +110,7 @@ class BC(Offline):
         return outputs, self.value(self.observe(batch["final_obs"]), {}) if self.needs_returns else None
 
     def _unrolled(self, batch: dict[str, Any]) -> tuple[Tensors, Tensor | None]:
-        """The same over windows (buffers/sequences.py). An episode's end is beyond them, so V(s') stands for its V."""
+        """`_evaluated` with a memory (buffers/sequences.py). No window reaches the final state, so V(s') stands in."""
         assert self.sequences
         times, start = batch["times"], self.sequences.burn_in
         count, turns = times["obs"].shape[1], start + self.sequences.length + 1

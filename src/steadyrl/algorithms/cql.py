@@ -5,8 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
+from steadyrl.algorithms.action_checks import check_offline_actions
 from steadyrl.algorithms.dqn import DQN, DQNSettings
-from steadyrl.algorithms.offline import Offline, OfflineSettings, Weight, check_actions, imitation_statistics
+from steadyrl.algorithms.offline import Offline, OfflineSettings, imitation_statistics
+from steadyrl.core.settings import NonNegative
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import merged
 from steadyrl.nets.algorithm import Loss
@@ -16,7 +18,7 @@ from steadyrl.nets.program import Tensors
 
 
 class CQLSettings(OfflineSettings, DQNSettings):
-    alpha: Weight = Field(
+    alpha: NonNegative = Field(
         1.0, description="The weight of the conservative penalty. 0 is DQN, and more is like cloning."
     )
 
@@ -29,7 +31,9 @@ class CQL(Offline, DQN):
     settings: CQLSettings
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: CQLSettings) -> None:
-        check_actions(spaces, "cql", "one Discrete action", fits=len(spaces.choices) == 1 and not spaces.continuous)
+        check_offline_actions(
+            spaces, "cql", "one Discrete action", fits=len(spaces.choices) == 1 and not spaces.continuous
+        )
         super().__init__(spaces, observations, model, settings)
 
     @classmethod

@@ -5,7 +5,7 @@ first priorities from the values acted on, and collection that overlaps learning
 """
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from steadyrl.buffers.replay import ACTED_Q
 from steadyrl.buffers.replay_feed import BEST_Q
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import LiveValues
-from steadyrl.core.settings import Fixed, Live, Scheduled
+from steadyrl.core.settings import Fixed, NonNegative, Share
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.nets.observations import Preprocessor
@@ -114,12 +114,8 @@ class Rainbow(DQN):
 
 
 class ApeXSettings(DQNSettings):
-    epsilon: Annotated[Scheduled, Live(least=0, most=1)] = Field(
-        0.4, description="The first env's chance of a random action."
-    )
-    epsilon_spread: Annotated[Scheduled, Live(least=0)] = Field(
-        7.0, description="Env i of N explores with epsilon ^ (1 + this × i / (N - 1))."
-    )
+    epsilon: Share = Field(0.4, description="The first env's chance of a random action.")
+    epsilon_spread: NonNegative = Field(7.0, description="Env i of N explores with epsilon ^ (1 + this × i / (N - 1)).")
 
 
 class ApeX(DQN):

@@ -17,25 +17,24 @@ from steadyrl.algorithms.on_policy import (
     AssessedEpochs,
     PolicyGradient,
     PolicyGradientSettings,
-    Positive,
-    Share,
     fitted,
-    log_std_statistics,
     standardized,
     value_statistics,
 )
 from steadyrl.core.experience import LiveValues, Rollout
+from steadyrl.core.settings import NonNegative, Share
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.learning.returns import v_trace
 from steadyrl.nets.algorithm import FeedContext, Loss
+from steadyrl.nets.distributions import log_std_statistics
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.program import Tensors
 
 
 class VTraceSettings(PolicyGradientSettings):
-    rho_clip: Positive = Field(1.0, description="The greatest importance weight of a transition's own error, ρ̄.")
-    c_clip: Positive = Field(1.0, description="The greatest importance weight on the errors that follow it, c̄.")
+    rho_clip: NonNegative = Field(1.0, description="The greatest importance weight of a transition's own error, ρ̄.")
+    c_clip: NonNegative = Field(1.0, description="The greatest importance weight on the errors that follow it, c̄.")
     trace_lambda: Share = Field(0.95, description="0: one step. 1: the whole rollout.")
 
 

@@ -3,28 +3,20 @@
 The value, the critics and the policy learn from one loss, whose three terms each reach only their own weights.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.algorithms.off_policy import has_bounds
-from steadyrl.algorithms.offline import (
-    Limit,
-    Offline,
-    OfflineSettings,
-    Weight,
-    advantage_weights,
-    check_actions,
-    imitation_statistics,
-)
-from steadyrl.algorithms.on_policy import log_std_statistics
-from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
+from steadyrl.algorithms.action_checks import check_offline_actions
+from steadyrl.algorithms.off_policy import TwinCriticSettings
+from steadyrl.algorithms.offline import Offline, OfflineSettings, advantage_weights, imitation_statistics
+from steadyrl.core.settings import LearningRate, NonNegative, NonNegativeOrOff, Share
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import merged
-from steadyrl.nets.algorithm import Decision, Loss
-from steadyrl.nets.distributions import CONTINUOUS, DISCRETE, ActionDistributions
+from steadyrl.nets.algorithm import Decision, Loss, trainable
+from steadyrl.nets.distributions import CONTINUOUS, DISCRETE, ActionDistributions, log_std_statistics
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.off_policy import (
     Critics,
@@ -38,18 +30,15 @@ from steadyrl.nets.off_policy import (
 from steadyrl.nets.program import Tensors
 
 
-class IQLSettings(OfflineSettings):
-    actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
-    critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
+class IQLSettings(OfflineSettings, TwinCriticSettings):
     value_lr: LearningRate = Field(None, description="The value network's learning rate; null follows lr.")
-    twin_critics: Fixed[bool] = Field(
-        True, description="Trust the lower of two critics, since one alone overestimates."
-    )
-    expectile: Annotated[Scheduled, Live(least=0, most=1)] = Field(
+    expectile: Share = Field(
         0.7, description="The value is this expectile of the stored actions' Q: 0.5 is their mean, 1 their best."
     )
-    beta: Weight = Field(3.0, description="How much more the better actions count, per unit of return. 0 is cloning.")
-    max_weight: Limit = Field(100.0, description="The most that one transition counts; null is no limit.")
+    beta: NonNegative = Field(
+        3.0, description="How much more the better actions count, per unit of return. 0 is cloning."
+    )
+    max_weight: NonNegativeOrOff = Field(100.0, description="The most that one transition counts; null is no limit.")
 
 
 class IQL(Offline):
@@ -59,8 +48,8 @@ class IQL(Offline):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: IQLSettings) -> None:
         super().__init__(spaces, observations, model, settings)
-        fits = len(spaces.choices) + bool(spaces.continuous) == 1 and has_bounds(spaces)
-        check_actions(spaces, "iql", "bounded continuous actions or one Discrete action", fits=fits)
+        fits = len(spaces.choices) + bool(spaces.continuous) == 1 and spaces.has_action_bounds
+        check_offline_actions(spaces, "iql", "bounded continuous actions or one Discrete action", fits=fits)
         self._policies = ActionDistributions(spaces, tanh_mean=True)
         self.actor = (UserSoftPolicy if model.custom else SoftPolicy)(spaces, observations, model)
         self.critics = Critics(spaces, observations, model, 1 + settings.twin_critics)
@@ -75,8 +64,7 @@ class IQL(Offline):
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         networks = {"actor_lr": self.actor, "critic_lr": self.critics, "value_lr": self.state_value}
-        groups = {rate: [it for it in own.parameters() if it.requires_grad] for rate, own in networks.items()}
-        return groups | self.history_group
+        return {rate: trainable(network) for rate, network in networks.items()} | self.history_group
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
         return Decision(self._policies(self.actor.forward(features), features.get(MASK)).sample(noise), {}, {})

@@ -1,4 +1,4 @@
-"""What DQN and SAC share: replay, the ratio of learning to data, target syncs and random exploration.
+"""What the off-policy algorithms share: replay, the ratio of learning to data, target syncs and a random start.
 
 `loss` gets a batch of `batch_size` rows, and for prioritized replay returns each row's error as `Loss.priority`:
 
@@ -15,7 +15,7 @@ With `model.memory`, the rows come in sequences, and `obs` and `next_obs` also h
 which every `Encoder` reads in the observation's place. So no loss has to know of memory.
 """
 
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -25,16 +25,13 @@ from torch import Tensor, nn
 from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings, ReplayFeed, memory_columns, replay_bytes
 from steadyrl.buffers.sequences import SEQUENCE_AXES, Sequences
 from steadyrl.buffers.stored import DataFeed, MixedFeed, StoredBatches, stored_rows
-from steadyrl.core.errors import InputError, SettingError
+from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Feed, LiveValues
-from steadyrl.core.parts import is_bounded
-from steadyrl.core.settings import Live, Scheduled, value_at
+from steadyrl.core.settings import Fixed, LearningRate, NonNegativeOrOff, Share, value_at
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
 from steadyrl.envs.goals import ACHIEVED, DESIRED
-from steadyrl.nets.algorithm import Algorithm, FeedContext
-from steadyrl.nets.distributions import masked
+from steadyrl.nets.algorithm import Algorithm, FeedContext, preprocessor_of, trainable
 from steadyrl.nets.encoders import HistoryInput
 from steadyrl.nets.history import HistoryEncoder, HistorySettings
 from steadyrl.nets.memory import STATE
@@ -42,14 +39,12 @@ from steadyrl.nets.observations import HISTORY, TARGET_HISTORY, Preprocessor
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.whole_batch import whole_batch
 
-Noise = Annotated[Scheduled, Live(least=0)]  # for actions scaled to ±1
-
 _ENCODER = "history_encoder"
-_VALIDATED = "_loss", "_error", "accuracy"  # how the names of those statistics end
+_VALIDATED = "_loss", "_error", "accuracy"  # statistics that end so are also measured on held-out data
 
 
 class OffPolicySettings(FeedSettings):
-    epsilon: Annotated[Scheduled, Live(least=0, most=1)] = Field(0.0, description="The chance of a random action.")
+    epsilon: Share = Field(0.0, description="The chance of a random action.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         keys = () if self.replay.prioritized else ("priority_exponent", "priority_floor", "importance_exponent")
@@ -59,8 +54,19 @@ class OffPolicySettings(FeedSettings):
         return super().unused(spaces) | unused
 
 
-class AnchoredSettings(OffPolicySettings):
-    cloning_coef: Annotated[Scheduled | None, Live(least=0, optional=True)] = Field(
+class ActorAndCriticSettings(OffPolicySettings):
+    actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
+    critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
+
+
+class TwinCriticSettings(ActorAndCriticSettings):
+    twin_critics: Fixed[bool] = Field(
+        True, description="Trust the lower of two critics, since one alone overestimates."
+    )
+
+
+class CloningSettings(OffPolicySettings):
+    cloning_coef: NonNegativeOrOff = Field(
         None, description="The weight of the actor's squared distance from the replayed actions, in units of mean |Q|."
     )
 
@@ -104,9 +110,8 @@ class OffPolicy(Algorithm):
 
     @property
     def history_group(self) -> dict[str, list[nn.Parameter]]:
-        """For `parameter_groups`: the memory's, if there is one. The critics' loss is to step them."""
-        encoder = self.history_encoder
-        return {"lr": [it for it in encoder.parameters() if it.requires_grad]} if encoder else {}
+        """The memory's parameters, if there are any, for `parameter_groups`. The critics' stage must step them."""
+        return {"lr": trainable(self.history_encoder)} if self.history_encoder else {}
 
     def add_target(self, name: str) -> None:
         super().add_target(name)
@@ -180,7 +185,7 @@ class OffPolicy(Algorithm):
         return False
 
     def _validation_statistics(self, batch: dict[str, Any]) -> Tensors:
-        """Of a batch that is held out, and has the `live` settings in it."""
+        """The losses on a batch that is held out. It has the `live` settings in it."""
         batch = self.unroll(batch)
         losses = [stage.loss(batch, batch.get("noise", {}), batch["live"]) for stage in self.stages()]
         named = {name: it for loss in losses for name, it in loss.statistics.items() if name.endswith(_VALIDATED)}
@@ -218,50 +223,4 @@ class OffPolicy(Algorithm):
 
     @property
     def frame_stack(self) -> int:
-        observations: Preprocessor = self.normalizers["observations"]  # type: ignore[assignment]
-        return observations.settings.frame_stack
-
-
-def exploration_noise(choices: int) -> NoiseSpec:
-    """What `epsilon_greedy` needs for so many choices, or `epsilon_uniform` for so many components."""
-    return {"explore": ("uniform", (1 + choices,))}
-
-
-def epsilon_greedy(action: Tensor, mask: Tensor | None, noise: Tensors, epsilon: Tensor) -> Tensor:
-    """`action` [row, 1], or with chance `epsilon` any legal one."""
-    coin, lots = noise["explore"][:, :1], noise["explore"][:, 1:]
-    return torch.where(coin < epsilon[:, None], masked(lots, mask).argmax(-1, keepdim=True), action)
-
-
-def epsilon_uniform(action: Tensor, noise: Tensors, epsilon: Tensor) -> Tensor:
-    """`action` [row, component], or with chance `epsilon` any within ±1."""
-    coin, anywhere = noise["explore"][:, :1], 2 * noise["explore"][:, 1:] - 1
-    return torch.where(coin < epsilon[:, None], anywhere, action)
-
-
-def check_one_discrete(algorithm: str, spaces: Spaces) -> None:
-    if spaces.continuous or len(spaces.choices) != 1:
-        raise InputError(
-            f"{algorithm} needs one Discrete action, and the env's actions are {spaces.action}. "
-            f"Set algorithm.name to ppo{'' if spaces.choices else ' or sac'}."
-        )
-
-
-def check_continuous(algorithm: str, spaces: Spaces) -> None:
-    if spaces.choices:
-        raise InputError(
-            f"{algorithm} needs continuous actions, and the env's are {spaces.action}. Use dqn, sac or ppo."
-        )
-    check_bounded(algorithm, spaces)
-
-
-def has_bounds(spaces: Spaces) -> bool:
-    return all(is_bounded(part).all() for part in spaces.action.parts.values())
-
-
-def check_bounded(algorithm: str, spaces: Spaces) -> None:
-    if not has_bounds(spaces):
-        raise InputError(
-            f"{algorithm} needs bounds on every action, and the env's actions are {spaces.action}. Give the env's "
-            "action_space a finite low and high that are wider than the best actions, or set algorithm.name to ppo."
-        )
+        return preprocessor_of(self).settings.frame_stack

@@ -3,22 +3,18 @@
 They get the batches of off_policy.py. No env is stepped, so a step is an update, and nothing explores.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
 from torch import Tensor
 
-from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings, has_bounds
+from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Feed
-from steadyrl.core.settings import Live, Scheduled
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.distributions import CONTINUOUS, DISCRETE
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.program import Tensors
-
-Weight = Annotated[Scheduled, Live(least=0)]
-Limit = Annotated[Scheduled | None, Live(least=0, optional=True)]
 
 _GREATEST_EXPONENT = 50.0  # without a limit of the user's, a weight stays finite
 
@@ -49,14 +45,6 @@ class Offline(OffPolicy):
             remedy = "To go on in the env, start sac, td3 or dqn with this run as initial_weights, and the same data."
             raise SettingError("data.share", f"{problem} {remedy}")
         return super().feed(context)
-
-
-def check_actions(spaces: Spaces, algorithm: str, needs: str, *, fits: bool) -> None:
-    if not fits:
-        others = "cql or iql" if spaces.choices else "iql or td3_bc"
-        is_plain = len(spaces.choices) + bool(spaces.continuous) == 1 and has_bounds(spaces)
-        remedy = f"Set algorithm.name to {others if is_plain else 'bc'}."
-        raise SettingError("algorithm.name", f"is {algorithm}, which needs {needs}, not {spaces.action}. {remedy}")
 
 
 def advantage_weights(exponent: Tensor, limit: Tensor) -> Tensor:

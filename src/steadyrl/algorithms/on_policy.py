@@ -22,7 +22,7 @@ from steadyrl.buffers.epochs import Epochs
 from steadyrl.core.envs import TERMINATED, TRUNCATED
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
-from steadyrl.core.settings import LearningRate, Live, Scheduled, value_at
+from steadyrl.core.settings import LearningRate, Live, NonNegative, NonNegativeOrOff, Scheduled, value_at
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree, under
 from steadyrl.learning.returns import generalized_advantages
@@ -32,10 +32,6 @@ from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, Feed
 from steadyrl.nets.memory import STATE
 from steadyrl.nets.observations import Normalizer, Preprocessor
 from steadyrl.nets.program import Program, Tensors, in_chunks
-
-Positive = Annotated[Scheduled, Live(least=0)]
-PositiveOrOff = Annotated[Scheduled | None, Live(least=0, optional=True)]
-Share = Annotated[Scheduled, Live(least=0, most=1)]
 
 LOG_RATIO_LIMIT = 20.0  # with a negative advantage, a loss has no bound as the probability ratio grows
 KL_STOP_MARGIN = 1.5  # times `target_kl`
@@ -87,7 +83,7 @@ class OnPolicy(Algorithm):
 
 
 def fitted(defaults: dict[str, Any], collect_steps: int | None) -> dict[str, Any]:
-    """With minibatches no larger than the user's own `collect_steps`."""
+    """The defaults, with minibatches no larger than the user's own `collect_steps`."""
     size = min(defaults["algorithm"]["minibatch_size"], collect_steps or math.inf)
     return defaults | {"algorithm": defaults["algorithm"] | {"minibatch_size": size}}
 
@@ -139,7 +135,7 @@ class AssessedEpochs(Epochs):
 class PolicyGradientSettings(OnPolicySettings):
     actor_lr: LearningRate = Field(None, description="The learning rate of all that the policy reads; null follows lr.")
     entropy_coef: Annotated[Scheduled, Live()] = Field(0.0, description="The weight of the entropy bonus.")
-    value_coef: Positive = Field(0.5, description="The weight of the value's squared error.")
+    value_coef: NonNegative = Field(0.5, description="The weight of the value's squared error.")
     normalize_advantages: bool = Field(True, description="To mean 0 and standard deviation 1 over each collection.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
@@ -148,8 +144,8 @@ class PolicyGradientSettings(OnPolicySettings):
 
 
 class ClippedSettings(PolicyGradientSettings):
-    clip: Positive = Field(0.2, description="How far the probability ratio may move from 1 and still be rewarded.")
-    target_kl: PositiveOrOff = Field(
+    clip: NonNegative = Field(0.2, description="How far the probability ratio may move from 1 and still be rewarded.")
+    target_kl: NonNegativeOrOff = Field(
         0.1, description="An iteration ends once the KL passes 1.5 times this; null is off."
     )
 
@@ -212,15 +208,8 @@ def standardized(advantages: np.ndarray, acted: np.ndarray) -> np.ndarray:
 
 
 def value_statistics(values: np.ndarray, errors: np.ndarray) -> dict[str, float]:
-    """Of transitions whose targets are `values + errors`."""
+    """How well the critic fits transitions whose targets are `values + errors`."""
     statistics = {"value_mean": float(values.mean())}
     if (spread := (errors + values).std()) > 0:
         statistics["explained_variance"] = float(1 - (errors.std() / spread) ** 2)
     return statistics
-
-
-def log_std_statistics(outputs: Tensors) -> Tensors:
-    if "log_std" not in outputs:
-        return {}
-    log_std = outputs["log_std"].detach()
-    return {"log_std_min": log_std.amin(), "log_std_mean": log_std.mean(), "log_std_max": log_std.amax()}

@@ -19,19 +19,17 @@ from steadyrl.algorithms.on_policy import (
     AssessedEpochs,
     ClippedSettings,
     PolicyGradient,
-    Positive,
-    PositiveOrOff,
-    Share,
     fitted,
-    log_std_statistics,
     standardized,
     value_statistics,
 )
 from steadyrl.core.experience import Batch, LiveValues, Rollout
+from steadyrl.core.settings import NonNegative, NonNegativeOrOff, Share
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, Tree
 from steadyrl.learning.returns import generalized_advantages
 from steadyrl.nets.algorithm import FeedContext, Loss
+from steadyrl.nets.distributions import log_std_statistics
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.program import Tensors
 
@@ -41,14 +39,14 @@ _LEAST_PICTURE_SIDE = 24
 
 class PPOSettings(ClippedSettings):
     gae_lambda: Share = Field(0.95, description="0: one step. 1: Monte Carlo.")
-    value_clip: PositiveOrOff = Field(
+    value_clip: NonNegativeOrOff = Field(
         None, description="How far the critic's output may move in an iteration and gain."
     )
     value_loss_clip: float | None = Field(
         None, gt=0, description="A value whose squared error is over this gives no gradient, as in RLlib; null is off."
     )
     kl_penalty: float = Field(0.0, ge=0, description="The first weight of an adaptive KL penalty; 0 is none.")
-    kl_penalty_target: Positive = Field(0.01, description="The KL that the penalty's weight is steered towards.")
+    kl_penalty_target: NonNegative = Field(0.01, description="The KL that the penalty's weight is steered towards.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)

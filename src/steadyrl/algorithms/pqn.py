@@ -10,9 +10,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.algorithms.off_policy import check_one_discrete, epsilon_greedy, exploration_noise
-from steadyrl.algorithms.on_policy import AssessedEpochs, OnPolicy, OnPolicySettings, Share, fitted
+from steadyrl.algorithms.action_checks import check_one_discrete
+from steadyrl.algorithms.exploration import epsilon_greedy, epsilon_noise
+from steadyrl.algorithms.on_policy import AssessedEpochs, OnPolicy, OnPolicySettings, fitted
 from steadyrl.core.experience import LiveValues, Rollout
+from steadyrl.core.settings import Share
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.learning.returns import lambda_returns
@@ -75,7 +77,7 @@ class PQN(OnPolicy):
         super().__init__(spaces, observations, model, settings)
         check_one_discrete("pqn", spaces)
         self.model = (UserActionValues if model.custom else ActionValues)(observations, model, spaces.choices[0])
-        self.acting_noise = exploration_noise(spaces.choices[0])
+        self.acting_noise = epsilon_noise(spaces.choices[0])
         if recurrent := getattr(self.model, "recurrent", None):
             self.memory_sizes, self.sequence_length = {STATE: recurrent.state_size}, model.sequence_length
 

@@ -6,13 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.algorithms.off_policy import (
-    OffPolicy,
-    OffPolicySettings,
-    check_one_discrete,
-    epsilon_greedy,
-    exploration_noise,
-)
+from steadyrl.algorithms.action_checks import check_one_discrete
+from steadyrl.algorithms.exploration import epsilon_greedy, epsilon_noise
+from steadyrl.algorithms.off_policy import OffPolicy, OffPolicySettings
 from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.envs.goals import has_goals
@@ -38,7 +34,7 @@ class QLearningModelSettings(HistorySettings, QModelSettings):
 
 
 class QLearning(OffPolicy):
-    """What DQN shares with IQN. The network gives [row, action, atom], and a subclass says what an atom is."""
+    """The network gives [row, action, atom], and a subclass says what an atom is."""
 
     Model = QLearningModelSettings
     num_envs = 4
@@ -51,7 +47,7 @@ class QLearning(OffPolicy):
         self.add_target("model")
         if settings.average_over:
             self.add_average("model", settings.average_over)
-        self.acting_noise = exploration_noise(spaces.choices[0]) | self.model.noise("online")
+        self.acting_noise = epsilon_noise(spaces.choices[0]) | self.model.noise("online")
         self.learning_noise = self.model.noise("online", "choice", "target")
 
     @classmethod
@@ -89,7 +85,7 @@ class QLearning(OffPolicy):
         return self._td_loss(batch, noise)[0]
 
     def _td_loss(self, batch: dict[str, Any], noise: Tensors) -> tuple[Loss, Tensor]:
-        """With the network's outputs at `obs`."""
+        """Also returns the network's outputs at `obs`, which CQL's penalty needs."""
         with torch.no_grad():
             after = self.observe(batch["next_obs"])
             future = self.targets["model"].forward(after, noise.get("target"))

@@ -11,21 +11,19 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from steadyrl.algorithms.action_checks import check_continuous_or_one_discrete
+from steadyrl.algorithms.exploration import epsilon_greedy, epsilon_noise, epsilon_uniform
 from steadyrl.algorithms.off_policy import (
-    AnchoredSettings,
+    CloningSettings,
     OffPolicy,
-    check_bounded,
+    TwinCriticSettings,
     cloning_loss,
-    epsilon_greedy,
-    epsilon_uniform,
-    exploration_noise,
 )
-from steadyrl.core.errors import InputError
-from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
+from steadyrl.core.settings import Fixed, LearningRate, Live, NonNegative, NonNegativeOrOff, Scheduled, Share
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.envs.goals import has_goals
-from steadyrl.nets.algorithm import Decision, Loss
-from steadyrl.nets.distributions import CONTINUOUS, DISCRETE, Categorical, bounded, masked
+from steadyrl.nets.algorithm import Decision, Loss, trainable
+from steadyrl.nets.distributions import CONTINUOUS, DISCRETE, Categorical, bounded, log_std_statistics, masked
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.off_policy import (
@@ -40,29 +38,22 @@ from steadyrl.nets.off_policy import (
 )
 from steadyrl.nets.program import Tensors
 
-PositiveOrNull = Annotated[Scheduled | None, Live(least=0, optional=True)]
-
 _ALPHA_LIMITS = 1e-12, 1e6  # a temperature that chases a target out of reach would overflow
 
 
-class SACSettings(AnchoredSettings):
-    actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
-    critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
+class SACSettings(CloningSettings, TwinCriticSettings):
     alpha_lr: LearningRate = Field(None, description="The temperature's learning rate; null follows lr.")
-    alpha: PositiveOrNull = Field(None, description="A fixed temperature; null learns the one that meets the target.")
+    alpha: NonNegativeOrOff = Field(None, description="A fixed temperature; null learns the one that meets the target.")
     initial_alpha: Fixed[float] = Field(
         1.0, ge=_ALPHA_LIMITS[0], le=_ALPHA_LIMITS[1], description="Where a learned temperature starts."
     )
     target_entropy: Annotated[Scheduled | None, Live(optional=True)] = Field(
         None, description="In nats, for bounds scaled to ±1. null is -1 a component, or target_entropy_share."
     )
-    target_entropy_share: Annotated[Scheduled, Live(least=0, most=1)] = Field(
+    target_entropy_share: Share = Field(
         0.3, description="The target for discrete actions, as a share of the entropy of a random legal action."
     )
-    twin_critics: Fixed[bool] = Field(
-        True, description="Trust the lower of two critics, since one alone overestimates."
-    )
-    logit_penalty: Annotated[Scheduled, Live(least=0)] = Field(
+    logit_penalty: NonNegative = Field(
         0.0, description="The weight of the mean square of the policy's logits, or of its means before the squash."
     )
     clip_best_action: Fixed[bool | None] = Field(
@@ -103,13 +94,13 @@ class SAC(OffPolicy):
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: SACSettings) -> None:
         super().__init__(spaces, observations, model, settings)
-        _check_actions(spaces)
+        check_continuous_or_one_discrete("sac", spaces)
         self.actor = (UserSoftPolicy if model.custom else SoftPolicy)(spaces, observations, model)
         self.critics = Critics(spaces, observations, model, 1 + settings.twin_critics)
         self.log_alpha = nn.Parameter(torch.tensor([math.log(settings.initial_alpha)]))
         self.add_target("critics")
         size = spaces.continuous or spaces.choices[0]
-        self.acting_noise = exploration_noise(size) | {"policy": ("normal" if spaces.continuous else "gumbel", (size,))}
+        self.acting_noise = epsilon_noise(size) | {"policy": ("normal" if spaces.continuous else "gumbel", (size,))}
         if spaces.continuous:
             self.learning_noise = {"policy": ("normal", (2, settings.batch_size, size))}
 
@@ -134,11 +125,8 @@ class SAC(OffPolicy):
         return {"collect_steps": 64, "algorithm": algorithm, "model": model, "observations": observations}
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        groups = {"actor_lr": self.actor.parameters(), "critic_lr": self.critics.parameters()}
-        trained = {
-            rate: [parameter for parameter in group if parameter.requires_grad] for rate, group in groups.items()
-        }
-        return trained | self.history_group | {"alpha_lr": [self.log_alpha]}
+        groups = {"actor_lr": trainable(self.actor), "critic_lr": trainable(self.critics)}
+        return groups | self.history_group | {"alpha_lr": [self.log_alpha]}
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
         outputs, mask, draw = self.actor.forward(features), features.get(MASK), noise["policy"] if noise else None
@@ -194,10 +182,7 @@ class SAC(OffPolicy):
             statistics |= {"q_mean": q.mean(), "q_max": q.amax(), "temperature": alpha}
             statistics |= {"entropy": entropy, "entropy_target": entropy_target}
             statistics |= {"logit_size": unsquashed.abs().mean(), "logit_size_max": unsquashed.abs().amax()}
-            if "log_std" in outputs:
-                log_std = outputs["log_std"]
-                statistics |= {"log_std_min": log_std.amin(), "log_std_max": log_std.amax()}
-                statistics |= {"log_std_mean": log_std.mean()}
+            statistics |= log_std_statistics(outputs)
         return Loss(critic_loss + actor_loss + alpha_loss, statistics, priority=error)
 
     def _sampled(
@@ -235,12 +220,3 @@ def _expected(logits: Tensor, mask: Tensor | None, values: Tensor) -> tuple[Tens
     """The policy's mean of `values` [row, choice], and its entropy."""
     policy = Categorical(masked(logits, mask))
     return (policy.log_probabilities.exp() * values).sum(-1), policy.entropy()
-
-
-def _check_actions(spaces: Spaces) -> None:
-    if len(spaces.choices) + bool(spaces.continuous) != 1:
-        raise InputError(
-            f"sac needs continuous actions or one Discrete action, and the env's actions are {spaces.action}. "
-            "Set algorithm.name to ppo."
-        )
-    check_bounded("sac", spaces)

@@ -5,25 +5,15 @@ DDPG (Lillicrap et al., 2016) is this with `twin_critics: false`, `policy_delay:
 
 from typing import Any
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.algorithms.off_policy import (
-    AnchoredSettings,
-    Noise,
-    OffPolicy,
-    check_continuous,
-    cloning_loss,
-    epsilon_uniform,
-    exploration_noise,
-)
-from steadyrl.core.experience import LiveValues
-from steadyrl.core.settings import Fixed, LearningRate
+from steadyrl.algorithms.action_checks import check_continuous
+from steadyrl.algorithms.deterministic import Deterministic, DeterministicSettings, explored, smoothed
+from steadyrl.algorithms.off_policy import CloningSettings, TwinCriticSettings, cloning_loss
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.tree import Tree
-from steadyrl.nets.algorithm import Decision, Loss, UpdateStage
+from steadyrl.nets.algorithm import Decision, Loss, UpdateStage, trainable
 from steadyrl.nets.distributions import CONTINUOUS
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
@@ -31,24 +21,15 @@ from steadyrl.nets.off_policy import Critics, CriticSettings, DeterministicPolic
 from steadyrl.nets.program import Tensors
 
 
-class TD3Settings(AnchoredSettings):
-    actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
-    critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
-    twin_critics: Fixed[bool] = Field(
-        True, description="Trust the lower of two critics, since one alone overestimates."
-    )
+class TD3Settings(DeterministicSettings, CloningSettings, TwinCriticSettings):
     policy_delay: int = Field(2, ge=1, description="The actor and the targets move in one of so many updates.")
-    exploration_noise: Noise = Field(0.1, description="The standard deviation of the noise on actions in training.")
-    target_noise: Noise = Field(0.2, description="The standard deviation of the noise on the target's action.")
-    target_noise_clip: Noise = Field(0.5, description="That noise is clipped to ± this.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         return super().unused(spaces) | {"target_sync_every": "td3 moves its targets with the actor: see policy_delay"}
 
 
-class TD3(OffPolicy):
+class TD3(Deterministic):
     Settings, Model = TD3Settings, CriticSettings
-    num_envs = 1
     only_learning = ("critic_lr",)
     settings: TD3Settings
 
@@ -59,8 +40,6 @@ class TD3(OffPolicy):
         self.critics = Critics(spaces, observations, model, 1 + settings.twin_critics)
         self.add_target("actor")
         self.add_target("critics")
-        self.acting_noise = exploration_noise(spaces.continuous) | {"action": ("normal", (spaces.continuous,))}
-        self.learning_noise = {"target": ("normal", (settings.batch_size, spaces.continuous))}
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
@@ -72,19 +51,11 @@ class TD3(OffPolicy):
         return {"collect_steps": 64, "algorithm": algorithm, "model": model}
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        groups = {"actor_lr": self.actor.parameters(), "critic_lr": self.critics.parameters()}
-        return {name: [it for it in group if it.requires_grad] for name, group in groups.items()} | self.history_group
-
-    def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
-        noise = np.full(num_envs, live["exploration_noise"], np.float32)
-        return super().acting_settings(live, step, num_envs) | {"exploration_noise": noise}
+        return {"actor_lr": trainable(self.actor), "critic_lr": trainable(self.critics)} | self.history_group
 
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
         action = self.actor.forward(features)
-        if noise:
-            action = (action + live["exploration_noise"][:, None] * noise["action"]).clamp(-1, 1)
-            action = epsilon_uniform(action, noise, live["epsilon"])
-        return Decision({CONTINUOUS: action}, {}, {})
+        return Decision({CONTINUOUS: explored(action, noise, live) if noise else action}, {}, {})
 
     def value(self, features: Tensors, memory: Tensors) -> Tensor:
         return least(self.critics(features, self.actor(features))).squeeze(-1)
@@ -102,14 +73,12 @@ class TD3(OffPolicy):
     def critic_loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
         """Σ_i (Q_i(s, a) - y)², with y = r + γ min_i Q⁻_i(s', π⁻(s') + ε)."""
         with torch.no_grad():
-            after, clip = self.observe(batch["next_obs"]), live["target_noise_clip"]
-            smoothing = (live["target_noise"] * noise["target"]).clamp(-clip, clip)
-            next_action = (self.targets["actor"].forward(after) + smoothing).clamp(-1, 1)
+            after = self.observe(batch["next_obs"])
+            next_action = smoothed(self.targets["actor"].forward(after), noise, live)
             next_q = least(self.targets["critics"].forward(after, next_action)).squeeze(-1)
             target = batch["reward"] + batch["discount"] * next_q
-        q = torch.cat(
-            self.critics.forward(self.observe(batch["obs"]), batch["action"][CONTINUOUS]), -1
-        )  # [row, critic]
+        features, action = self.observe(batch["obs"]), batch["action"][CONTINUOUS]
+        q = torch.cat(self.critics.forward(features, action), -1)  # [row, critic]
         errors = q - target[:, None]
         loss, error = errors.square().sum(-1).dot(batch["weight"]), errors.detach().abs().mean(-1)
         statistics = {"critic_loss": loss, "td_error": error.mean(), "q_mean": q.mean(), "q_max": q.amax()}

@@ -4,9 +4,10 @@ from typing import Any
 
 from pydantic import Field
 
-from steadyrl.algorithms.off_policy import has_bounds
-from steadyrl.algorithms.offline import Offline, OfflineSettings, Weight, check_actions
+from steadyrl.algorithms.action_checks import check_offline_actions
+from steadyrl.algorithms.offline import Offline, OfflineSettings
 from steadyrl.algorithms.td3 import TD3, TD3Settings
+from steadyrl.core.settings import NonNegative
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.algorithm import Loss
 from steadyrl.nets.distributions import CONTINUOUS
@@ -16,7 +17,9 @@ from steadyrl.nets.whole_batch import whole_batch
 
 
 class TD3BCSettings(OfflineSettings, TD3Settings):
-    alpha: Weight = Field(2.5, description="The weight of Q, in units of its mean size, against cloning. 0 is cloning.")
+    alpha: NonNegative = Field(
+        2.5, description="The weight of Q, in units of its mean size, against cloning. 0 is cloning."
+    )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         return super().unused(spaces) | {"cloning_coef": "algorithm.alpha weighs Q against cloning"}
@@ -27,7 +30,9 @@ class TD3BC(Offline, TD3):
     settings: TD3BCSettings
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: TD3BCSettings) -> None:
-        check_actions(spaces, "td3_bc", "bounded continuous actions", fits=not spaces.choices and has_bounds(spaces))
+        check_offline_actions(
+            spaces, "td3_bc", "bounded continuous actions", fits=not spaces.choices and spaces.has_action_bounds
+        )
         super().__init__(spaces, observations, model, settings)
 
     def actor_loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:

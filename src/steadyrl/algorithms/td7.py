@@ -7,26 +7,18 @@ its copy at the last sync, feeds the actor and the critics. The target of that, 
 
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.algorithms.off_policy import (
-    Noise,
-    OffPolicy,
-    OffPolicySettings,
-    check_continuous,
-    epsilon_uniform,
-    exploration_noise,
-)
+from steadyrl.algorithms.action_checks import check_continuous
+from steadyrl.algorithms.deterministic import Deterministic, DeterministicSettings, explored, smoothed
 from steadyrl.buffers.policy_checkpoints import CANDIDATE, PolicyCheckpoints
 from steadyrl.core.errors import SettingError
-from steadyrl.core.experience import Feed, LiveValues
-from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled
+from steadyrl.core.experience import Feed
+from steadyrl.core.settings import Fixed, LearningRate, Live, NonNegative, Scheduled
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.tree import Tree
-from steadyrl.nets.algorithm import Decision, FeedContext, Loss, UpdateStage
+from steadyrl.nets.algorithm import Decision, FeedContext, Loss, UpdateStage, trainable
 from steadyrl.nets.distributions import CONTINUOUS
 from steadyrl.nets.encoders import default_convolutions
 from steadyrl.nets.observations import Preprocessor
@@ -42,18 +34,13 @@ from steadyrl.nets.sale import (
 )
 
 
-class TD7Settings(OffPolicySettings):
-    actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
-    critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
+class TD7Settings(DeterministicSettings):
     encoder_lr: LearningRate = Field(None, description="The embeddings' learning rate; null follows lr.")
     policy_delay: int = Field(2, ge=1, description="The actor learns in one of so many updates.")
     target_delay: int = Field(
         250, ge=1, description="The targets and the fixed encoder move in one of so many updates."
     )
-    exploration_noise: Noise = Field(0.1, description="The standard deviation of the noise on actions in training.")
-    target_noise: Noise = Field(0.2, description="The standard deviation of the noise on the target's action.")
-    target_noise_clip: Noise = Field(0.5, description="That noise is clipped to ± this.")
-    logit_penalty: Annotated[Scheduled, Live(least=0)] = Field(
+    logit_penalty: NonNegative = Field(
         1e-3, description="The weight of the mean square of the actions before the tanh. The paper has 0."
     )
     policy_checkpoints: Fixed[bool] = Field(
@@ -72,9 +59,8 @@ class TD7Settings(OffPolicySettings):
         return unused | dict.fromkeys(keys, "algorithm.policy_checkpoints is false")
 
 
-class TD7(OffPolicy):
+class TD7(Deterministic):
     Settings, Model = TD7Settings, EmbeddingSettings
-    num_envs = 1
     only_learning = ("critic_lr", "encoder_lr")
     settings: TD7Settings
     target_range: Tensor  # the least and the greatest y so far
@@ -101,8 +87,6 @@ class TD7(OffPolicy):
         if settings.policy_checkpoints:
             self.candidate, self.checkpoint = fixed_copy(self._latest()), fixed_copy(self._latest())
             self.register_buffer("assessed", torch.zeros(1))
-        self.acting_noise = exploration_noise(spaces.continuous) | {"action": ("normal", (spaces.continuous,))}
-        self.learning_noise = {"target": ("normal", (settings.batch_size, spaces.continuous))}
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:
@@ -116,27 +100,20 @@ class TD7(OffPolicy):
         return {"collect_steps": 64, "algorithm": algorithm | {"replay": replay}, "model": model}
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        groups = {"actor_lr": self.actor, "critic_lr": self.critics, "encoder_lr": self.encoder}
-        return {
-            name: [it for it in group.parameters() if it.requires_grad] for name, group in groups.items()
-        } | self.history_group
+        networks = {"actor_lr": self.actor, "critic_lr": self.critics, "encoder_lr": self.encoder}
+        return {rate: trainable(network) for rate, network in networks.items()} | self.history_group
 
     def feed(self, context: FeedContext) -> Feed:
         if self.settings.policy_checkpoints:
             return PolicyCheckpoints(super().feed(context), self, context.slots, self.settings.reward_scale)
         return super().feed(context)
 
-    def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:
-        noise = np.full(num_envs, live["exploration_noise"], np.float32)
-        return super().acting_settings(live, step, num_envs) | {"exploration_noise": noise}
-
     def act(self, features: Tensors, memory: Tensors, noise: Tensors | None, live: Tensors) -> Decision:
         has_checkpoints = self.settings.policy_checkpoints
         policy = (self.candidate if noise else self.checkpoint) if has_checkpoints else self._latest()
         action, extras = policy.forward(features), {}
         if noise:
-            action = (action + live["exploration_noise"][:, None] * noise["action"]).clamp(-1, 1)
-            action = epsilon_uniform(action, noise, live["epsilon"])
+            action = explored(action, noise, live)
         if noise and has_checkpoints:  # the random start says nothing about a candidate
             extras[CANDIDATE] = torch.where(live["epsilon"] < 1, self.assessed, -1.0)
         return Decision({CONTINUOUS: action}, extras, {})
@@ -166,9 +143,9 @@ class TD7(OffPolicy):
         """
         with torch.no_grad():
             encoder: Any = self.targets["fixed_encoder"]
-            after, clip = self.observe(batch["next_obs"]), live["target_noise_clip"]
-            z_s, smoothing = encoder.of_state(after), (live["target_noise"] * noise["target"]).clamp(-clip, clip)
-            action = (self.targets["actor"].forward(after, z_s) + smoothing).clamp(-1, 1)
+            after = self.observe(batch["next_obs"])
+            z_s = encoder.of_state(after)
+            action = smoothed(self.targets["actor"].forward(after, z_s), noise, live)
             next_q = self.targets["critics"].forward(after, action, encoder.of_action(z_s, action), z_s).amin(-1)
             target = batch["reward"] + batch["discount"] * next_q.clamp(*self.value_bounds)
         features = self.observe(batch["obs"])
@@ -201,7 +178,7 @@ class TD7(OffPolicy):
         self.target_range.copy_(torch.where(applied, widened, self.target_range))
 
     def finish_sync(self, loss: Loss, applied: Tensor) -> None:
-        """Only now that its target has taken the old fixed encoder."""
+        """It runs after the targets have moved, so the fixed encoder's target keeps the older generation."""
         self.value_bounds.copy_(self.target_range)
         copy_into(self.fixed_encoder, self.encoder)
 

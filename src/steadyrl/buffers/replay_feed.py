@@ -17,7 +17,7 @@ from steadyrl.buffers.transforms import DRAW, PLACES, Columns, NStep, SampleTran
 from steadyrl.core.envs import TERMINATED
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Batch, LiveValues, Rollout
-from steadyrl.core.settings import Live, Scheduled, Settings
+from steadyrl.core.settings import Live, NonNegative, Scheduled, Settings, Share
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import draw_noise
 from steadyrl.core.tree import State, Tree, concatenate, section, under
@@ -40,7 +40,7 @@ class ReplaySettings(Settings):
     prioritized: bool = Field(False, description="Draw transitions with large errors more often.")
     priority_exponent: float = Field(0.6, ge=0, le=2, description="0 draws evenly, 1 in proportion to the error.")
     priority_floor: float = Field(1e-6, ge=1e-12, description="Added to each error, so that all can be drawn.")
-    importance_exponent: Annotated[Scheduled, Live(least=0, most=1)] = Field(
+    importance_exponent: Share = Field(
         ((0, 0.4), (1_000_000, 1.0)), description="How much of the bias of priorities is weighted away; 1 is all."
     )
     hindsight: bool | Literal["auto"] = Field(
@@ -60,15 +60,13 @@ class FeedSettings(AlgorithmSettings):
     """The keys that the feed reads."""
 
     batch_size: int = Field(256, ge=1, le=1 << 20, description="Transitions in each update.")
-    updates_per_step: Annotated[Scheduled, Live(least=0)] = Field(
+    updates_per_step: NonNegative = Field(
         1.0, description="Updates for each env step, whatever the number of envs and workers. It may be a fraction."
     )
     learning_starts: int = Field(1000, ge=0, description="Steps before the first update.")
     random_start: bool = Field(True, description="Actions are random in those steps. With initial_weights: false.")
     n_step: int = Field(1, ge=1, le=1000, description="Rewards summed before a target bootstraps.")
-    tau: Annotated[Scheduled, Live(least=0, most=1)] = Field(
-        0.005, description="How far a sync moves the target networks; 1 copies."
-    )
+    tau: Share = Field(0.005, description="How far a sync moves the target networks; 1 copies.")
     target_sync_every: Annotated[Scheduled, Live(least=0, whole=True)] = Field(
         0, description="Env steps between syncs of the target networks; 0 is after every update."
     )

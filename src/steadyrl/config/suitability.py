@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from steadyrl.algorithms.off_policy import has_bounds
 from steadyrl.collect.env_group import EnvInfo
 from steadyrl.config.policies import DEFAULT_POLICY
 from steadyrl.core.spaces import Spaces
@@ -21,7 +20,7 @@ class Suited(NamedTuple):
 def suited_algorithm(spaces: Spaces, env_info: EnvInfo) -> Suited:
     if len(spaces.choices) + bool(spaces.continuous) > 1:
         return Suited("ppo", "its action has several discrete parts, or mixes kinds, which Q-learning does not take")
-    if not has_bounds(spaces):
+    if not spaces.has_action_bounds:
         return Suited("ppo", "its actions have no bounds, which the off-policy algorithms need")
     off_policy = "sac" if spaces.continuous else "apex" if spaces.has_images else "dqn"
     if has_goals(spaces) and env_info.computes_rewards:

@@ -122,6 +122,9 @@ class SeparateRate(Live):
     """Marks the learning rate of one parameter group. While null it follows `lr`, and setting `lr` makes it null."""
 
 
+NonNegative: TypeAlias = Annotated[Scheduled, Live(least=0)]
+NonNegativeOrOff: TypeAlias = Annotated[Scheduled | None, Live(least=0, optional=True)]
+Share: TypeAlias = Annotated[Scheduled, Live(least=0, most=1)]
 LearningRate: TypeAlias = Annotated[Scheduled | None, SeparateRate(least=0, optional=True)]
 _STEP = Live(least=0, whole=True)
 

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from steadyrl.core.errors import InputError
 from steadyrl.core.padding import VARIABLE_SPACES, Padding
-from steadyrl.core.parts import Part, ValueChanged, is_constant_text, key_of, leaves, nested, nested_space
+from steadyrl.core.parts import Part, ValueChanged, is_bounded, is_constant_text, key_of, leaves, nested, nested_space
 from steadyrl.core.settings import Fixed, Settings
 from steadyrl.core.tree import Path, State, Tree, pick
 
@@ -218,6 +218,10 @@ class Spaces:
     @property
     def has_images(self) -> bool:
         return bool(self.images)
+
+    @property
+    def has_action_bounds(self) -> bool:
+        return all(is_bounded(part).all() for part in self.action.parts.values())
 
     def blank_observations(self, rows: int) -> Tree:
         mask = {MASK: np.ones((rows, sum(self.choices)), bool)} if self.masked else {}

@@ -11,9 +11,8 @@ from steadyrl.core.generators import generators_seeded
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import stream
 from steadyrl.core.tree import Tree, take
-from steadyrl.nets.algorithm import Algorithm
+from steadyrl.nets.algorithm import Algorithm, preprocessor_of
 from steadyrl.nets.custom import is_users, named_parameters
-from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.torch_settings import torch_threads
 
@@ -66,7 +65,7 @@ def dead_parts(algorithm: Algorithm, observations: Tree, *, real: bool) -> dict[
 
 
 def _outputs(algorithm: Algorithm, observations: Tree, device: str) -> Tensors:
-    reader: Preprocessor = algorithm.normalizers["observations"]  # type: ignore[assignment]
+    reader = preprocessor_of(algorithm)
     raw = {key: torch.tensor(array, device=device) for key, array in observations.items()}
     if (frames := reader.settings.frame_stack) > 1:
         raw |= {key: torch.stack([raw[key]] * frames, 1) for key in reader.parts}

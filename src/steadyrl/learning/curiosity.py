@@ -27,7 +27,7 @@ from steadyrl.core.streams import derive_seed, stream
 from steadyrl.core.tree import State, Tree, take, under
 from steadyrl.learning.optimizers import Adam
 from steadyrl.learning.transforms import RolloutTransform
-from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings
+from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, preprocessor_of
 from steadyrl.nets.columns import HOST, Rows
 from steadyrl.nets.distillation import Distillation
 from steadyrl.nets.numerics import Numerics
@@ -141,7 +141,7 @@ class Novelty:
     def __init__(self, algorithm: Algorithm, numerics: Numerics, seed: int) -> None:
         self._seed, self._device = seed, numerics.device
         with generators_for_building(seed), torch_threads(1), torch_settings(HOST):
-            networks = Distillation(algorithm.normalizers["observations"], algorithm.acting_keys)  # type: ignore[arg-type]
+            networks = Distillation(preprocessor_of(algorithm), algorithm.acting_keys)
         self.networks = networks.to(numerics.device)
         self._group = ParameterGroup(list(networks.predictor.parameters()))
         self._adam = Adam(self._group, AlgorithmSettings.model_construct(name=None))

@@ -31,7 +31,7 @@ from steadyrl.learning.users_code import (
     state_of_feed,
     state_of_networks,
 )
-from steadyrl.nets.algorithm import FeedContext
+from steadyrl.nets.algorithm import FeedContext, preprocessor_of
 from steadyrl.nets.columns import HOST, Storage, as_array_on_host, batch_at, copy_to_host, fetch, overwrite
 from steadyrl.nets.guards import LearningGuard
 from steadyrl.nets.numerics import Numerics
@@ -241,7 +241,7 @@ class Learner:
 
     @cached_property
     def observations(self) -> Preprocessor:
-        return self.algorithm.normalizers["observations"]  # type: ignore[return-value]
+        return preprocessor_of(self.algorithm)
 
     def _settle(self) -> None:
         if self._python:

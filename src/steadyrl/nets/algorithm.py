@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from steadyrl.core.experience import Feed, LiveValues
 from steadyrl.core.references import Code
-from steadyrl.core.settings import Fixed, LearningRate, Live, Scheduled, Settings
+from steadyrl.core.settings import Fixed, LearningRate, Live, NonNegative, NonNegativeOrOff, Scheduled, Settings, Share
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree
@@ -31,13 +31,9 @@ class AlgorithmSettings(Settings):
     """What every algorithm has."""
 
     name: Fixed[Annotated[Any, Code()]] = Field(description="A built-in algorithm, or file.py:Class.")
-    lr: Annotated[Scheduled, Live(least=0)] = Field(3e-4, description="The learning rate.")
-    gamma: Annotated[Scheduled, Live(least=0, most=1)] = Field(
-        0.99, description="The discount factor for each own turn."
-    )
-    grad_clip: Annotated[Scheduled | None, Live(least=0, optional=True)] = Field(
-        0.5, description="The greatest norm of the gradient; null is no limit."
-    )
+    lr: NonNegative = Field(3e-4, description="The learning rate.")
+    gamma: Share = Field(0.99, description="The discount factor for each own turn.")
+    grad_clip: NonNegativeOrOff = Field(0.5, description="The greatest norm of the gradient; null is no limit.")
     guards: bool = Field(True, description="false turns off all that keeps training finite, to see what it is worth.")
     reward_scale: Fixed[float] = Field(
         1.0, gt=0, description="Learn from rewards times this. Returns are reported as given."
@@ -45,7 +41,7 @@ class AlgorithmSettings(Settings):
     noise_exponent: Annotated[Scheduled, Live(least=0, most=4)] = Field(
         0.0, description="The power of the noise on continuous actions falls as 1 / f to this: 0 is white, 1 is pink."
     )
-    curiosity: Annotated[Scheduled, Live(least=0)] = Field(
+    curiosity: NonNegative = Field(
         0.0, description="The weight of a bonus for novel observations, in units of the mean reward's size; 0 is off."
     )
     curiosity_lr: LearningRate = Field(
@@ -55,7 +51,7 @@ class AlgorithmSettings(Settings):
         "adam", description="adam, adamw, or a class such as torch.optim:RMSprop."
     )
     optimizer_config: dict[str, Any] = Field({}, description="Keyword arguments for that class.")
-    weight_decay: Annotated[Scheduled, Live(least=0)] = Field(0.0, description="With adam, an L2 penalty.")
+    weight_decay: NonNegative = Field(0.0, description="With adam, an L2 penalty.")
     adam_betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="The decay of Adam's two averages.")
     adam_epsilon: float = Field(1e-5, gt=0, description="Added to Adam's denominator.")
     extra_loss: Annotated[Any, Code()] = Field(None, description="Your function, whose result is added to the loss.")
@@ -201,7 +197,7 @@ class Algorithm(nn.Module):
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """Parameters by the setting that holds their learning rate: `lr`, or a `LearningRate`."""
-        return {"lr": [parameter for parameter in self.parameters() if parameter.requires_grad]}
+        return {"lr": trainable(self)}
 
     def forecast(self, iterations: int, steps: int, transitions: int) -> tuple[str | None, dict[str, int]]:
         """For a dry run of iterations of this size: their updates in words, and the bytes of each large buffer."""
@@ -219,3 +215,11 @@ class Algorithm(nn.Module):
         """Makes `self.averages[name]`, a running average of `self.<name>` over about so many updates, to act with."""
         self.averages[name] = copy.deepcopy(self.get_submodule(name)).requires_grad_(False)
         self.average_mix = 1 / updates
+
+
+def trainable(network: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def preprocessor_of(algorithm: Algorithm) -> Preprocessor:
+    return cast(Preprocessor, algorithm.normalizers["observations"])

@@ -126,3 +126,10 @@ class _Bounded(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (excess,) = context.saved_tensors
         return torch.where(excess * gradient < 0, 0.0, gradient), None, None
+
+
+def log_std_statistics(outputs: Tensors) -> Tensors:
+    if "log_std" not in outputs:
+        return {}
+    log_std = outputs["log_std"].detach()
+    return {"log_std_min": log_std.amin(), "log_std_mean": log_std.mean(), "log_std_max": log_std.amax()}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import Spaces
 from steadyrl.nets.actor_critic import StochasticPolicySettings
+from steadyrl.nets.algorithm import trainable
 from steadyrl.nets.custom import UserNetwork, part_of
 from steadyrl.nets.distributions import ActionDistributions, Gaussian, bounded
 from steadyrl.nets.encoders import Activation, Dense, Encoder, Head, HeadSettings, Keys, Layers
@@ -154,7 +155,7 @@ def detached(features: Tensors) -> Tensors:
 @contextmanager
 def held(network: nn.Module) -> Iterator[None]:
     """Gradients pass through the network to its inputs, but those of its weights are never computed."""
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    trained = trainable(network)
     for parameter in trained:
         parameter.requires_grad_(False)
     try:
