@@ -8,7 +8,8 @@ import numpy as np
 import psutil
 from gymnasium.spaces import Box, Discrete
 
-from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed
+from steadyrl.buffers.replay_feed import ReplayFeed
+from steadyrl.buffers.settings import FeedSettings
 from steadyrl.core.experience import Rollout
 from steadyrl.core.spaces import Spaces
 from steadyrl.envs.atari import make_atari

@@ -15,8 +15,8 @@ from steadyrl.compiler import NotCompilable, compile_step
 from steadyrl.compiler.cuda import outside_memory
 from steadyrl.compiler.record import record
 from steadyrl.driver import assembly
+from steadyrl.learning.incidents import Incidents
 from steadyrl.learning.learner import Learner
-from steadyrl.learning.statistics import Incidents
 from steadyrl.nets import columns
 from steadyrl.nets.columns import Mirror, Rows, Storage, as_column, blank_column, write_rows
 from steadyrl.nets.program import Program

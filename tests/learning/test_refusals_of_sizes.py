@@ -6,7 +6,7 @@ from support.envs import AnySpaces, Walk
 from support.games import TakeTurns
 
 import steadyrl as rl
-from steadyrl.buffers import replay_feed
+from steadyrl.buffers import replay_size
 from steadyrl.core.errors import InputError
 
 
@@ -23,7 +23,7 @@ def test_replay_must_fit_for_all_policies_together(tmp_path, monkeypatch):
         "dqn", TakeTurns, policies={"small": {}, "large": {"algorithm": {"replay": {"capacity": 2000}}}}
     )
     config["policy_map"] = dict(zip(TakeTurns().possible_agents, config["policies"]))
-    monkeypatch.setattr(replay_feed, "_machine_bytes", lambda: 120_000)  # a row takes between 40 and 60 bytes
+    monkeypatch.setattr(replay_size, "_machine_bytes", lambda: 120_000)  # a row takes between 40 and 60 bytes
     with pytest.raises(InputError, match=r"policies.large.algorithm.replay.capacity .* with the other policies'"):
         rl.Trainer(config, out=tmp_path / "both")
     config["policies"]["small"] = {"algorithm": {"name": "ppo", "minibatch_size": 16}}

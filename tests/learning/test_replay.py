@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from support.batches import unstacked
 
 from steadyrl.buffers.replay import ReplayBuffer, example_row
-from steadyrl.buffers.replay_feed import FeedSettings, ReplayFeed
+from steadyrl.buffers.replay_feed import ReplayFeed
 from steadyrl.buffers.samplers import SumTree
+from steadyrl.buffers.settings import FeedSettings
 from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED
 from steadyrl.core.experience import Rollout
 from steadyrl.core.spaces import MASK, Spaces

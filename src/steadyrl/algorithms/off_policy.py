@@ -22,9 +22,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings, ReplayFeed, memory_columns, replay_bytes
+from steadyrl.buffers.replay_feed import ReplayFeed
+from steadyrl.buffers.replay_size import memory_columns, replay_bytes
 from steadyrl.buffers.sequences import SEQUENCE_AXES, Sequences
-from steadyrl.buffers.stored import DataFeed, MixedFeed, StoredBatches, stored_rows
+from steadyrl.buffers.settings import HINDSIGHT_KEYS, FeedSettings
+from steadyrl.buffers.stored_feeds import DataFeed, MixedFeed, StoredBatches, stored_rows
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import Feed, LiveValues
 from steadyrl.core.settings import Fixed, LearningRate, NonNegativeOrOff, Share, value_at
@@ -170,7 +172,7 @@ class OffPolicy(Algorithm):
         data.add_memory(self.memory_sizes)
         rows = stored_rows(settings.batch_size, data.share, self.sequence_length)
         stored = StoredBatches(data, settings, rows, sequences, self.needs_returns)
-        if data.share == 1:
+        if data.is_offline:
             return DataFeed(stored, settings, context, self._validation_statistics)
         return MixedFeed(self._replay_feed(context, settings.batch_size - rows, sequences), stored, settings, context)
 

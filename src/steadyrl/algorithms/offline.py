@@ -40,7 +40,7 @@ class Offline(OffPolicy):
         return {"stop": {"steps": 100_000}, "algorithm": algorithm, "model": model, "observations": {"normalize": True}}
 
     def feed(self, context: FeedContext) -> Feed:
-        if context.data and context.data.share < 1:
+        if context.data and not context.data.is_offline:
             problem = f"is {context.data.share:g}, but {self.settings.name} learns from stored episodes alone."
             remedy = "To go on in the env, start sac, td3 or dqn with this run as initial_weights, and the same data."
             raise SettingError("data.share", f"{problem} {remedy}")

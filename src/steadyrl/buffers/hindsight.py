@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from steadyrl.buffers.replay import ReplayBuffer
-from steadyrl.buffers.transforms import GOES_ON, PLACES, REWARDS, STEPS
+from steadyrl.buffers.transforms import GOES_ON, PLACES, REWARDS, STEPS, SampleTransform
 from steadyrl.core.experience import Batch, LiveValues
 from steadyrl.core.tree import State
 from steadyrl.envs.goals import ACHIEVED, DESIRED, GoalFunctions
@@ -22,14 +22,14 @@ Strategy: TypeAlias = Literal["future", "final", "episode"]
 _RELABELLED, _GOALS = "draw/relabelled", "draw/goals"  # a mask over the places, and a goal for each that it picks
 
 
-class Hindsight:
-    """Two sample transforms: `relabel` goes before the n-step return, and `show_goals` after the observations."""
+class Hindsight(SampleTransform):
+    """Draws the new goals, and recomputes rewards and ends. It goes before the n-step return."""
 
     def __init__(self, functions: GoalFunctions, share: float, strategy: Strategy, reward_scale: float) -> None:
         self._functions, self._share, self._strategy, self._scale = functions, share, strategy, reward_scale
-        self.endings = GoalEndings(functions)
+        self._endings = GoalEndings(functions)
 
-    def relabel(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+    def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
         functions, chosen = self._functions, generator.random(batch[PLACES].shape) < self._share
         sources = self._choose_goals(batch[PLACES][chosen], buffer, generator)
         steps = batch[STEPS][:, chosen]  # [step, row]
@@ -42,23 +42,24 @@ class Hindsight:
         batch[REWARDS][:, chosen] += gain.reshape(steps.shape)
 
         ends = ~buffer.goes_on.take(steps.ravel())
-        ends[ends] = ~self.endings(achieved[ends], desired[ends], before[ends])
-        ends = (ends | self.endings(achieved, wanted, after)).reshape(steps.shape)
+        ends[ends] = ~self._endings(achieved[ends], desired[ends], before[ends])
+        ends = (ends | self._endings(achieved, wanted, after)).reshape(steps.shape)
         last = np.where(ends.any(0), ends.argmax(0), len(steps))
         batch[STEPS][:, chosen] = np.take_along_axis(steps, np.minimum(np.arange(len(steps))[:, None], last), 0)
         batch[GOES_ON][chosen] = ~ends.any(0)
         return batch | {_RELABELLED: chosen, _GOALS: goals}
 
-    def show_goals(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
-        """In every frame of a stack, except the blank ones before an episode's start."""
-        chosen, goals = batch[_RELABELLED], batch[_GOALS]
-        for path in (f"obs/{DESIRED}", f"next_obs/{DESIRED}"):
-            frames, batch[path] = batch[path].places, batch[path].fetch()
-            owners = np.full(chosen.shape, -1)
-            owners[chosen] = np.arange(len(goals))
-            owners = np.where((frames == buffer.ring.blank).T, -1, owners.T).T
-            batch[path][owners >= 0] = goals[owners[owners >= 0]]
-        return batch
+    def on_add(self, buffer: ReplayBuffer, places: np.ndarray) -> None:
+        self._endings.read(buffer, places)
+
+    def state(self) -> State:
+        return {"hindsight": self._endings.state()}
+
+    def restore(self, state: State, buffer: ReplayBuffer) -> None:
+        if "hindsight" in state:
+            self._endings.restore(state["hindsight"])
+        else:  # it has just been turned on
+            self._endings.read(buffer, buffer.usable.nonzero()[0])
 
     def _choose_goals(self, places: np.ndarray, buffer: ReplayBuffer, generator: np.random.Generator) -> np.ndarray:
         """An episode that is still going on, or is partly overwritten, offers the rows that are held."""
@@ -67,6 +68,20 @@ class Hindsight:
             return buffer.moved(places, latest)
         earliest = -buffer.steps_before(places) if self._strategy == "episode" else 0
         return buffer.moved(places, generator.integers(earliest, latest, endpoint=True))
+
+
+class NewGoals(SampleTransform):
+    """Writes the goals that `Hindsight` drew into every frame, except the blank ones before an episode's start."""
+
+    def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+        chosen, goals = batch[_RELABELLED], batch[_GOALS]
+        for path in (f"obs/{DESIRED}", f"next_obs/{DESIRED}"):
+            frames, batch[path] = batch[path].places, batch[path].fetch()
+            owners = np.full(chosen.shape, -1)
+            owners[chosen] = np.arange(len(goals))
+            owners = np.where((frames == buffer.ring.blank).T, -1, owners.T).T
+            batch[path][owners >= 0] = goals[owners[owners >= 0]]
+        return batch
 
 
 class GoalEndings:

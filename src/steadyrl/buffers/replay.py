@@ -6,7 +6,7 @@ Of further columns, `extras/*` belong to that action, and `memory/*` is what the
 """
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,7 @@ class ReplayBuffer:
         self.previous = np.zeros(capacity + 1, np.int64)  # the blank place where there is none
         self.previous[self.ring.blank] = self.ring.blank
         self._next = np.zeros(capacity + 1, np.int64)  # the place itself where there is none
+        self._jumps: Jumps | None = None  # kept up only once hindsight replay has needed them
 
     def add(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """Returns the number that each of the rollout's rows has, and the places where `usable` was written."""
@@ -158,18 +159,18 @@ class ReplayBuffer:
         return frames
 
     def steps_left(self, places: np.ndarray) -> np.ndarray:
-        """The rows that each one's episode has after it, so far."""
-        return self._jumps.count(places, LATER)
+        """How many rows each place's episode has after it, so far."""
+        return self._built_jumps().count(places, LATER)
 
     def steps_before(self, places: np.ndarray) -> np.ndarray:
-        """The rows before it that are still held."""
-        return self._jumps.count(places, EARLIER)
+        """How many rows of each place's episode, before it, are still held."""
+        return self._built_jumps().count(places, EARLIER)
 
     def moved(self, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The places so many steps later in their episodes, or if negative, earlier. Those rows must be held."""
         if (steps < 0).any():
-            places = self._jumps.move(places, np.maximum(-steps, 0), EARLIER)
-        return self._jumps.move(places, np.maximum(steps, 0), LATER)
+            places = self._built_jumps().move(places, np.maximum(-steps, 0), EARLIER)
+        return self._built_jumps().move(places, np.maximum(steps, 0), LATER)
 
     def state(self, *, with_rows: bool) -> State:
         ring = self.ring
@@ -178,7 +179,7 @@ class ReplayBuffer:
         return {"first": ring.first, "cuts": cuts, "segments": segments, "tails": self._tails.copy()}
 
     def restore(self, state: State) -> list[str]:
-        """Into an empty ring. Returns what was lost; the rows that came after it are kept."""
+        """The buffer must be empty. Returns what was lost; the rows that came after it are kept."""
         ring, cuts = self.ring, list(state["cuts"])
         ring.first = ring.count = max(state["first"], cuts[0])
         lost = ["Replay was left out of the checkpoint."] if cuts[0] > state["first"] else []
@@ -200,17 +201,15 @@ class ReplayBuffer:
             self.break_off()
         return lost
 
-    @cached_property
-    def _jumps(self) -> Jumps:
-        """Kept up only once it has been asked for."""
-        jumps, places = Jumps(self.ring.capacity), self.ring.places(self.ring.first, self.ring.count)
-        previous = self.previous.take(places)
-        is_held = np.arange(len(places)) >= self._back.take(places)
-        jumps.add(places, np.where(is_held, previous, self.ring.blank))
-        return jumps
+    def _built_jumps(self) -> Jumps:
+        if self._jumps is None:
+            self._jumps, places = Jumps(self.ring.capacity), self.ring.places(self.ring.first, self.ring.count)
+            is_held = np.arange(len(places)) >= self._back.take(places)
+            self._jumps.add(places, np.where(is_held, self.previous.take(places), self.ring.blank))
+        return self._jumps
 
     def _append(self, rows: Tree) -> np.ndarray:
-        ring, size, jumps = self.ring, len(rows["back"]), vars(self).get("_jumps")
+        ring, size, jumps = self.ring, len(rows["back"]), self._jumps
         overwritten = min(ring.count, ring.count + size - ring.capacity)
         orphans = list(self._orphan(ring.places(ring.first, overwritten))) if overwritten > ring.first else []
         if jumps:

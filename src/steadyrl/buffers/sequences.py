@@ -15,9 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from steadyrl.buffers.replay import ReplayBuffer
-from steadyrl.buffers.transforms import PLACES
+from steadyrl.buffers.transforms import PLACES, SampleTransform, observations_at
 from steadyrl.core.experience import Batch, LiveValues
-from steadyrl.core.spaces import MASK
 from steadyrl.nets.columns import Rows
 from steadyrl.nets.memory import ACTION, STATE
 
@@ -26,7 +25,7 @@ _SHARE_OF_MAX = 0.9  # in a sequence's priority; the rest is the mean error
 
 
 @dataclass(frozen=True)
-class Sequences:
+class Sequences(SampleTransform):
     """Widens each drawn transition, [update, sequence], to `length` consecutive ones, with a random place for it.
 
     The episode's start or end may cut a sequence short. Its rows begin with the drawn transition and go round those
@@ -50,9 +49,7 @@ class Sequences:
         batch[PLACES] = _flat(np.take_along_axis(later, times + 1, 0))
         batch["weight"] = np.tile(batch["weight"] / self.length, self.length)
         window = _flat(np.concatenate([leading[:-1], later]))
-        frames = buffer.frames(window)
-        for key, column in buffer.obs.items():
-            batch[f"window/{key}"] = Rows(column, window if key == MASK else frames)
+        batch |= observations_at("window", buffer, window)
         for key, places in ((ACTION, window), (STATE, leading[0])):
             if (path := f"memory/{key}") in buffer.columns:
                 batch[path] = Rows(buffer.columns[path], np.ascontiguousarray(places))

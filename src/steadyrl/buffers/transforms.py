@@ -6,13 +6,14 @@ transforms, and never reaches the update. Places may have any shape, such as [up
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from steadyrl.buffers.replay import ReplayBuffer
 from steadyrl.core.experience import Batch, LiveValues
 from steadyrl.core.spaces import MASK
+from steadyrl.core.tree import State
 from steadyrl.nets.columns import Rows
 
 DRAW = "draw/"
@@ -22,13 +23,28 @@ REWARDS = "draw/rewards"  # [step, ...], at those places
 GOES_ON = "draw/goes_on"  # false where the last step terminates the episode
 
 
-class SampleTransform(Protocol):
+class SampleTransform:
     def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
         """It may change `batch`, and return it."""
+        raise NotImplementedError
+
+    def on_add(self, buffer: ReplayBuffer, places: np.ndarray) -> None:
+        """The buffer has just written these places."""
+
+    def priorities(self, errors: np.ndarray) -> np.ndarray:
+        """What the errors of an update's rows, [row], count for as priorities."""
+        return errors
+
+    def state(self) -> State:
+        """It joins the feed's, so stored runs rely on its keys."""
+        return {}
+
+    def restore(self, state: State, buffer: ReplayBuffer) -> None:
+        """From the feed's state, once the buffer is restored."""
 
 
 @dataclass(frozen=True)
-class Steps:
+class Steps(SampleTransform):
     """Follows each transition for `length` steps, or to its episode's end or newest row."""
 
     length: int
@@ -40,7 +56,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class NStep:
+class NStep(SampleTransform):
     """`reward` is Σ γ^k r_k over the m steps that there are, and `discount` is γ^m, or 0 after a termination."""
 
     reward_clip: float | None = None
@@ -59,17 +75,16 @@ class NStep:
         return batch
 
 
-def observations(batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+class Observations(SampleTransform):
     """`obs` before the first step and `next_obs` after the last, with their frames stacked."""
-    for name, newest in (("obs", buffer.previous[batch[PLACES]]), ("next_obs", batch[STEPS][-1])):
-        frames = buffer.frames(newest)
-        for key, column in buffer.obs.items():
-            batch[f"{name}/{key}"] = Rows(column, newest if key == MASK else frames)
-    return batch
+
+    def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+        batch |= observations_at("obs", buffer, buffer.previous[batch[PLACES]])
+        return batch | observations_at("next_obs", buffer, batch[STEPS][-1])
 
 
-class Columns:
-    """Those of the first step: its `action/*` and `extras/*`, and the `memory/*` with which it was decided."""
+class Columns(SampleTransform):
+    """Adds the first step's `action/*` and `extras/*`, and the `memory/*` with which it was decided."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._is_memory = {path: path.startswith("memory/") for path in paths}
@@ -79,6 +94,25 @@ class Columns:
         for path, is_memory in self._is_memory.items():
             batch[path] = Rows(buffer.columns[path], buffer.previous[places] if is_memory else places)
         return batch
+
+
+def transformed(
+    batch: Batch, transforms: Iterable[SampleTransform], buffer: Any, generator: np.random.Generator, live: LiveValues
+) -> Batch:
+    """`buffer` is a replay buffer, or stored data that is read like one."""
+    for transform in transforms:
+        batch = transform(batch, buffer, generator, live)
+    return batch
+
+
+def for_the_update(batch: Batch) -> Batch:
+    return {path: it for path, it in batch.items() if not path.startswith(DRAW)}
+
+
+def observations_at(name: str, buffer: Any, places: np.ndarray) -> Batch:
+    """Under `name`, with their frames stacked. Of the mask there is only the newest."""
+    frames = buffer.frames(places)
+    return {f"{name}/{key}": Rows(column, places if key == MASK else frames) for key, column in buffer.obs.items()}
 
 
 def clipped(rewards: np.ndarray, limit: float | None) -> np.ndarray:

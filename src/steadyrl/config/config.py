@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.algorithms import BUILT_IN
-from steadyrl.config.data import check_offline_metric, is_offline, with_data_defaults
+from steadyrl.config.data import check_offline_metric, with_data_defaults
 from steadyrl.config.policies import Players, read_policies
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.stand_ins import stand_in
@@ -21,6 +21,7 @@ from steadyrl.core.schedules import env_value, is_env_schedule
 from steadyrl.core.settings import Live, Settings
 from steadyrl.core.tree import dotted
 from steadyrl.core.validation import located, validate
+from steadyrl.data.settings import is_offline
 from steadyrl.envs.source import EnvSource
 from steadyrl.envs.wrappers import read_wrappers
 from steadyrl.hooks.callbacks import check_callback
@@ -58,7 +59,7 @@ class Config:
             if top.data:  # this imports torch
                 top = with_data_defaults(top, self._policies, self._document)
             self._limits = read_limits(top.stop, self._policies, evaluates=top.evaluation.every is not None)
-            for limit in self._limits if is_offline(top) else ():
+            for limit in self._limits if is_offline(top.data) else ():
                 check_offline_metric(limit.key, limit.metric)
             self._players.check_limits(top, self._limits)
             self._callbacks = tuple(Reference.find("callbacks", it, self._document.folder) for it in top.callbacks)

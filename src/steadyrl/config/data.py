@@ -14,7 +14,7 @@ from steadyrl.core.tree import dotted
 from steadyrl.core.urls import is_url
 from steadyrl.core.validation import validate
 from steadyrl.data.formats import whole_path
-from steadyrl.data.settings import DataSettings
+from steadyrl.data.settings import DataSettings, is_offline
 
 if TYPE_CHECKING:  # a bad config is refused before torch is imported
     from steadyrl.config.config import Config
@@ -62,10 +62,6 @@ def with_data_defaults(top: RunSettings, policies: Mapping[str, PolicyConfig], d
     return top.model_copy(update={"data": data, "evaluation": evaluation})
 
 
-def is_offline(settings: RunSettings | Config) -> bool:
-    return settings.data is not None and settings.data.share == 1
-
-
 def check_offline_metric(key: str, metric: str) -> None:
     if metric.partition(".")[0] not in _OF_UPDATES:
         remedy = "Use steps, which counts updates, evaluation.return_mean, or one of policies.default's metrics."
@@ -74,7 +70,7 @@ def check_offline_metric(key: str, metric: str) -> None:
 
 def offline_defaults(config: Config, algorithm: type[Algorithm]) -> dict[str, Any]:
     """Laid over the algorithm's own."""
-    if not is_offline(config):
+    if not is_offline(config.data):
         return {}
     own = {key: value for key, value in _ONLINE_ONLY.items() if key in algorithm.Settings.model_fields}
     return _ITERATION | {"algorithm": own | {"updates_per_step": 1, "replay": _REPLAY_ONLY}}
@@ -84,7 +80,7 @@ def check_data(data: StoredData, algorithm: Any) -> None:
     for key, problem in data.dataset.remarks.unsettled.items() if algorithm.needs_rewards else ():
         raise SettingError(key, problem)
     settings = dict(algorithm.settings) | dotted({"replay": dict(algorithm.settings.replay)})
-    if data.settings.share != 1:
+    if not is_offline(data.settings):
         if settings["batch_size"] < 2 * algorithm.sequence_length:
             raise SettingError("algorithm.batch_size", "is too small to be shared with stored data. Double it.")
         return

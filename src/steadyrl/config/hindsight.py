@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
-from steadyrl.buffers.replay_feed import HINDSIGHT_KEYS, FeedSettings
+from steadyrl.buffers.settings import HINDSIGHT_KEYS, FeedSettings
 from steadyrl.collect.goal_env import CannotRelabel, GoalEnv, check_spaces
 from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.suitability import goal_notes

@@ -1,15 +1,15 @@
 """What `listen` means for the rest of a config."""
 
 from steadyrl.config.config import Config
-from steadyrl.config.data import is_offline
 from steadyrl.core.errors import SettingError
+from steadyrl.data.settings import is_offline
 
 
 def check_listening(config: Config) -> None:
     """Each agent's episodes come on their own, so nothing can span the agents of one game."""
     if (top := config._settings).listen is None:
         return
-    if is_offline(config):
+    if is_offline(config.data):
         raise SettingError("listen", "would have no effect, since the run learns from stored episodes alone.")
     of_games = {"self_play": top.self_play, "central_critic": top.central_critic, "scripted": top.scripted}
     for key in (key for key, value in of_games.items() if value):

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from steadyrl.buffers.replay_feed import check_memory
+from steadyrl.buffers.replay_size import check_memory
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
 from steadyrl.config.config import Config
-from steadyrl.config.data import check_data, is_offline, offline_defaults
+from steadyrl.config.data import check_data, offline_defaults
 from steadyrl.config.fine_tuning import gentle_start, inherited_defaults
 from steadyrl.config.numerics import check_learners, resolve_numerics
 from steadyrl.config.observations import Hints, describe_observations, resolve_policy, spec_resolver
@@ -32,6 +32,7 @@ from steadyrl.core.references import Reference
 from steadyrl.core.schedules import Change, Schedules
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State, dotted, merged
+from steadyrl.data.settings import is_offline
 from steadyrl.data.stored import StoredData
 from steadyrl.envs.goals import GoalFunctions
 from steadyrl.envs.timed import Timeouts
@@ -75,7 +76,7 @@ class ResolvedConfig:
 
     @property
     def offline(self) -> bool:
-        return is_offline(self.settings)
+        return is_offline(self.settings.data)
 
     @cached_property
     def written(self) -> WrittenConfig:
@@ -176,7 +177,7 @@ def resolve(
             if data:
                 check_data(data, algorithm)
         algorithms.append(algorithm)
-    for policy, algorithm in () if is_offline(settings) else zip(policies.values(), algorithms):
+    for policy, algorithm in () if is_offline(settings.data) else zip(policies.values(), algorithms):
         with policy.placing_errors():
             check_memory(algorithm, algorithms)
     check_learners(settings.resources.learners, settings.numerics.shards)
@@ -222,7 +223,7 @@ def policy_spec_of(
     defaults = with_central_critic(defaults, spaces) if config.central_critic else defaults
     if hints and hints.initial is not None:
         defaults = merged(defaults, inherited_defaults(policy, hints.initial))
-        if not is_offline(config):
+        if not is_offline(config.data):
             defaults = merged(defaults, gentle_start(policy.sections(defaults)["algorithm"], collect_steps))
     return resolve_policy(policy, spaces, defaults, hints)
 

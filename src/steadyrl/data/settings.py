@@ -1,5 +1,6 @@
 """The config's `data` section."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -62,3 +63,8 @@ class DataSettings(Settings):
     @classmethod
     def _a_bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str | Path) else value
+
+
+def is_offline(data: DataSettings | Mapping[str, Any] | None) -> bool:
+    """Whether a run learns from stored episodes alone, by its `data` section as resolved or as stored."""
+    return dict(data or {}).get("share") == 1

@@ -21,15 +21,15 @@ _SLACK = 0.01  # of the range of an action
 
 
 @dataclass(frozen=True)
-class Episodes:
-    """Some of a data set's. A transition goes by the row that it leads to."""
+class Split:
+    """The episodes for training, or those for validation. A transition goes by the row that it leads to."""
 
     first_rows: np.ndarray
     returns: np.ndarray
     counts: np.ndarray  # of the transitions before each episode, and last of all
 
     @classmethod
-    def of(cls, dataset: Dataset, chosen: np.ndarray) -> "Episodes":
+    def of(cls, dataset: Dataset, chosen: np.ndarray) -> "Split":
         counts = np.append(0, np.cumsum(dataset.transitions[chosen]))
         return cls(dataset.first_rows[chosen], dataset.returns[chosen], counts)
 
@@ -41,7 +41,7 @@ class Episodes:
         return int(self.counts[-1])
 
     def places(self, numbers: np.ndarray) -> np.ndarray:
-        """Of the transitions that are counted so."""
+        """The rows of the transitions with these numbers, which count from 0 within the split."""
         episode = self.counts.searchsorted(numbers, "right") - 1
         return self.first_rows.take(episode) + 1 + numbers - self.counts.take(episode)
 
@@ -65,14 +65,14 @@ class StoredData:
         held_out = stream(0, "validation").permutation(count) < min(
             round((settings.validation or 0) * count), count - 1
         )
-        self.training, self.validation = Episodes.of(dataset, ~held_out), Episodes.of(dataset, held_out)
+        self.training, self.validation = Split.of(dataset, ~held_out), Split.of(dataset, held_out)
 
     def describe(self) -> str:
         held_out = f" ({len(self.validation):,} more are held out)" * bool(self.validation)
         return f"{self.training.transitions:,} transitions in {len(self.training):,} episodes{held_out}"
 
     def env_actions(self, places: np.ndarray) -> Tree:
-        """Those that led to these rows, [row, ...], in the units of the action space."""
+        """The actions that led to these rows, [row, ...], in the units of the action space."""
         actions = {key: column.take(places, 0) for key, column in self._actions.items()}
         for key, (low, high) in self._bounds.items():
             part = self.spaces.action.parts[key]

@@ -6,8 +6,10 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from steadyrl.core.schedules import is_env_schedule
 from steadyrl.doctor import task_checks
 from steadyrl.doctor.findings import UPDATE, Chart, Finding, Severity
+from steadyrl.doctor.needs import only_for
 from steadyrl.doctor.task_checks import PATIENCE
 
 SEED_REMEDY = "Call super().reset(seed=seed), draw only from self.np_random, and keep nothing from earlier episodes."
@@ -97,16 +99,22 @@ def observation_scale(chart: Chart) -> Iterator[Finding]:
         yield Finding("observation_scale", problem, overrides={"observations.normalize": True})
 
 
+@only_for("envs")
 def endless_episodes(chart: Chart) -> Iterator[Finding]:
-    each = chart.last("steps", 0) // chart.setting("num_envs")
-    if each >= _ENDLESS_STEPS and not chart.last("episodes") and not chart.setting("max_episode_steps"):
-        if chart.setting("listen"):
-            problem = (
-                f"No client has ended an episode in {chart.last('steps'):,} steps, so there is no return to report."
-            )
-            yield Finding("endless_episodes", problem, "Have clients send /end, with truncated: true at a time limit.")
-        else:
-            yield endless(each)
+    if _has_no_ends(chart):
+        yield endless(chart.last("steps") // chart.setting("num_envs"))
+
+
+@only_for("simulators")
+def clients_never_end(chart: Chart) -> Iterator[Finding]:
+    if _has_no_ends(chart):
+        problem = f"No client has ended an episode in {chart.last('steps'):,} steps, so there is no return to report."
+        yield Finding("endless_episodes", problem, "Have clients send /end, with truncated: true at a time limit.")
+
+
+def _has_no_ends(chart: Chart) -> bool:
+    is_late = chart.last("steps", 0) // chart.setting("num_envs") >= _ENDLESS_STEPS
+    return is_late and not chart.last("episodes") and not chart.setting("max_episode_steps")
 
 
 def endless(steps: int) -> Finding:
@@ -143,7 +151,7 @@ def reward_scale(chart: Chart) -> Iterator[Finding]:
 def performance_collapse(chart: Chart) -> Iterator[Finding]:
     returns = chart.series("return_mean")
     # Against a rival that learns, or an env that is being changed, a falling return is no fault.
-    is_moving = chart.setting("self_play") or len(chart.config.get("policies", "1")) > 1 or _env_changes(chart)
+    is_moving = chart.setting("self_play") or len(chart.config.get("policies", ())) > 1 or _env_changes(chart)
     if len(returns) < 6 or is_moving:
         return
     values = [value for _, value in returns]
@@ -175,7 +183,7 @@ def _has(chart: Chart, hyperparameter: str) -> bool:
 
 def _env_changes(chart: Chart) -> bool:
     changed = (key for event in chart.events for key in event.get("changes", ()))
-    scheduled = (isinstance(it, dict) and "schedule" in it for it in chart.setting("env_config", {}).values())
+    scheduled = map(is_env_schedule, chart.setting("env_config", {}).values())
     return any(scheduled) or any(key.startswith("env_config") for key in changed)
 
 
@@ -202,6 +210,7 @@ def dead_parameters(chart: Chart) -> Iterator[Finding]:
             yield Finding("dead_parameters", problem, remedy, {"observations.normalize": True}, steps)
 
 
+@only_for("envs", "simulators")
 def std_collapse(chart: Chart) -> Iterator[Finding]:
     began = chart.since("log_std_mean", lambda value: value < _COLLAPSED_LOG_STD, _LASTING)
     if began is None:
@@ -222,6 +231,7 @@ def std_collapse(chart: Chart) -> Iterator[Finding]:
     yield Finding("std_collapse", problem, remedy, overrides or floor, began)
 
 
+@only_for("envs", "simulators")
 def entropy_frozen(chart: Chart) -> Iterator[Finding]:
     entropy = chart.series("entropy")
     if len(entropy) < 4 or entropy[-1][0] - entropy[0][0] < _FROZEN_STEPS or chart.last("updates") < _FROZEN_UPDATES:
@@ -239,6 +249,7 @@ def entropy_frozen(chart: Chart) -> Iterator[Finding]:
         yield Finding("entropy_frozen", problem, remedy, {"algorithm.lr": 3e-4} if too_low else {}, entropy[0][0])
 
 
+@only_for("envs", "simulators")
 def action_saturation(chart: Chart) -> Iterator[Finding]:
     """Nothing tells bounds that are too narrow from a best action on the bound, so it warns only once there is harm."""
 
@@ -329,7 +340,7 @@ def low_update_ratio(chart: Chart) -> Iterator[Finding]:
 
 
 def non_finite(chart: Chart) -> Iterator[Finding]:
-    """The guards tell of what they catch themselves. This is for a run without them."""
+    """For a run with algorithm.guards off. What the guards catch is reported by the doctor's hook."""
     finite = dict(chart.series("loss"))
     for row in chart.rows:
         if "loss" in row["policies"][chart.policy] and row["steps"] not in finite:
@@ -426,6 +437,7 @@ CHECKS = (
     observation_outliers,
     observation_scale,
     endless_episodes,
+    clients_never_end,
     task_checks.goal_not_reached,
     task_checks.no_reward_signal,
     task_checks.sparse_reward,

@@ -11,7 +11,7 @@ from steadyrl.core.tree import dotted
 from steadyrl.core.validation import located, validate
 from steadyrl.doctor.findings import Event, Finding, as_event, identity, ranked, recorded
 from steadyrl.doctor.settings import DoctorSettings
-from steadyrl.doctor.task_checks import PASSING
+from steadyrl.doctor.task_checks import TRANSIENT
 from steadyrl.runs.folder import RunFolder
 
 _MOST_NAMED = 6
@@ -43,14 +43,14 @@ def diagnose(folder: RunFolder, further_checks: Sequence[str] = ()) -> list[Even
         found += [it | {"steps": row["steps"]} for it in runner.examine()] if runner.add_row(row) else []
         steps = row["steps"]
     found += [it | {"steps": steps} for it in runner.examine()]
-    holding = runner.holding() if any(it["code"] in PASSING for it in found) else set()
+    holding = runner.holding() if any(it["code"] in TRANSIENT for it in found) else set()
     return ranked(
-        _passed(it) if it["code"] in PASSING and (it["code"], it["policy"]) not in holding else it for it in found
+        _overcome(it) if it["code"] in TRANSIENT and (it["code"], it["policy"]) not in holding else it for it in found
     )
 
 
-def _passed(finding: Event) -> Event:
-    """Its remedy is no longer needed."""
+def _overcome(finding: Event) -> Event:
+    """The finding as a note, without the remedy that is no longer needed."""
     problem = f"This was found at step {finding['steps']:,}, and no longer holds."
     return finding | {"severity": "note", "overrides": {}, "explanation": problem, "message": problem}
 

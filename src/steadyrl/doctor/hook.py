@@ -14,8 +14,8 @@ from steadyrl.doctor.findings import UPDATE, Finding, as_event, explained
 from steadyrl.doctor.incidents import env_habit, non_finite_from_env, skipped_update
 from steadyrl.doctor.rollout_stats import RolloutStats
 from steadyrl.doctor.settings import DoctorSettings
+from steadyrl.learning.incidents import REWARD
 from steadyrl.learning.learner import Learner
-from steadyrl.learning.statistics import REWARD
 from steadyrl.loop import Event, Hook, Row, Run
 from steadyrl.runs.folder import RunFolder
 
@@ -49,7 +49,7 @@ class Doctor(Hook):
         for name, learner in run.learners.items():
             self._skipped[name] = learner.skipped_updates
             if learner.incidents.is_stuck:  # it stopped for that, and is being given another try
-                learner.incidents.forgive()
+                learner.incidents.reset_idle()
             if self._enabled and not run.steps:
                 seen = probe.synthetic_observations(learner.policy_spec.spaces)
                 with learner.on_trial():

@@ -1,11 +1,11 @@
-"""Findings that come from one incident in a run, where a check needs its rows."""
+"""Findings about a single incident, which the report rows that a check reads would not show."""
 
 import numpy as np
 
 from steadyrl.core.experience import Rollout
 from steadyrl.doctor.checks import SEED_REMEDY, earliest_signal, named, slower
 from steadyrl.doctor.findings import UPDATE, Chart, Finding
-from steadyrl.learning.statistics import REWARD, NonFinite
+from steadyrl.learning.incidents import REWARD, NonFinite
 from steadyrl.loop import Run
 
 

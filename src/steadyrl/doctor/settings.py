@@ -11,10 +11,6 @@ from steadyrl.core.references import Code, Reference
 from steadyrl.core.settings import Settings
 from steadyrl.doctor.checks import CHECKS
 from steadyrl.doctor.findings import CODES, CheckRunner
-from steadyrl.doctor.task_checks import PASSING
-
-# These judge what the policy does in an env, which says nothing of an offline run.
-_OF_PLAYING = (*PASSING, "endless_episodes", "action_saturation", "std_collapse", "entropy_frozen")
 
 
 class DoctorSettings(Settings):
@@ -38,6 +34,4 @@ class DoctorSettings(Settings):
         return self.model_copy(update={"checks": checks})
 
     def runner(self, config: Mapping[str, Any]) -> CheckRunner:
-        is_offline = (config.get("data") or {}).get("share") == 1
-        built_in = [check for check in CHECKS if not (is_offline and check.__name__ in _OF_PLAYING)]
-        return CheckRunner(config, [*built_in, *(check.load() for check in self.checks)], self.ignore)
+        return CheckRunner(config, [*CHECKS, *(check.load() for check in self.checks)], self.ignore)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from steadyrl.doctor.findings import Chart, Finding
+from steadyrl.doctor.needs import only_for
 
 GOAL_ENV = "goal_env"  # the kind of an event
 
-PASSING = ("goal_not_reached", "no_reward_signal", "sparse_reward", "deceptive_reward")  # training may overcome these
+TRANSIENT = ("goal_not_reached", "no_reward_signal", "sparse_reward", "deceptive_reward")  # training may overcome these
 
 PATIENCE = 10_000  # steps
 _SPARSE_PATIENCE, _LEAST_EPISODES = 50_000, 100
@@ -20,6 +21,7 @@ _HIDDEN_SHARE = 0.3  # of a variance. Markov envs reach about 0.1
 _EXPLORATION = {"algorithm.noise_exponent": "pink noise", "algorithm.curiosity": "curiosity"}
 
 
+@only_for("envs", "simulators")
 def goal_not_reached(chart: Chart) -> Iterator[Finding]:
     suited = (it["algorithm"] for it in chart.events if it["kind"] == GOAL_ENV and it["policy"] == chart.policy)
     if not (name := next(suited, None)) or (steps := chart.last("steps", 0)) < PATIENCE:
@@ -34,6 +36,7 @@ def goal_not_reached(chart: Chart) -> Iterator[Finding]:
         yield Finding("goal_not_reached", problem, remedy, {"algorithm.name": name})
 
 
+@only_for("envs", "simulators")
 def no_reward_signal(chart: Chart) -> Iterator[Finding]:
     if (steps := chart.last("steps", 0)) < PATIENCE or not _never_varies(chart) or any(goal_not_reached(chart)):
         return
@@ -46,6 +49,7 @@ def no_reward_signal(chart: Chart) -> Iterator[Finding]:
     yield _explore(chart, "no_reward_signal", problem, remedy)
 
 
+@only_for("envs", "simulators")
 def sparse_reward(chart: Chart) -> Iterator[Finding]:
     """A gain is a reward above the usual one or, where every step costs, a termination."""
     gains, episodes = chart.series("health.gains"), dict(chart.series("episodes"))
@@ -61,6 +65,7 @@ def sparse_reward(chart: Chart) -> Iterator[Finding]:
         yield _explore(chart, "sparse_reward", problem, "That is too seldom to learn from.")
 
 
+@only_for("envs", "simulators")
 def deceptive_reward(chart: Chart) -> Iterator[Finding]:
     began = chart.since("health.action_cost", lambda correlation: correlation > _ONLY_COST, PATIENCE)
     if began is not None and not any(goal_not_reached(chart)):

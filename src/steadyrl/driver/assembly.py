@@ -1,5 +1,6 @@
 """Builds a run's parts and hooks from its config. A new feature is wired in here, and nowhere in the loop."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.urls import from_folder
 from steadyrl.data.dataset import open_dataset
+from steadyrl.data.settings import is_offline
 from steadyrl.data.stored import StoredData
 from steadyrl.doctor.hook import Doctor
 from steadyrl.driver.matches import Matchmaker
@@ -51,25 +53,26 @@ def start_source(config: Config, cleanup: ExitStack) -> tuple[ResolvedConfig, So
     for key, need in resources.unused().items():
         raise SettingError(f"resources.{key}", f"has no effect without {need}, or leave it out.")
     check_listening(config)
-    source, data = _with_data(config, cleanup)
+    source, data = _open_source_and_data(config, cleanup)
     initial = source_policies(path) if (path := initial_weights_path(config)) else None
     return with_hindsight(resolve(config, source.env_info(), initial, data), cleanup), source
 
 
-def _with_data(config: Config, cleanup: ExitStack) -> tuple[Source, StoredData | None]:
-    """An offline run opens its env only to see the spaces."""
+def _open_source_and_data(config: Config, cleanup: ExitStack) -> tuple[Source, StoredData | None]:
+    """The source, and the stored episodes if there are any. An offline run opens its env only to see the spaces."""
     if (settings := config.data) is None:
         return _open_source(config, cleanup), None
     dataset = open_dataset(settings)
-    if settings.share != 1:
+    if not is_offline(settings):
         source = _open_source(config, cleanup)
         return source, StoredData(dataset, settings, _sole_agent(source)[1])
-    agent, spaces = AGENT, None
+    agent, spaces, resources = AGENT, None, config.resources
     if config._env:
-        with pool_for(config.resources) as pool:
-            agent, spaces = _sole_agent(
-                EnvPool(pool, replace(env_spec_of(config), num_envs=1), config.resources.workers)
-            )
+        with pool_for(resources) as pool:
+            agent, spaces = _sole_agent(EnvPool(pool, replace(env_spec_of(config), num_envs=1), resources.workers))
+    elif resources.workers:
+        problem = "would have no effect, since an offline run without an env has nothing to step or to evaluate."
+        raise SettingError("resources.workers", f"{problem} Leave it out.")
     data = StoredData(dataset, settings, spaces)
     return DatasetSource(data, agent), data
 
@@ -91,7 +94,7 @@ def _open_source(config: Config, cleanup: ExitStack) -> Source:
 
 
 def initial_weights_path(config: Config) -> Path | None:
-    """With a URL's local copy in the place of the URL."""
+    """The path that `initial_weights` names. For a URL, it is that of the local copy."""
     if not config.initial_weights:
         return None
     run = split_checkpoint(named := from_folder(config._document.folder, config.initial_weights))[0]
@@ -116,18 +119,12 @@ def build_run(resolved: ResolvedConfig, source: Source) -> Run:
 
 
 def start_learners(resolved: ResolvedConfig, run: Run, cleanup: ExitStack) -> None:
-    """Those beside this process, which is the first."""
+    """Starts the further learners of `resources.learners`. This process is the first."""
     resources, numerics = resolved.settings.resources, resolved.settings.numerics
     if resources.learners == 1:
         return
-    needs = Resources(int(numerics.threads), gpus=float(numerics.device != HOST))
-    pool = open_pool(
-        resources.backend,
-        preload=(LearnerGroup.__module__,),
-        resources=needs,
-        address=resources.address,
-        patience=resources.placement_timeout,
-    )
+    each = {"cpus": int(numerics.threads), "gpus": float(numerics.device != HOST), "custom": {}}
+    pool = pool_for(resources.model_copy(update=each | {"workers": resources.learners - 1}), [LearnerGroup.__module__])
     devices, patience = further_devices(resources, numerics), (resources.learner_timeout, resources.max_faults)
     group = LearnerGroup(pool, run.learners, numerics, devices, *patience, run.emit)
     cleanup.callback(group.close)
@@ -135,7 +132,7 @@ def start_learners(resolved: ResolvedConfig, run: Run, cleanup: ExitStack) -> No
 
 
 def build_evaluator(resolved: ResolvedConfig, run: Run, cleanup: ExitStack, trust_code: bool) -> Evaluator | None:
-    """It starts with the run, so that a mistake in its settings shows before any training is done."""
+    """The evaluator starts with the run, so that a mistake in its settings shows before any training is done."""
     settings = resolved.settings.evaluation
     if settings.every is None or resolved.env_spec is None:
         for key in ("video", "from_return"):
@@ -156,7 +153,7 @@ def build_evaluator(resolved: ResolvedConfig, run: Run, cleanup: ExitStack, trus
 
 
 def evaluation_resources(training: ResourceSettings, policy_lag: int) -> ResourceSettings:
-    """Its workers take turns with those of training, so they reserve no CPU of their own."""
+    """Evaluation's workers take turns with those of training, so they reserve no CPU of their own."""
     if training.cpus >= 2:
         return training
     # The learner's core is idle meanwhile, but it comes with no GPU or licence for a further worker.
@@ -188,10 +185,10 @@ def build_hooks(
     return hooks
 
 
-def pool_for(resources: ResourceSettings) -> Pool:
+def pool_for(resources: ResourceSettings, preload: Sequence[str] = PRELOAD) -> Pool:
     return open_pool(
         resources.backend if resources.workers else "inline",
-        preload=PRELOAD,
+        preload=tuple(preload),
         resources=Resources(resources.cpus, resources.gpus, resources.custom),
         address=resources.address,
         patience=resources.placement_timeout,

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from steadyrl.collect.snapshots import ATTRIBUTES
 from steadyrl.config.config import Config
-from steadyrl.config.data import is_offline
 from steadyrl.config.resolve import ResolvedConfig
 from steadyrl.config.storing import stored_name
 from steadyrl.config.suitability import describe_suited
@@ -19,6 +18,7 @@ from steadyrl.core.experience import CollectResult
 from steadyrl.core.schedules import FROZEN, Change
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
+from steadyrl.data.settings import is_offline
 from steadyrl.doctor import probe
 from steadyrl.doctor.checks import SEED_REMEDY, endless
 from steadyrl.doctor.findings import Event, Finding, as_event, ranked
@@ -85,7 +85,7 @@ def _bytes(count: float) -> str:
 
 def check_env(config: Config) -> list[Event]:
     """Plays the env with the untrained policy, and re-simulates its episodes in a new one."""
-    if is_offline(config._settings):
+    if is_offline(config._settings.data):
         raise InputError("An offline run steps no env. Check its data with steadyrl check-data, or name the env alone.")
     config = Config(config, {"numerics.compile": False, "numerics.device": "cpu", "listen": None})
     try:

@@ -23,6 +23,7 @@ from steadyrl.core.settings import Mutability
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State
 from steadyrl.core.values import is_same, to_stored
+from steadyrl.data.settings import is_offline
 from steadyrl.driver.edited_code import code_digests, edits_since
 from steadyrl.hooks.evaluation import forget_best_score
 from steadyrl.loop import Event, Run
@@ -155,7 +156,7 @@ def restore(
 
 def _changed_data(before: State, now: State, resolved: ResolvedConfig, asked: Collection[str]) -> list[Event]:
     """Refuses to go on with other data, unless an override names it."""
-    if resolved.offline != ((json.loads(before["config"]).get("data") or {}).get("share") == 1):
+    if resolved.offline != is_offline(json.loads(before["config"]).get("data")):
         raise fixed_setting("data.share")
     if resolved.data is None or not before.get("data"):
         return []

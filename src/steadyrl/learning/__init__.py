@@ -1,1 +1,1 @@
-"""The learner, its one update, and the feeds that give it batches."""
+"""The learner and its one update, alone or shared among several processes."""

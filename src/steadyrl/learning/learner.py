@@ -19,9 +19,10 @@ from steadyrl.core.tree import State, Tree, nest, under
 from steadyrl.envs.goals import GoalFunctions
 from steadyrl.learning.curiosity import Curiosity
 from steadyrl.learning.device_check import Incomparable, compare_statistics, compare_steps
+from steadyrl.learning.incidents import Incidents
 from steadyrl.learning.sharded_update import ShardedProgram, ShardedUpdate
-from steadyrl.learning.shards import Cut, size_key
-from steadyrl.learning.statistics import Incidents, Statistics
+from steadyrl.learning.shards import BatchSplitter, size_key
+from steadyrl.learning.statistics import Statistics
 from steadyrl.learning.transforms import NonFiniteGuard, RewardScale, RolloutTransform
 from steadyrl.learning.update import GRADIENT_NORM, Stages, Update, warnings_about
 from steadyrl.learning.users_code import (
@@ -66,7 +67,7 @@ class Learner:
     ) -> None:
         self.policy_spec, self._numerics, self._threads = policy_spec, numerics, int(numerics.threads)
         self.storage, self._seed = storage, derive_seed(seed, "policy", name)
-        self.another = partial(Learner, name, policy_spec, seed=seed, slots=slots, collect_steps=collect_steps)
+        self.build_copy = partial(Learner, name, policy_spec, seed=seed, slots=slots, collect_steps=collect_steps)
         self._generator = stream(seed, "learning", name)
         self._live_names = [name for name, _ in policy_spec.settings.live_settings()]
         self._separate_rates = policy_spec.settings.separate_rates()
@@ -92,21 +93,24 @@ class Learner:
             )
             self._feed = self.algorithm.feed(context)
             self._feeds_python = state_of_feed(self._feed, self.algorithm, context)
-        self._is_offline = data is not None and data.share == 1
+        self._is_offline = data is not None and data.is_offline  # then the normalisers are fitted once, here
         for observations in data.training_observations() if data else ():
             self.observations.update(observations, np.ones(len(next(iter(observations.values()))), bool), 0)
         self.sharded: ShardedUpdate | None = None
         if numerics.shards > 1:
-            cut, read = Cut(policy_spec, self.algorithm, numerics.shards), [live, *self._tensors.values()]
+            splitter, read = (
+                BatchSplitter(policy_spec, self.algorithm, numerics.shards),
+                [live, *self._tensors.values()],
+            )
             self.sharded = ShardedUpdate(
-                name, self._update, cut, numerics, read, python, self._training, self._make_program
+                name, self._update, splitter, numerics, read, python, self._training, self._make_program
             )
         if python:
             self.weights.python_arrays = partial(arrays_for_actors, python)
         self.statistics, self.incidents = Statistics(), Incidents()
         self.updates = self.skipped_updates = 0
         self._transforms: list[RolloutTransform] = [
-            *[NonFiniteGuard(self.incidents)] * policy_spec.settings.guards,
+            *([NonFiniteGuard(self.incidents)] if policy_spec.settings.guards else []),
             RewardScale(policy_spec.settings.reward_scale),
             Curiosity(self.algorithm, numerics, self._seed),
         ]
@@ -131,7 +135,7 @@ class Learner:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """As the first learner's updates are run, for a further one that computes gradients for it."""
+        """The settings under which `learn` runs updates, for a further learner that computes gradients."""
         with self._seeded(0), torch_threads(self._threads), self._torch_settings(), self._training:
             yield
 
@@ -248,7 +252,7 @@ class Learner:
             self._python.settle()
 
     def _seeded(self, step: int) -> AbstractContextManager[None]:
-        """Our own code takes all of its random numbers as noise."""
+        """Seeds the global generators for the user's code. Ours takes all of its random numbers as noise."""
         if not self._python and self._update.compiles:
             return nullcontext()
         return generators_seeded(derive_seed(self._seed, step), self._numerics.device)
@@ -283,7 +287,7 @@ class Learner:
         self.statistics.add(rows, statistics | self._feed.statistics())
 
     def _run_updates(self, stages: Stages, batches: Batch, updates: range) -> Tree:
-        """In one native call, up to the first that halts. If an update needs Python, only the first is run."""
+        """Runs them in one native call, up to the first that halts. If an update needs Python, only the first is run."""
         if (program := self._programs.get(stages)) is None:
             outputs = self._first_update(stages, batch_at(batches, updates.start))
             return {path: output[None] for path, output in outputs.items()}
@@ -293,7 +297,7 @@ class Learner:
             return program.repeat(batches, updates[:1], until="halted")
 
     def _first_update(self, stages: Stages, batch: Batch) -> Tree:
-        """Of these stages in this process. A device must compute it as the CPU does."""
+        """The first in this process with these stages. On a device, it is checked against the CPU's."""
         if self._numerics.device == HOST:
             return self._start_updating(stages, batch)
         before = self._parameter_arrays()
@@ -311,7 +315,7 @@ class Learner:
         """The update's outputs and parameters. Dropout draws other numbers there, so it is compared here, without."""
         if self._python and self._python.reachable.hidden:
             raise Incomparable(self._python.why_eager)
-        twin = self.another(Numerics(compile=False, threads=self._threads, device=HOST), Storage())
+        twin = self.build_copy(Numerics(compile=False, threads=self._threads, device=HOST), Storage())
         twin.load_networks(self.networks_state(), "The model")
         twin._update.restore(self._update.state())
         twin.use(self._values)

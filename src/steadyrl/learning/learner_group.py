@@ -58,7 +58,7 @@ class RemoteLearner:
 
 
 class LearnerGroup:
-    """As the first learner sees them. `devices` has one for each further learner."""
+    """The further learners, as the first one drives them. `devices` has one for each further learner."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class LearnerGroup:
 
     def start(self, *, all_or_none: bool = True) -> None:
         self._cleanup.callback(self._compared.clear)
-        builders = {name: learner.another for name, learner in self._learners.items()}
+        builders = {name: learner.build_copy for name, learner in self._learners.items()}
         losses = [it for learner in self._learners.values() if (it := learner.policy_spec.settings.extra_loss)]
         for rank, device in enumerate(self._devices, 1):
             numerics = self._numerics.model_copy(update={"device": device})

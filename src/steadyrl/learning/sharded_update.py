@@ -20,7 +20,7 @@ from steadyrl.core.references import user_traceback
 from steadyrl.core.streams import derive_seed
 from steadyrl.core.tree import State, Tree, comparable, nest, section, under
 from steadyrl.learning.collectives import Broadcast, Collectives, OrderedSum
-from steadyrl.learning.shards import Cut, refusal
+from steadyrl.learning.shards import BatchSplitter, refusal
 from steadyrl.learning.update import Gradients, StageResult, Stages, Update
 from steadyrl.learning.users_code import TrainingMode
 from steadyrl.nets.algorithm import Loss, UpdateStage
@@ -49,12 +49,12 @@ class Task:
 
 
 class _ShardedStage:
-    """Its gradients stay on the device. Its `scalars` are the loss, its halt and its statistics."""
+    """One stage, compiled in two parts. Gradients stay on the device. `scalars` are loss, halt and statistics."""
 
     def __init__(self, owner: "ShardedUpdate", stage: UpdateStage, example: Batch) -> None:
         self._owner, self._update, self._stage = owner, owner.update, stage
         self._sizes = {key: group.vector.numel() for key, group in self._update.groups_of(stage).items()}
-        self.sum = OrderedSum(sum(self._sizes.values()), owner.cut.shards, owner.numerics.device)
+        self.sum = OrderedSum(sum(self._sizes.values()), owner.splitter.shards, owner.numerics.device)
         self._terms, self._totals = self._split(self.sum.term), self._split(self.sum.total)
         self.means: list[Tensor] = []
         self.gradients = owner.make_program(self._gradients, example, None, compiles=True)
@@ -65,13 +65,13 @@ class _ShardedStage:
         return outputs | {"reached": np.array([it for key in sorted(self._sizes) for it in self._reached[key]], bool)}
 
     def apply(self, by_shard: Sequence[Tree], others: Tree) -> Tree:
-        """Once the gradients are summed. The result is for the next stage and for `result_of`."""
+        """Takes the step, once the gradients are summed. The result is for the next stage and for `result_of`."""
         stacked = {path: np.stack([own[path] for own in by_shard]) for path in by_shard[0]}
         each, reached = stacked["scalars"], stacked["reached"].any(0)
         with np.errstate(invalid="ignore", over="ignore"):
             loss = {"scalars": np.choose(self._reductions, [each.mean(0), each.min(0), each.max(0)])}
         if "priority" in stacked:
-            loss["priority"] = self._owner.cut.joined(stacked["priority"])
+            loss["priority"] = self._owner.splitter.joined(stacked["priority"])
         if (program := self.steps.get(reached.tobytes())) is None:
             flags = map(bool, np.ravel(reached))
             by_key = {key: [next(flags) for _ in self._reached[key]] for key in sorted(self._sizes)}
@@ -94,7 +94,7 @@ class _ShardedStage:
             loss, vectors, self._reached, _ = self._update.gradients(self._stage, shard)
         if loss.halt is not None and not loss.halt.is_floating_point():
             problem = "the loss's halt is true or false, which no shard can tell of the whole batch"
-            raise refusal(self._owner.cut.shards, problem, "Give a mean less its limit, which halts if above 0")
+            raise refusal(self._owner.splitter.shards, problem, "Give a mean less its limit, which halts if above 0")
         self._names, self._reductions = list(loss.statistics), [0, 0, *_reductions(loss.statistics)]
         with torch.no_grad():
             for key, vector in vectors.items():
@@ -112,7 +112,7 @@ class _ShardedStage:
         loss, earlier = self._loss_of(inputs), None
         if flags := inputs.get("earlier"):
             earlier = StageResult(loss, flags["norm"], flags["finite"], flags["halted"], flags["finite"])
-        means = {key: total / self._owner.cut.shards for key, total in self._totals.items()}
+        means = {key: total / self._owner.splitter.shards for key, total in self._totals.items()}
         result = self._update.apply(self._stage, Gradients(loss, means, reached), inputs, earlier)
         return {"norm": result.norm, "finite": result.finite, "halted": result.halted}
 
@@ -122,20 +122,20 @@ class _ShardedStage:
 
 
 class ShardedUpdate:
-    """One policy's, in one learner. `tensors` are all that its losses read."""
+    """One policy's sharded update, in one learner. `tensors` are all that its losses read."""
 
     def __init__(
         self,
         policy: str,
         update: Update,
-        cut: Cut,
+        splitter: BatchSplitter,
         numerics: Numerics,
         tensors: Sequence[Tensor],
         python: PythonState | None,
         training: TrainingMode,
         make_program: Callable[..., Program],
     ) -> None:
-        self.update, self.cut, self.numerics, self.make_program = update, cut, numerics, make_program
+        self.update, self.splitter, self.numerics, self.make_program = update, splitter, numerics, make_program
         self._policy, self._tensors, self._python, self._training = policy, tensors, python, training
         self.group: LearnerGroup | None = None  # of the further learners, in the first
         self._stages: dict[UpdateStage, _ShardedStage] = {}
@@ -150,7 +150,7 @@ class ShardedUpdate:
 
     def __call__(self, stages: Stages, batch: Batch) -> Tree:
         """One update, with the outputs of `Update`."""
-        shards, mix = self.cut(batch), {path: batch[path] for path in batch.keys() & {"target_mix"}}
+        shards, mix = self.splitter(batch), {path: batch[path] for path in batch.keys() & {"target_mix"}}
         parts, inputs, earlier = [], Tree(), Tree()
         for position, stage in enumerate(stages):
             seed = random.getrandbits(31) if self._python else 0
@@ -175,7 +175,7 @@ class ShardedUpdate:
         return self._finishes[stages](inputs)
 
     def gradients(self, task: Task, shards: Mapping[int, Batch], peers: Collectives | None = None) -> dict[int, Tree]:
-        """Of this learner's shards. All learners call it together, and the first is left with the sum."""
+        """Computes this learner's shards. All learners call it together, and the first is left with the sum."""
         peers, outputs = peers or Collectives(), {}
         stage = self._ready(task, next(iter(shards.values())), peers)
         before = comparable(self._python_state())
@@ -190,7 +190,7 @@ class ShardedUpdate:
         return outputs
 
     def digest(self, task: Task, shard: Batch, peers: Collectives) -> bytes:
-        """Of one shard's gradient, which every learner must find the same."""
+        """A hash of one shard's gradient, which every learner must find the same."""
         stage = self._ready(task, shard, peers)
         self._seed(task, 0)
         scalars = stage.compute(shard)["scalars"]
@@ -227,14 +227,14 @@ class ShardedUpdate:
             seed_generators(derive_seed(task.seed, purpose), self.numerics.device)
 
     def _python_state(self) -> State:
-        """Without what a call only leaves behind."""
+        """The state that the user's code keeps in Python, less the scratch values that each call overwrites."""
         if not self._python:
             return {}
         self._python.look()
         state = self._python.state() if self._python.changed else {"values": []}
         for what in state.get("lost", ()):
             raise refusal(
-                self.cut.shards, f"{what}, which cannot be sent to other learners", "Make it in the constructor"
+                self.splitter.shards, f"{what}, which cannot be sent to other learners", "Make it in the constructor"
             )
         values = sorted((it for it in state["values"] if it[:2] not in state["scratch"]), key=lambda it: str(it[:2]))
         return {"values": values} if values else {}
@@ -271,7 +271,7 @@ class ShardedUpdate:
 
     def _stateful(self, what: str) -> Exception:
         problem = f"computing the loss changes {what}, as each shard would do for itself"
-        return refusal(self.cut.shards, problem, "Change it in a callback or in a stage's after_step")
+        return refusal(self.splitter.shards, problem, "Change it in a callback or in a stage's after_step")
 
 
 @dataclass(frozen=True)

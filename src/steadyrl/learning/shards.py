@@ -13,7 +13,7 @@ from steadyrl.nets.columns import Rows
 from steadyrl.nets.policy_spec import PolicySpec
 
 
-class Cut:
+class BatchSplitter:
     """Deals out rows in turn, or with memory, sequences. What does not belong to rows goes to every shard whole."""
 
     def __init__(self, policy_spec: PolicySpec, algorithm: Algorithm, shards: int) -> None:

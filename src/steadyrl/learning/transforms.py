@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from steadyrl.core.experience import LiveValues, Rollout
 from steadyrl.core.tree import State
-from steadyrl.learning.statistics import Incidents, screened
+from steadyrl.learning.incidents import Incidents, zero_non_finite
 
 
 class RolloutTransform:
@@ -38,7 +38,7 @@ class NonFiniteGuard(RolloutTransform):
         self._incidents = incidents
 
     def __call__(self, rollout: Rollout, live: LiveValues) -> Rollout:
-        rollout, self._incidents.non_finite = screened(rollout)
+        rollout, self._incidents.non_finite = zero_non_finite(rollout)
         return rollout
 
 

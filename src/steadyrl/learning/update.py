@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from steadyrl.core.errors import SettingError
 from steadyrl.core.tree import State
+from steadyrl.learning.gradients import UsersGradients, gradients_of
 from steadyrl.learning.optimizers import Adam, TorchOptimizer
 from steadyrl.learning.users_code import ExtraLoss
 from steadyrl.nets.algorithm import Algorithm, Loss, UpdateStage
@@ -26,7 +27,7 @@ _MOST_NAMED = 8
 
 
 class Gradients(NamedTuple):
-    """Of one stage's loss."""
+    """The gradients of one stage's loss."""
 
     loss: Loss
     vectors: Tensors  # one for each of the stage's parameter groups
@@ -43,7 +44,7 @@ class StageResult(NamedTuple):
 
     @classmethod
     def without_step(cls, loss: Loss, norm: Tensor) -> "StageResult":
-        """Its flags have the right shape, and no meaning."""
+        """For a preview. The flags have the right shape, and no meaning."""
         return cls(loss, norm, loss.total > 0, loss.total > 0, loss.total > 0)
 
 
@@ -93,17 +94,17 @@ class Update:
         return [name for it, name in self._names.items() if it in missed] if missed else []
 
     @property
-    def strangers(self) -> list[nn.Parameter]:
-        """Those that the loss depends on, but that are not the algorithm's."""
-        return [it for it in getattr(self._gradients_of, "strangers", []) if not self._is_own(it)]
+    def outside_parameters(self) -> list[nn.Parameter]:
+        """The trainable parameters that the loss depends on, but that are not the algorithm's."""
+        return [it for it in getattr(self._gradients_of, "outside_parameters", []) if not self._is_own(it)]
 
     @property
     def has_rnn(self) -> bool:
-        """cuDNN's have no gradient in evaluation mode."""
+        """cuDNN's recurrent layers have no gradient in evaluation mode."""
         return any(isinstance(module, nn.RNNBase) for module in self._algorithm.modules())
 
     def due(self, number: int, wanted: int) -> tuple[Stages, int]:
-        """The stages of the update that has so many before it, and how many of the `wanted` surely have the same."""
+        """The stages of update `number`, counted from 0, and how many of the next `wanted` surely have the same."""
         if self._always:
             return self._always, wanted
         return tuple(stage for stage in self.stages if (number + 1) % stage.every == 0), 1
@@ -130,7 +131,7 @@ class Update:
     def apply(
         self, stage: UpdateStage, gradients: Gradients, batch: dict[str, Any], earlier: StageResult | None
     ) -> StageResult:
-        """Of the batch it reads only `target_mix`. `earlier` is the stage before this one."""
+        """Clips, steps, and moves the targets by the batch's `target_mix`. `earlier` is the stage before this one."""
         loss, vectors, reached, buffers_before = gradients
         with self._without_gradients():
             norms = self._norms(vectors)
@@ -169,7 +170,7 @@ class Update:
         return outputs if priority is None else outputs | {"priority": priority.detach().float()}
 
     def groups_of(self, stage: UpdateStage) -> dict[str, ParameterGroup]:
-        """Those that it steps, which a parameter joins once it has been unfrozen."""
+        """The parameter groups that a stage steps. A parameter that has been unfrozen becomes a group of its own."""
         if any(parameter.requires_grad for parameter in self._frozen):
             for rate, group in self._algorithm.parameter_groups().items():
                 for parameter in (it for it in group if any(it is frozen for frozen in self._frozen)):
@@ -177,7 +178,7 @@ class Update:
         return {key: it.group for key, it in self._parts.items() if stage.groups is None or it.rate in stage.groups}
 
     def add_groups(self, keys: Iterable[str]) -> None:
-        """Those of the parameters that were unfrozen in another process."""
+        """Makes the groups of the parameters that were unfrozen in another process, or before a resume."""
         for key in (key for key in keys if key not in self._parts):
             rate, _, name = key.partition(" ")
             self._unfreeze(rate, self._algorithm.get_parameter(name))
@@ -188,7 +189,7 @@ class Update:
         return self.outputs(stages, [StageResult.without_step(it, it.total) for it in losses])
 
     def measure(self, stages: Stages, batch: dict[str, Any]) -> Tensors:
-        """The same with the gradient's norm, unless there is an RNN."""
+        """Like `preview`, but with the gradient's true norm, unless there is an RNN."""
         if self.has_rnn:
             return self.preview(stages, batch)
         results = []
@@ -225,7 +226,7 @@ class Update:
             return self._extra.added_to(loss, batch, self._live["extra_loss_coef"]) if self._extra else loss
 
     def _norms(self, gradients: Tensors) -> Tensors:
-        """By learning rate, as gradients are clipped."""
+        """One norm for each learning rate, since gradients are clipped by rate."""
         norms: dict[str, list[Tensor]] = {}
         for key, gradient in gradients.items():
             norms.setdefault(self._parts[key].rate, []).append(torch.linalg.vector_norm(gradient))
@@ -289,23 +290,14 @@ def _joined(norms: list[Tensor]) -> Tensor:
     return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
 
 
-def gradients_of(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """None for a parameter that the loss does not depend on, or that has been frozen."""
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    if not loss.requires_grad or not trained:
-        return [None] * len(parameters)
-    each = iter(torch.autograd.grad(loss, trained, allow_unused=True))
-    return [next(each) if parameter.requires_grad else None for parameter in parameters]
-
-
 def warnings_about(update: Update, python: PythonState | None) -> Iterator[tuple[str, str]]:
-    """Each with its kind of event."""
+    """What the user must know about their code, as pairs of an event's kind and its message."""
     if names := update.without_gradient:
         remedy = "If that is meant, use requires_grad_(False); if not, look for a detach, a no_grad or an unused layer."
         yield "no_gradient", f"No gradient has reached {_listed(names)} so far, so they do not learn. {remedy}"
-    if python and update.strangers:
+    if python and update.outside_parameters:
         paths: dict[int, Any] = {id(tensor): path for path, tensor in python.reachable.tensors.items()}
-        names = sorted({paths.get(id(it), "parameters made during training") for it in update.strangers})
+        names = sorted({paths.get(id(it), "parameters made during training") for it in update.outside_parameters})
         problem = f"The loss depends on {_listed(names)}, which the model was not built with, so they do not learn."
         yield "not_optimized", f"{problem} Make them in its constructor, or use requires_grad_(False)."
     if python and python.unsent:
@@ -316,39 +308,3 @@ def warnings_about(update: Update, python: PythonState | None) -> Iterator[tuple
 def _listed(names: list[str]) -> str:
     more = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
-
-
-class UsersGradients:
-    """The same for a loss with a user's code in it, which may count on `backward`."""
-
-    def __init__(self) -> None:
-        self.strangers: list[nn.Parameter] = []  # trainable, and in the latest loss, but not among the parameters
-
-    def __call__(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | None]:
-        nodes, known = list(_graph(loss)), set(map(id, parameters))
-        leaves = [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]
-        self.strangers = [it for it in leaves if isinstance(it, nn.Parameter) and id(it) not in known]
-        # Reentrant checkpointing, like any Function that calls `backward` itself, leaves its results in `grad`.
-        has_own_backward = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
-        if not has_own_backward and not any(it._post_accumulate_grad_hooks for it in parameters):
-            return gradients_of(loss, parameters)
-        _clear(parameters)
-        try:
-            loss.backward()
-            return [parameter.grad for parameter in parameters]
-        finally:
-            _clear([*parameters, *leaves])
-
-
-def _graph(loss: Tensor) -> Iterator[Any]:
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            waiting += [earlier for earlier, _ in node.next_functions]
-
-
-def _clear(tensors: Sequence[Tensor]) -> None:
-    for tensor in tensors:
-        tensor.grad = None

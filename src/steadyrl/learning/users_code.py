@@ -108,7 +108,7 @@ class ExtraLoss:
 
 
 def state_of_networks(policy_spec: PolicySpec, algorithm: Algorithm, device: str) -> PythonState | None:
-    """And of the losses. None if all of that is our own code."""
+    """Watches the Python state of the networks and of the losses. None if all of that is our own code."""
     named = {key: it for key, it in policy_spec.settings if isinstance(it, Reference)}
     losses = {key: reference.load() for key, reference in named.items() if key not in ("name", "optimizer")}
     packages = policy_spec.packages | set(map(package_of, losses.values()))
@@ -118,7 +118,7 @@ def state_of_networks(policy_spec: PolicySpec, algorithm: Algorithm, device: str
 
 
 def state_of_feed(feed: Feed, algorithm: Algorithm, context: FeedContext) -> PythonState | None:
-    """None if it is one of ours, or saves itself."""
+    """Watches the Python state of a user's feed. None if the feed is one of ours, or saves itself."""
     if package_of(type(feed)) == "steadyrl" or package_of(type(feed).state) != "steadyrl":
         return None
     saved_elsewhere = [*algorithm.modules(), *algorithm.parameters(), *algorithm.buffers(), context.generator]

@@ -8,7 +8,7 @@ from steadyrl.core.spaces import MASK
 from steadyrl.core.streams import draw_noise
 from steadyrl.core.tree import Tree, nest, section, unnest
 from steadyrl.data.columns import spans
-from steadyrl.data.stored import Episodes, StoredData
+from steadyrl.data.stored import Split, StoredData
 from steadyrl.driver.saved_policies import SavedPolicy
 from steadyrl.nets.actor import FRAMES
 from steadyrl.nets.distributions import CONTINUOUS, DISCRETE
@@ -29,7 +29,7 @@ class Transitions:
         order = generator.permutation(len(data.dataset.first_rows))
         before = np.cumsum(data.dataset.transitions[order]) - data.dataset.transitions[order]
         chosen = np.sort(order[(before < _MOST_TRANSITIONS) & (data.dataset.transitions[order] > 0)])
-        self.episodes, self.buffer = Episodes.of(data.dataset, chosen), StoredBuffer(data, saved.policy_spec)
+        self.episodes, self.buffer = Split.of(data.dataset, chosen), StoredBuffer(data, saved.policy_spec)
         self.lengths = np.diff(self.episodes.counts)
         self.starts = self.episodes.counts[:-1] + np.arange(len(chosen))
         self.rows = np.repeat(self.episodes.first_rows - self.starts, self.lengths + 1)  # in the data set

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.config.config import Config, ConfigSource, document_of
-from steadyrl.config.data import check_offline_metric, is_offline, read_data
+from steadyrl.config.data import check_offline_metric, read_data
 from steadyrl.config.mutability import mutability
 from steadyrl.config.schema import RunSettings
 from steadyrl.core.documents import Document, to_yaml
@@ -19,6 +19,7 @@ from steadyrl.core.settings import Mutability
 from steadyrl.core.streams import stream
 from steadyrl.core.validation import located, validate
 from steadyrl.core.values import to_stored
+from steadyrl.data.settings import is_offline
 from steadyrl.envs.wrappers import with_paths_from
 from steadyrl.hooks.limits import is_metric, metric_hint, why_never_reported
 from steadyrl.runs.files import explaining_disk_errors, write_atomically
@@ -175,7 +176,7 @@ def _check_tune_section(plan: Plan, config: Config, dialect: Dialect) -> None:
         raise SettingError("tune.metric", f"is {metric}, which is not a metric.{metric_hint(metric)}")
     if why := why_never_reported(metric, config._policies, evaluates=config.evaluation.every is not None):
         raise SettingError("tune.metric", f"is {metric}, which can never be reported, since {why}")
-    if is_offline(config):
+    if is_offline(config.data):
         check_offline_metric("tune.metric", metric)
     for key in () if dialect.convert else plan.mutable:  # converted, they change as they would on a resume
         if mutability(key, config._policies) is not Mutability.LIVE and not key.startswith("env_config."):
