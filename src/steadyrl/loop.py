@@ -26,7 +26,7 @@ Event = dict[str, Any]  # of events.jsonl
 
 
 class Clock:
-    """It stands still between calls of `train`, and goes on across resumes."""
+    """The time spent training. It stands still between calls of `train`, and goes on across resumes."""
 
     def __init__(self) -> None:
         self._earlier = 0.0
@@ -91,7 +91,7 @@ class Hook:
         """May add players, and change who plays whom."""
 
     def on_waiting(self, run: "Run") -> None:
-        """The source waits for others, who may never come. The run is as whole as between iterations."""
+        """The source waits for simulators, which may never call. The run can be saved, as between iterations."""
 
     def on_result(self, run: "Run", result: CollectResult) -> None:
         """Sees the data of every iteration, so it must be quick."""
@@ -131,6 +131,8 @@ class LoopSettings:
 
 
 class Run:
+    """A source, a learner for each policy, and the hooks. `iterate` is the whole loop."""
+
     def __init__(
         self,
         loop_settings: LoopSettings,
@@ -190,7 +192,7 @@ class Run:
         hook.due_steps = self._due_steps = 0
 
     def measure(self, *, for_limits: bool = False) -> Row:
-        """For limits, only full windows count, and only the latest iteration, so that reports cannot move a stop."""
+        """A report row. Limits see only full windows and the latest iteration, so that reports cannot move a stop."""
         stats = self.episode_stats
         row: Row = {"steps": self.steps, "episodes": stats.episodes, "return_sum": stats.return_sum}
         row |= stats.measure(full_only=for_limits)
@@ -210,7 +212,7 @@ class Run:
         return row
 
     def acting_settings(self, policy: str, step: int) -> dict[str, np.ndarray]:
-        """Those for exploration, by env."""
+        """The live settings that exploration needs, by env."""
         live = self.schedules.at(policy, step)
         return self.learners[policy].algorithm.acting_settings(live, step, self.loop_settings.num_envs)
 

@@ -28,15 +28,9 @@ from steadyrl.core.signals import Interrupts
 from steadyrl.core.tree import State
 from steadyrl.core.validation import located
 from steadyrl.core.yaml_text import MAX_SIZE, TOO_LARGE
-from steadyrl.driver.assembly import (
-    build_evaluator,
-    build_hooks,
-    build_run,
-    initial_weights_path,
-    start_learners,
-    start_source,
-)
-from steadyrl.driver.saved_policies import keep_initial_weights, load_weights, policies_state
+from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, start_learners, start_source
+from steadyrl.driver.initial_weights import initial_weights_path, keep_initial_weights, load_weights
+from steadyrl.driver.saved_policies import policies_state
 from steadyrl.driver.start import Start, restore, setup_of
 from steadyrl.driver.transfer import start_from
 from steadyrl.hooks.evaluation import Evaluator

@@ -181,6 +181,7 @@ def test_every_mixed_batch_has_its_share_of_stored_rows(model):
         ({"evaluation": {"every": 4}}, "evaluation.every needs an env"),
         ({"stop": {"return_mean": 1}}, "an offline run plays no episodes"),
         ({"algorithm": {"replay": {"prioritized": True}}}, "prioritized would have no effect"),
+        ({"resources": {"workers": 2}}, "resources.workers would have no effect"),
         ({"env": "Pendulum-v1"}, r"gives obs the shape \[2\]"),
     ],
 )

@@ -39,6 +39,17 @@ def test_the_losers_only_move_is_terminal_and_carries_the_loss(tmp_path, transit
     assert scores(tmp_path, "loss_rate") == {name: float(it < 0) for name, it in returns.items()}
 
 
+def test_the_games_under_a_multi_episode_wrapper_are_one_episode(tmp_path, transitions):
+    twice = [{"MultiEpisodeEnv": {"num_episodes": 2}}]
+    train(one_env(TakeTurns, "ab", 4, wrappers=twice), tmp_path)
+    returns, (first, second) = scores(tmp_path), transitions
+    assert (rows(tmp_path)[-1]["episodes"], rows(tmp_path)[-1]["length_mean"]) == (1, 4)
+    for name, own in (("a", first), ("b", second)):
+        assert [(abs(reward), end) for _, reward, _, end in own] == [(1, ONGOING), (1, TERMINATED)]
+        assert sum(reward for _, reward, _, _ in own) == returns[name]
+    assert returns["a"] == -returns["b"]
+
+
 @pytest.mark.parametrize("silent", [False, True])
 def test_an_agent_may_leave_at_the_end_of_a_collection(tmp_path, transitions, silent):
     shifts = {"a": (0, 8), "b": (0, 12)}

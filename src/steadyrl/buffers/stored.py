@@ -34,7 +34,7 @@ class Computed:
 
 
 class StoredBuffer:
-    """Stored episodes with the reading methods of a `ReplayBuffer`, so that the same sample transforms make its batches."""
+    """Has the reading methods of a `ReplayBuffer`, so that the same sample transforms make its batches."""
 
     def __init__(self, data: StoredData, policy_spec: PolicySpec) -> None:
         self.training, self.validation, self.share = data.training, data.validation, data.settings.share or 1.0

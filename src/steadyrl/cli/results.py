@@ -173,9 +173,9 @@ def check_env(
     document = read_source(config).trusting(trust_code).overridden(parsed(overrides))
     with output_to_stderr():
         checked = Config(document)
-        from steadyrl.driver import dry_run
+        from steadyrl.driver import env_check
 
-        findings = dry_run.check_env(checked)
+        findings = env_check.check_env(checked)
     _show(findings, as_json, "")
     if not as_json and all(finding["severity"] == "note" for finding in findings):
         print("\nNo fault was found.")

@@ -86,7 +86,7 @@ class ActorSpec(Protocol):
         """Whether its turns are kept as rollouts."""
 
     def actors(self, num_envs: int, device: str) -> dict[Agent, BatchActor]:
-        """For each agent that it may be asked to play. Agents may share a player."""
+        """An actor for each agent that it may be asked to play. Agents may share one."""
 
 
 @dataclass(frozen=True)
@@ -118,11 +118,8 @@ class NetworkActor:
             self._actor.guard_code(device, follows_script=False)
         self.in_use = partial(self._actor.in_use, device, reproducible=actor_spec.reproducible)
         parameters = sum(group.vector.numel() for group in self._weights.groups.values())
-        fitting = (
-            _IMAGE_TILE
-            if actor_spec.policy_spec.spaces.has_images
-            else max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters))
-        )
+        has_images = actor_spec.policy_spec.spaces.has_images
+        fitting = _IMAGE_TILE if has_images else max(_SMALLEST_TILE, _TILE_WORK // max(1, parameters))
         self.tile = min(num_envs, fitting) if device == "cpu" else num_envs
         self.noise = {} if actor_spec.greedy else self._actor.algorithm.acting_noise
         noise = {name: np.zeros((self.tile, *shape), np.float32) for name, (_, shape) in self.noise.items()}
@@ -199,7 +196,7 @@ class ActionNoise:
             now[:] = drawn[row * len(now) : (row + 1) * len(now)]
 
     def during(self, ticks: range) -> Tree:
-        """[tick, env, ...]."""
+        """The noise of these ticks, [tick, env, ...]."""
         parts = []
         for block in range(ticks.start // self._ticks, -(-ticks.stop // self._ticks)):
             if block != self._block:
@@ -222,7 +219,7 @@ class ActionNoise:
 def choose_assignment(
     spec: EnvGroupSpec, assignments: Sequence[PolicyAssignment], episode: int, buffers: Container[tuple[Agent, str]]
 ) -> PolicyAssignment:
-    """Training draws one. A set number of episodes takes them in turn, so that each has an equal share."""
+    """Who plays an episode. Training draws one. An evaluation takes them in turn, for equal shares."""
     if spec.policy_map is None:
         draw = derive_seed(spec.seed, "lineup", episode) if spec.episodes is None else episode
         return assignments[draw % len(assignments)]

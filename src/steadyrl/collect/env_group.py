@@ -24,7 +24,7 @@ _STEPS_BETWEEN_STATES = 256  # of an env that can save itself
 
 @dataclass(frozen=True)
 class EnvGroupSpec:
-    """The same for every worker."""
+    """How to make and run the envs. It is the same for every worker."""
 
     source: EnvSource
     seed: int
@@ -183,7 +183,7 @@ class EnvGroup:
         return [derive_seed(self.spec.seed, "reset", serial) for serial in self.serial_numbers(envs).tolist()]
 
     def _keep_opening(self, env: int, settings: Mapping[str, Any]) -> bool:
-        """The reset that showed the env's spaces stands in for its repetition, or for any if it cannot be undone."""
+        """Whether the reset that showed the env's spaces can be reused: it is the one wanted, or cannot be undone."""
         was_unplayed = env in self._as_opened
         self._as_opened.discard(env)
         if not was_unplayed or settings or (self.episode[env] and self.envs.can_replay(env)):

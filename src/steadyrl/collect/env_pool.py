@@ -46,7 +46,7 @@ class EnvPool(Source):
         self._sent: deque[CollectRequest] = deque()  # one for each of the oldest requests: all of it, or its next piece
         self._collected, self._sizer = Collected(), PieceSizer()
         self._earlier_events: list[dict[str, Any]] = []  # of finished pieces, which nothing undoes
-        self._in_step = True  # false after a call was abandoned half way
+        self._in_sync = True  # false after a call was abandoned half way
         self._named: set[str] = set()  # what has been said to be left out of the reports
 
     def env_info(self) -> EnvInfo:
@@ -80,7 +80,7 @@ class EnvPool(Source):
         self._log.forget_streaks()
         for handle in self._handles:
             handle.store = SnapshotStore(len(handle.envs))
-        answers = self._going_on(lambda: self._call_all("restart", episode, env_settings or {}))
+        answers = self._retrying(lambda: self._call_all("restart", episode, env_settings or {}))
         for handle, snapshot_update in zip(self._handles, answers):
             handle.store.record(snapshot_update)
 
@@ -89,7 +89,7 @@ class EnvPool(Source):
         self.spec = replace(self.spec, statistics=statistics)
         for handle in self._handles:
             handle.spec = replace(handle.spec, statistics=statistics)
-        self._going_on(lambda: self._call_all("use_statistics", statistics))
+        self._retrying(lambda: self._call_all("use_statistics", statistics))
 
     @property
     def pending(self) -> int:
@@ -136,7 +136,7 @@ class EnvPool(Source):
         return state | {"statistics": self.statistics, "named": sorted(self._named)}
 
     def restore(self, state: State) -> None:
-        """For an env pool that has its actors and has had no request."""
+        """Call it after `set_actors`, and before the first request."""
         self.statistics, self._named = state.get("statistics", {}), set(state.get("named", ()))
         if self.statistics and self.spec.lockstep:  # a vector has no snapshot that holds them
             self._call_all("use_statistics", self.statistics)
@@ -147,11 +147,11 @@ class EnvPool(Source):
         if "collected" in state:
             self._collected, self._earlier_events = Collected.from_state(state["collected"]), list(state["events"])
         self._requests.extend(map(CollectRequest.from_state, state["orders"]))
-        self._catch_up()
+        self._restore_and_resend()
 
     def _take_piece(self) -> None:
-        results = self._going_on(self._await_results)
-        self._in_step = False
+        results = self._retrying(self._await_results)
+        self._in_sync = False
         steps = self._sent.popleft().steps
         self._sizer.measure(len(steps), self._collected.add(steps, results)["envs"])
         self.why_eager, self.statistics = results[0].why_eager, results[0].statistics
@@ -159,28 +159,28 @@ class EnvPool(Source):
             handle.accept(result)
             self._log.events += result.events
             if result.left_out and self.spec.episodes is None:
-                self._name(result.left_out)
+                self._report_left_out(result.left_out)
         self._earlier_events += self._log.take()
-        self._in_step = True
+        self._in_sync = True
 
     def _await_results(self) -> list[WorkerResult]:
         self._send_ahead()
         return [handle.result(self._sent) for handle in self._handles]
 
-    def _name(self, left_out: Mapping[str, str]) -> None:
+    def _report_left_out(self, left_out: Mapping[str, str]) -> None:
         for name in sorted(left_out.keys() - self._named):
             self._named.add(name)
             self._log.events.append({"kind": "left_out", "name": name, "message": left_out[name], "warning": True})
 
-    def _going_on(self, work: Callable[[], T]) -> T:
-        """With fewer workers, if a lost one cannot be replaced."""
+    def _retrying(self, work: Callable[[], T]) -> T:
+        """Does the work, and again with fewer workers if a lost one cannot be replaced."""
         count = len(self._handles)
         while True:
             try:
-                if not self._in_step:
-                    self._start_afresh(count)
-                self._in_step = False
-                result, self._in_step = work(), True
+                if not self._in_sync:
+                    self._replace_workers(count)
+                self._in_sync = False
+                result, self._in_sync = work(), True
                 return result
             except NoRoom as error:
                 if count == 1:
@@ -197,15 +197,15 @@ class EnvPool(Source):
                 self._log.events = [event | {"exact": True} for event in self._log.take() + error.events]
                 raise
 
-    def _start_afresh(self, workers: int) -> None:
+    def _replace_workers(self, workers: int) -> None:
         snapshot = self._snapshot()
         for handle in self._handles:
             handle.worker.kill()
         self._handles = self._share_out(workers, snapshot)
         self.set_actors(self._actor_specs)
-        self._catch_up()
+        self._restore_and_resend()
 
-    def _catch_up(self) -> None:
+    def _restore_and_resend(self) -> None:
         saved = [(handle, snapshot) for handle in self._handles if (snapshot := handle.store.snapshot())]
         for handle, snapshot in saved:
             handle.worker.submit("restore", snapshot)
@@ -247,7 +247,7 @@ class EnvPool(Source):
 
 
 class PieceSizer:
-    """Goes by how long the latest piece took."""
+    """Cuts a slow request into pieces of about `PIECE_SECONDS`, by how long the latest piece took."""
 
     def __init__(self) -> None:
         self._most_steps = 0

@@ -40,7 +40,7 @@ class RolloutBuffer:
         self._tiles = [_tile(actor, inputs, outputs, envs, start) for start in _tile_starts(envs, actor.tile)]
         self._results: Copies = [(array, outputs[f"env_action/{key}"]) for key, array in agent.action.items()]
         self._results += [(array, outputs[f"next_memory/{key}"]) for key, array in self._memory.items()]
-        self._all_results = _quickened(self._results)
+        self._all_results = _as_byte_copies(self._results)
 
         row = {"slot": agent.slot, "earned": agent.earned, "end": agent.time_step.end}
         row |= {path: array for path, array in inputs.items() if path.startswith(("obs/", "memory/"))}
@@ -148,7 +148,7 @@ class RolloutBuffer:
             self.agent.earned[envs] = 0
 
     def _rows(self) -> Tree:
-        """Views. While one lasts, no row can be added."""
+        """Views of the columns. While one lasts, no row can be added."""
         columns = zip(self._row.items(), self._columns)
         return {path: np.ndarray((self._count, *it.shape[1:]), it.dtype, column) for (path, it), column in columns}
 
@@ -159,11 +159,11 @@ def _tile(actor: BatchActor, inputs: Tree, outputs: Tree, envs: range, start: in
     own, rows = slice(first - envs.start, last - envs.start), slice(first - start, last - start)
     copy_in = [(array[rows], inputs[path][own]) for path, array in actor.inputs.items()]
     copy_out = [(outputs[path][own], array[rows]) for path, array in actor.outputs.items()]
-    return own, _quickened(copy_in), _quickened(copy_out)
+    return own, _as_byte_copies(copy_in), _as_byte_copies(copy_out)
 
 
-def _quickened(copies: Copies) -> Copies:
-    """As bytes, wherever nothing has to be converted."""
+def _as_byte_copies(copies: Copies) -> Copies:
+    """The same copies between raw bytes, which is faster, wherever nothing has to be converted."""
     return [(raw_bytes(a), raw_bytes(b)) if (a.dtype, a.shape) == (b.dtype, b.shape) else (a, b) for a, b in copies]
 
 
@@ -176,14 +176,14 @@ def _zeros_like(array: np.ndarray, rows: int) -> np.ndarray:
 
 
 class WorkerRows(dict[str, Tree]):
-    """By player. They leave their process sorted and lent, so the driver's only copy is the one that joins them."""
+    """Rows by player. They leave a worker sorted and in shared memory, so the driver copies them only to join them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ({name: Lent(_by_slot(rows)) for name, rows in self.items()},)
 
 
 def join_rows(results: Sequence[Mapping[str, Tree]]) -> dict[str, Tree]:
-    """Nothing in it is lent."""
+    """All workers' rows by player, copied out of the memory that the workers share with the driver."""
     if len(results) == 1 and isinstance(results[0], WorkerRows):  # from this process
         return dict(sorted(results[0].items()))
     rows = {name: [it[name] for it in results if name in it] for name in sorted(set().union(*results))}

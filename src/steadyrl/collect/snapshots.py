@@ -21,7 +21,7 @@ _MOST_WORDS = 64  # of an observation that is logged as it is, and hashed only w
 
 @dataclass
 class EnvSnapshot:
-    """Of consecutive envs."""
+    """Where consecutive envs stand."""
 
     arrays: Tree  # [env, ...]: episode numbers, turns, memory, open transitions
     notes: list[dict[str, Any]]  # the env's settings and attributes at the reset, or its own saved state
@@ -53,7 +53,7 @@ class EnvSnapshot:
         return cls(state["arrays"], state["notes"], state["tape"])
 
     def with_new_env(self, env: int) -> "EnvSnapshot":
-        """For a simulator that fails from long use, and so must not get back what earlier episodes have left."""
+        """Without what earlier episodes have left in this env, for a simulator that fails from long use."""
         notes = [
             note | {ATTRIBUTES: saved | {"before": {}}} if index == env and (saved := attributes_in(note)) else note
             for index, note in enumerate(self.notes)
@@ -62,7 +62,7 @@ class EnvSnapshot:
 
 
 def attributes_in(note: Mapping[str, Any]) -> State | None:
-    """As plain data, which is costly to make and so is made only when it is needed."""
+    """The note's attributes as plain data, which is costly to make and so is made only when it is needed."""
     found = note.get(ATTRIBUTES)
     return found if found is None or isinstance(found, dict) else found.state()
 

@@ -20,7 +20,7 @@ class Source(ABC):
     def __init__(self) -> None:
         # For a slow `take` to call whenever `state` is whole. It saves the run if that is due, and raises to stop it.
         self.on_progress: Callable[[], None] = lambda: None
-        # The same for a `take` that may wait for ever. Limits and `steadyrl set` are attended to as well, and at once.
+        # For a `take` that may wait for ever to call meanwhile. It also attends to limits and `steadyrl set`.
         self.on_waiting: Callable[[], None] = lambda: None
         self.statistics: State = {}  # of the first env's normalising wrappers, after the latest collection
 
@@ -48,7 +48,7 @@ class Source(ABC):
         """The answer to the oldest request. If this raises, the request is still pending."""
 
     def take_events(self) -> list[dict[str, Any]]:
-        """Those that no result has carried yet."""
+        """The events that no result has carried yet."""
         return []
 
     def pause(self) -> None:  # noqa: B027
@@ -56,7 +56,7 @@ class Source(ABC):
 
     @abstractmethod
     def state(self) -> State:
-        """With the pending requests, which the loop does not submit again."""
+        """It includes the pending requests, which the loop does not submit again."""
 
     @abstractmethod
     def restore(self, state: State) -> None: ...

@@ -16,6 +16,7 @@ from steadyrl.core.tensor_env import TensorEnv
 from steadyrl.core.tree import Tree, section, take, under
 from steadyrl.envs.batch import BatchEnvs
 from steadyrl.envs.env_list import AGENT
+from steadyrl.envs.layers import close_env
 from steadyrl.envs.source import EnvSource
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.torch_settings import torch_settings
@@ -84,7 +85,7 @@ class TensorEnvs(BatchEnvs):
             yield
 
     def close(self) -> None:
-        getattr(self._env, "close", lambda: None)()
+        close_env(self._env)
 
     def _tensors(self, tree: Tree, rows: np.ndarray) -> Tensors:
         return {path: torch.tensor(array, device=self.device) for path, array in take(tree, rows).items()}

@@ -61,8 +61,8 @@ class Purity:
 
     def _any_actions(self, point: Tensors, noise: Noise) -> Tensors:
         spaces, actions = self._functions.spaces, {}
-        lots = (1 + noise.uniform(sum(spaces.choices))) * point.get(f"obs/{MASK}", 1)
-        picks = iter([own.argmax(1) for own in lots.split(spaces.choices, 1)] if spaces.choices else ())
+        scores = (1 + noise.uniform(sum(spaces.choices))) * point.get(f"obs/{MASK}", 1)
+        picks = iter([own.argmax(1) for own in scores.split(spaces.choices, 1)] if spaces.choices else ())
         for key, part in spaces.action.parts.items():
             low, high = (torch.tensor(bound, device=noise.device) for bound in (part.low, part.high))
             if part.choices:

@@ -136,7 +136,9 @@ class RolloutWorker:
         numbers, steps, acting, returns = self._numbers, request.steps, 0.0, self._episodes.returns
         whole_ticks = range(-(-steps.start // width), steps.stop // width) if self._spec.episodes is None else ()
         every_env, ends = list(range(len(numbers))), self._time_steps[0].end
-        no_ends = bytes(len(numbers)) if len(self._time_steps) == 1 else None  # several agents always need settling
+        no_ends = (
+            bytes(len(numbers)) if len(self._time_steps) == 1 else None
+        )  # with several agents, any step may end an episode
         rewards = [(view.time_step.reward, view.earned, returns[:, i]) for i, view in enumerate(self._agents.values())]
         for tick in range(steps.start // width, -(-steps.stop // width)):
             stepping, which = None, every_env
@@ -159,7 +161,7 @@ class RolloutWorker:
                 total += reward
             self._ticks_to_limit -= 1
             if self._ticks_to_limit <= 0 or ends.tobytes() != no_ends:
-                self._settle(tick, request)
+                self._end_episodes(tick, request)
         return acting
 
     def _begin(self, request: CollectRequest) -> None:
@@ -190,8 +192,8 @@ class RolloutWorker:
             time_step.end[envs], time_step.reward[envs], time_step.due[envs] = 0, 0, False
         self._start_episodes(envs, request)
 
-    def _settle(self, tick: int, request: CollectRequest) -> None:
-        """Deals with whatever the latest step has ended."""
+    def _end_episodes(self, tick: int, request: CollectRequest) -> None:
+        """Applies the time limit, closes what the latest step has ended, and resets those envs."""
         time_steps, limit = self._time_steps, self._spec.max_episode_steps or math.inf
         if self._ticks_to_limit <= 0:
             self._ticks_to_limit = limit - self._group.length.max().item()
@@ -204,7 +206,7 @@ class RolloutWorker:
         over = (self._busy & ~self._anyone_due()).nonzero()[0]
         if len(time_steps) > 1:
             self._episodes.took_part |= np.array([time_step.due for time_step in time_steps]).T
-            for time_step in time_steps:  # an env may drop an agent without a word
+            for time_step in time_steps:  # an env may drop an agent without setting a flag
                 time_step.end[over] = np.maximum(time_step.end[over], TERMINATED)
         if self._was_asked_for_a_limit:
             self._episodes.look_for_early_truncation(over)
@@ -250,7 +252,7 @@ class RolloutWorker:
         self._episodes.open(envs)
 
     def _rows(self) -> dict[str, Tree]:
-        """By the name of each actor that keeps any."""
+        """The collection's rows, by the name of each player that learns."""
         rows: dict[str, list[Tree]] = {}
         for (_, name), buffer in self._buffers.items():
             if own := buffer.end_collection():

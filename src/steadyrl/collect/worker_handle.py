@@ -41,7 +41,7 @@ class WorkerHandle:
         self.spec, self.envs, self.store = spec, range(spec.num_envs), SnapshotStore(spec.num_envs)
 
     def answer(self, method: str, *arguments: Any) -> Any:
-        """To the call just submitted, which needs no snapshot. At start-up, a fault that comes back is a bug."""
+        """The latest call's result, which needs no snapshot. At start-up, a fault that recurs is raised."""
         places: Counter[Any] = Counter()
         while True:
             try:
@@ -65,7 +65,7 @@ class WorkerHandle:
         self._in_a_row = 0
 
     def result(self, requests: Sequence[CollectRequest]) -> WorkerResult:
-        """Its part of the oldest request. Its rows hold until the next call. The store moves only with `accept`."""
+        """Its part of the oldest request. The rows are valid until the next call. Only `accept` moves the snapshot."""
         try:
             return self.worker.borrow()
         except SharedRandomness:
@@ -84,7 +84,7 @@ class WorkerHandle:
             self.store.record(result.snapshot_update)
 
     def _step_by_step(self, request: CollectRequest) -> WorkerResult:
-        """A further fault then costs one step, not the whole collection, and one that comes back shows where it is."""
+        """Collects again after a fault. A further one then costs one step, and one that recurs shows where it is."""
         draft = SnapshotStore(len(self.envs), self.store.snapshot())
         self._revive(draft.snapshot())
         done: list[WorkerResult] = []
@@ -121,7 +121,7 @@ class WorkerHandle:
         return steps.start % self.spec.num_envs - self.envs.start
 
     def _dropped(self, fault: Fault, steps: range, snapshot: EnvSnapshot | None) -> EnvSnapshot:
-        """If dropping the episode has not helped, the fault lies in the reset that follows it."""
+        """The snapshot with the failing episode dropped. If that has not helped, the fault lies in the next reset."""
         env = self._env_of(steps)
         number = self.spec.first_number + self.envs[env]
         if snapshot is None:

@@ -64,7 +64,7 @@ def _goal_functions(
             "or another program cannot offer it, so name a single env in Python, with num_envs."
         )
     check_spaces(spec.spaces)
-    if spec.build().algorithm.memory_sizes:
+    if name in resolved.with_memory:
         raise CannotRelabel("the stored memory has seen the real goal. Use observations.frame_stack in its place.")
     if not (info.replayable or is_asked):
         raise CannotRelabel(

@@ -66,6 +66,7 @@ class ResolvedConfig:
     limits: list[Limit]
     env_schedules: dict[str, Any]
     notes: list[dict[str, Any]]  # events that say how something was resolved
+    with_memory: set[str]  # the policies that carry a recurrent state
     data: StoredData | None = None
     goal_functions: dict[str, GoalFunctions] = field(default_factory=dict)  # of the policies with hindsight replay
 
@@ -209,6 +210,7 @@ def resolve(
         limits,
         schedules,
         notes,
+        {name for name, algorithm in zip(policies, algorithms) if algorithm.memory_sizes},
         data,
     )
 

@@ -3,10 +3,10 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -38,30 +38,31 @@ class TimeStep:
         return cls(spaces, obs, np.zeros(envs, bool), np.zeros(envs), np.zeros(envs, np.int8), [{}] * envs)
 
 
-class Envs(Protocol):
+class Envs:
     """All of a worker's envs, so that a foreign or vectorised simulator takes one call. They never reset themselves.
 
-    `which` counts from the worker's first env. A call leaves the turns of the other envs as they are.
+    `which` counts from the worker's first env. A call leaves the time steps of the other envs as they are.
+    The defaults are those of envs that can only be reset, stepped and closed.
     """
 
     time_steps: dict[Agent, TimeStep]  # made by the first reset, which shows whether there are masks
-    configurable: bool  # whether `configure` can work
-    settable: list[str] | None  # the settings that it takes; None if they are not known
-    wrappers: tuple[str, ...]  # the names of their classes, and of those that they derive from
     count: int
-    device: str  # where the observations are made, and so where the policy acts
-    rebuildable: bool  # envs are called in order, a failure leaves the others whole, and `rebuild` loses nothing
-    lockstep: bool  # every step is one of all the envs. One that is not due after a reset sits the next step out
-    resets_singly: bool  # an episode can be cut short in one env alone
-    state: (
-        Tree  # [env, ...], if arrays are all that the envs keep. Then a snapshot holds them, and none is re-simulated
-    )
-    functions: Any  # if they are pure functions of that state, which can be compiled with the policy; else None
+    state: Tree  # [env, ...], if the envs keep only arrays. Then a snapshot holds them, and none is re-simulated
+    functions: Any = None  # if they are pure functions of that state, which can be compiled with the policy
+    configurable = False  # whether `configure` can work
+    settable: list[str] | None = None  # the settings that it takes; None if they are not known
+    wrappers: tuple[str, ...] = ()  # the names of their classes, and of those that they derive from
+    device = "cpu"  # where the observations are made, and so where the policy acts
+    rebuildable = False  # envs are called in order, a failure leaves the others whole, and `rebuild` loses nothing
+    lockstep = False  # every step is one of all the envs. One that is not due after a reset sits the next step out
+    resets_singly = True  # an episode can be cut short in one env alone
 
-    def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None: ...
+    def reset(self, which: Sequence[int], seeds: Sequence[int]) -> None:
+        raise NotImplementedError
 
     def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
         """`actions` has a row for every env; those of agents that are not due mean nothing."""
+        raise NotImplementedError
 
     def observe(self, which: Sequence[int]) -> None:
         """Brings up to date the observations of agents that wait for their turn, before an episode is cut short."""
@@ -78,16 +79,18 @@ class Envs(Protocol):
         """What the env kept from earlier episodes when it was last reset, with a `state()`; or None."""
 
     def set_attributes(self, env: int, saved: State) -> None:
-        """Puts them back, for that reset to be made again."""
+        """Puts back what `attributes` gave, for that reset to be made again."""
 
     def differences(self, env: int, saved: State) -> dict[str, bool]:
-        """Just after that reset: those that are not as they were, by name, and whether that surely matters."""
+        """Just after that reset: the attributes that are not as they were, and whether each surely matters."""
+        return {}
 
     def start_over(self, env: int, seed: int) -> None:
         """Just after the first reset has been repeated: forgets all that earlier episodes have left."""
 
     def statistics(self) -> State:
-        """Those of the first env's normalising wrappers."""
+        """The running statistics of the first env's normalising wrappers."""
+        return {}
 
     def use_statistics(self, statistics: State, *, frozen: bool) -> None: ...
 
@@ -96,15 +99,18 @@ class Envs(Protocol):
 
     def can_replay(self, env: int) -> bool:
         """False for hardware, and whatever else must not be stepped again."""
+        raise NotImplementedError
 
     def unwrap(self, env: int) -> Any:
         """The user's own object, for episode callbacks."""
 
     def goal_layers(self, env: int) -> list[Any]:
         """Its wrappers, from the outside in, and then the object that has `compute_reward`. Empty if none has."""
+        return []
 
     def in_use(self) -> AbstractContextManager[None]:
         """Surrounds each run of calls, so that process-wide state can be set aside once for all of them."""
+        return nullcontext()
 
     def close(self) -> None: ...
 

@@ -83,14 +83,14 @@ def generators_kept(device: str = "cpu") -> Iterator[Callable[[], list[str]]]:
 
 @contextmanager
 def generators_seeded(seed: int, device: str = "cpu") -> Iterator[None]:
-    """Gives the process its own streams back afterwards."""
+    """Seeds the global generators, and gives the process its own streams back afterwards."""
     with generators_kept(device), _entropy_seeded():
         seed_generators(seed, device)
         yield
 
 
 def seed_generators(seed: int, device: str = "cpu") -> None:
-    """Only within `generators_kept`."""
+    """Seeds the global generators. Call it only within `generators_kept`."""
     set_bit_generator(_spare_bits())
     np.random.seed(seed)
     random.seed(seed)

@@ -107,7 +107,7 @@ def imported_in_body(function: FunctionType) -> Iterator[str]:
 
 
 def instructions_of(code: CodeType) -> list[dis.Instruction]:
-    """With those of the functions within it."""
+    """Its bytecode, with that of the functions within it."""
     inner = [step for each in code.co_consts if isinstance(each, CodeType) for step in instructions_of(each)]
     return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"] + inner
 
@@ -117,7 +117,7 @@ def slots_of(kind: type) -> list[str]:
 
 
 def normalized(source: bytes) -> str:
-    """Without comments and layout."""
+    """The code without its comments and layout."""
     return ast.unparse(parsed(source))
 
 

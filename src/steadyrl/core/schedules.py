@@ -117,7 +117,7 @@ def is_env_schedule(value: Any) -> bool:
 
 
 def stored_env_value(key: str, value: Any) -> Any:
-    """Of a setting that changes mid-run. A schedule stays one."""
+    """The stored form of an env setting that changes mid-run. A schedule stays a schedule."""
     if is_env_schedule(value):
         return {"schedule": [[step, stored_env_value(key, held)] for step, held in value["schedule"]]}
     if has_mark(stored := to_stored(value, mid_run=True)) or names_in(stored):

@@ -207,7 +207,7 @@ def _build_named(key: str, found: Any, parts: list[Any]) -> Any:
 
 
 def attributes_digest(owner: Any) -> str:
-    """As far as they are plain data."""
+    """A hash of the attributes, as far as they are plain data."""
     try:
         attributes = to_stored(dict(getattr(owner, "__dict__", {})))
     except RecursionError:

@@ -41,8 +41,8 @@ _WORDS |= {"true": "1", "false": "0", "yes": "1", "no": "0"}
 class Steps:
     """The rows of all files, in mapped arrays."""
 
-    def __init__(self, files: Sequence[Path], settings: DataSettings, workshop: Path) -> None:
-        self.files, self._workshop = files, workshop
+    def __init__(self, files: Sequence[Path], settings: DataSettings, scratch: Path) -> None:
+        self.files, self._scratch = files, scratch
         self.starts: list[int] = []  # each file's first row
         self.count = 0
         self.names: dict[str, list[str]] = {}  # the user's columns that each array was made of
@@ -65,7 +65,7 @@ class Steps:
         return spans(self.count, sum(it[:1].nbytes for it in self.arrays.values()))
 
     def sort(self, order: np.ndarray) -> None:
-        """By episode, and then perhaps once more by step."""
+        """Puts the rows in this order. It is called at most twice: by episode, and then by step."""
         suffix = ".sorted" if self.order is None else ".again"
         for role, array in self.arrays.items():
             moved = np.memmap(self._path(role).with_suffix(suffix), array.dtype, "w+", shape=array.shape)
@@ -82,7 +82,7 @@ class Steps:
         return f"row {(row if self.order is None else self.order[row]) - self.starts[file] + 1:,} of {self.files[file]}"
 
     def _path(self, role: str) -> Path:
-        return self._workshop / f"steps-{list(self._layout).index(role)}"
+        return self._scratch / f"steps-{list(self._layout).index(role)}"
 
     def _read(self, file: Path, given: ColumnSettings, namespace: int) -> None:
         def is_header(names: list[str]) -> bool:
@@ -91,7 +91,7 @@ class Steps:
             except SettingError:
                 return False
 
-        with open_table(file, self._workshop, is_header) as table:
+        with open_table(file, self._scratch, is_header) as table:
             if not table.names:
                 return
             self.spaces, names = table.spaces, _roles(table.names, given, file)

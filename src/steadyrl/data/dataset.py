@@ -61,8 +61,8 @@ def open_dataset(settings: DataSettings) -> Dataset:
                 return _load(place, title, digest)
             for leftover in cache.glob(f"{place.name}*/"):
                 shutil.rmtree(leftover)
-            with tempfile.TemporaryDirectory(prefix=place.name, dir=cache, ignore_cleanup_errors=True) as workshop:
-                _convert(Steps(files, settings, Path(workshop)), settings, made := Path(workshop, "columns"))
+            with tempfile.TemporaryDirectory(prefix=place.name, dir=cache, ignore_cleanup_errors=True) as scratch:
+                _convert(Steps(files, settings, Path(scratch)), settings, made := Path(scratch, "columns"))
                 made.rename(place)
             return _load(place, title, digest)
     except OSError as error:

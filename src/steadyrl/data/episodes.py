@@ -49,8 +49,8 @@ class EpisodeFinder:
         self._interval: float | None = None
         self._sort()
         self._flags = {name: self._rows_of(name) for name in ("terminated", "truncated", "done")}
-        self._blind = self._where(lambda now: _lacks(now, "obs/"))
-        self._closing = np.setdiff1d(self._where(_is_closing), self._blind)
+        self._unobserved = self._where(lambda now: _lacks(now, "obs/"))
+        self._closing = np.setdiff1d(self._where(_is_closing), self._unobserved)
 
     def find(self) -> Episodes:
         last, broken = self._last_rows()
@@ -66,7 +66,7 @@ class EpisodeFinder:
         unplayed = np.isin(last, closing) | np.isin(last, missing) | self._arrays[CLOSING][last]
         length, terminated = last + 1 - first - unplayed, np.isin(last, terminal)
 
-        acted, is_closed = first + length - 1, unplayed & ~np.isin(last, self._blind)
+        acted, is_closed = first + length - 1, unplayed & ~np.isin(last, self._unobserved)
         is_next = ~is_closed & ~np.isin(acted, self._without_next_observation(last[~unplayed]))
         transitions = length - ~(is_closed | is_next | terminated)
         if lost := np.count_nonzero((transitions < length) & (length > 0)):
@@ -147,7 +147,7 @@ class EpisodeFinder:
         raise SettingError("data.columns.episode", f"is needed, since {problem}. {remedy}")
 
     def _usual_interval(self, last: np.ndarray) -> float | None:
-        """By which the step goes on. Times that are irregular have none, and show no lost row."""
+        """How far the step column usually goes on. Irregular times have none, and show no lost row."""
         by = np.diff(self._arrays[STEP][:_SAMPLED_STEPS]) if STEP in self._arrays else _NONE
         by = np.delete(by, last[last < len(by)])
         if not len(by := by[by > 0]):
@@ -156,7 +156,7 @@ class EpisodeFinder:
         return usual if np.isclose(by, usual, _JITTER, 0).mean() >= 0.5 else None
 
     def _last_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """And those of them at which an episode only broke off, because rows are lacking."""
+        """Each episode's last row, and those among them at which it only broke off, because rows are lacking."""
         count, flagged = self._steps.count, np.concatenate(list(self._flags.values()))
         starts = self._rows_of("episode_start")
         marks = (self._where_next(EPISODE, lambda by: by != 0), self._where_next(STEP, lambda by: by <= 0))
@@ -277,19 +277,19 @@ class EpisodeFinder:
     def _without_next_observation(self, last: np.ndarray) -> np.ndarray:
         """Those of the episodes' last steps whose `next_obs` is lacking, or was taken after the reset."""
         if not self._has_next:
-            return np.union1d(last, self._blind - 1)
+            return np.union1d(last, self._unobserved - 1)
         lacking = self._where(lambda now: _lacks(now, "next_obs/"))
         ended = np.intersect1d(last[last < self._steps.count - 1], np.concatenate(list(self._flags.values())))
         if (
             len(ended) > 1
-            and np.isin(ended, self._where(lambda *it: ~self._differ(*it) & _at(it[0]), pairs=True)).all()
+            and np.isin(ended, self._where(lambda *it: ~self._differ(*it) & _is_flagged(it[0]), pairs=True)).all()
         ):
             self._note("At the end of an episode, next_obs is the first observation of the next one, and is not used.")
             return np.union1d(lacking, np.concatenate(list(self._flags.values())))
         return lacking
 
 
-def _at(now: Tree) -> np.ndarray:
+def _is_flagged(now: Tree) -> np.ndarray:
     """Whether a flag ends the episode."""
     return _any(np.column_stack([now[name] for name in ("terminated", "truncated", "done") if name in now]))
 

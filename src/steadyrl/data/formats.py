@@ -18,7 +18,7 @@ import numpy as np
 
 from steadyrl.core.errors import InputError, SettingError, import_extra, suggestion
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.tree import Tree, dotted
+from steadyrl.core.tree import Tree
 
 CHUNK_BYTES = 8 << 20
 CLOSING = "(closing)"  # a column that is true in a row with only an episode's last observation
@@ -75,14 +75,14 @@ def find_files(path: str) -> list[Path]:
 
 
 @contextmanager
-def open_table(file: Path, workshop: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Table]:
-    """`workshop` is a folder for temporary files. `is_header` tells a CSV file's names from a title above them."""
+def open_table(file: Path, scratch: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Table]:
+    """`scratch` is a folder for temporary files. `is_header` tells a CSV file's names from a title above them."""
     if (suffix := file.suffix.lower()) in _PICKLES:
         raise _pickled(str(file))
     if suffix not in _OPENERS:
         raise InputError(f"{file} is of no known kind. Give a Minari set, or files that end in {', '.join(_OPENERS)}.")
     try:
-        with (_minari if file.name == METADATA else _OPENERS[suffix])(file, workshop, is_header) as table:
+        with (_minari if file.name == METADATA else _OPENERS[suffix])(file, scratch, is_header) as table:
             yield table
     except InputError:
         raise
@@ -125,8 +125,8 @@ def _padded(array: np.ndarray, rows: int) -> np.ndarray:
 
 
 @contextmanager
-def _npz(file: Path, workshop: Path, _: Any) -> Iterator[Table]:
-    with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory(dir=workshop) as folder:
+def _npz(file: Path, scratch: Path, _: Any) -> Iterator[Table]:
+    with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory(dir=scratch) as folder:
 
         def mapped(name: str, number: int) -> np.ndarray:
             with archive.open(f"{name}.npy") as member, (path := Path(folder, str(number))).open("wb") as copy:
@@ -175,12 +175,13 @@ def _minari(file: Path, *_: Any) -> Iterator[Table]:
     yield Table(names, lambda _: map(columns, dataset.iterate_episodes()), spaces)
 
 
-def _flattened(nested: Mapping[str, Any]) -> dict[str, Any]:
-    def opened(value: Any) -> Any:
+def _flattened(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Dicts and tuples become paths, such as obs/position and obs/0."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
         inner = dict(enumerate(value)) if isinstance(value, tuple) else value
-        return {f"/{key}": opened(it) for key, it in inner.items()} if isinstance(inner, dict) else value
-
-    return {path.replace("./", "/"): it for path, it in dotted({k: opened(it) for k, it in nested.items()}).items()}
+        flat |= _flattened(inner, f"{prefix}{key}/") if isinstance(inner, dict) else {f"{prefix}{key}": value}
+    return flat
 
 
 @contextmanager

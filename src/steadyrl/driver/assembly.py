@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
 
 from steadyrl.buffers.stored import StoredBuffer
 from steadyrl.collect.env_pool import PRELOAD, EnvPool
@@ -18,13 +17,13 @@ from steadyrl.config.storing import plain, stored_name
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
-from steadyrl.core.urls import from_folder
 from steadyrl.data.dataset import open_dataset
 from steadyrl.data.settings import is_offline
 from steadyrl.data.stored import StoredData
 from steadyrl.doctor.hook import Doctor
+from steadyrl.driver.initial_weights import initial_weights_path, source_policies
 from steadyrl.driver.matches import Matchmaker
-from steadyrl.driver.saved_policies import policies_state, source_policies, split_checkpoint
+from steadyrl.driver.saved_policies import policies_state
 from steadyrl.envs.env_list import AGENT
 from steadyrl.hooks.callbacks import Callbacks, RunControl, Setter
 from steadyrl.hooks.evaluation import Evaluation, Evaluator, VideoRecorder, Videos
@@ -40,7 +39,6 @@ from steadyrl.learning.learner_group import LearnerGroup
 from steadyrl.loop import Hook, Run
 from steadyrl.nets.columns import HOST, Storage
 from steadyrl.runs.folder import RunFolder
-from steadyrl.runs.storage import local_path
 from steadyrl.sources.dataset import DatasetSource
 from steadyrl.sources.external import ExternalSource
 from steadyrl.workers import Pool, Resources, open_pool
@@ -91,14 +89,6 @@ def _open_source(config: Config, cleanup: ExitStack) -> Source:
         return cleanup.enter_context(closing(source))
     resources = config.resources
     return EnvPool(cleanup.enter_context(pool_for(resources)), env_spec_of(config), resources.workers)
-
-
-def initial_weights_path(config: Config) -> Path | None:
-    """The path that `initial_weights` names. For a URL, it is that of the local copy."""
-    if not config.initial_weights:
-        return None
-    run = split_checkpoint(named := from_folder(config._document.folder, config.initial_weights))[0]
-    return Path(f"{local_path(run)}{named.removeprefix(run)}")
 
 
 def build_run(resolved: ResolvedConfig, source: Source) -> Run:

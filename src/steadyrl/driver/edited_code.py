@@ -27,7 +27,7 @@ _KNOWN_BY_VERSION = ("steadyrl", "torch", "gymnasium")
 
 
 def code_digests(resolved: ResolvedConfig) -> State:
-    """By setting, then by module."""
+    """Hashes of the code that the config names, by setting and then by module."""
     found: State = {}
     for reference in (*resolved.written.references, *_entry_point(resolved.written.data["env"])):
         if reference.key != "doctor.checks":
@@ -56,7 +56,7 @@ def edits_since(before: State, now: State, resolved: ResolvedConfig, asked: Coll
 
 
 def edited_modules(folder: RunFolder) -> list[str]:
-    """Those of the user's that have changed since the run was last saved."""
+    """The user's modules that have changed since the run was last saved."""
     code = folder.checkpoints.peek("setup", "code") or {}
     saved = {name: digests for own in code.values() for name, digests in own[_OWN].items()}
     files = {name: path for name in saved if (path := module_file(name))}
@@ -64,7 +64,7 @@ def edited_modules(folder: RunFolder) -> list[str]:
 
 
 def _digests(source: bytes) -> list[str]:
-    """Of the text too, since another Python may print the code differently."""
+    """Of the code without its layout, and of its text too, since another Python may print the code differently."""
     return [hashlib.sha256(text).hexdigest()[:16] for text in (source, normalized(source).encode() or source)]
 
 

@@ -87,7 +87,7 @@ def _code_of(config: Config) -> Iterator[StoredCode]:
 
 @contextmanager
 def _opened(run: str | os.PathLike[str]) -> Iterator[RunFolder]:
-    """It stays locked, unless something fails."""
+    """Opens and locks the run. It stays locked, unless something fails within."""
     folder = RunFolder.open(run, write=True)
     try:
         yield folder
@@ -172,7 +172,7 @@ def _changed_data(before: State, now: State, resolved: ResolvedConfig, asked: Co
 
 
 def _start_again(folder: RunFolder, resolved: ResolvedConfig) -> None:
-    """Only a run that was killed, or failed, before its first save."""
+    """Clears a run that has no checkpoint, if it was killed or failed before its first save."""
     if folder.policy_path.exists() or folder.read_summary().get("status") in ("finished", "stopped"):
         raise InputError(
             f"{folder.shown_path} has been trained, but its checkpoints/ are gone, so it cannot go on. Put them back, "
@@ -184,7 +184,7 @@ def _start_again(folder: RunFolder, resolved: ResolvedConfig) -> None:
 
 
 def _keep_later_policy(run: Run, folder: RunFolder) -> None:
-    """One whose checkpoint is damaged or deleted would be replaced by a policy with less training."""
+    """Sets aside a policy whose checkpoint is damaged or gone, before one with less training replaces it."""
     with suppress(Damaged):
         if (steps := read_tree(folder.policy_path)["dict"]["steps"]) > run.steps:
             kept = folder.set_aside(folder.policy_path, steps)

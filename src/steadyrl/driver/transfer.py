@@ -11,7 +11,7 @@ from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.parts import is_bounded
 from steadyrl.core.spaces import Space, Spaces
 from steadyrl.core.tree import State, Tree
-from steadyrl.driver.saved_policies import load_initial_weights, load_weights, source_policies
+from steadyrl.driver.initial_weights import load_initial_weights, load_weights, source_policies
 from steadyrl.learning.learner import Learner
 from steadyrl.nets.python_state import without_python_state
 from steadyrl.nets.weights import acting_tensors, check_fit, to_arrays

@@ -38,7 +38,7 @@ def make_atari(
     difficulty: int | None = None,
     render_mode: str | None = None,
 ) -> "Atari":
-    """None is as registered. But ale-py's own ids, and any that skips no frames, skip 4."""
+    """An argument that is None is as registered. But ale-py's own ids, and any that skips no frames, skip 4."""
     env_id = env if isinstance(env, str) else env.id
     ale_py = import_extra("ale_py", "atari", env_id)
     given = {"repeat_action_probability": repeat_action_probability, "full_action_space": full_action_space}

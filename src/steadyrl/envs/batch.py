@@ -1,65 +1,24 @@
 """What envs that take a whole batch in one call have in common. They have one agent, and fail as one."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from steadyrl.core.envs import TERMINATED, TRUNCATED, Agent, TimeStep
+from steadyrl.core.envs import TERMINATED, TRUNCATED, Envs, TimeStep
 from steadyrl.core.errors import SettingError
 from steadyrl.core.parts import ValueChanged
 from steadyrl.core.spaces import MASK, ONE_HOT_KINDS, Spaces, SpaceSettings
-from steadyrl.core.tree import State, Tree
 from steadyrl.envs.env_list import AGENT
 from steadyrl.envs.layers import missing_mask, unexpected_mask
 
 
-class BatchEnvs:
+class BatchEnvs(Envs):
     """`rows` are the envs that a batch is of. A batch that does not fit raises ValueError."""
-
-    configurable = rebuildable = lockstep = False
-    settable: list[str] | None = None
-    wrappers: tuple[str, ...] = ()
-    resets_singly, device = True, "cpu"
-    functions: Any = None
 
     def __init__(self, count: int, spaces: SpaceSettings) -> None:
         self.count, self._space_settings = count, spaces
-        self.time_steps: dict[Agent, TimeStep] = {}
-        self.state: Tree = {}
-
-    def observe(self, which: Sequence[int]) -> None: ...
-
-    def configure(self, env: int, settings: Mapping[str, Any]) -> None: ...
-
-    def get_state(self, env: int) -> Any: ...
-
-    def set_state(self, env: int, state: Any) -> None: ...
-
-    def attributes(self, env: int) -> Any: ...
-
-    def set_attributes(self, env: int, saved: State) -> None: ...
-
-    def differences(self, env: int, saved: State) -> dict[str, bool]:
-        return {}
-
-    def start_over(self, env: int, seed: int) -> None: ...
-
-    def statistics(self) -> State:
-        return {}
-
-    def use_statistics(self, statistics: State, *, frozen: bool) -> None: ...
-
-    def rebuild(self, env: int) -> None: ...
-
-    def unwrap(self, env: int) -> Any: ...
-
-    def goal_layers(self, env: int) -> list[Any]:
-        return []
-
-    def in_use(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        self.time_steps, self.state = {}, {}
 
     def _add_agent(self, observation: Any, action: Any, *, has_masks: bool) -> None:
         spaces = Spaces.of(observation, action, self._space_settings, mask_in_info=has_masks)
@@ -79,11 +38,8 @@ class BatchEnvs:
         time_step, shape = self.time_steps[AGENT], (len(rows),)
         late = _fitted("truncated", truncated, shape) != 0
         end = np.where(_fitted("terminated", terminated, shape), TERMINATED, late * TRUNCATED)
-        time_step.reward[rows], time_step.end[rows], time_step.due[rows] = (
-            _fitted("rewards", rewards, shape),
-            end,
-            end == 0,
-        )
+        time_step.reward[rows] = _fitted("rewards", rewards, shape)
+        time_step.end[rows], time_step.due[rows] = end, end == 0
         return end.nonzero()[0]
 
     def _show(self, rows: np.ndarray, observations: Any, masks: Any) -> None:

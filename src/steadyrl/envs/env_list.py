@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED, Agent, EnvError, TimeStep
+from steadyrl.core.envs import ONGOING, TERMINATED, TRUNCATED, Agent, EnvError, Envs, TimeStep
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Misfit, Spaces, SpaceSettings, given_mask
@@ -19,6 +19,7 @@ from steadyrl.envs.attributes import Tracker, is_direct
 from steadyrl.envs.copies import is_incidental
 from steadyrl.envs.goals import goal_layers
 from steadyrl.envs.layers import (
+    close_env,
     end_children,
     layers_of,
     mask_method,
@@ -33,9 +34,7 @@ from steadyrl.envs.statistics import SWITCH, load_statistics, read_statistics, r
 AGENT = "agent"
 
 
-class EnvList:
-    lockstep, resets_singly, device, functions = False, True, "cpu", None
-
+class EnvList(Envs):
     def __init__(
         self,
         envs: list[Any],
@@ -54,8 +53,7 @@ class EnvList:
         self._trackers = [Tracker(env) for env in envs]
         self._has_statistics = bool(read_statistics(envs[0]))
         self._frozen_statistics: State | None = None
-        self.time_steps: dict[Agent, TimeStep] = {}
-        self.state: Tree = {}
+        self.time_steps, self.state = {}, {}
         self.configurable = (layer := offering(envs[0], "reconfigure")) is not None
         taken = parameters_of(layer.reconfigure) if self.configurable else {}
         self.settable = None if any(it.kind is it.VAR_KEYWORD for it in taken.values()) else list(taken)
@@ -71,12 +69,6 @@ class EnvList:
             self._call("reset", env, self._reset, seed)
             if tracker.is_needed:
                 tracker.after_reset()
-
-    def step(self, which: Sequence[int], actions: Mapping[Agent, Tree]) -> None:
-        raise NotImplementedError
-
-    def observe(self, which: Sequence[int]) -> None:
-        pass
 
     def configure(self, env: int, settings: Mapping[str, Any]) -> None:
         config = self._configs[env]
@@ -120,7 +112,7 @@ class EnvList:
         return {tracker.named(path): it for path, it in (found | dict.fromkeys(saved["unsaved"], True)).items()}
 
     def start_over(self, env: int, seed: int) -> None:
-        """A new env would do, but may take long to build."""
+        """It puts the attributes back where it can, since a new env may take long to build."""
         tracker = self._trackers[env]
         if changed := tracker.since_first_reset():
             tracker.restore_as_built(tracker.rebindable(changed))
@@ -175,7 +167,7 @@ class EnvList:
     def _close(self, env: int) -> None:
         if (own := self._envs[env]) is not None:
             try:
-                getattr(own, "close", lambda: None)()
+                close_env(own)
             finally:
                 end_children(own)
 
@@ -204,7 +196,7 @@ class EnvList:
             time_step.due[env], time_step.reward[env], time_step.end[env] = False, 0, 0
 
     def _show(self, time_step: TimeStep, env: int, observation: Any, info: Mapping[str, Any]) -> None:
-        """Copies what an agent sees into its turn. Set `due` first."""
+        """Copies what an agent sees into its time step. Set `due` first."""
         time_step.info[env], time_step.given[env], spaces = info, observation, time_step.spaces
         key, dtype, shape = spaces.observation.sole_array
         if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
@@ -281,7 +273,7 @@ def _own_state(layer: Any) -> Any:
 
 
 def _copied(state: Any) -> Any:
-    """Of what a checkpoint can hold."""
+    """Raises `Unsaveable` for anything that a checkpoint cannot hold."""
     if isinstance(state, Mapping) and all(isinstance(key, str) for key in state):
         return {key: _copied(value) for key, value in state.items()}
     if isinstance(state, list | tuple):
@@ -351,11 +343,5 @@ class SingleAgentEnvs(EnvList):
         """Where a step's results go, and the dtype and shape of an observation that needs no reading."""
         own = self.time_steps[AGENT]
         key, dtype, shape = own.spaces.observation.sole_array
-        return (
-            own.reward.data,
-            own.end.data,
-            own.due.data,
-            own.obs.get(key),
-            None if own.spaces.masked else dtype,
-            shape,
-        )
+        plain_dtype = None if own.spaces.masked else dtype
+        return own.reward.data, own.end.data, own.due.data, own.obs.get(key), plain_dtype, shape

@@ -11,7 +11,7 @@ _UNSEEDED = 1 << 64  # Gymnasium draws a seed of 128 bits for an env that it was
 
 
 class Habits:
-    """`look` between calls. It holds on to the env's own arrays, to see whether they change afterwards."""
+    """Call `look` between collections. It holds on to the env's own arrays, to see whether they change afterwards."""
 
     def __init__(self, envs: Envs) -> None:
         self._envs, self.looks_left = envs, _LOOKS

@@ -47,8 +47,14 @@ def offering(env: Any, *methods: str) -> Any:
     return next((it for it in outer_layers(env) if all(hasattr(type(it), method) for method in methods)), None)
 
 
+def close_env(env: Any) -> None:
+    """An env need not have a `close`."""
+    if hasattr(env, "close"):
+        env.close()
+
+
 def end_children(env: Any) -> None:
-    """The processes that it holds in an attribute are surely its own. Any others end with the worker."""
+    """Ends the processes that the env holds in attributes, and so surely owns. Any others end with the worker."""
     for held in (value for layer in layers_of(env) for value in vars(layer).values()):
         if isinstance(held, subprocess.Popen) and held.poll() is None:
             kill_tree(held.pid)

@@ -1,17 +1,15 @@
 """Several agents: PettingZoo's turn-based and parallel APIs, and RLlib's dicts with `__all__`."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
-import numpy as np
-
 from steadyrl.core.envs import METRICS, ONGOING, SUCCESS, TERMINATED, TRUNCATED, Agent, TimeStep, as_number, numbers_in
 from steadyrl.core.errors import InputError, SettingError
-from steadyrl.core.spaces import GLOBAL_STATE, MASK, Part, Spaces
+from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree
 from steadyrl.envs.env_list import EnvList, unpack
+from steadyrl.envs.global_state import GlobalState
 
 _ALL, _COMMON = "__all__", "__common__"
 _MOST_IDLE_STEPS = 100_000
@@ -21,7 +19,7 @@ class MultiAgentEnvs(EnvList):
     """An env may name its agents by any key; everything else knows them by that key as text."""
 
     with_global_state = False
-    _global_state: "GlobalState | None" = None
+    _global_state: GlobalState | None = None
     _own_steps: dict[Any, TimeStep]  # by the env's key: the arrays of `time_steps`, without the global state
 
     @property
@@ -105,7 +103,12 @@ class TurnBasedEnvs(MultiAgentEnvs):
         own, finished = self._envs[env], set()
         while own.agents:
             key = own.agent_selection
-            if key in finished:  # the env keeps its finished agents listed
+            if key in finished and not (own.terminations[key] or own.truncations[key]):
+                # It has reset itself, as under MultiEpisodeEnv. Its games are one episode, as in the parallel API.
+                finished.clear()
+                for playing in own.agents:
+                    self._time_step(playing).end[env] = ONGOING
+            elif key in finished:  # the env keeps its finished agents listed
                 if not all(own.terminations[other] or own.truncations[other] for other in own.agents):
                     raise InputError(f"The env selects {key} again after its step(None). Call _was_dead_step in step.")
                 self._show_everyone(env)
@@ -208,10 +211,14 @@ class SimultaneousEnvs(MultiAgentEnvs):
         return anyone_due
 
 
+def is_turn_based(env: Any) -> bool:
+    return hasattr(type(env), "agent_iter")
+
+
 def has_several_agents(env: Any) -> bool:
     is_rllib = any(base.__name__ == "MultiAgentEnv" for base in type(env).__mro__)
     announces = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces", "_agent_ids"))
-    return is_rllib or announces or callable(getattr(env, "observation_space", None))
+    return is_rllib or announces or is_turn_based(env) or callable(getattr(env, "observation_space", None))
 
 
 def _end(terminated: Any, truncated: Any) -> int:
@@ -237,61 +244,3 @@ def _space(own: Any, kind: str, key: Any) -> Any:
     if space is None:
         raise SettingError("env", f"has no {kind} space for {key}. Give it one in {kind}_spaces.")
     return space
-
-
-class GlobalState:
-    """What a centralised critic sees: the env's own `state()`, or else every agent's observation.
-
-    `time_steps` are the agents' own, with one more key in their observations.
-    """
-
-    def __init__(self, env: Any, own_steps: Mapping[Any, TimeStep]) -> None:
-        self._own_steps = own_steps
-        example = _own_state(env)
-        self.joins_observations = example is None
-        self._part = _part_like(self._joined(0, ()) if example is None else example)
-        self.time_steps = {str(key): self._widened(time_step) for key, time_step in own_steps.items()}
-
-    def show(self, own: Any, env: int, present: Collection[Any], *, to: Collection[Any]) -> None:
-        """The observations of the agents that are `present` must be current."""
-        state = self._joined(env, present) if self.joins_observations else np.asarray(own.state())
-        if state.shape != self._part.shape:
-            raise InputError(f"The env's state() had shape {self._part.shape}, and now {state.shape}. Keep one shape.")
-        for key in to:
-            self.time_steps[str(key)].obs[GLOBAL_STATE][env] = state
-
-    def _joined(self, env: int, present: Collection[Any]) -> np.ndarray:
-        """Flat, with discrete values one-hot and zeros for the agents that are absent."""
-        pieces = []
-        for key, time_step in self._own_steps.items():
-            for name, part in time_step.spaces.observation.parts.items():
-                piece = time_step.obs[name][env].ravel()
-                if part.kind in ("discrete", "multi_discrete"):
-                    indices = piece - part.low.ravel()
-                    piece = np.concatenate([np.arange(count) == it for count, it in zip(part.choices, indices)])
-                pieces.append(piece if key in present else np.zeros(piece.shape))
-        return np.concatenate(pieces, dtype=np.float32)
-
-    def _widened(self, time_step: TimeStep) -> TimeStep:
-        own = time_step.spaces.observation
-        spaces = replace(time_step.spaces, observation=replace(own, parts=own.parts | {GLOBAL_STATE: self._part}))
-        blank = np.zeros((len(time_step.due), *self._part.shape), self._part.dtype)
-        return replace(time_step, spaces=spaces, obs=time_step.obs | {GLOBAL_STATE: blank})
-
-
-def _own_state(env: Any) -> np.ndarray | None:
-    if not callable(getattr(env, "state", None)):
-        return None
-    try:
-        state = np.asarray(env.state())
-    except NotImplementedError:
-        return None
-    if state.dtype.kind not in "biuf":
-        raise SettingError("central_critic", "needs the env's state() to return one array of numbers. Flatten it.")
-    return state
-
-
-def _part_like(state: np.ndarray) -> Part:
-    """Bytes stay bytes, since they may be an image."""
-    low, high, dtype = (0, 255, np.uint8) if state.dtype == np.uint8 else (-np.inf, np.inf, np.float32)
-    return Part("box", (GLOBAL_STATE,), np.full(state.shape, low, dtype), np.full(state.shape, high, dtype))

@@ -6,6 +6,7 @@ import gymnasium
 from gymnasium import spaces
 
 from steadyrl.envs.foreign.serve import OldApi, describe, has_old_api
+from steadyrl.envs.layers import close_env
 
 
 def modernised(env: Any) -> Any:
@@ -41,7 +42,7 @@ class AsGymnasium(gymnasium.Env):
         return getattr(self.unwrapped, "render", lambda: None)()
 
     def close(self) -> None:
-        getattr(self.env, "close", lambda: None)()
+        close_env(self.env)
 
 
 def space_from(description: dict[str, Any]) -> spaces.Space:

@@ -14,7 +14,8 @@ from steadyrl.core.tensor_env import TensorEnv
 from steadyrl.envs.env_list import EnvList, SingleAgentEnvs
 from steadyrl.envs.foreign.launch import Launch
 from steadyrl.envs.foreign.served import ServedEnvs
-from steadyrl.envs.multi import MultiAgentEnvs, SimultaneousEnvs, TurnBasedEnvs, has_several_agents
+from steadyrl.envs.layers import close_env
+from steadyrl.envs.multi import MultiAgentEnvs, SimultaneousEnvs, TurnBasedEnvs, has_several_agents, is_turn_based
 from steadyrl.envs.old_gym import modernised
 from steadyrl.envs.randomness import GlobalGenerators
 from steadyrl.envs.source import EnvSource
@@ -71,10 +72,7 @@ def _open(
             raise
         except Exception as error:
             raise EnvError(numbers[env], "its constructor", user_traceback(error)) from None
-        is_other_kind = (
-            isinstance(made, VectorEnv | TensorEnv) or hasattr(type(made), "agent_iter") or has_several_agents(made)
-        )
-        return made if is_other_kind else modernised(made)
+        return made if isinstance(made, VectorEnv | TensorEnv) or has_several_agents(made) else modernised(made)
 
     with generators, ExitStack() as on_failure:
         envs = []
@@ -85,7 +83,7 @@ def _open(
             if isinstance(made, Launch):
                 watchdog.rest()  # it has a start-up timeout of its own
                 return ServedEnvs(made, numbers, seeds, source.spaces, close_timeout)
-            on_failure.callback(getattr(made, "close", lambda: None))
+            on_failure.callback(close_env, made)
             if isinstance(made, TensorEnv) and tensor_adapter:
                 _check_spaces(made)
                 return tensor_adapter(source, numbers)  # which makes its own
@@ -99,7 +97,7 @@ def _open(
 def _adapter_for(env: Any) -> type[EnvList]:
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise SettingError("env", f"returns a {type(env).__name__}, which has no reset and step. Return an env.")
-    if hasattr(type(env), "agent_iter"):
+    if is_turn_based(env):
         return TurnBasedEnvs
     if has_several_agents(env):
         return SimultaneousEnvs

@@ -15,7 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.references import Reference, name_of, parameters_of, takes_keywords, user_traceback
-from steadyrl.envs.layers import is_wrapper, layers_of, outer_layers
+from steadyrl.envs.layers import close_env, is_wrapper, layers_of, outer_layers
 from steadyrl.envs.multi import has_several_agents
 from steadyrl.envs.old_gym import AsGymnasium, modernised
 
@@ -89,12 +89,12 @@ def wrap(env: Any, wrappers: Sequence[Wrapper]) -> Any:
         for wrapper in wrappers:
             if isinstance(env, VectorEnv):
                 env = _wrap_vector(env, wrapper)
-            elif hasattr(type(env), "agent_iter") or has_several_agents(env):
+            elif has_several_agents(env):
                 env = wrapper.around(env, _SEVERAL)
             else:
                 env = wrapper.around(env if isinstance(env, gymnasium.Env) else AsGymnasium(modernised(env)), _SINGLE)
     except InputError:
-        getattr(env, "close", lambda: None)()
+        close_env(env)
         raise
     return env
 

@@ -287,7 +287,7 @@ class Learner:
         self.statistics.add(rows, statistics | self._feed.statistics())
 
     def _run_updates(self, stages: Stages, batches: Batch, updates: range) -> Tree:
-        """Runs them in one native call, up to the first that halts. If an update needs Python, only the first is run."""
+        """Runs them in one native call, up to the first that halts. If they need Python, only the first is run."""
         if (program := self._programs.get(stages)) is None:
             outputs = self._first_update(stages, batch_at(batches, updates.start))
             return {path: output[None] for path, output in outputs.items()}

@@ -1,1 +1,1 @@
-"""Networks, and what stands between them and an env: normalisers, distributions, the actor."""
+"""Networks, what stands between them and an env, and the guards round a user's own modules."""

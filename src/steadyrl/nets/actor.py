@@ -49,7 +49,7 @@ class Actor(nn.Module):
             self.guard = ActingGuard(state, follows_script=follows_script)
 
     def load(self, arrays: Tree) -> None:
-        """A saved policy's."""
+        """Takes a saved policy's weights and Python state."""
         tensors = without_python_state(arrays)
         check_fit(tensors, acting_tensors(self.algorithm), "The saved policy")
         self.algorithm.load_state_dict({name: torch.from_numpy(it) for name, it in tensors.items()}, strict=False)

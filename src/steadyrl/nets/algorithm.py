@@ -100,7 +100,7 @@ class UpdateStage:
     groups: tuple[str, ...] | None = None  # the parameter groups that it steps; None is all
     every: int = 1  # it is due in the last of so many updates
     targets: tuple[str, ...] = ()  # the target networks that move after it
-    after_step: Callable[[Loss, Tensor], None] | None = None  # then: of the loss, and whether its step was applied
+    after_step: Callable[[Loss, Tensor], None] | None = None  # gets the loss, and whether the step was applied
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,9 @@ class Algorithm(nn.Module):
     num_envs: ClassVar[int] = 8  # the default, needed before there is an env to show its spaces
     offline: ClassVar[bool] = False  # whether it needs `data`, and by default learns from nothing else
     undecayed: ClassVar[tuple[str, ...]] = ()  # the parameter groups that `weight_decay` leaves alone
-    only_learning: ClassVar[tuple[str, ...]] = ()  # those that `act` never reads, so that workers are not sent them
+    only_learning: ClassVar[
+        tuple[str, ...]
+    ] = ()  # the groups that `act` never reads, so that workers are not sent them
 
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: Any) -> None:
         super().__init__()
@@ -188,7 +190,7 @@ class Algorithm(nn.Module):
         return {}
 
     def noise_exponent(self, live: LiveValues) -> float:
-        """That of `acting_noise` in training. A policy with discrete actions may share its config with others."""
+        """The colour of `acting_noise` in training. A policy with discrete actions may share its config with others."""
         return live["noise_exponent"] if self.spaces.continuous else 0.0
 
     def scored_envs(self, num_envs: int) -> range:

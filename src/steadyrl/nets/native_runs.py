@@ -15,7 +15,7 @@ _NO_BYTES = ctypes.c_char * 0
 
 
 class NativeRuns:
-    """As `Program.repeat`. Nothing checks an address in C, so each array's layout is checked here."""
+    """`Program.repeat` in C. Nothing there checks an address, so each array's layout is checked here."""
 
     def __init__(self, program: NativeProgram, inputs: Tree, outputs: Tree) -> None:
         self._program = program

@@ -254,7 +254,7 @@ class _Numbers(nn.Module):
         return values.reshape(values.shape[0], -1, *self._sides, self._channels).movedim(-1, 2).flatten(1, 2)
 
     def rescaled(self, values: np.ndarray) -> np.ndarray:
-        """As the normaliser gets them."""
+        """With offset and scale applied, as the normaliser gets them."""
         values = values if self.offset is None else values - self.offset.cpu().numpy()
         return values if self._scale == 1 else values * self._scale
 
@@ -265,10 +265,8 @@ class _OneHot(nn.Module):
 
     def __init__(self, part: Part, spec: ObservationSpec, settings: ObservationSettings) -> None:
         super().__init__()
-        self.leading, self._dtype = (
-            1 + ((spec.frame_stack or settings.frame_stack) > 1),
-            getattr(torch, str(spec.dtype)),
-        )
+        self.leading = 1 + ((spec.frame_stack or settings.frame_stack) > 1)  # the axes of rows and of frames
+        self._dtype = getattr(torch, str(spec.dtype))
         ranges = [range(low, high + 1) for low, high in zip(part.low.ravel().tolist(), part.high.ravel().tolist())]
         component = [index for index, values in enumerate(ranges) for _ in values]
         self.register_buffer("component", torch.tensor(component), persistent=False)
@@ -290,6 +288,6 @@ def _precision(spec: ObservationSpec) -> torch.dtype:
 
 
 def _plain_spec(key: str, part: Part, settings: ObservationSettings) -> ObservationSpec:
-    """By its space alone."""
+    """The spec that follows from the space alone."""
     evidence = Evidence(key, part)
     return completed(with_kind(ObservationSpec(), evidence), evidence, normalize=settings.normalize, asked=True)

@@ -22,8 +22,6 @@ from steadyrl.nets.torch_settings import torch_settings, torch_threads
 
 @dataclass(frozen=True)
 class PolicySpec:
-    """All that it takes to build a policy's networks, in any process."""
-
     spaces: Spaces
     algorithm: Reference
     settings: AlgorithmSettings
@@ -33,7 +31,7 @@ class PolicySpec:
 
     @cached_property
     def code(self) -> list[Reference]:
-        """The user's own, among what acting runs."""
+        """The user's code that acting runs."""
         named = [self.algorithm, *(value for _, value in self.model if isinstance(value, Reference))]
         return [reference for reference in named if package_of(reference.load()) != "steadyrl"]
 

@@ -81,7 +81,7 @@ class Program:
 
     @property
     def why_eager(self) -> str | None:
-        """If compiling was asked for."""
+        """Why it is not compiled, if that was asked for."""
         return (self._guard.why_eager or self._refusal) if self._compiled else None
 
     def __call__(self, batch: Batch) -> Tree:

@@ -57,7 +57,7 @@ class Effects:
 
 
 class PythonState:
-    """Of `model`, and of `learning`: further objects by name, which acting does not use.
+    """Watches `model`, and `learning`: further objects by name, which acting does not use.
 
     Each key of `tables` is watched by itself. The attributes of `untouched` modules are not, which saves time.
     """
@@ -102,7 +102,7 @@ class PythonState:
         return Snapshot(self.reachable, namespaces, self.registered.__contains__, logs=logs)
 
     def settle(self) -> bool:
-        """It may run within a recording, so it reads no tensor."""
+        """See `RegisteredTensors.settle`. It may run while the compiler records, so it reads no tensor."""
         namespaces = (it for path, it in self.namespaces.items() if path != _REQUIRES_GRAD)
         return self.registered.settle(lambda: Snapshot(self.reachable, namespaces, lambda tensor: True).holders)
 
@@ -116,11 +116,11 @@ class PythonState:
                 self.changed[place] = None
 
     def rewind(self) -> None:
-        """To how the model was built."""
+        """Puts everything back as the model was built."""
         self._first.restore()
 
     def differing(self) -> list[Place]:
-        """From how the model was built."""
+        """The places that are not as the model was built."""
         return list(filter(self._is_state, self._first.changes()))
 
     @contextmanager
@@ -149,7 +149,7 @@ class PythonState:
         put(self.namespaces[place.namespace].items, place.name, value)
 
     def is_scratch(self, place: Place) -> bool:
-        """Such as features that `forward` leaves for an extra loss. The next call does not depend on them."""
+        """Whether the next call cannot depend on it, as with features that `forward` leaves for an extra loss."""
         namespace = self.namespaces[place.namespace]
         if namespace.is_shared or not namespace.is_acting or place in self.changed:
             return False
@@ -205,7 +205,7 @@ class PythonState:
 
 
 def packed(state: Any) -> Tree:
-    """As arrays alone, to go wherever weights go."""
+    """The state as arrays alone, to go wherever weights go."""
     index, arrays = codec.encode(state, None)
     return under(PYTHON_STATE, arrays | {_INDEX: np.frombuffer(json.dumps(index).encode(), np.uint8)})
 

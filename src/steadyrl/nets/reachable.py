@@ -211,7 +211,7 @@ class Reachable:
         self._add_namespace(f"{path}.cache", results, True, False)
 
     def _visit_imports(self, function: types.FunctionType) -> None:
-        """Those in its body. A module of the user's is imported now, as the function would do."""
+        """Follows the imports in its body. A module of the user's is imported now, as a call would do."""
         for name in imported_in_body(function):
             self._named.update(name.split("."))
             for module in (name, name.rpartition(".")[0]):
@@ -363,7 +363,7 @@ def cached_objects(function: Any) -> list[Any]:
 
 
 def package_of(target: Any) -> str:
-    """Of a class or a function."""
+    """The top-level package of a class or a function."""
     return str(getattr(target.func if isinstance(target, partial) else target, "__module__", "")).partition(".")[0]
 
 

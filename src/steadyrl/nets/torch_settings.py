@@ -19,7 +19,7 @@ _to_give_back: list[None] = []  # an entry for each setting that some thread has
 
 
 def torch_settings(device: str, *, reproducible: bool = True, tf32: bool = False) -> AbstractContextManager[Any]:
-    """Those of a new process, such as a worker, whatever the script has set. On CUDA, also determinism and no TF32."""
+    """Sets torch as it is in a new process, whatever the script has set. On CUDA, also determinism and no TF32."""
     if device == "cpu" and not tf32 and not _to_give_back and _current() == _USUAL:
         return _NOTHING_TO_SET
     with ExitStack() as stack:
@@ -58,7 +58,7 @@ class _OtherThreads:
 
 
 def prepare_cublas() -> None:
-    """It reads this when it starts, and is deterministic only with it."""
+    """cuBLAS reads this variable when it starts, and is deterministic only with it."""
     os.environ.setdefault(CUBLAS_WORKSPACE, ":4096:8")
 
 
