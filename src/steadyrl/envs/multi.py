@@ -100,7 +100,7 @@ class TurnBasedEnvs(MultiAgentEnvs):
 
     def _pass_the_turn(self, env: int) -> None:
         """A finished agent leaves by `step(None)` when it is next selected, and is paid until then."""
-        own, finished = self._envs[env], set()
+        own, finished = self._envs[env], set[Any]()
         while own.agents:
             key = own.agent_selection
             if key in finished and not (own.terminations[key] or own.truncations[key]):
