@@ -88,17 +88,25 @@ def test_a_local_ray_behaves_like_processes_stays_on_loopback_and_ends_with_the_
     driver.communicate(timeout=60)
 
 
-def test_a_joined_cluster_reserves_resources_and_a_lost_node_is_a_dead_worker(tmp_path):
+def test_a_joined_cluster_reserves_resources_gets_no_secrets_and_may_lose_a_node(tmp_path):
     driver = start(
         tmp_path,
         """
         from ray.cluster_utils import Cluster
-        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+        head = {"num_cpus": 0, "resources": {"head": 1}, "include_dashboard": False}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
         node = cluster.add_node(num_cpus=1, num_gpus=1, resources={"licence": 1})
         resources = Resources(cpus=1, gpus=1, custom={"licence": 1})
         pool = open_pool("ray", address=cluster.address, resources=resources)
+        os.environ["AWS_SECRET_ACCESS_KEY"] = "only-the-drivers"
+        sent, send = [], ray.actor.ActorMethod.remote
+        ray.actor.ActorMethod.remote = lambda method, *args: sent.append(args) or send(method, *args)
         worker = pool.start(Runner, name="runner")
         assert pool.capacity() == 1 and call(worker, lambda: os.environ["CUDA_VISIBLE_DEVICES"]) == "0"
+        assert call(worker, os.getenv, "AWS_SECRET_ACCESS_KEY") != "only-the-drivers"
+        assert sent and b"only-the-drivers" not in ray.cloudpickle.dumps(sent)
+        with open_pool("ray", resources=Resources(cpus=0, custom={"head": 1})) as at_home:
+            assert call(at_home.start(Runner, name="runner"), os.getenv, "AWS_SECRET_ACCESS_KEY") == "only-the-drivers"
         with pytest.raises(NoRoom, match="needs 1 CPU, 1 GPU, 1 licence"):
             call(open_pool("ray", resources=resources, patience=0.1).start(Runner, name="runner"), int)
 

@@ -6,6 +6,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import ray
@@ -77,9 +78,10 @@ class _Reply:
 
 
 class RayWorker(Worker):
-    def __init__(self, pool: "RayPool", name: str, number: int, factory: Blob) -> None:
+    def __init__(self, pool: "RayPool", name: str, number: int, factory: Blob, context: ProcessContext) -> None:
         super().__init__(name)
         self._pool, self.number, self._factory = pool, number, factory
+        self.drivers_context = context  # as it was when the worker was asked for
         self.reservation: Any = None
         self.node: _Node | None = None  # once it has been placed
         self.unsent: list[Any] = []  # its calls until then
@@ -149,21 +151,21 @@ class RayPool(Pool):
         wanted = {"CPU": 0 if is_own else resources.cpus, "GPU": resources.gpus, **resources.custom}
         self._wanted = {name: amount for name, amount in wanted.items() if amount}
         self._progress_at, self._has_warned = time.monotonic(), False
+        self._drivers_node = ray.get_runtime_context().get_node_id()
         self._numbers = itertools.count()
         self._nodes: dict[str, _Node] = {}
         self._unplaced: dict[Any, RayWorker] = {}  # by the reference of its place
 
     def _start(self, factory: Callable[[], object], name: str) -> Worker:
-        worker = RayWorker(self, name, next(self._numbers), joined(pack(factory)))
-        inherited = ProcessContext.here(self._resources.thread_limits())
-        here = ray.get_runtime_context().get_node_id()
+        context = ProcessContext.here(self._resources.thread_limits())
+        worker = RayWorker(self, name, next(self._numbers), joined(pack(factory)), context)
         if self._is_own and not self._wanted:  # there is one node, and nothing to hold
-            worker.arrive(self._node(here), inherited)
+            worker.arrive(self._node(self._drivers_node), context)
             return worker
         worker.reservation = _Reservation.options(
             num_cpus=self._wanted.get("CPU", 0), num_gpus=self._resources.gpus, resources=dict(self._resources.custom)
         ).remote()
-        self._unplaced[worker.reservation.place.remote(inherited, here, self._resources)] = worker
+        self._unplaced[worker.reservation.place.remote(self._resources)] = worker
         self._progress_at = time.monotonic()
         if self._is_own:  # it has no autoscaler to wait for
             living = sum(not cast(RayWorker, other).failure for other in self._workers)
@@ -188,8 +190,7 @@ class RayPool(Pool):
                 worker.replies.append(reply)
 
     def host(self) -> str:
-        here = ray.get_runtime_context().get_node_id()
-        return next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == here)
+        return next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == self._drivers_node)
 
     def capacity(self) -> int | None:
         if not self._wanted:
@@ -236,7 +237,15 @@ class RayPool(Pool):
         except RayError as error:
             worker.fail(WorkerDied(worker.name, _LOST, str(error)))
         else:
-            worker.arrive(self._node(node), context)
+            worker.arrive(self._node(node), self._context_on(node, context, worker.drivers_context))
+
+    def _context_on(self, node: str, rays: ProcessContext, drivers: ProcessContext) -> ProcessContext:
+        """The driver's environment may hold credentials, so it never leaves the driver's machine."""
+        # Through Ray Client, the driver's node is the cluster's head.
+        if node != self._drivers_node or ray.util.client.ray.is_connected():
+            return replace(rays, path=rays.path + drivers.path)  # of use where nodes share a disk
+        devices = {name: value for name, value in rays.environment.items() if name.endswith("_VISIBLE_DEVICES")}
+        return replace(drivers, environment=drivers.environment | devices)
 
     def _node(self, node: str) -> _Node:
         if node not in self._nodes or not self._nodes[node].workers:

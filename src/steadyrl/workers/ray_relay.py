@@ -37,15 +37,9 @@ def split(blob: Blob) -> Parts:
 
 
 class Reservation:
-    def place(self, driver: ProcessContext, driver_node: str, resources: Resources) -> tuple[str, ProcessContext]:
-        """Its node, and what its worker inherits there."""
-        node = ray.get_runtime_context().get_node_id()
-        if node == driver_node:
-            driver.environment |= {key: it for key, it in os.environ.items() if key.endswith("_VISIBLE_DEVICES")}
-            return node, driver
-        inherited = ProcessContext.here(resources.thread_limits())
-        inherited.path += driver.path  # of use where nodes share a disk
-        return node, inherited
+    def place(self, resources: Resources) -> tuple[str, ProcessContext]:
+        """Its node, and the path, folder and environment that Ray has given it there."""
+        return ray.get_runtime_context().get_node_id(), ProcessContext.here(resources.thread_limits())
 
 
 class _Reply:
