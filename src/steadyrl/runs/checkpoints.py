@@ -13,7 +13,7 @@ from steadyrl.core.errors import Damaged, InputError
 from steadyrl.core.tree import Segment
 from steadyrl.runs.codec import decode, stored_segments
 from steadyrl.runs.files import explaining_disk_errors
-from steadyrl.runs.migrations import upgraded_checkpoint
+from steadyrl.runs.migrations import upgraded_checkpoint, upgraded_fetch
 from steadyrl.runs.state import load_state, read_tree, save_state
 
 _TIMED = "timed"
@@ -61,7 +61,7 @@ class Checkpoints:
             places[name] = place
             return Segment(name, lambda: self._read_segment(name, place))
 
-        state = load_state(self._path(steps), fetch)
+        state = load_state(self._path(steps), upgraded_fetch(fetch))
         self._places = places
         return upgraded_checkpoint(state) if isinstance(state, dict) else state
 

@@ -5,11 +5,11 @@ In the JSON every object has one key, which names the kind of value that it hold
 
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from steadyrl.core.errors import Damaged, RunError
+from steadyrl.core.errors import RunError
 from steadyrl.core.tree import Segment
 
 _NATIVE_DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")}
@@ -56,8 +56,6 @@ def decode(tree: Any, arrays: Mapping[str, np.ndarray], fetch: Callable[[str, st
     def get(key: str, dtype: str, shape: list[int]) -> np.ndarray:
         return np.require(arrays[key].reshape(-1).view(dtype).reshape(shape), requirements=["ALIGNED", "WRITEABLE"])
 
-    places: set[str] = set()
-
     def walk(node: Any, path: str) -> Any:
         match node:
             case list():
@@ -74,10 +72,7 @@ def decode(tree: Any, arrays: Mapping[str, np.ndarray], fetch: Callable[[str, st
                 return int(digits, 16)
             case {"float": bits}:
                 return struct.unpack(">d", bytes.fromhex(bits))[0]
-            case {"segment": [name, place]} if place in places:  # format 1 stored only the first of equal names
-                return Segment(name, _never_stored)
             case {"segment": [name, place]} if fetch:
-                places.add(place)
                 return Segment(name, fetch(_full_name(path, name), place).read)
         return node
 
@@ -87,10 +82,6 @@ def decode(tree: Any, arrays: Mapping[str, np.ndarray], fetch: Callable[[str, st
 def _full_name(path: str, name: str) -> str:
     """Two owners, such as two policies' replay buffers, may choose one name. A place in a list can change."""
     return f"{path.rpartition('.')[0]}.{name}"
-
-
-def _never_stored() -> NoReturn:
-    raise Damaged("release 0.1.0 saved another policy's rows in their place.")
 
 
 def _describe(value: Any) -> str:

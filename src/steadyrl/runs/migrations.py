@@ -5,11 +5,13 @@ It keeps the state of callbacks by name, and no longer by place. The replay buff
 """
 
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy as np
 
-from steadyrl.core.tree import State, Tree, dotted, merged, numbered
+from steadyrl.core.errors import Damaged
+from steadyrl.core.tree import Segment, State, Tree, dotted, merged, numbered
 
 FORMAT_VERSION = 2
 
@@ -50,6 +52,22 @@ def upgraded_checkpoint(state: State) -> State:
     hooks = state["run"]["hooks"] | {"Callbacks": _by_name(state["run"]["hooks"]["Callbacks"], config)}
     setup = setup | {"config": json.dumps(config), "spaces": spaces}
     return state | {"policy": policies, "setup": setup, "run": state["run"] | {"hooks": hooks}}
+
+
+def upgraded_fetch(fetch: Callable[[str, str], Segment]) -> Callable[[str, str], Segment]:
+    """Of two policies' segments of one name, format 1 stored only the first, and gave its place for both."""
+    places: set[str] = set()
+
+    def never_stored() -> NoReturn:
+        raise Damaged("release 0.1.0 saved another policy's rows in their place.")
+
+    def fetch_once(name: str, place: str) -> Segment:
+        if place in places:
+            return Segment(name, never_stored)
+        places.add(place)
+        return fetch(name, place)
+
+    return fetch_once
 
 
 def upgraded_replay_rows(rows: Tree) -> Tree:
