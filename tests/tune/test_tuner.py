@@ -95,6 +95,42 @@ def test_a_class_is_saved_when_asked_keeps_its_best_and_is_restored_after_a_fail
     assert not any(path.suffix == ".pkl" for path in tmp_path.rglob("*"))
 
 
+@pytest.mark.parametrize(
+    ("resume", "status", "starts"),
+    [(True, "error", 1), ("AUTO+ERRORED", "done", 2), ("AUTO+RESTART_ERRORED_ONLY", "done", 2), (False, "done", 1)],
+)
+def test_run_resumes_as_ray_does(tmp_path, resume, status, starts):
+    def function(config):
+        step = tune.get_checkpoint() or 0
+        tune.report({"began": step}, checkpoint=step + 1)
+        assert (tmp_path / "fixed").exists()
+
+    tune.run(function, name="study", storage_path=tmp_path, resume="AUTO")
+    (tmp_path / "fixed").touch()
+    [trial] = tune.run(function, name="study", storage_path=tmp_path, resume=resume).trials
+    assert (trial.status, trial.starts, trial.result["began"]) == (status, starts, resume == "AUTO+ERRORED")
+    assert (tmp_path / "study_earlier_1").exists() == (resume is False)
+
+
+def test_a_stored_study_is_read_by_rays_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a Walker writes where it works
+    saving = {"checkpoint_freq": 1, "keep_checkpoints_num": 1, "checkpoint_score_attr": "min-away"}
+    space = {"stride": tune.grid_search([2, 5]), "fixed": {"size": 1}}
+    tune.run(Walker, space, out=tmp_path, stop={"training_iteration": 3}, **saving)
+    analysis = tune.ExperimentAnalysis(tmp_path, default_metric="away", default_mode="min")
+    assert list(analysis.best_dataframe["position"]) == [5, 10, 15]
+    assert analysis.best_result_df.loc["00001", "away"] == 3 and analysis.best_trial.evaluated_params == {"stride": 5}
+    assert analysis.get_all_configs(prefix=True)["00000"] == {"config/stride": 2, "config/fixed/size": 1}
+    assert list(analysis.dataframe("away", "min")["away"]) == [6, 2]
+    best, last = analysis.best_checkpoint, analysis.get_last_checkpoint(analysis.best_trial)
+    assert [Path(best).name, Path(last).name] == ["checkpoint_000001", "checkpoint_000002"]
+    assert tune.Result.from_path(analysis.best_path).checkpoint == last
+    with pytest.raises(InputError, match="not a trial's folder"):
+        tune.Result.from_path(tmp_path)
+    with pytest.raises(InputError, match="must be True, False or AUTO"):
+        tune.run(Walker, space, out=tmp_path, resume="PROMPT")
+
+
 def test_results_are_compared_as_in_ray_and_a_name_used_again_gets_a_new_study(tuner, tmp_path):
     def function(config):
         for loss in config["losses"]:

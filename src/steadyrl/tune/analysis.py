@@ -3,14 +3,16 @@
 import math
 import os
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import InputError, RunError, import_extra, suggestion
+from steadyrl.core.urls import is_url
 from steadyrl.runs.folder import RunFolder
 from steadyrl.tune.checkpoint import Checkpoint
-from steadyrl.tune.study import Study, StudyFolder, opened
-from steadyrl.tune.trial import FAILURES, SUCCESSES, Goal, Trial
+from steadyrl.tune.study import Study, StudyFolder
+from steadyrl.tune.trial import FAILURES, ITERATION, SUCCESSES, Goal, Trial
 from steadyrl.tune.values import MISSING, copy_of, from_tree, lookup, slashed
 
 _SCOPES: dict[str, Callable[[list[float]], float]] = {  # of a trial's losses
@@ -27,10 +29,9 @@ class TrialView:
 
     PENDING, RUNNING, PAUSED, TERMINATED, ERROR = "PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"
 
-    def __init__(self, trial: Trial, folder: StudyFolder, trainable_name: str = "trial") -> None:
+    def __init__(self, trial: Trial, folder: StudyFolder) -> None:
         self._trial, self._folder = trial, folder
-        self.trial_id, self.trainable_name = trial.trial_id, trainable_name
-        self.evaluated_params: dict[str, Any] = {}
+        self.trial_id, self.trainable_name = trial.trial_id, folder.header.get("trainable", "trial")
 
     @property
     def status(self) -> str:
@@ -41,6 +42,12 @@ class TrialView:
     @property
     def config(self) -> dict[str, Any]:
         return copy_of(self._trial.config)
+
+    @property
+    def evaluated_params(self) -> dict[str, Any]:
+        """The part of its config that the study varies."""
+        values = {key: lookup(self._trial.config, key) for key in self._folder.header.get("varied", [])}
+        return {key.replace(".", "/"): copy_of(value) for key, value in values.items() if value is not MISSING}
 
     @property
     def last_result(self) -> dict[str, Any]:
@@ -83,6 +90,15 @@ class Result:
         self.config, self.metrics, self.path = view.config, view.last_result, str(self._trial.folder)
         self.error = RunError(self._trial.error) if self._trial.status in FAILURES else None
 
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> "Result":
+        """`path` is a trial's folder, within its study's."""
+        study, _, name = (os.fspath(path) if is_url(path) else Path(path).resolve().as_posix()).rpartition("/trials/")
+        for result in ResultGrid(ExperimentAnalysis(study)) if study else ():
+            if Path(result.path).name == name.rstrip("/"):
+                return result
+        raise InputError(f"{path} is not a trial's folder. Give one in a study, such as runs/first/trials/00000.")
+
     @property
     def checkpoint(self) -> Any:
         """The latest."""
@@ -115,9 +131,17 @@ class Result:
 class ExperimentAnalysis(Study):
     """A `Study`, with Ray Tune's ways to read one. They compare single trials, whatever their status or seeds."""
 
-    def __init__(self, folder: Any, goal: Goal | None = None, seeds_per_config: int = 1) -> None:
-        """A user gives only the study's path."""
-        super().__init__(*((folder, goal, seeds_per_config) if goal else opened(folder)))
+    def __init__(
+        self,
+        experiment_checkpoint_path: str | os.PathLike[str] | StudyFolder,
+        *,
+        default_metric: str | None = None,
+        default_mode: str | None = None,
+    ) -> None:
+        place = experiment_checkpoint_path
+        super().__init__(place if isinstance(place, StudyFolder) else StudyFolder.open(place))
+        self.default_metric = default_metric or self._goal.metric
+        self.default_mode = default_mode or (self._goal.mode if self._goal.metric else None)
 
     @property
     def experiment_path(self) -> str:
@@ -145,8 +169,19 @@ class ExperimentAnalysis(Study):
         return self.get_best_trial(metric, mode, scope).config
 
     def get_best_checkpoint(self, trial: Any, metric: str | None = None, mode: str | None = None) -> Checkpoint:
-        goal = self._goal_of(metric, mode)
-        return Result(self._views()[int(trial.trial_id)]).get_best_checkpoint(str(goal.metric), goal.mode)
+        goal = self._goal_of(metric or self.default_metric or ITERATION, mode)
+        return self._result_of(trial).get_best_checkpoint(str(goal.metric), goal.mode)
+
+    def get_last_checkpoint(self, trial: Any = None, metric: str = ITERATION, mode: str = "max") -> Any:
+        """That of `trial`, or else of the best trial by `metric`. None if it has none."""
+        return self._result_of(trial or self.get_best_trial(metric, mode)).checkpoint
+
+    def get_all_configs(self, prefix: bool = False) -> dict[str, dict[str, Any]]:
+        return {it.trial_id: slashed(it.config, "config/") if prefix else it.config for it in self._views()}
+
+    def dataframe(self, metric: str | None = None, mode: str | None = None) -> Any:
+        """With a metric, each trial's best result by it, in Ray's columns. Without, it is `Study.dataframe`."""
+        return ResultGrid(self).get_dataframe(metric, mode) if metric or mode else super().dataframe()
 
     @property
     def best_trial(self) -> TrialView:
@@ -165,6 +200,18 @@ class ExperimentAnalysis(Study):
         return self.get_best_checkpoint(self.best_trial)
 
     @property
+    def best_path(self) -> str:
+        return self.best_trial.path
+
+    @property
+    def best_dataframe(self) -> Any:
+        return Result(self.best_trial).metrics_dataframe
+
+    @property
+    def best_result_df(self) -> Any:
+        return _frame([slashed(self.best_result)]).set_index("trial_id")
+
+    @property
     def results(self) -> dict[str, dict[str, Any]]:
         return {trial.trial_id: trial.last_result for trial in self.trials}
 
@@ -180,7 +227,10 @@ class ExperimentAnalysis(Study):
         return [TrialView(trial, self._folder) for trial in self.trials]
 
     def _goal_of(self, metric: str | None, mode: str | None) -> Goal:
-        return _goal(metric or self._goal.metric, mode or (self._goal.mode if self._goal.metric else None))
+        return _goal(metric or self.default_metric, mode or self.default_mode)
+
+    def _result_of(self, trial: Any) -> Result:
+        return Result(TrialView(self.trials[int(trial.trial_id)], self._folder))
 
 
 class ResultGrid(Sequence[Result]):
@@ -227,9 +277,6 @@ class ResultGrid(Sequence[Result]):
 
     def __getitem__(self, index: Any) -> Any:
         return self._results[index]
-
-    def __iter__(self) -> Iterator[Result]:
-        return iter(self._results)
 
     def __repr__(self) -> str:
         return "ResultGrid<[\n" + ",\n".join(f"  {result!r}" for result in self) + "\n]>"

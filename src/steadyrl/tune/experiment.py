@@ -24,7 +24,6 @@ class Experiment:
 
     tune_config: TuneConfig = field(default_factory=TuneConfig)
     run_config: RunConfig = field(default_factory=RunConfig)
-    trainable_name: str = "trial"
     header: dict[str, Any] = field(default_factory=dict)
     """Kept in study.json."""
     fails_on_nan: bool = True
@@ -79,10 +78,9 @@ class Experiment:
         self._call("on_step_begin")
         return "interrupted" if self._has_failed else "stopped" if self._stopper.stop_all() else None
 
-    def name_trial(self, trial: Trial, varied: list[str]) -> None:
+    def name_trial(self, trial: Trial) -> None:
         """Before its first start, once its config is known."""
         view = self._view(trial)
-        view.evaluated_params = {key: it for key in varied if (it := lookup(view.config, key)) is not MISSING}
         if trial.starts > 1:
             return
         if creator := self.tune_config.trial_name_creator:
@@ -172,7 +170,7 @@ class Experiment:
 
     def _all_views(self) -> list[TrialView]:
         new = self._folder.trials[len(self._views) :]
-        self._views += [TrialView(trial, self._folder, self.trainable_name) for trial in new]
+        self._views += [TrialView(trial, self._folder) for trial in new]
         return self._views
 
 

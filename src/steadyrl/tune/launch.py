@@ -1,7 +1,9 @@
 """`tune.run`: checks what it is given, and runs it as a study."""
 
 import itertools
+import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -9,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import InputError, RunError, SettingError
+from steadyrl.core.urls import checked_url, is_url
 from steadyrl.core.validation import validate
+from steadyrl.runs.storage import stored_files
 from steadyrl.tune.analysis import ExperimentAnalysis, ResultGrid
 from steadyrl.tune.configs import UNLIMITED, FailureConfig, RunConfig, TuneConfig
 from steadyrl.tune.experiment import Experiment
@@ -17,6 +21,7 @@ from steadyrl.tune.plan import Plan, TuneSettings
 from steadyrl.tune.registry import TRAINABLES
 from steadyrl.tune.result import DEFAULT_METRIC
 from steadyrl.tune.runner import run_study
+from steadyrl.tune.study import StudyFolder
 from steadyrl.tune.trainable import Wrapped
 from steadyrl.tune.trial import Task
 from steadyrl.workers import usable_cpus
@@ -26,6 +31,8 @@ _OLDER_KEYWORDS = {
     "checkpoint_at_end": "checkpoint_at_end",
     "keep_checkpoints_num": "num_to_keep",
 }
+_RESUME = re.compile(r"(?:True|AUTO)(?:\+(?P<restart>RESTART_)?(?P<errored>ERRORED)(?P<only>_ONLY)?)?")
+_log = logging.getLogger("steadyrl")
 
 
 def run(
@@ -43,21 +50,33 @@ def run(
 
     `settings` are those of a config's `tune:` section: metric, mode, num_samples, parallel, seed, seeds, search,
     scheduler, retries, timeout, allow_changed_code, before_trial, after_trial, backend, address and
-    resources_per_trial. The arguments of `TuneConfig`, `RunConfig` and `FailureConfig` are taken too.
+    resources_per_trial. The arguments of `TuneConfig`, `RunConfig` and `FailureConfig` are taken too, and
+    Ray Tune's `resume`.
     """
 
     def taken(kind: Any) -> dict[str, Any]:
         names = {*kind.model_fields, *kind.refused} - TuneSettings.model_fields.keys()
         return {name: settings.pop(name) for name in names & settings.keys()}
 
-    raises = settings.pop("raise_on_failed_trial", False)
-    if older := {new: settings.pop(old) for old, new in _OLDER_KEYWORDS.items() if old in settings}:
-        settings["checkpoint_config"] = dict(settings.get("checkpoint_config") or {}) | older
+    raises, resume = settings.pop("raise_on_failed_trial", False), settings.pop("resume", None)
+    saving = {new: settings.pop(old) for old, new in _OLDER_KEYWORDS.items() if old in settings}
+    if score := settings.pop("checkpoint_score_attr", None):
+        saving["checkpoint_score_attribute"] = score.removeprefix("min-")
+        saving["checkpoint_score_order"] = "min" if score.startswith("min-") else "max"
+    if saving:
+        settings["checkpoint_config"] = dict(settings.get("checkpoint_config") or {}) | saving
     if failures := taken(FailureConfig):
         settings["failure_config"] = failures
     experiment = Experiment(TuneConfig(**taken(TuneConfig)), RunConfig(**taken(RunConfig)))
     if out is None and (experiment.run_config.name or experiment.run_config.storage_path):
         out = place_of(trainable, experiment.run_config)
+    if resume and out is None:
+        raise SettingError("resume", "needs to know which study to go on with. Give its name, or its folder as out.")
+    if resume:
+        _read_resume(resume, experiment)
+        settings.setdefault("allow_changed_code", True)  # as Tuner.restore does
+    elif resume is False and out is not None:
+        out = vacated(os.fspath(out))
     study = launch(trainable, config, experiment, settings, out, verbose)
     if raises and (errors := ResultGrid(study).errors):
         raise RunError(f"{len(errors)} of {len(study.trials)} trials failed. The first: {errors[0]}")
@@ -76,7 +95,7 @@ def launch(
     if isinstance(wrapped.target, str) and wrapped.target in TRAINABLES:
         named = Wrapped.of(TRAINABLES[wrapped.target])
         wrapped = Wrapped(named.target, named.parameters, wrapped.resources or named.resources)
-    experiment.trainable_name = name_of_trainable(trainable)
+    experiment.header["trainable"] = name_of_trainable(trainable)
     target, settings = wrapped.target, _engine_settings(experiment, wrapped, settings)
     if _is_algorithm(target):
         from steadyrl.tune import algorithms  # it imports torch
@@ -105,10 +124,35 @@ def place_of(trainable: Any, run_config: RunConfig) -> str:
     return f"{os.fspath(run_config.storage_path or '~/ray_results').rstrip('/')}/{name}"
 
 
+def vacated(path: str) -> str:
+    """As in Ray, a name that is used again gets a new study. The earlier one is moved aside, never overwritten."""
+    if is_url(path):
+        if "study.json" in stored_files(checked_url(path)):
+            raise InputError(f"{path} holds a study. Go on with it by Tuner.restore or `resume`, or use another name.")
+        return path
+    folder = StudyFolder(path)
+    if folder.header_path.exists():
+        folder.claim().release()  # which fails if it is running
+        names = (Path(f"{folder.path}_earlier_{number}") for number in itertools.count(1))
+        folder.path.rename(aside := next(name for name in names if not name.exists()))
+        _log.warning(f"{folder.path} held an earlier study, which is now in {aside}.")
+    elif (folder.path / "tuner.pkl").exists():
+        _log.warning(f"{folder.path} holds an experiment of Ray's, which cannot be restored. A new study starts there.")
+    return str(folder.path)
+
+
 def name_of_trainable(trainable: Any) -> str:
     target = Wrapped.of(trainable).target
     name = Path(target).stem if isinstance(target, str | os.PathLike) else getattr(target, "__name__", "trainable")
     return name.strip("<>")
+
+
+def _read_resume(resume: Any, experiment: Experiment) -> None:
+    if not (asked := _RESUME.fullmatch(str(resume))):
+        suffixes = "+ERRORED, +RESTART_ERRORED, +ERRORED_ONLY or +RESTART_ERRORED_ONLY"
+        raise SettingError("resume", f"is {resume!r}. It must be True, False or AUTO, which may end in {suffixes}.")
+    experiment.errored = "restart" if asked["restart"] else "resume" if asked["errored"] else "skip"
+    experiment.resumes_unfinished = not asked["only"]
 
 
 def _is_rays(target: Any) -> bool:

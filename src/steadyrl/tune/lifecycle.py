@@ -69,7 +69,7 @@ class Lifecycle:
             return None
         self._folder.record(trial.id, sampled=sampled, draws=draws)
         trial._is_whole = True
-        self._experiment.name_trial(trial, self._plan.varied)
+        self._experiment.name_trial(trial)
         problem = self._call_before_trial(trial) if self._plan.before_trial or self._plan.after_trial else None
         try:
             checkpoint = self._folder.checkpoint(trial)

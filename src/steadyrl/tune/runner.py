@@ -39,19 +39,23 @@ _log = logging.getLogger("steadyrl")
 
 def run_study(plan: Plan, out: str | os.PathLike[str] | None, verbose: bool) -> ExperimentAnalysis:
     folder = StudyFolder(tempfile.mkdtemp(prefix="steadyrl-study-") if out is None else out)
-    study = ExperimentAnalysis(folder, plan.goal, len(plan.seeds))
     if out is None:
-        weakref.finalize(study, shutil.rmtree, folder.path, ignore_errors=True)
-    details = {"metric": plan.goal.metric, "mode": plan.goal.mode, "seeds_per_config": len(plan.seeds)}
+        weakref.finalize(folder, shutil.rmtree, folder.path, ignore_errors=True)
+    details = {
+        "metric": plan.goal.metric,
+        "mode": plan.goal.mode,
+        "seeds_per_config": len(plan.seeds),
+        "varied": plan.varied,
+        **plan.experiment.header,
+    }
     with contextlib.ExitStack() as stack:
         stack.callback(folder.claim().release)
-        details |= plan.experiment.header
         is_changed = folder.begin(plan.identity(), details, plan.fingerprints, plan.settings.allow_changed_code)
         for trial in folder.trials if is_changed and not plan.experiment.errored else ():
             if trial._failures:  # they were the old code's
                 folder.record(trial.id, failures=0)
         stack.callback(folder.sync)
-        trials = Lifecycle(plan, folder)
+        study, trials = ExperimentAnalysis(folder), Lifecycle(plan, folder)
         show = stack.enter_context(view.showing(plan, study, trials)) if verbose else lambda: None
         stack.callback(plan.experiment.end)
         Runner(plan, trials, show).run()

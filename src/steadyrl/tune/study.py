@@ -38,20 +38,28 @@ class StudyFolder:
         self.path = working_path(path) if is_url(path) else Path(path).expanduser().absolute()
         self.place = path if is_url(path) else self.path
         self.header_path = self.path / "study.json"
+        self.header: dict[str, Any] = {}
         self.trials: list[Trial] = []
         self._journal = Log(self.path / "trials.jsonl")
         self._unwritten: list[dict[str, Any]] = []
         self._lock: WriterLock | None = None
         self._uploaded_at = time.monotonic()
 
-    def read(self) -> dict[str, Any]:
-        """Loads the trials, and returns the header."""
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "StudyFolder":
+        """For reading. One in a store is downloaded."""
+        folder = cls(local_path(path))
+        folder.place = path if is_url(path) else folder.path
+        folder._read()
+        return folder
+
+    def _read(self) -> None:
         if not self.header_path.is_file():
             problem = f"{self.path} is not a study: it has no study.json."
             raise InputError(f"{with_urls(problem, self.path)} Give the folder that was `out`.")
         try:
-            header = json.loads(self.header_path.read_bytes())
-            refuse_newer(self.path, int(header["format_version"]), FORMAT_VERSION)
+            self.header = json.loads(self.header_path.read_bytes())
+            refuse_newer(self.path, int(self.header["format_version"]), FORMAT_VERSION)
             for row in self._journal.read():
                 for change in row.get("together", [row]):
                     self._apply(change)
@@ -59,7 +67,6 @@ class StudyFolder:
             raise
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise Damaged(f"{self.path} is damaged ({error!r}). Restore it, or use another out.") from None
-        return header
 
     def claim(self) -> WriterLock:
         """Locks the study for writing. One in a store is fetched first."""
@@ -87,13 +94,15 @@ class StudyFolder:
 
         Returns whether it goes on with other code.
         """
-        earlier, is_changed = self.read() if self.header_path.exists() else {}, False
+        is_changed = False
+        if self.header_path.exists():
+            self._read()
         if self.trials:
-            self._require_same(earlier["identity"], identity)
-            is_changed = self._check_code(earlier.get("fingerprints", fingerprints), fingerprints, may_differ)
-        header = {"format_version": FORMAT_VERSION, **details, "identity": identity, "fingerprints": fingerprints}
+            self._require_same(self.header["identity"], identity)
+            is_changed = self._check_code(self.header.get("fingerprints", fingerprints), fingerprints, may_differ)
+        self.header = {"format_version": FORMAT_VERSION, **details, "identity": identity, "fingerprints": fingerprints}
         with explaining_disk_errors(self.header_path):
-            write_atomically(self.header_path, strict_json(as_json(header), indent=2) + "\n")
+            write_atomically(self.header_path, strict_json(as_json(self.header), indent=2) + "\n")
         return is_changed
 
     def record(self, trial: int, **fields: Any) -> Trial:
@@ -227,10 +236,12 @@ class Standing:
 class Study:
     """Made by `tune.run` or `tune.load`."""
 
-    def __init__(self, folder: StudyFolder, goal: Goal, seeds_per_config: int) -> None:
+    def __init__(self, folder: StudyFolder) -> None:
         self.path = folder.path
         self.trials = folder.trials
-        self._folder, self._goal, self._seeds_per_config = folder, goal, seeds_per_config
+        self._folder = folder
+        self._goal = Goal(folder.header["metric"], folder.header["mode"])
+        self._seeds_per_config = folder.header["seeds_per_config"]
 
     def score(self, trial: Trial) -> float | None:
         """The last value of the metric that a trial reported."""
@@ -291,13 +302,7 @@ class Study:
 
 def load(path: str | os.PathLike[str]) -> Study:
     """Reads a study's folder, even while the study runs. It runs no code."""
-    return Study(*opened(path))
-
-
-def opened(path: str | os.PathLike[str]) -> tuple[StudyFolder, Goal, int]:
-    folder = StudyFolder(local_path(path))
-    header, folder.place = folder.read(), path if is_url(path) else folder.path
-    return folder, Goal(header["metric"], header["mode"]), header["seeds_per_config"]
+    return Study(StudyFolder.open(path))
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:

@@ -1,18 +1,14 @@
 """Ray Tune's `Tuner`: its arguments and its defaults, over the engine of `tune.run`."""
 
-import itertools
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import InputError, RunError
-from steadyrl.core.urls import is_url
-from steadyrl.runs.storage import local_path
 from steadyrl.tune.analysis import ExperimentAnalysis, ResultGrid
 from steadyrl.tune.configs import RunConfig, TuneConfig
 from steadyrl.tune.experiment import Experiment
-from steadyrl.tune.launch import launch, place_of
+from steadyrl.tune.launch import launch, place_of, vacated
 from steadyrl.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 from steadyrl.tune.records import from_record, to_record
 from steadyrl.tune.study import StudyFolder
@@ -63,7 +59,7 @@ class Tuner:
         if resume_errored and restart_errored:
             raise InputError("resume_errored and restart_errored exclude each other. Set only one.")
         tuner = cls(trainable, param_space=param_space, tune_config=tune_config, run_config=run_config)
-        if not (stored := StudyFolder(local_path(path)).read().get("tuner")):
+        if not (stored := StudyFolder.open(path).header.get("tuner")):
             raise InputError(f"{path} was made by tune.run, and the same call goes on with it.")
         errored = "resume" if resume_errored else "restart" if restart_errored else "skip"
         tuner._stored, tuner._path = stored, path
@@ -73,7 +69,7 @@ class Tuner:
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str]) -> bool:
         try:
-            return "tuner" in StudyFolder(local_path(path)).read()
+            return "tuner" in StudyFolder.open(path).header
         except InputError:
             return False
 
@@ -85,7 +81,7 @@ class Tuner:
         }
         tune_config, run_config = arguments["tune_config"] or TuneConfig(), arguments["run_config"] or RunConfig()
         is_restored = self._path is not None
-        path = self._path or _vacated(place_of(self._trainable, run_config))
+        path = self._path or vacated(place_of(self._trainable, run_config))
         arguments["run_config"] = run_config.model_copy(update={"storage_path": None})  # a URL may hold a password
         callbacks = list(run_config.callbacks or [])
         loggers = [kind() for kind in (JsonLoggerCallback, CSVLoggerCallback) if kind not in map(type, callbacks)]
@@ -112,20 +108,3 @@ class Tuner:
         if self._path is None:
             raise RunError("This Tuner has no results yet. Call fit(), or make it with Tuner.restore.")
         return self._results or ResultGrid(ExperimentAnalysis(self._path))
-
-
-def _vacated(path: str) -> str:
-    """As in Ray, a name that is used again gets a new study. The earlier one is moved aside, never overwritten."""
-    if is_url(path):
-        if Tuner.can_restore(path):
-            raise InputError(f"{path} holds a study. Go on with it by Tuner.restore, or give RunConfig another name.")
-        return path
-    folder = StudyFolder(path)
-    if folder.header_path.exists():
-        folder.claim().release()  # which fails if it is running
-        names = (Path(f"{folder.path}_earlier_{number}") for number in itertools.count(1))
-        folder.path.rename(aside := next(name for name in names if not name.exists()))
-        _log.warning(f"{folder.path} held an earlier study, which is now in {aside}.")
-    elif (folder.path / "tuner.pkl").exists():
-        _log.warning(f"{folder.path} holds an experiment of Ray's, which cannot be restored. A new study starts there.")
-    return str(folder.path)
