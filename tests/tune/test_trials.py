@@ -15,7 +15,7 @@ import scipy.stats
 from steadyrl import tune
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.runs import codec
-from steadyrl.tune.values import from_tree, to_tree
+from steadyrl.tune.checkpoint import from_tree, to_tree
 
 
 def in_place(trial):

@@ -10,10 +10,12 @@ from typing import Any
 from steadyrl.core.errors import InputError, RunError, import_extra, suggestion
 from steadyrl.core.urls import is_url
 from steadyrl.runs.folder import RunFolder
-from steadyrl.tune.checkpoint import Checkpoint
-from steadyrl.tune.study import Study, StudyFolder
-from steadyrl.tune.trial import FAILURES, ITERATION, SUCCESSES, Goal, Trial
-from steadyrl.tune.values import MISSING, copy_of, from_tree, lookup, slashed
+from steadyrl.tune.checkpoint import Checkpoint, from_tree
+from steadyrl.tune.folder import StudyFolder
+from steadyrl.tune.result import TRAINING_ITERATION
+from steadyrl.tune.study import Study
+from steadyrl.tune.trial import FAILURES, SUCCESSES, Goal, Trial
+from steadyrl.tune.values import MISSING, copy_of, lookup, slashed
 
 _SCOPES: dict[str, Callable[[list[float]], float]] = {  # of a trial's losses
     "last": lambda losses: losses[-1],
@@ -94,9 +96,10 @@ class Result:
     def from_path(cls, path: str | os.PathLike[str]) -> "Result":
         """`path` is a trial's folder, within its study's."""
         study, _, name = (os.fspath(path) if is_url(path) else Path(path).resolve().as_posix()).rpartition("/trials/")
-        for result in ResultGrid(ExperimentAnalysis(study)) if study else ():
-            if Path(result.path).name == name.rstrip("/"):
-                return result
+        views = ExperimentAnalysis(study)._views() if study else []
+        for view in views:
+            if view._trial.folder.name == name.rstrip("/"):
+                return cls(view)
         raise InputError(f"{path} is not a trial's folder. Give one in a study, such as runs/first/trials/00000.")
 
     @property
@@ -169,10 +172,10 @@ class ExperimentAnalysis(Study):
         return self.get_best_trial(metric, mode, scope).config
 
     def get_best_checkpoint(self, trial: Any, metric: str | None = None, mode: str | None = None) -> Checkpoint:
-        goal = self._goal_of(metric or self.default_metric or ITERATION, mode)
+        goal = self._goal_of(metric or self.default_metric or TRAINING_ITERATION, mode)
         return self._result_of(trial).get_best_checkpoint(str(goal.metric), goal.mode)
 
-    def get_last_checkpoint(self, trial: Any = None, metric: str = ITERATION, mode: str = "max") -> Any:
+    def get_last_checkpoint(self, trial: Any = None, metric: str = TRAINING_ITERATION, mode: str = "max") -> Any:
         """That of `trial`, or else of the best trial by `metric`. None if it has none."""
         return self._result_of(trial or self.get_best_trial(metric, mode)).checkpoint
 

@@ -1,18 +1,22 @@
-"""A checkpoint that is a folder of the user's own files."""
+"""A trial's checkpoint: a folder of the user's own files, or a state such as a `state_dict()`."""
 
 import contextlib
+import importlib
 import json
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from steadyrl.core.errors import InputError
+from steadyrl.tune.values import rebuilt
 
 STAGED = ".checkpoint.partial"  # in a trial's folder: its copy, until the driver has recorded it
 _METADATA = ".metadata.json"
+_KIND = "steadyrl.kind"  # marks a tensor, a tuple or a dict with other keys than text
 
 
 class Checkpoint:
@@ -75,3 +79,26 @@ class Checkpoint:
         if not Path(self.path).is_dir():
             raise InputError(f"The checkpoint {self.path} is not a folder. Give the folder that holds its files.")
         return self.path
+
+
+def to_tree(state: Any) -> Any:
+    """A state without tensors, tuples or keys other than text, so that any `state_dict()` can be saved."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(state, torch.Tensor):
+        tensor = state.detach().cpu()
+        array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        return {_KIND: "tensor", "value": array, "dtype": str(tensor.dtype).removeprefix("torch.")}
+    if isinstance(state, tuple):
+        return {_KIND: "tuple", "value": to_tree(list(state))}
+    if isinstance(state, Mapping) and not all(isinstance(key, str) for key in state):
+        return {_KIND: "dict", "value": to_tree([list(pair) for pair in state.items()])}
+    return rebuilt(dict(state) if isinstance(state, dict) else state, lambda _, child: to_tree(child))
+
+
+def from_tree(tree: Any) -> Any:
+    tree = rebuilt(tree, lambda _, child: from_tree(child))
+    kind = tree.get(_KIND) if isinstance(tree, dict) else None
+    if kind == "tensor":
+        torch = importlib.import_module("torch")
+        return torch.from_numpy(tree["value"]).to(getattr(torch, tree["dtype"]))
+    return {"tuple": tuple, "dict": dict}[kind](tree["value"]) if kind else tree

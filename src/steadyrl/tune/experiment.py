@@ -1,7 +1,7 @@
 """What a study does around its trials for a `TuneConfig` and a `RunConfig`: stoppers, callbacks, names, checkpoints."""
 
 import dataclasses
-import os
+import functools
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,17 +10,18 @@ from typing import Any
 from steadyrl.core.errors import InputError, RunError
 from steadyrl.runs.state import load_state, save_state
 from steadyrl.tune.analysis import TrialView
+from steadyrl.tune.checkpoint import from_tree, to_tree
 from steadyrl.tune.configs import CLIReporter, RunConfig, TuneConfig
+from steadyrl.tune.folder import StudyFolder
 from steadyrl.tune.result import DONE, SHOULD_CHECKPOINT
 from steadyrl.tune.stopper import CombinedStopper, TimeoutStopper, as_stopper
-from steadyrl.tune.study import StudyFolder
-from steadyrl.tune.trial import FAILURES, SUCCESSES, Goal, Status, Task, Trial
-from steadyrl.tune.values import MISSING, as_json, from_tree, is_number, lookup, to_tree
+from steadyrl.tune.trial import FAILURES, SUCCESSES, Goal, Status, Trial
+from steadyrl.tune.values import MISSING, as_json, is_number, lookup
 
 
 @dataclass
 class Experiment:
-    """With its defaults it does nothing, but end a trial that reports `done`."""
+    """With its defaults, all that it does is to end a trial that reports `done`."""
 
     tune_config: TuneConfig = field(default_factory=TuneConfig)
     run_config: RunConfig = field(default_factory=RunConfig)
@@ -30,6 +31,7 @@ class Experiment:
     fills_the_machine: bool = False
     """Whether `parallel` is only an upper bound, below which the trials' resources decide."""
     works_in_folder: bool = False
+    """Whether a function's working folder is its trial's."""
     resumes_unfinished: bool = True
     errored: str | None = None
     """What becomes of a trial that has used up its retries: skip, resume or restart. None retries it on new code."""
@@ -40,13 +42,25 @@ class Experiment:
         searcher = self.tune_config.search_alg
         return min(filter(None, [self.tune_config.max_concurrent_trials, searcher and searcher.limit]), default=None)
 
-    @property
+    @functools.cached_property
     def reporter(self) -> CLIReporter:
-        return self.run_config.progress_reporter or _PLAIN_TABLE
+        return self.run_config.progress_reporter or CLIReporter()
 
-    def begin(self, folder: StudyFolder, total: int, task: Task) -> int:
+    @property
+    def log_files(self) -> tuple[str, ...]:
+        """For a trial's standard output and standard error."""
+        log = self.run_config.log_to_file
+        if isinstance(log, bool):
+            return ("stdout", "stderr") if log else ()
+        return (log, log) if isinstance(log, str) else log
+
+    def begin(
+        self,
+        folder: StudyFolder,
+        total: int,
+    ) -> int:
         """Takes up what an earlier invocation left. Returns how many trials there are to be."""
-        self._folder, self._task, self._callbacks = folder, task, self.run_config.callbacks or []
+        self._folder, self._callbacks = folder, self.run_config.callbacks or []
         self._views: list[TrialView] = []
         self._iteration, self._has_failed = 0, False
         self._wanted: set[int] = set()  # the trials whose latest result asks for a checkpoint
@@ -62,7 +76,7 @@ class Experiment:
             elif trial.status not in (*SUCCESSES, *FAILURES) and not self.resumes_unfinished:
                 folder.record(trial.id, status="stopped")
             kept = len(trial.reports) if trial.status in SUCCESSES else trial._checkpointed
-            for number in range(kept if stop else 0):  # so that it knows what it knew
+            for number in range(kept if stop else 0):  # a stopper's state is rebuilt from the results
                 self._stopper(trial.trial_id, trial._result_at(number + 1))
         for index, callback in enumerate(self._callbacks):
             callback.setup(stop=stop, num_samples=self.tune_config.num_samples, total_num_samples=total)
@@ -92,12 +106,9 @@ class Experiment:
                 raise InputError(f"trial_dirname_creator gave {name!r}. Give each trial a name of its own, with no /.")
             self._folder.record(trial.id, dirname=name)
 
-    def place_of(self, trial: Trial) -> tuple[tuple[str, str, str], bool, tuple[str, ...]]:
-        """The last fields of its assignment."""
-        log = self.run_config.log_to_file
-        files = log if isinstance(log, tuple) else (log, log) if isinstance(log, str) else ("stdout", "stderr") * log
-        moves = self.works_in_folder and not self._task.saves_itself and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
-        return (self._folder.path.name, str(self._view(trial)), trial.trial_id), moves, files
+    def names_of(self, trial: Trial) -> tuple[str, str, str]:
+        """The study's name, the trial's, and its id."""
+        return self._folder.path.name, str(self._view(trial)), trial.trial_id
 
     def started(self, trial: Trial, is_restored: bool) -> None:
         self._call("on_trial_start", trial)
@@ -174,9 +185,6 @@ class Experiment:
         return self._views
 
 
-_PLAIN_TABLE = CLIReporter()
-
-
 def _totals(trial: Trial, report: dict[str, Any]) -> dict[str, float]:
     """Ray Tune adds up timesteps_this_iter and episodes_this_iter."""
     totals = {}
@@ -188,7 +196,7 @@ def _totals(trial: Trial, report: dict[str, Any]) -> dict[str, float]:
 
 
 def _fresh(stopper: Any) -> Any:
-    """Ours start each study without a past. The user's own is theirs to look into afterwards."""
+    """A built-in stopper is copied without its state. The user's own is not, so that they can read it afterwards."""
     if isinstance(stopper, CombinedStopper):
         return CombinedStopper(*map(_fresh, stopper.stoppers))
     return dataclasses.replace(stopper) if type(stopper).__module__ == CombinedStopper.__module__ else stopper

@@ -17,8 +17,8 @@ import numpy as np
 
 from steadyrl.core.provenance import imported_in_body, instructions_of, is_own
 from steadyrl.core.references import name_of
+from steadyrl.tune.checkpoint import to_tree
 from steadyrl.tune.sources import Sources
-from steadyrl.tune.values import to_tree
 from steadyrl.workers.calls import global_generator_name
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)

@@ -17,11 +17,11 @@ from steadyrl.runs.storage import stored_files
 from steadyrl.tune.analysis import ExperimentAnalysis, ResultGrid
 from steadyrl.tune.configs import UNLIMITED, FailureConfig, RunConfig, TuneConfig
 from steadyrl.tune.experiment import Experiment
+from steadyrl.tune.folder import StudyFolder
 from steadyrl.tune.plan import Plan, TuneSettings
 from steadyrl.tune.registry import TRAINABLES
 from steadyrl.tune.result import DEFAULT_METRIC
 from steadyrl.tune.runner import run_study
-from steadyrl.tune.study import StudyFolder
 from steadyrl.tune.trainable import Wrapped
 from steadyrl.tune.trial import Task
 from steadyrl.workers import usable_cpus

@@ -10,11 +10,11 @@ from typing import Any
 
 from steadyrl.core.errors import Damaged, InputError
 from steadyrl.core.streams import derive_seed
+from steadyrl.tune.folder import StudyFolder
 from steadyrl.tune.plan import Plan
 from steadyrl.tune.schedulers.base import Verdict
 from steadyrl.tune.session import Assignment, Message, describe
 from steadyrl.tune.space import Draws
-from steadyrl.tune.study import StudyFolder
 from steadyrl.tune.trial import FAILURES, SUCCESSES, Status, Trial
 from steadyrl.tune.values import copy_of
 from steadyrl.workers.calls import copied, unpack
@@ -29,7 +29,7 @@ class Lifecycle:
         self._has_seen_metric = any(plan.goal.score(trial.reports) is not None for trial in self._trials)
         self._queue: list[int] = []  # trials that exist and are to start, the earliest first
         self._experiment = plan.experiment
-        self.total = max(self._experiment.begin(folder, plan.total, plan.task), len(self._trials))
+        self.total = max(self._experiment.begin(folder, plan.total), len(self._trials))
         self.upload_if_due = folder.upload_if_due
         self.over = 0
         self.on_over: Callable[[Trial], None] = lambda trial: None
@@ -87,22 +87,30 @@ class Lifecycle:
         if trial.starts > 1:
             self._folder.drop_checkpoints(trial, lambda number: number > keep)
         self._experiment.started(trial, is_restored=bool(keep))
-        mutated = list(trial.lineage[-1]["values"]) if trial.lineage else []
-        place = self._experiment.place_of(trial)
-        return Assignment(config, seed, str(trial.folder), checkpoint, trial.result, mutated, *place)
+        return Assignment(
+            config,
+            seed,
+            str(trial.folder),
+            checkpoint,
+            last_report=trial.result,
+            mutated=list(trial.lineage[-1]["values"]) if trial.lineage else [],
+            names=self._experiment.names_of(trial),
+            works_in_folder=self._experiment.works_in_folder and not saves_itself,
+            log_files=self._experiment.log_files,
+        )
 
     def note(self, trial: Trial, message: Message, seconds: float) -> bool:
-        """Records a report or a checkpoint, which took so long to come. False if it ends the trial as `nan`."""
+        """Records a report or a checkpoint that took `seconds`. False if it ends the trial as `nan`."""
         is_nan = self._plan.goal.metric in (message.non_finite or ()) and self._experiment.fails_on_nan
         fields = {} if message.report is None else self._with_report(trial, message.report, message, seconds)
         if message.has_folder and not is_nan:
             self._folder.record_with_folder(trial, fields)
+            self._experiment.saved(trial)
         elif message.checkpoint is not None and not is_nan:
             self._folder.record_with_checkpoint(trial, fields, unpack(copied(message.checkpoint)))
+            self._experiment.saved(trial)
         elif fields:
             self._folder.record(trial.id, **fields)
-        if (message.has_folder or message.checkpoint is not None) and not is_nan:
-            self._experiment.saved(trial)
         return not is_nan
 
     def judge(self, trial: Trial) -> Verdict:

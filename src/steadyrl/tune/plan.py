@@ -35,8 +35,8 @@ _SCHEDULERS: dict[str, type[Settings]] = {
     "pbt": PopulationBasedTraining,
     "pb2": PB2,
 }
-# A stored study may lack these settings of its scheduler, so they are part of its identity only where they are set.
-_LATER = ("metric", "mode", "brackets", "stop_last_trials", "burn_in_period", "custom_explore_fn", "require_attrs")
+# An older study may lack these settings of its scheduler, so they are part of its identity only where they are set.
+_OPTIONAL = ("metric", "mode", "brackets", "stop_last_trials", "burn_in_period", "custom_explore_fn", "require_attrs")
 
 
 class TuneSettings(Settings):
@@ -157,7 +157,8 @@ class Plan:
         settings = self.settings
         identity = {"config": self.space.description(), "seed": settings.seed, "seeds": self.seeds}
         if chosen := settings.scheduler:
-            own = {key: it for key, it in chosen if key not in _LATER or it != type(chosen).model_fields[key].default}
+            fields = type(chosen).model_fields
+            own = {key: it for key, it in chosen if key not in _OPTIONAL or it != fields[key].default}
             identity["scheduler"] = own | {"hyperparam_mutations": Space(self.mutable, 0).description()}
         if searcher := self.experiment.tune_config.search_alg:
             identity["search_alg"] = searcher.description()

@@ -21,11 +21,11 @@ from steadyrl.core.signals import JOB_SIGNALS, handled_by
 from steadyrl.core.streams import derive_seed
 from steadyrl.tune import view
 from steadyrl.tune.analysis import ExperimentAnalysis
+from steadyrl.tune.folder import StudyFolder
 from steadyrl.tune.lifecycle import Lifecycle
 from steadyrl.tune.plan import Plan
 from steadyrl.tune.session import Message
-from steadyrl.tune.study import StudyFolder
-from steadyrl.tune.supervisor import Supervisor, Trainable
+from steadyrl.tune.supervisor import PackedFunction, Supervisor
 from steadyrl.tune.trial import FAILURES, Status, Trial
 from steadyrl.workers import NoRoom, Pool, Worker, WorkerDied, WorkerError, open_pool, usable_cpus
 from steadyrl.workers.calls import Parts, copied, pack
@@ -51,8 +51,8 @@ def run_study(plan: Plan, out: str | os.PathLike[str] | None, verbose: bool) -> 
     with contextlib.ExitStack() as stack:
         stack.callback(folder.claim().release)
         is_changed = folder.begin(plan.identity(), details, plan.fingerprints, plan.settings.allow_changed_code)
-        for trial in folder.trials if is_changed and not plan.experiment.errored else ():
-            if trial._failures:  # they were the old code's
+        for trial in folder.trials:
+            if trial._failures and is_changed and not plan.experiment.errored:  # they were the old code's
                 folder.record(trial.id, failures=0)
         stack.callback(folder.sync)
         study, trials = ExperimentAnalysis(folder), Lifecycle(plan, folder)
@@ -93,14 +93,14 @@ class Runner:
     def run(self) -> None:
         if self._trials.over == self._trials.total:
             return
-        settings, task = self._plan.settings, self._plan.task
+        plan, settings, task = self._plan, self._plan.settings, self._plan.task
         pool = open_pool(settings.backend, preload=task.preload, resources=settings.resources, address=settings.address)
         if self._plan.experiment.fills_the_machine:
             room = pool.capacity() or int(usable_cpus() / (settings.resources.cpus or 1))
             self._capacity = min(self._capacity, max(1, room))
         # Taken now, or a worker that replaces another would start from what the hooks have changed since.
         function, seed = copied(pack((task.function, self._plan.module_values))), derive_seed(settings.seed, "load")
-        self._trainable = Trainable(function, self._plan.sources.files, settings.metric, seed, self._plan.late_imports)
+        self._packed = PackedFunction(function, plan.sources.files, settings.metric, seed, plan.late_imports)
         self._surroundings = ProcessContext.here({})
         with handled_by(self._note_signal, JOB_SIGNALS), pool:
             try:
@@ -134,7 +134,7 @@ class Runner:
 
     def _start_workers(self, pool: Pool) -> None:
         while len(self._slots) < min(self._capacity, self._trials.total - self._trials.over):
-            supervisor = functools.partial(Supervisor, self._trainable)
+            supervisor = functools.partial(Supervisor, self._packed)
             with _back_in(self._surroundings):
                 self._slots.append(_Slot(pool.start(supervisor, name="The trial's process")))
             self._slots[-1].worker.submit("ready")
@@ -238,6 +238,7 @@ class Runner:
 
 @contextlib.contextmanager
 def _back_in(earlier: ProcessContext) -> Iterator[None]:
+    """Restores the environment and the working folder for a moment."""
     now = ProcessContext.here({})
     with contextlib.ExitStack() as stack:
         if now.environment != earlier.environment:

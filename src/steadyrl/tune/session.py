@@ -20,8 +20,8 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from steadyrl.core.errors import InputError, SteadyError
 from steadyrl.core.provenance import find_spec
 from steadyrl.core.references import user_traceback
-from steadyrl.tune.checkpoint import STAGED, Checkpoint
-from steadyrl.tune.values import MISSING, as_json, from_tree, is_number, lookup, to_tree
+from steadyrl.tune.checkpoint import STAGED, Checkpoint, from_tree, to_tree
+from steadyrl.tune.values import MISSING, as_json, is_number, lookup
 from steadyrl.workers.calls import Parts, copied, pack, unpack
 from steadyrl.workers.forking import exit_normally
 
@@ -166,8 +166,8 @@ class Session:
         report = as_json(metrics)
         nulls = {str(key): _scalar(it) for key, it in metrics.items() if report[str(key)] is None}
         nulls |= {self._metric: score} if self._metric else {}
-        odd = {key: str(it) for key, it in nulls.items() if isinstance(it, float) and not math.isfinite(it)}
-        return Message(kind, report, odd)
+        non_finite = {key: str(it) for key, it in nulls.items() if isinstance(it, float) and not math.isfinite(it)}
+        return Message(kind, report, non_finite)
 
 
 def serve(pipe: Any, function: Callable[[dict[str, Any]], Any], metric: str | None) -> NoReturn:

@@ -114,8 +114,9 @@ def _with_tunes_grids(node: Any) -> Any:
 
 def _nodes(node: Any, key: str, within_options: bool = True) -> Iterator[tuple[str, Any]]:
     yield key, node
-    for index, option in children(node.options) if isinstance(node, Choice) and within_options else ():
-        yield from _nodes(option, f"{key}={index}")
+    if isinstance(node, Choice) and within_options:
+        for index, option in children(node.options):
+            yield from _nodes(option, f"{key}={index}")
     for name, child in children(node):
         yield from _nodes(child, joined(key, name), within_options)
 

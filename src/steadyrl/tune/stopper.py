@@ -43,7 +43,8 @@ class Limits(Stopper):
 
     def __call__(self, trial_id: str, result: Result) -> bool:
         values = {key: lookup(result, key) for key in self.limits}
-        for key in (key for key, value in values.items() if value is MISSING and key not in self._missed):
+        newly_missed = [key for key, value in values.items() if value is MISSING and key not in self._missed]
+        for key in newly_missed:
             self._missed.add(key)
             hint = suggestion(key, flattened(result))
             logging.getLogger("steadyrl").warning(f"stop has {key}, which is not in trial {trial_id}'s result.{hint}")

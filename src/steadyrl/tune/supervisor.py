@@ -5,7 +5,6 @@ for each trial. Where a fork would not be a whole and separate copy, the templat
 """
 
 import contextlib
-import faulthandler
 import importlib
 import logging
 import marshal
@@ -25,7 +24,7 @@ from steadyrl.tune import session, sources
 from steadyrl.tune.session import Message, seed_globals
 from steadyrl.workers import forking, system
 from steadyrl.workers.calls import Parts, unpack
-from steadyrl.workers.server import ProcessContext
+from steadyrl.workers.server import ProcessContext, redirect_output
 
 EXIT_SECONDS = 10.0  # for the threads and exit handlers that a trial leaves behind
 _POLL_SECONDS = 0.05
@@ -33,7 +32,7 @@ _log = logging.getLogger("steadyrl")
 
 
 @dataclass(frozen=True)
-class Trainable:
+class PackedFunction:
     function: Parts
     """Packed as it was when the study began, with what the script had set in its modules."""
     sources: dict[Path, bytes]
@@ -45,8 +44,8 @@ class Trainable:
 
 
 class Supervisor:
-    def __init__(self, trainable: Trainable) -> None:
-        self._trainable = trainable
+    def __init__(self, packed: PackedFunction) -> None:
+        self._packed = packed
         self._template: Any = None
 
     def ready(self) -> None:
@@ -75,7 +74,7 @@ class Supervisor:
         if not (pid := forking.fork()):
             try:
                 self._pipe.close()
-                _serve(pipe, self._trainable)
+                _serve(pipe, self._packed)
             finally:
                 os._exit(1)
         return system.Fork(pid)
@@ -84,8 +83,8 @@ class Supervisor:
         ours, theirs = connection.Pipe()
         with ours, theirs:
             process = system.start_python("steadyrl.tune.supervisor:main", theirs, dict(os.environ))
-            system.send_files(ours, process.pid, pipe, [1])
-            ours.send((ProcessContext.here({}), self._trainable))
+            system.send_files(ours, process.pid, pipe, [1, 2])
+            ours.send((ProcessContext.here({}), self._packed))
         return process
 
     def _expect(self, *kinds: str) -> Message:
@@ -124,22 +123,20 @@ def main(handle: int) -> None:
     """Where the template begins if it is spawned."""
     system.become_worker()
     with system.open_pipe(handle) as supervisor:
-        pipe, [stdout] = system.receive_files(supervisor, 1)
-        surroundings, trainable = supervisor.recv()
-    os.dup2(stdout, 1)
-    sys.stdout = open(1, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
-    faulthandler.enable()
+        pipe, [stdout, stderr] = system.receive_files(supervisor, 2)
+        surroundings, packed = supervisor.recv()
+    redirect_output(stdout, stderr)
     surroundings.enter()
-    session.serve(pipe, _load(pipe, trainable), trainable.metric)
+    session.serve(pipe, _load(pipe, packed), packed.metric)
 
 
-def _serve(pipe: Any, trainable: Trainable) -> NoReturn:
+def _serve(pipe: Any, packed: PackedFunction) -> NoReturn:
     """Where the template begins if it is forked."""
     system.adopt_orphans()
     before = forking.uncopied_resources()
-    function = _load(pipe, trainable)
+    function = _load(pipe, packed)
     if forking.uncopied_resources() - before:
-        session.serve(pipe, function, trainable.metric)
+        session.serve(pipe, function, packed.metric)
     gone = Message("gone").encoded()
     forking.prepare_to_fork()
     while pid := forking.fork():
@@ -147,18 +144,18 @@ def _serve(pipe: Any, trainable: Trainable) -> NoReturn:
             forking.die_of(status)
         forking.kill_adopted()
         pipe.send_bytes(gone)
-    session.serve(pipe, function, trainable.metric)
+    session.serve(pipe, function, packed.metric)
 
 
-def _load(pipe: Any, trainable: Trainable) -> Callable[[dict[str, Any]], Any]:
+def _load(pipe: Any, packed: PackedFunction) -> Callable[[dict[str, Any]], Any]:
     try:
-        sources.pin(trainable.sources)
-        seed_globals(trainable.seed)
-        function, set_by_script = unpack(trainable.function)
+        sources.pin(packed.sources)
+        seed_globals(packed.seed)
+        function, set_by_script = unpack(packed.function)
         for name, values in set_by_script.items():
             sources.restore_values(importlib.import_module(name), values)
-        for package, module in trainable.late_imports if system.start_method() == "fork" else ():
-            if package in sys.modules:
+        for package, module in packed.late_imports:
+            if package in sys.modules and system.start_method() == "fork":
                 importlib.import_module(module)
     except BaseException as error:
         Message("error", error=session.describe(error)).send(pipe)

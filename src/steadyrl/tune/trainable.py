@@ -10,8 +10,7 @@ from typing import Any
 
 from steadyrl.core.errors import InputError
 from steadyrl.tune import session
-from steadyrl.tune.checkpoint import Checkpoint
-from steadyrl.tune.values import from_tree, to_tree
+from steadyrl.tune.checkpoint import Checkpoint, from_tree, to_tree
 
 _OWN_STATE = ".trainable"  # in a checkpoint: the iteration, and the dict that save_checkpoint returned
 

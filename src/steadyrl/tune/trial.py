@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from steadyrl.tune.result import DONE, TIME_THIS_ITER_S, TIME_TOTAL_S, TRAINING_ITERATION, TRIAL_ID
 from steadyrl.tune.values import MISSING, Lock, copy_of, is_number, locked, lookup, refuse_change, replaced
 
 Status: TypeAlias = Literal[
@@ -13,7 +14,6 @@ Status: TypeAlias = Literal[
 ]
 SUCCESSES = ("done", "stopped")
 FAILURES = ("error", "crashed", "timeout", "nan")
-ITERATION, SECONDS = "training_iteration", "time_total_s"
 
 
 @dataclass(eq=False, repr=False)
@@ -85,11 +85,11 @@ class Trial:
     def _as_result(self, number: int, report: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
         seconds, before = notes.get("seconds", 0.0), self._notes[number - 2].get("seconds", 0.0) if number > 1 else 0.0
         is_last = number == self._ends_at or (number == len(self.reports) and self.status in SUCCESSES)
-        added = {ITERATION: number, SECONDS: seconds, "time_this_iter_s": seconds - before, "done": is_last}
-        added |= {"timestamp": notes.get("timestamp"), "trial_id": self.trial_id, "config": copy_of(self.config)}
-        odd = notes.get("non_finite", {}).items()
-        own = replaced(report, {key if key in report else key.replace("/", "."): float(text) for key, text in odd})
-        return own | {key: value for key, value in added.items() if key not in own or (key == "done" and is_last)}
+        added = {TRAINING_ITERATION: number, TIME_TOTAL_S: seconds, TIME_THIS_ITER_S: seconds - before, DONE: is_last}
+        added |= {"timestamp": notes.get("timestamp"), TRIAL_ID: self.trial_id, "config": copy_of(self.config)}
+        non_finite = notes.get("non_finite", {}).items()
+        own = replaced(report, {key if key in report else key.replace("/", "."): float(it) for key, it in non_finite})
+        return own | {key: value for key, value in added.items() if key not in own or (key == DONE and is_last)}
 
     def __repr__(self) -> str:
         return f"Trial(id={self.id}, status={self.status!r}, config={self.config!r}, result={self.result!r})"
@@ -133,7 +133,7 @@ class Task:
 
     function: Callable[[dict[str, Any]], Any]
     preload: Sequence[str] = ("steadyrl.tune.supervisor",)
-    time_attr: str = ITERATION
+    time_attr: str = TRAINING_ITERATION
     saves_itself: bool = False
     """It keeps its state in the trial's folder, saves it when stopped, and reports what follows `last_report`."""
     accepts: Callable[[dict[str, Any]], bool] = lambda config: True

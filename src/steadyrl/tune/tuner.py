@@ -8,10 +8,10 @@ from steadyrl.core.errors import InputError, RunError
 from steadyrl.tune.analysis import ExperimentAnalysis, ResultGrid
 from steadyrl.tune.configs import RunConfig, TuneConfig
 from steadyrl.tune.experiment import Experiment
+from steadyrl.tune.folder import StudyFolder
 from steadyrl.tune.launch import launch, place_of, vacated
 from steadyrl.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 from steadyrl.tune.records import from_record, to_record
-from steadyrl.tune.study import StudyFolder
 from steadyrl.tune.trainable import Wrapped
 
 TuneError = RunError
@@ -91,7 +91,7 @@ class Tuner:
             header={"tuner": {name: to_record(value) for name, value in arguments.items()}},
             fails_on_nan=False,
             fills_the_machine=True,
-            works_in_folder=True,
+            works_in_folder=os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0",
             **self._resuming,
         )
         verbose, settings = run_config.verbose is None or bool(run_config.verbose), {"allow_changed_code": is_restored}

@@ -1,13 +1,11 @@
-"""Nested configs, reports and checkpoints: walking them, storing them, and locking them."""
+"""Nested configs and reports: walking them, their JSON, and read-only copies."""
 
 import copy
 import functools
-import importlib
 import json
 import math
 import numbers
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NoReturn
@@ -16,7 +14,6 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.references import name_of
 
 MISSING: Any = object()
-_KIND = "steadyrl.kind"
 
 
 def is_list(value: Any) -> bool:
@@ -88,9 +85,10 @@ def replaced(node: Any, values: Mapping[str, Any], key: str = "") -> Any:
 def with_values(node: Any, values: Mapping[str, Any]) -> Any:
     """As `replaced`, and a key that is not there yet is added."""
     node = replaced(node, values)
-    for key in (key for key in values if lookup(node, key) is MISSING):
-        *parents, last = key.split(".")
-        functools.reduce(lambda section, name: section.setdefault(name, {}), parents, node)[last] = values[key]
+    for key, value in values.items():
+        if lookup(node, key) is MISSING:
+            *parents, last = key.split(".")
+            functools.reduce(lambda section, name: section.setdefault(name, {}), parents, node)[last] = value
     return node
 
 
@@ -167,26 +165,3 @@ def locked(node: Any, lock: Lock = _CLOSED) -> Any:
     guarded: Any = _Dict(twin) if type(twin) is dict else _List(twin)
     guarded._lock = lock
     return guarded
-
-
-def to_tree(state: Any) -> Any:
-    """A checkpoint without tensors, tuples or keys other than text, so that any `state_dict()` can be saved."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(state, torch.Tensor):
-        tensor = state.detach().cpu()
-        array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
-        return {_KIND: "tensor", "value": array, "dtype": str(tensor.dtype).removeprefix("torch.")}
-    if isinstance(state, tuple):
-        return {_KIND: "tuple", "value": to_tree(list(state))}
-    if isinstance(state, Mapping) and not all(isinstance(key, str) for key in state):
-        return {_KIND: "dict", "value": to_tree([list(pair) for pair in state.items()])}
-    return rebuilt(dict(state) if isinstance(state, dict) else state, lambda _, child: to_tree(child))
-
-
-def from_tree(tree: Any) -> Any:
-    tree = rebuilt(tree, lambda _, child: from_tree(child))
-    kind = tree.get(_KIND) if isinstance(tree, dict) else None
-    if kind == "tensor":
-        torch = importlib.import_module("torch")
-        return torch.from_numpy(tree["value"]).to(getattr(torch, tree["dtype"]))
-    return {"tuple": tuple, "dict": dict}[kind](tree["value"]) if kind else tree

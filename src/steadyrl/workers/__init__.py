@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from steadyrl.core.errors import InputError, suggestion
 from steadyrl.workers.base import InlinePool, NoRoom, Pool, Resources, Worker, WorkerDied, WorkerError, WorkerTimeout
 from steadyrl.workers.process import ProcessPool
 from steadyrl.workers.system import usable_cpus
@@ -41,12 +40,9 @@ def open_pool(
         return InlinePool()
     if backend == "process":
         return ProcessPool(preload, resources)
-    if backend == "ray":
-        from steadyrl.workers.ray_cluster import connect
+    from steadyrl.workers.ray_cluster import connect
 
-        is_own = connect(address)
-        from steadyrl.workers.ray_pool import RayPool
+    is_own = connect(address)  # it says how to install Ray, so it comes before the next import
+    from steadyrl.workers.ray_pool import RayPool
 
-        return RayPool(preload, resources, is_own, patience)
-    known = ("inline", "process", "ray")
-    raise InputError(f"There is no backend {backend!r}.{suggestion(str(backend), known)} Use process or ray.")
+    return RayPool(preload, resources, is_own, patience)

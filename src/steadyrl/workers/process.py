@@ -33,7 +33,7 @@ class ServerLink:
         self._control, theirs = connection.Pipe()
         with theirs:
             self.process = system.start_python("steadyrl.workers.server:main", theirs, os.environ | thread_limits)
-        self._control.send((os.getpid(), method, list(preload), detached))
+        self._control.send((os.getpid(), method, list(preload) if method == "fork" else [], detached))
         self._driver = os.getpid()
         self._numbers = itertools.count()
         self._lock = threading.Lock()

@@ -46,7 +46,7 @@ def main(handle: int) -> None:
     if detached:
         system.detach()
     system.adopt_orphans()
-    for module in preload if method == "fork" else ():
+    for module in preload:
         with contextlib.suppress(Exception):  # a worker that needs it will fail with the same error, and report it
             importlib.import_module(module)
     gc.freeze()  # or each worker's collector would touch, and so copy, every page
@@ -168,7 +168,7 @@ def _work(pipe: Any, files: list[int]) -> None:
     """The life of a worker process."""
     system.become_worker()
     calls, answers, broadcasts, stdout, stderr = files
-    _redirect_output(stdout, stderr)
+    redirect_output(stdout, stderr)
     channel = Channel(pipe, outgoing=answers, incoming=calls, broadcasts=broadcasts)
     with contextlib.suppress(EOFError, ConnectionError):
         _, slot, parts = channel.receive()
@@ -182,7 +182,7 @@ def _work(pipe: Any, files: list[int]) -> None:
     os._exit(0)
 
 
-def _redirect_output(stdout: int, stderr: int) -> None:
+def redirect_output(stdout: int, stderr: int) -> None:
     for number, file in ((1, stdout), (2, stderr)):
         os.dup2(file, number)
         os.close(file)

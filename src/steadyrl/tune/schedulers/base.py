@@ -9,9 +9,10 @@ from pydantic import Field
 
 from steadyrl.core.errors import InputError, suggestion
 from steadyrl.tune.arguments import Arguments
+from steadyrl.tune.folder import StudyFolder
+from steadyrl.tune.result import TIME_TOTAL_S, TRAINING_ITERATION
 from steadyrl.tune.space import Space
-from steadyrl.tune.study import StudyFolder
-from steadyrl.tune.trial import ITERATION, SECONDS, Goal, Task, Trial
+from steadyrl.tune.trial import Goal, Task, Trial
 from steadyrl.tune.values import flattened, is_number, lookup
 
 Verdict: TypeAlias = Literal["go on", "wait", "done", "stopped", "paused"]
@@ -64,8 +65,8 @@ class Scheduler:
         name, report = (self.settings and self.settings.time_attr) or self.task.time_attr, trial.reports[number - 1]
         if is_number(time := lookup(report, name)):
             return time
-        if name in (ITERATION, SECONDS):
-            return number if name == ITERATION else trial._notes[number - 1].get("seconds", 0.0)
+        if name in (TRAINING_ITERATION, TIME_TOTAL_S):
+            return number if name == TRAINING_ITERATION else trial._notes[number - 1].get("seconds", 0.0)
         if default is not None:
             return default
         raise InputError(

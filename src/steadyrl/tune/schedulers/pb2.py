@@ -9,10 +9,11 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from steadyrl.tune.domains import Range, from_ray, uniform
+from steadyrl.tune.folder import StudyFolder
+from steadyrl.tune.result import TIME_TOTAL_S
 from steadyrl.tune.schedulers.base import Scheduler
 from steadyrl.tune.schedulers.population import Population, PopulationSettings
-from steadyrl.tune.study import StudyFolder
-from steadyrl.tune.trial import SECONDS, Trial
+from steadyrl.tune.trial import Trial
 from steadyrl.tune.values import flattened, lookup
 
 _GENERATIONS, _MOST_ROWS, _CANDIDATES = 16, 256, 1000
@@ -23,7 +24,7 @@ class PB2(PopulationSettings):
     fills_config: ClassVar[bool] = True
 
     name: Literal["pb2"] = "pb2"
-    time_attr: str | None = SECONDS
+    time_attr: str | None = TIME_TOTAL_S
     perturbation_interval: float = Field(60, gt=0, description="The length of a generation.")
     hyperparam_bounds: dict[str, Any] = Field(description="What may change, each with its [lower, upper].")
     log_config: bool = True

@@ -11,9 +11,9 @@ from pydantic import Field
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.streams import stream
 from steadyrl.tune.domains import Choice, Range, SampleFrom, choice, from_ray
+from steadyrl.tune.folder import StudyFolder
 from steadyrl.tune.schedulers.base import IsOver, Scheduler, SchedulerSettings, Verdict
 from steadyrl.tune.space import Space, seeded_globals
-from steadyrl.tune.study import StudyFolder
 from steadyrl.tune.trial import Trial
 from steadyrl.tune.values import MISSING, as_json, copy_of, flattened, is_number, lookup, replaced
 

@@ -11,9 +11,10 @@ from pydantic import Field, model_validator
 
 from steadyrl.core.errors import SettingError
 from steadyrl.core.streams import stream
+from steadyrl.tune.folder import StudyFolder
+from steadyrl.tune.result import TIME_TOTAL_S, TRAINING_ITERATION
 from steadyrl.tune.schedulers.base import IsOver, Scheduler, SchedulerSettings, Verdict
-from steadyrl.tune.study import StudyFolder
-from steadyrl.tune.trial import ITERATION, SECONDS, Trial
+from steadyrl.tune.trial import Trial
 
 
 class ASHAScheduler(SchedulerSettings):
@@ -92,7 +93,7 @@ class HyperBandScheduler(SchedulerSettings):
     pauses: ClassVar[bool] = True
 
     name: Literal["hyperband"] = "hyperband"
-    time_attr: str | None = ITERATION
+    time_attr: str | None = TRAINING_ITERATION
     max_t: float = Field(81, ge=1, description="Where trials end.")
     reduction_factor: float = Field(3, ge=1.1, description="One in so many passes a rung; the next is so much later.")
     stop_last_trials: bool = Field(True, description="Whether a bracket's last trials end at its last rung.")
@@ -163,7 +164,7 @@ class MedianStoppingRule(SchedulerSettings):
     }
 
     name: Literal["median"] = "median"
-    time_attr: str | None = SECONDS
+    time_attr: str | None = TIME_TOTAL_S
     grace_period: float = Field(60, ge=0, description="No trial is stopped before this time.")
     min_samples_required: int = Field(3, ge=1, description="How many earlier trials the median needs.")
 

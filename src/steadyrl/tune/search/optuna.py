@@ -11,12 +11,13 @@ from pydantic import Field, model_validator
 
 from steadyrl.core.errors import InputError, SettingError, import_extra
 from steadyrl.core.streams import derive_seed
+from steadyrl.tune.checkpoint import from_tree, to_tree
 from steadyrl.tune.domains import Choice, Range, choice
 from steadyrl.tune.search.basic_variant import Search, SearchSettings, given_values
 from steadyrl.tune.space import SUGGESTED, Draws, Space, seeded_globals
 from steadyrl.tune.study import standing
 from steadyrl.tune.trial import Goal, Trial
-from steadyrl.tune.values import as_json, from_tree, is_number, lookup, rebuilt, to_tree
+from steadyrl.tune.values import as_json, is_number, lookup, rebuilt
 
 
 class OptunaSearch(SearchSettings):
