@@ -68,7 +68,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Plays episodes under the run's `evaluation` settings. `overrides` are by dotted path, and may give code again.
 
-    `against` plays the other seats: "random", a player's name, a checkpoint of this run, RUN or RUN@CHECKPOINT.
+    `against` plays the other agents: "random", a player's name, a checkpoint of this run, RUN or RUN@CHECKPOINT.
     `policy` is then the only one that is scored.
     `video` names an MP4 file, for the first `evaluation.video_episodes` of them.
     `trust_code` lets the code run that someone else's run or opponent holds.
@@ -117,8 +117,8 @@ def open_evaluation(
     code = {key: value for key, value in asked.items() if callable(value)}
     for key in asked.keys() - code.keys():
         if key.partition(".")[0] not in _MAY_BE_OVERRIDDEN:
-            hint = " Did you mean evaluation.seed?" if key == "seed" else ""
-            raise InputError(f"{key} has no effect on an evaluation.{hint or f' These do: {_MAY_BE_OVERRIDDEN}.'}")
+            hint = "Did you mean evaluation.seed?" if key == "seed" else f"These do: {', '.join(_MAY_BE_OVERRIDDEN)}."
+            raise InputError(f"{key} has no effect on an evaluation. {hint}")
     # What is asked for now wins over the run's held-out settings too.
     asked |= {f"evaluation.{key}": value for key, value in asked.items() if key.startswith("env_config.")}
     stored = folder.read_config().trusting(trust_code)

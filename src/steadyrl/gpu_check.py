@@ -87,8 +87,9 @@ class GpuCheck:
     def __init__(self, device: str, names: Sequence[str] = (), *, small: bool = False) -> None:
         self.device, self._small = resolve_device(device, "--device"), small
         known = cases(self.device, small)
-        for name in (name for name in names if name not in known):
-            raise InputError(f"There is no case {name!r}.{suggestion(name, known)} There are: {', '.join(known)}.")
+        for name in names:
+            if name not in known:
+                raise InputError(f"There is no case {name!r}.{suggestion(name, known)} There are: {', '.join(known)}.")
         self.cases = {name: known[name] for name in names or known}
 
     def facts(self) -> dict[str, str | None]:
@@ -111,7 +112,7 @@ class GpuCheck:
 
 
 class _Runs:
-    """Of one case."""
+    """Trains one case, on the CPU and on the device."""
 
     def __init__(self, case: Case, device: str, small: bool, folder: Path) -> None:
         self._case, self._device, self._small, self._folder = case, device, small, folder

@@ -57,7 +57,8 @@ def refuse_without_effect(resolved: ResolvedConfig, changes: Sequence[Change], s
     schedules = resolved.with_changes([*due, *changes]).schedules()
     schedules.advance(steps)
     for change in changes:
-        for path in (path for path in change.set if path.startswith(ALGORITHM)):
+        hyperparameters = [path for path in change.set if path.startswith(ALGORITHM)]
+        for path in hyperparameters:
             name, reasons = path.removeprefix(ALGORITHM), []
             for policy, policy_spec in resolved.policy_specs.items():
                 if change.policy in (None, policy) and name in (now := schedules.at(policy, steps)):
@@ -124,9 +125,11 @@ def _not_live(resolved: ResolvedConfig, path: str, value: Any, owner: str | None
 
 
 def _changes_the_networks(resolved: ResolvedConfig, path: str, value: Any, owner: str | None) -> bool:
-    """No field can declare it for `model.config`, or for a setting that adds a network only when it is not null."""
+    """Builds them to see, since `model.config` may change them, as may a setting that adds one unless it is null."""
     section, _, rest = path.partition(".")
-    for name, policy_spec in resolved.policy_specs.items() if section in POLICY_SECTIONS else ():
+    if section not in POLICY_SECTIONS:
+        return False
+    for name, policy_spec in resolved.policy_specs.items():
         policy = resolved.policies[name]
         if owner in (None, name) and rest.partition(".")[0] in policy.classes[section].model_fields:
             given = Document.of(plain(sections_of(policy_spec), lambda it: it)).overridden({path: value}).data

@@ -10,26 +10,16 @@ from steadyrl.core.settings import Mutability, Schedule, Scheduled, value_at
 
 _SQUASHING = ("sac", "td3", "td7", "td3_bc", "iql")  # their best action is always the tanh of the network's output
 _NOT_INHERITED = ("name", "specs", "config", "memory_config", "initial_values")
-_OF_THE_POLICY = (
-    *(
-        "hidden",
-        "activation",
-        "layer_norm",
-        "layer_norm_epsilon",
-        "conv",
-        "conv_activation",
-        "image_features",
-        "actor_keys",
-    ),
-    *("head_hidden", "head_activation", "head_layer_norm", "memory", "memory_size", "std", "log_std_bounds"),
-    "mean_limit",
-)
+_OF_THE_BODY = "hidden", "activation", "layer_norm", "layer_norm_epsilon", "actor_keys", "memory", "memory_size"
+_OF_IMAGES = "conv", "conv_activation", "image_features"
+_OF_THE_HEAD = "head_hidden", "head_activation", "head_layer_norm", "std", "log_std_bounds", "mean_limit"
+_OF_THE_POLICY = *_OF_THE_BODY, *_OF_IMAGES, *_OF_THE_HEAD
 _OF_THE_CRITICS = "twin_critics", "dueling", "distributional", "atoms"
 _HELD_ITERATIONS, _HELD_UPDATES = 5, 5000
 
 
 def squashes(config: Mapping[str, Any]) -> bool:
-    """Of a saved policy's sections."""
+    """Whether a saved policy with these sections puts its best action through a tanh."""
     return config["algorithm"]["name"] in _SQUASHING or bool(config["model"].get("tanh_mean"))
 
 
@@ -52,9 +42,8 @@ def inherited_defaults(policy: PolicyConfig, source: Mapping[str, Any]) -> dict[
         said["algorithm"] = {key: it for key, it in said["algorithm"].items() if key in _OF_THE_CRITICS}
         said["model"] = {key: it for key, it in said["model"].items() if key in _OF_THE_POLICY}
         said["model"] |= {"tanh_mean": squashes(source), "shared": False}
-        said["model"] |= (
-            {} if "log_std_bounds" in said["model"] else {"initial_log_std": -2.0}
-        )  # after TD3, as its noise
+        if "log_std_bounds" not in said["model"]:  # a deterministic policy, whose noise was about this large
+            said["model"]["initial_log_std"] = -2.0
         said["observations"]["normalize_until"] = 0  # the actor is held still, and could not follow a drift
     return {
         section: {key: it for key, it in said[section].items() if _is_plain(key, it, cls.model_fields)}

@@ -32,8 +32,9 @@ def resolve_numerics(
 ) -> tuple[Numerics, list[dict[str, Any]]]:
     """Also returns events that explain the choices."""
     work, notes = max(map(_work, algorithms)) // asked.shards, []
-    for algorithm in algorithms if asked.shards > 1 else ():
-        check_shards(algorithm, asked.shards)
+    if asked.shards > 1:
+        for algorithm in algorithms:
+            check_shards(algorithm, asked.shards)
     threads = asked.threads
     if threads == "auto":
         cpus = (usable_cpus() - overlapping) // asked.shards  # there may be a learner for each, now or after a resume
@@ -77,7 +78,7 @@ def resolve_device(asked: str, key: str) -> str:
 def check_learners(learners: int, shards: int) -> None:
     if learners > shards:
         problem = f"is {learners}, but numerics.shards is {shards}, and each learner needs a shard of the batch."
-        remedy = f"Set numerics.shards to {learners} or a multiple. That changes the bits; the learners never do."
+        remedy = f"Set numerics.shards to {learners} or a multiple. Results depend on it, and not on the learners."
         raise SettingError("resources.learners", f"{problem} {remedy}")
 
 
@@ -104,7 +105,7 @@ def has_device(device: str) -> bool:
 
 
 def machine(numerics: Numerics) -> dict[str, str | None]:
-    """What the bits of a result depend on, besides the config."""
+    """What a bit-identical result depends on, besides the config."""
     return {
         "CPU": str(_cpu_capabilities().get("cpu_name", "")) + " " + torch.backends.cpu.get_cpu_capability(),
         "system": f"{platform.system()} {platform.machine()}",

@@ -50,9 +50,10 @@ class PolicyConfig:
         is_built_in = algorithm in list(BUILT_IN)
         given["algorithm"] = {**given["algorithm"], "name": algorithm if is_built_in else reference}
         policy = cls(name, reference, given, frozenset(dotted(own)), folder)
-        with policy.placing_errors():
-            for section in POLICY_SECTIONS if is_built_in else ():
-                validate(stand_in(f"{algorithm}.{section}"), given[section], section)
+        if is_built_in:
+            with policy.placing_errors():
+                for section in POLICY_SECTIONS:
+                    validate(stand_in(f"{algorithm}.{section}"), given[section], section)
         return policy
 
     @property
@@ -105,7 +106,7 @@ class Players:
             scripts[name] = _function(f"scripted.{name}", target, folder)
         mapped = isinstance(settings.policy_map, dict)
         if settings.self_play and not mapped:
-            raise SettingError("self_play", "seats the players itself, so policy_map cannot be a function. Remove one.")
+            raise SettingError("self_play", "assigns the players, so policy_map cannot be a function. Remove one.")
         return cls(scripts, None if mapped else _function("policy_map", settings.policy_map, folder))
 
     def check_limits(self, settings: RunSettings, limits: Iterable[Limit]) -> None:

@@ -91,7 +91,7 @@ def _sampled_assignments(function: Reference, agents: list[Agent], names: list[s
     assignments = [ask_policy_map(function, agents, episode) for episode in _SAMPLED_EPISODES]
     for episode, assignment in reversed(list(zip(_SAMPLED_EPISODES, assignments))):
         if ask_policy_map(function, agents, episode) != assignment:
-            problem = f"gave two answers for episode {episode}, so the run could not be repeated."
+            problem = f"gave two answers for episode {episode}, so the run would not be reproducible."
             raise SettingError("policy_map", f"{problem} Draw from random.Random(episode), and keep no state.")
         for agent, name in assignment.items():
             if name not in names:

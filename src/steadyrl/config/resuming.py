@@ -36,7 +36,7 @@ def read_stored(folder: RunFolder, trust_code: bool) -> Document:
 
 
 def resumed(stored: Document, overrides: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
-    """Also returns the overrides that are to be changes at the checkpoint's step, so that the config still repeats."""
+    """Also returns the live overrides, which become `changes` at the checkpoint's step for reproducibility."""
     overrides = {key: with_absolute_paths(Path.cwd(), key, value) for key, value in overrides.items()}
     code = {key: value for key, value in overrides.items() if holds_objects(value)}
     before = stored.overridden(_for_each_policy(stored, code), _SOURCE)
@@ -109,8 +109,9 @@ class Edits:
     def __init__(self, given: Config, stored: Document, keys_before: list[str]) -> None:
         self._given, self._set_mid_run = given, changed_mid_run(stored)
         deleted = set(keys_before) - {*given_keys(given), *_SET_BY_THE_RUN}
-        for key in (key for key in deleted if key.endswith(f"{ALGORITHM}name")):
-            raise fixed_setting(key.removesuffix(f".{ALGORITHM}name"))
+        for key in deleted:
+            if key.endswith(f"{ALGORITHM}name"):
+                raise fixed_setting(key.removesuffix(f".{ALGORITHM}name"))
         self._deleted_live = {key for key in deleted if mutability(key, given._policies) is Mutability.LIVE}
         self.stored = stored.without(deleted - self._deleted_live)  # so they take their defaults again
         self._before = by_path(self.stored.data) | _earlier_edits(stored)
@@ -184,7 +185,8 @@ def _owner(config: Config, policy: str) -> str:
 
 def _earlier_edits(stored: Document) -> dict[str, Any]:
     edits: dict[str, Any] = {}
-    for change in (it for it in stored.data.get("changes", ()) if it.get("edited")):
+    edited = [change for change in stored.data.get("changes", ()) if change.get("edited")]
+    for change in edited:
         owner = f"policies.{change['policy']}." if change["policy"] else ""
         edits |= {owner + path: value for path, value in change["set"].items() if path.startswith(ALGORITHM)}
     return edits

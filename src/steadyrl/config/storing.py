@@ -62,9 +62,8 @@ def stored_name(reference: Reference) -> str:
         return name_of(reference.target)
     if reference.path is None:
         return reference.target
-    return f"code/{_digest(reference.files)}/{reference.path.name}:{reference.target.rpartition(':')[2]}".removesuffix(
-        ":"
-    )
+    copy, name = f"code/{_digest(reference.files)}/{reference.path.name}", reference.target.rpartition(":")[2]
+    return f"{copy}:{name}" if name else copy
 
 
 def keep_copy(reference: Reference, code_folder: Path) -> None:

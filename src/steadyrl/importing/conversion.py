@@ -193,10 +193,8 @@ def _fill_log_std(policy: Any, latent: torch.Tensor, source: Source) -> None:
 def _fill_actor_critic(algorithm: Any, actor: Network, critics: list[Network], source: Source) -> None:
     model, features = algorithm.model, _typical_features(algorithm, source)
     _fill_policy(model, model.policy_body, model.policy_layers, actor, source)
-    latent, memory = (
-        model.policy_body(features),
-        {key: torch.zeros(_PROBES, it) for key, it in algorithm.memory_sizes.items()},
-    )
+    latent = model.policy_body(features)
+    memory = {key: torch.zeros(_PROBES, it) for key, it in algorithm.memory_sizes.items()}
     if actor.lstm:
         _fill(model.recurrent, actor.lstm)
         latent, _ = model.recurrent(latent, *memory.values())
@@ -207,9 +205,8 @@ def _fill_actor_critic(algorithm: Any, actor: Network, critics: list[Network], s
             _fill_body(model.value_body, critic)
         _fill(nn.ModuleList([model.value_layers, model.value_head]), critic.head)
         # Our critics give values in units of the returns' size, which training goes on measuring.
-        size = (
-            1.0 if source.value_unit != 1 else max(float(algorithm.value(features, memory).square().mean().sqrt()), 1)
-        )
+        typical = float(algorithm.value(features, memory).square().mean().sqrt())
+        size = max(typical, 1) if source.value_unit == 1 else 1.0
         algorithm.returns.deviation.fill_(size * source.value_unit)
         for parameter in model.value_head.parameters():
             parameter /= size

@@ -91,9 +91,8 @@ def for_env(state: State, of_agents: Iterable[Spaces]) -> State:
 def _with_spaces(policy: State, spaces: Spaces) -> State:
     saved = Spaces.from_state(policy["spaces"])
     theirs, ours, specs = saved.observation.parts, spaces.observation.parts, policy["config"]["observations"]["specs"]
-    layouts = (
-        {key: _layout(it, ours[key], specs[key]) for key, it in theirs.items()} if theirs.keys() == ours.keys() else {}
-    )
+    same_keys = theirs.keys() == ours.keys()
+    layouts = {key: _layout(it, ours[key], specs[key]) for key, it in theirs.items()} if same_keys else {}
     frames = {own and own[0] for own in layouts.values()}
     stacked = policy["config"]["observations"]["frame_stack"]
     is_normalized = policy["config"]["observations"]["normalize"]

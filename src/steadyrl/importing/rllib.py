@@ -76,9 +76,8 @@ def _read_module(folder: Path, normalizer: str | None) -> Source:
         raise Unsupported(f"has the catalog {catalog}, whose code the file would run. {OWN_MODEL}")
     root = next((it.parent for it in folder.parents[:3] if it.name == "learner_group"), None)
     config = _fields(_made_with(root)[1][0]) if root and (root / _ARGUMENTS).exists() else {}
-    runner = root and next(
-        (it for it in (root / "env_runner", root) if (it / "env_to_module_connector").is_dir()), None
-    )
+    places = (root / "env_runner", root) if root else ()
+    runner = next((it for it in places if (it / "env_to_module_connector").is_dir()), None)
     observation = pickled_space(arguments["observation_space"])
     connectors = _Connectors(observation)
     if runner:
@@ -184,23 +183,22 @@ def _read_policy(file: Path, normalizer: str | None) -> Source:
     if is_preprocessed := not config.get("_disable_preprocessor_api"):
         _read_preprocessor(source, observation)
     filters = []
-    for name, options in (it for _, pipeline in state.get("connector_configs", {}).values() for it in pipeline):
+    connectors = [it for _, pipeline in state.get("connector_configs", {}).values() for it in pipeline]
+    for name, options in connectors:
         if name.endswith("MeanStdObservationFilterAgentConnector"):
             filters.append(options)
         elif not _PLUMBING.fullmatch(name):
             raise Unsupported(f"has the connector {name:.100}, which has no counterpart here. {CLONE}")
     if len(filters) != (config.get("observation_filter", "NoFilter") != "NoFilter"):
         raise Unsupported("had an observation_filter whose statistics are not in it. Save it with Ray 2.3 or later.")
+    as_floats = is_preprocessed and (not isinstance(observation, gymnasium.spaces.Box) or observation.shape == (128,))
     for own in filters:
-        as_floats = is_preprocessed and (
-            not isinstance(observation, gymnasium.spaces.Box) or observation.shape == (128,)
-        )
         _normalize(source, own["running_stats"], own["demean"], own["destd"], own["clip"], as_floats=as_floats)
     return source
 
 
 def _read_preprocessor(source: Source, observation: gymnasium.Space) -> None:
-    """It takes any space with the shape of Atari's memory, or of its screen, for that."""
+    """RLlib's preprocessor treats any space with the shape of Atari's memory or screen as Atari's."""
     for key, part in source.spaces.observation.parts.items():
         if part.kind not in ONE_HOT_KINDS and part.shape == (128,):
             source.config["observations"]["specs"][key] = {"offset": 128, "scale": 1 / 128}
@@ -280,10 +278,10 @@ def _normalize(source: Source, running: Any, centres: bool, divides: bool, limit
     deviation = np.sqrt(np.maximum(squares, 0) / (count - 1) if count > 1 else 0 * squares) + _FILTER_EPSILON
     both, start = np.stack([mean * centres, deviation if divides else np.ones_like(mean)]), 0
     for key, part in parts.items():
-        own = both[:, start : (start := start + width(part))].reshape(
-            2, *([-1] if part.kind in ONE_HOT_KINDS else part.shape)
-        )
+        shape = [-1] if part.kind in ONE_HOT_KINDS else part.shape
+        own = both[:, start : start + width(part)].reshape(2, *shape)
         source.statistics[key] = own[0], own[1]
+        start += width(part)
     source.config["observations"]["normalized_limit"] = limit or 1e30
     source.steps = source.steps or count
 

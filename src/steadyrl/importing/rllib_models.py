@@ -44,21 +44,17 @@ class NewStack:
         return self._network("encoder.", "af."), value if self._model.get("num_atoms", 1) == 1 else []
 
     def soft_actor_critic(self) -> Networks:
-        critics, weights = [], self._weights
-        for name in (name for name in ("qf", "qf_twin") if weights.has(f"{name}.")):
-            start = f"{name}_encoder."
-            if weights.has(f"{start}base_encoders."):
-                action = weights.layers(f"{start}base_encoders.actions.", self._activation("fcnet", "tanh"))
-                between = self._activation("fusionnet", "tanh")
-                fusion = [
-                    it for part in ("fusion_layers.", "output_layer.") for it in weights.layers(start + part, between)
-                ]
-                critics.append(
-                    replace(self._network(f"{start}base_encoders.obs.", f"{name}."), action=action, fusion=fusion)
-                )
-            else:
-                critics.append(self._network(start, f"{name}."))
+        critics = [self._critic(name) for name in ("qf", "qf_twin") if self._weights.has(f"{name}.")]
         return self._network("pi_encoder.", "pi."), critics
+
+    def _critic(self, name: str) -> Network:
+        weights, start = self._weights, f"{name}_encoder."
+        if not weights.has(f"{start}base_encoders."):
+            return self._network(start, f"{name}.")
+        action = weights.layers(f"{start}base_encoders.actions.", self._activation("fcnet", "tanh"))
+        between = self._activation("fusionnet", "tanh")
+        fusion = weights.layers(f"{start}fusion_layers.", between) + weights.layers(f"{start}output_layer.", between)
+        return replace(self._network(f"{start}base_encoders.obs.", f"{name}."), action=action, fusion=fusion)
 
     def _network(self, encoder: str, head: str) -> Network:
         lstm = self._weights.lstm(f"{encoder}lstm.")
@@ -109,8 +105,9 @@ class OldStack:
 
     def _network(self, start: str, model: Mapping[str, Any]) -> Network:
         weights = self._weights
-        for key in (key for key in ("custom_model", "custom_action_dist", "use_attention") if model.get(key)):
-            raise Unsupported(f"has model.{key}, which is no part of the built-in networks. {OWN_MODEL}")
+        for key in ("custom_model", "custom_action_dist", "use_attention"):
+            if model.get(key):
+                raise Unsupported(f"has model.{key}, which is no part of the built-in networks. {OWN_MODEL}")
         if weights.has(f"{start}post_fc_stack."):
             network = self._side_by_side(start, model)
         else:
@@ -127,9 +124,8 @@ class OldStack:
 
     def _body(self, start: str, model: Mapping[str, Any]) -> Network:
         after = activation_named(model["post_fcnet_activation"])
-        dense = self._weights.layers(
-            start, activation_named(model["fcnet_activation"]) if model["fcnet_hiddens"] else after
-        )
+        activation = activation_named(model["fcnet_activation"]) if model["fcnet_hiddens"] else after
+        dense = self._weights.layers(start, activation)
         found = [
             replace(it, activation=activation_named(model["conv_activation"])) for it in dense if it.weight.ndim == 4
         ]
@@ -154,13 +150,10 @@ class OldStack:
         weights, parts = self._weights, []
         if weights.has(f"{start}cnns."):
             raise Unsupported(f"has dense layers beside its convolutions, unlike the built-in networks. {OWN_MODEL}")
+        activation = activation_named(model["fcnet_activation"])
         for index in itertools.count():
             names = (f"{start}{kind}.{index}._hidden_layers." for kind in ("flatten", "one_hot"))
-            if not (
-                own := [
-                    it for name in names for it in weights.layers(name, activation_named(model["fcnet_activation"]))
-                ]
-            ):
+            if not (own := [it for name in names for it in weights.layers(name, activation)]):
                 break
             parts.append(own)
         body = [

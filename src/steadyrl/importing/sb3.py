@@ -64,8 +64,9 @@ def read_model(path: Path, normalizer: str | None) -> Source:
             raise Unsupported(f"{problem} Give what model.save wrote, or unpack it if it holds a checkpoint.")
         data = json.loads(archive.read("data"))
         arrays, variables = (_tensors(archive, name) for name in ("policy.pth", "pytorch_variables.pth"))
-    for key in (key for key in _PICKLED if isinstance(data.get(key), dict) and ":serialized:" in data[key]):
-        data[key] = parse_pickle(base64.b64decode(data[key][":serialized:"]))  # the text beside it is rounded
+    for key in _PICKLED:
+        if isinstance(data.get(key), dict) and ":serialized:" in data[key]:
+            data[key] = parse_pickle(base64.b64decode(data[key][":serialized:"]))  # the text beside it is rounded
     options, module = data["policy_kwargs"], data["policy_class"].name.rpartition(".")[0]
     extractor = options.get("features_extractor_class")
     if module not in _POLICIES:
@@ -263,9 +264,10 @@ def _find_normalizer(
             return file, wrapper
     pairs = [(source.spaces.observation.parts[key], seen[key], it) for key, it in raw.items() if key in seen]
     jump = max((np.abs(now - before).max() for _, now, before in pairs if now.dtype.kind == "f"), default=0)
-    for file in (file for file, it in wrappers.items() if is_on_policy or not seen or _error(it, raw, seen) < jump):
-        raise Unsupported(f"may have been trained with {file}, but the two were not saved at one step. {_REMEDY}")
-    # On-policy algorithms keep a raw observation only behind the wrapper. The others keep the one before otherwise.
+    for file, wrapper in wrappers.items():
+        if is_on_policy or not seen or _error(wrapper, raw, seen) < jump:
+            raise Unsupported(f"may have been trained with {file}, but the two were not saved at one step. {_REMEDY}")
+    # Without the wrapper, an on-policy algorithm keeps no raw observation, and the others keep the one before the last.
     if (is_on_policy and raw) or any(_cannot_be_raw(*it) for it in pairs):
         raise Unsupported(f"was trained behind VecNormalize, whose statistics are not in the zip. {_REMEDY}")
     if any(now.dtype.kind == "f" for _, now, _ in pairs):

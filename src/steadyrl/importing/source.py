@@ -122,7 +122,7 @@ class NamedArrays:
     def head(self, start: str, activation: str = "linear") -> list[Layer]:
         """The last has no activation."""
         if not (layers := self.layers(start, activation)):
-            self.take(f"{start}weight")
+            self.take(f"{start}weight")  # raises, and names what is missing
         return [*layers[:-1], replace(layers[-1], activation="linear")]
 
     def lstm(self, start: str) -> list[Layer]:
@@ -130,7 +130,8 @@ class NamedArrays:
         return [Layer(self.take(f"{start}weight_{it}_l0"), self.take(f"{start}bias_{it}_l0")) for it in sides]
 
     def refuse_unread(self, unneeded: str) -> None:
-        for name in sorted(it for it in self._unread if not re.search(unneeded, it)):
+        if unread := [name for name in self._unread if not re.search(unneeded, name)]:
+            name = min(unread)
             raise Unsupported(f"has {name:.100}, which is no part of a network that can be imported. {OWN_MODEL}")
 
 

@@ -46,10 +46,14 @@ def coverage(transitions: Transitions, generator: np.random.Generator) -> dict[s
 
 def _where(transitions: Transitions, probes: np.ndarray, outside: np.ndarray) -> str:
     """The one bound on one component that best tells those observations from the others, if any does so well."""
+    if outside.all():
+        return ""
     best, words = 0.3, ""  # the least correlation that is worth telling
-    for key in transitions.observe.parts if not outside.all() else ():
+    for key in transitions.observe.parts:
         values = transitions.buffer.obs[key].take(transitions.rows[probes], 0).reshape(len(probes), -1)
-        for component, column in enumerate(values.T.astype(float) if values.shape[1] <= _MOST_COMPONENTS else ()):
+        if values.shape[1] > _MOST_COMPONENTS:
+            continue
+        for component, column in enumerate(values.T.astype(float)):
             for bound in np.unique(np.quantile(column, np.linspace(0.025, 0.975, 39), method="lower")):
                 if (above := column > bound).any() and abs(fit := np.corrcoef(above, outside)[0, 1]) > best:
                     side, inside = ("above", above) if fit > 0 else ("at most", ~above)

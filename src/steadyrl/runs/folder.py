@@ -21,7 +21,7 @@ from steadyrl.runs.files import Log, explaining_disk_errors, refuse_newer, stric
 from steadyrl.runs.migrations import FORMAT_VERSION, config_overrides, later_settings, upgraded_policies
 from steadyrl.runs.state import load_state
 
-INITIAL_WEIGHTS = "initial-weights"  # a copy, so that the run repeats without their source
+INITIAL_WEIGHTS = "initial-weights"  # a copy, so that the run is reproducible without their source
 _MARKER = "run.json"
 
 

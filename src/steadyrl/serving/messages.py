@@ -112,8 +112,9 @@ def read_observation(spaces: Spaces, keys: Container[str], message: Observed, *,
         row = space.read(obs, keys, acted_on=isinstance(message, Act))
     except (ValueError, RecursionError) as error:
         raise bad_request(str(error)) from None
-    for key in (key for key, array in row.items() if not np.isfinite(array).all()):
-        raise bad_request(f"The observation holds a NaN, an infinity or too large a number, at {key!r}.")
+    for key, array in row.items():
+        if not np.isfinite(array).all():
+            raise bad_request(f"The observation holds a NaN, an infinity or too large a number, at {key!r}.")
     return row | _read_mask(spaces, mask, needed=needs_mask, acted_on=isinstance(message, Act))
 
 

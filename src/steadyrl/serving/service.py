@@ -19,6 +19,7 @@ from steadyrl.core.tree import State, Tree, section
 from steadyrl.nets.torch_settings import torch_threads
 from steadyrl.serving.messages import (
     Act,
+    Cancel,
     End,
     Message,
     Observed,
@@ -31,7 +32,7 @@ from steadyrl.serving.messages import (
 )
 from steadyrl.serving.settings import ServerSettings, describe_space
 
-_REMEMBERED_ENDS = 4096  # at least. So long, a repeated /end is still known
+_REMEMBERED_ENDS = 4096  # the latest so many ended episodes are kept at least, to answer a repeated /end
 
 
 class NotYet(Exception):
@@ -71,10 +72,8 @@ class ServedPolicy:
     def __post_init__(self) -> None:
         with torch_threads(1):
             self.actor.run()  # it is compiled now, so that no client waits for that
-        self._memory, self._next_memory = (
-            section("memory", self.actor.inputs),
-            section("next_memory", self.actor.outputs),
-        )
+        self._memory = section("memory", self.actor.inputs)
+        self._next_memory = section("next_memory", self.actor.outputs)
         self._action = section("env_action", self.actor.outputs)
 
     def blank_memory(self) -> Tree:
@@ -116,11 +115,12 @@ class Service:
         self.counts = {"started_episodes": 0, "dropped_episodes": 0, "actions": 0}
         self._free_places = list(reversed(range(settings.max_episodes)))
 
-    def answer(self, message: Any) -> dict[str, Any]:
+    def answer(self, message: Message) -> dict[str, Any]:
         with self.lock:
             self.admit(message)
             self._drop_silent()
-            return getattr(self, f"_{type(message).__name__.lower()}")(message)
+            handlers: dict[type, Any] = {Start: self._start, Act: self._act, End: self._end, Cancel: self._cancel}
+            return handlers[type(message)](message)
 
     def health(self) -> dict[str, Any]:
         with self.lock:
@@ -191,7 +191,7 @@ class Service:
             self._close(episode, digest)
         return {}
 
-    def _cancel(self, message: Any) -> dict[str, Any]:
+    def _cancel(self, message: Cancel) -> dict[str, Any]:
         if episode := self.episodes.get(message.episode):
             self.on_cut(episode)
             self._close(episode, "")

@@ -27,7 +27,7 @@ _NEAREST = {
 _NOT_NEEDED = {
     "it only sets what is printed": "verbose",
     "a run records its metrics itself; loggers: [tensorboard] adds TensorBoard": "tensorboard_log monitor_kwargs",
-    "resources.device chooses it, and it changes no hyperparameter": "device",
+    "numerics.device chooses it, and it changes no hyperparameter": "device",
     "the replay buffer always stores each observation once": "optimize_memory_usage",
 }
 _UNSUPPORTED = {

@@ -72,9 +72,9 @@ def _action_space(name: str) -> gymnasium.Space | None:
 def _wrappers(mapper: KeyMapper, atari: bool) -> bool:
     """Returns whether rewards are clipped."""
     found = mapper.read(Any, [], "env_wrapper")
-    listed = dict(enumerate(map(_wrapper, found.value if isinstance(found.value, list) else [found.value])))
+    listed = found.value if isinstance(found.value, list) else [found.value]
     wrappers, needed, clips_rewards, is_preprocessed = [], set(), False, False
-    for name, arguments in listed.values():
+    for name, arguments in map(_wrapper, listed):
         if name == _ATARI_WRAPPER and atari:
             is_preprocessed, clips_rewards = True, arguments.pop("clip_reward", True)
             _atari(mapper, found, arguments)
@@ -115,13 +115,14 @@ def _atari(mapper: KeyMapper, found: Found, arguments: dict[str, Any]) -> None:
     mapper.config |= {
         f"env_config.{own}": arguments.pop(key) for key, own in _ATARI_ARGUMENTS.items() if key in arguments
     }
-    mapper.record(
-        found.key, *(("unsupported", f"AtariWrapper has no {min(arguments)}") if arguments else ("changed", how))
-    )
+    if arguments:
+        mapper.record(found.key, "unsupported", f"AtariWrapper has no {min(arguments)}")
+    else:
+        mapper.record(found.key, "changed", how)
 
 
 def _normalization(mapper: KeyMapper) -> Found:
-    """Returns whether rewards are to be scaled, which is the algorithm's affair."""
+    """Returns whether rewards are to be scaled, which the algorithm's settings do."""
     whole = mapper.read(bool, any(key.startswith("normalize.") for key in mapper.given), "normalize")
     observations, rewards = (
         own if (own := mapper.read(bool, True, f"normalize.{name}")).key else whole

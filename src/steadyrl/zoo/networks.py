@@ -90,8 +90,7 @@ def _optimizer(mapper: KeyMapper, is_ppo: bool) -> None:
         mapper.record(found.key, "unsupported", "Adam takes its place; name yours as algorithm.optimizer")
     elif found.key:
         mapper.put("algorithm.optimizer", name.lower(), found)
-    mapper.carry(
-        "algorithm.adam_epsilon", Positive, 1e-5 if is_ppo and name == "Adam" and not keys else 1e-8, f"{at}eps"
-    )
+    epsilon = 1e-5 if is_ppo and name == "Adam" and not keys else 1e-8
+    mapper.carry("algorithm.adam_epsilon", Positive, epsilon, f"{at}eps")
     mapper.carry("algorithm.weight_decay", Positive, 0.01 if name == "AdamW" else None, f"{at}weight_decay")
     mapper.carry("algorithm.adam_betas", tuple[Fraction, Fraction], None, f"{at}betas")
