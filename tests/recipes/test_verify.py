@@ -13,8 +13,8 @@ from support.commands import call
 
 import steadyrl as rl
 from steadyrl.algorithms.dqn import DQN
+from steadyrl.recipes.first_updates import unmeasured, why_stale
 from steadyrl.recipes.recipe import Claim, Outcome, Recipe
-from steadyrl.recipes.verification import unmeasured, why_stale
 
 # An episode is one step, which pays 1 for action 1. A file beside the env makes it fail, or wait at its 200th step.
 ENV = """

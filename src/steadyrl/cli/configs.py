@@ -36,13 +36,13 @@ def new(
 
 def schema(markdown: Annotated[bool, typer.Option("--markdown", help="As a page for people.")] = False) -> None:
     """Print every setting, as a JSON Schema for editors."""
-    from steadyrl.manual.reference import settings_page
+    from steadyrl.manual.settings_page import settings_page
 
     typer.echo((settings_page() if markdown else _schema_text()).encode(), nl=False)
 
 
 def _schema_text() -> str:
-    from steadyrl.manual.reference import config_schema
+    from steadyrl.manual.json_schema import config_schema
 
     return json.dumps(config_schema(), indent=1) + "\n"
 

@@ -101,7 +101,7 @@ def verify(
 
 
 def _checked_status(recipe: "Recipe") -> str:
-    from steadyrl.recipes.verification import unmeasured, why_stale
+    from steadyrl.recipes.first_updates import unmeasured, why_stale
 
     if (measured := recipe.measured()) is None:
         return recipe.status()

@@ -53,7 +53,7 @@ def page(recipes: Sequence[Recipe]) -> str:
     paragraphs = [
         "# Recipes and their scores",
         "This page is generated from the [recipes](recipes.md): `steadyrl recipes --markdown > docs/scores.md`.\n"
-        "`steadyrl verify RECIPE` repeats a row. A time is the median over the seeds, of the whole process.",
+        "`steadyrl verify RECIPE` reproduces a row. A time is the median over the seeds, of the whole process.",
         "\n".join([head, "|---" * len(rows[0]) + "|", *body]),
         *(f"\\{note}" for note in _footnote(everything)),
     ]
@@ -80,8 +80,9 @@ def _hardware(runs: Sequence[Outcome]) -> str:
 
 def _machines(recipes: Sequence[Recipe]) -> str:
     names: dict[str, list[str]] = {}
-    for recipe in (recipe for recipe in recipes if _runs(recipe)):
-        names.setdefault(_hardware(_runs(recipe)), []).append(f"`{recipe.name}`")
+    for recipe in recipes:
+        if runs := _runs(recipe):
+            names.setdefault(_hardware(runs), []).append(f"`{recipe.name}`")
     return "\n".join(f"- {hardware}: {', '.join(own)}" for hardware, own in names.items())
 
 
