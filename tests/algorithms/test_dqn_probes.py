@@ -17,6 +17,7 @@ from support.probes import (
 )
 
 import steadyrl as rl
+from steadyrl.core.errors import InputError
 from steadyrl.core.tree import merged
 
 every_algorithm = pytest.mark.parametrize("name", ["dqn", "rainbow", "apex"])
@@ -91,6 +92,13 @@ def unbiased(name):
     return ({} if name == "rainbow" else {"loss": "squared"}) | (
         {} if name == "dqn" else {"replay": {"importance_exponent": 1}}
     )
+
+
+def test_munchausen_widens_the_action_gap_by_one_over_one_minus_its_weight(tmp_path):
+    policy = learnt(tmp_path, "dqn", PaysTheAction, algorithm={"munchausen": 0.5, "reward_scale": 0.25, "epsilon": 1})()
+    assert action_values(policy, [1]) == pytest.approx([1 - 1 / (1 - 0.5), 1], abs=0.05)
+    with pytest.raises(InputError, match="or use iqn"):
+        learnt(tmp_path / "refused", "rainbow", PaysTheAction, algorithm={"munchausen": 0.5})
 
 
 def test_a_frame_stack_remembers(tmp_path):

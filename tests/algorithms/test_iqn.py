@@ -73,6 +73,26 @@ def test_the_loss_its_gradient_and_the_priorities_are_those_of_a_plain_loop(doub
     torch.testing.assert_close(ours, plain, rtol=1e-3, atol=1e-3)
 
 
+def test_munchausens_target_is_that_of_the_paper():
+    iqn, rows, alpha, tau = build(munchausen=0.9, munchausen_temperature=0.5, double=False), 8, 0.9, 0.5
+    obs, after, reward = 3 * torch.randn(rows, 2), torch.randn(rows, 2), torch.randn(rows)
+    action, legal = torch.arange(rows)[:, None] % 3, torch.arange(3) != (torch.arange(rows)[:, None] + 1) % 3
+    batch = {"obs": {"obs": obs, MASK: legal}, "next_obs": {"obs": after, MASK: legal}, "action": {"discrete": action}}
+    noise = drawn(iqn.learning_noise)
+    loss = iqn.loss(batch | {"reward": reward, "discount": torch.full((rows,), 0.9), "weight": reward}, noise, {})
+
+    fractions = {name: (np.arange(COUNT) + it.numpy()) / COUNT for name, it in noise.items()}
+    errors, bonuses = [], []
+    for row in range(rows):
+        q = plain_quantiles(iqn.model, obs[row], fractions["online"]).mean(1).detach()
+        later = plain_quantiles(iqn.targets["model"], after[row], fractions["target"]).mean(1).detach()
+        soft_value, soft_later = (tau * np.log(np.exp(it[legal[row]].numpy() / tau).sum()) for it in (q, later))
+        bonuses.append(max(q[action[row, 0]].item() - soft_value, -1))
+        errors.append(abs(reward[row] + alpha * bonuses[-1] + 0.9 * soft_later - q[action[row, 0]]).item())
+    assert min(bonuses) == -1 < max(bonuses) < 0
+    assert loss.priority.tolist() == pytest.approx(errors, abs=1e-4)
+
+
 def test_acting_draws_fractions_for_each_env_and_spaces_them_evenly_without_noise():
     iqn, obs = build(), torch.tensor([0.3, -0.8])
     features, noise = {"obs": obs.expand(20, 2)}, drawn(iqn.acting_noise, 20)

@@ -45,7 +45,7 @@ CASES = {
     "dqn with hindsight": Case("dqn", True, merged(REPLAY, {"replay": {"hindsight": True}}), has_goals=True),
     "rainbow with attention": Case("rainbow", True, REPLAY | {"average_over": 5, "n_step": 2}, ATTENTION | WINDOW),
     "apex with curiosity": Case("apex", True, REPLAY | {"curiosity": 1}),
-    "iqn": Case("iqn", True, REPLAY | {"quantiles": 3}),
+    "iqn with Munchausen": Case("iqn", True, REPLAY | {"quantiles": 3, "munchausen": 0.9}),
     "bc with memory and MARWIL's weights": Case("bc", True, {"batch_size": 16, "beta": 1}, GRU | WINDOW),
     "iql": Case("iql", False, {"batch_size": 16}),
     "td3_bc": Case("td3_bc", False, {"batch_size": 16}),

@@ -47,6 +47,12 @@ class DQNSettings(QLearningSettings):
             raise SettingError("support", "must be the least return and then a greater one, such as [-10, 10].")
         return self
 
+    @model_validator(mode="after")
+    def _munchausen_has_values(self) -> "DQNSettings":
+        if self.munchausen and self.distributional:
+            raise SettingError("munchausen", "cannot be used with algorithm.distributional. Turn that off, or use iqn.")
+        return self
+
 
 class DQN(QLearning):
     Settings = DQNSettings

@@ -20,6 +20,8 @@ from steadyrl.nets.observations import Preprocessor
 from steadyrl.nets.program import Tensors
 from steadyrl.nets.q_network import QModelSettings, QNetwork, UserQNetwork
 
+_LEAST_LOG_POLICY = -1.0  # times the temperature; the log-probability of a poor action has no bound of its own
+
 
 class QLearningSettings(OffPolicySettings):
     double: bool = Field(True, description="The learner picks the next action, and the target network values it.")
@@ -27,6 +29,14 @@ class QLearningSettings(OffPolicySettings):
     average_over: int | None = Field(
         None, ge=1, description="Act with a running average of the weights over about so many updates; null is off."
     )
+    munchausen: float = Field(
+        0.0, ge=0, lt=1, description="The weight of the policy's log-probability in the reward, often 0.9; 0 is off."
+    )
+    munchausen_temperature: float = Field(0.03, gt=0, description="That policy is softmax(Q / this).")
+
+    def unused(self, spaces: Spaces) -> dict[str, str]:
+        unused = {} if self.munchausen else {"munchausen_temperature": "algorithm.munchausen is 0"}
+        return super().unused(spaces) | unused
 
 
 class QLearningModelSettings(HistorySettings, QModelSettings):
@@ -90,17 +100,32 @@ class QLearning(OffPolicy):
             after = self.observe(batch["next_obs"])
             future = self.targets["model"].forward(after, noise.get("target"))
             chooser = self.model.forward(after, noise.get("choice")) if self.settings.double else future
-            best = masked(self._values(chooser), after.get(MASK)).argmax(-1, keepdim=True)
-            future = _pick(future, best)
-            target = batch["reward"] + batch["discount"] * self._values(future)
+            future = self._under_policy(future, masked(self._values(chooser), after.get(MASK)))
 
-        outputs = self.model.forward(self.observe(batch["obs"]), noise.get("online"))
-        taken = _pick(outputs, batch["action"][DISCRETE])
-        losses = self._losses(taken, future, batch["reward"], batch["discount"], noise)
+        features, action, reward = self.observe(batch["obs"]), batch["action"][DISCRETE], batch["reward"]
+        outputs = self.model.forward(features, noise.get("online"))
+        if self.settings.munchausen:
+            reward = reward + self._bonus(masked(self._values(outputs.detach()), features.get(MASK)), action)
+        taken, target = _pick(outputs, action), reward + batch["discount"] * self._values(future)
+        losses = self._losses(taken, future, reward, batch["discount"], noise)
         q = self._values(taken.detach())
         error = (q - target).abs()
         statistics = {"q_mean": q.mean(), "q_max": q.amax(), "td_error": error.mean()}
         return Loss(losses.dot(batch["weight"]), statistics, priority=self._priority(losses, error)), outputs
+
+    def _under_policy(self, future: Tensor, values: Tensor) -> Tensor:
+        """[row, atom] of the best action, or with Munchausen Σ_a π(a) (Z(a) - τ log π(a)), where π = softmax(Q / τ)."""
+        if not self.settings.munchausen:
+            return _pick(future, values.argmax(-1, keepdim=True))
+        temperature = self.settings.munchausen_temperature
+        log_policy = (values / temperature).log_softmax(-1)[..., None]
+        return (log_policy.exp() * (future - temperature * log_policy)).sum(1)
+
+    def _bonus(self, values: Tensor, action: Tensor) -> Tensor:
+        """α τ log π(a | s) (Vieillard et al., 2020), which widens the gap between the best action and the others."""
+        temperature = self.settings.munchausen_temperature
+        log_policy = (values / temperature).log_softmax(-1).gather(1, action).squeeze(1)
+        return self.settings.munchausen * (temperature * log_policy).clamp(min=_LEAST_LOG_POLICY)
 
     @property
     def _acting(self) -> nn.Module:
