@@ -124,6 +124,12 @@ def test_actions_whose_bounds_followed_from_the_data_are_not_stretched_to_an_env
     assert "Train with this env named" in call("eval", "unit", "env=Pendulum-v1").stderr
 
 
+def test_the_last_words_of_a_run_without_an_env_need_none(tmp_path):
+    (tmp_path / "plant.json").write_text(json.dumps(OFFLINE))
+    printed = call("train", "plant.json", "--out", "run").stdout
+    assert "eval run --data PATH" in printed and "finished episode" not in printed
+
+
 def test_an_env_is_only_evaluated_on(tmp_path):
     assert rl.Config(offline(env=Elsewhere)).evaluation.every == 5000
     with_env = train(offline(env=Elsewhere, evaluation={"every": 8, "episodes": 1}), "run")

@@ -71,6 +71,8 @@ def resume(
 
 
 def _run(trainer: "Trainer") -> None:
+    from steadyrl.data.settings import is_offline
+
     session = trainer._session
     folder = shlex.quote(str(session.folder.shown_path))
     try:
@@ -88,7 +90,8 @@ def _run(trainer: "Trainer") -> None:
         return
     score = "no finished episode" if summary["return_mean"] is None else f"a return of {summary['return_mean']:.5g}"
     spent = f"{summary['steps']:,} steps and {summary['seconds']:.1f} s"
-    print(f"\nReached {summary['reason']} after {spent}, with {score}.")
+    outcome = "" if is_offline(trainer.config.data) else f", with {score}"  # an offline run plays no episodes
+    print(f"\nReached {summary['reason']} after {spent}{outcome}.")
     if not summary["exact"]:
         print("Some state was lost on the way, so this run does not repeat bit for bit: events.jsonl says where.")
     lifted = f" {limit}=null" if limit.startswith("stop.") and limit != "stop.steps" else ""

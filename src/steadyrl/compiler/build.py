@@ -146,8 +146,8 @@ def load_from(folder: Path, compiler: Compiler, source: str, flags: list[str]) -
     for path in folder.glob(f"{recipe}-*.so"):
         if path.stem.endswith(digest(path.read_bytes())):
             return ctypes.CDLL(str(path))
-    with tempfile.TemporaryDirectory(dir=folder) as workshop:
-        built = Path(workshop, "kernels.so")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch, "kernels.so")
         command = [*compiler.command, *flags, "-", "-o", str(built), "-lm"]
         run = run_compiler(command, source)
         if run.returncode:

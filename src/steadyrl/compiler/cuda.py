@@ -54,7 +54,7 @@ def shared_by_graphs(device: int) -> tuple[torch.cuda.Stream, WeakSet[Graph]]:
 
 
 def outside_memory(recording: Recording) -> list[torch.UntypedStorage]:
-    """That of the tensors which existed before the step. A graph repeats no work of the CPU's, so it refuses such."""
+    """The storages that existed before the step. It refuses work on the CPU, which a graph would not repeat."""
     for call in recording.calls:
         if any((storage := view.buffer.storage) is not None and storage.device.type == "cpu" for view in call.writes):
             raise NotCompilable("the step writes to both CPU and CUDA tensors. Keep all of its tensors on one device.")

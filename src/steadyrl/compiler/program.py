@@ -42,8 +42,8 @@ AnyProduct = Product | Convolution | Spreading
 SOURCES: dict[type, str] = {Product: "matmul.c", Convolution: "convolve.c", Spreading: "spread.c"}
 
 
-class Memory:
-    """One arena, in which buffers that are never needed at the same time share a place."""
+class Arena:
+    """One block of memory, in which buffers that are never needed at the same time share a place."""
 
     def __init__(self, nodes: Sequence[Launch]) -> None:
         last_use = {view.buffer: n for n, node in enumerate(nodes) for view in node.reads + node.writes}
@@ -87,9 +87,9 @@ class Memory:
 
 
 @dataclass
-class Program:
+class CompiledStep:
     segments: list[Callable[[], Any]]
-    memory: Memory
+    memory: Arena
 
     def __call__(self) -> None:
         for segment in self.segments:
@@ -97,10 +97,10 @@ class Program:
                 raise IndexError(OUT_OF_RANGE)
 
 
-class NativeProgram(Program):
-    """It leaves nothing to PyTorch, so that it can run many times in one call."""
+class NativeProgram(CompiledStep):
+    """A compiled step that leaves nothing to PyTorch, so that it can run many times in one call."""
 
-    def __init__(self, library: Any, launches: ctypes.Array, memory: Memory) -> None:
+    def __init__(self, library: Any, launches: ctypes.Array, memory: Arena) -> None:
         super().__init__([partial(library.replay, launches)], memory)
         word, address = ctypes.c_int64, ctypes.c_void_p
         signature = ctypes.CFUNCTYPE(word, address, word, word, address, word, word, address)
@@ -115,8 +115,8 @@ class NativeProgram(Program):
         return range(runs.start, stop)
 
 
-def link(nodes: Sequence[Launch], threads: int) -> Program:
-    memory = Memory(nodes)
+def link(nodes: Sequence[Launch], threads: int) -> CompiledStep:
+    memory = Arena(nodes)
     plain = plain_nodes(nodes, threads)
     kernels = {
         id(node): emit_loop(node, own_threads) if isinstance(node, Loop) else emit_reduction(node, own_threads)
@@ -157,18 +157,18 @@ def link(nodes: Sequence[Launch], threads: int) -> Program:
             segments += [eager_segment(node, memory) for node in group if isinstance(node, Call)]
         else:
             segments.append(partial(library.replay, launches(group)))
-    return Program(segments, memory)
+    return CompiledStep(segments, memory)
 
 
 def plain_nodes(nodes: Sequence[Launch], threads: int) -> list[tuple[Node, int]]:
-    """Each with the threads that it may use."""
+    """The nodes, with those inside bands and task graphs, each with the threads that it may use."""
     plain = [(node, threads) for node in nodes if not isinstance(node, Band | TaskGraph)]
     plain += [(inner, 1) for node in nodes if isinstance(node, Band) for inner in node.nodes]
     tasks = [task.node for node in nodes if isinstance(node, TaskGraph) for task in node.tasks]
     return plain + plain_nodes(tasks, 1) if tasks else plain
 
 
-def product_arguments(node: AnyProduct, memory: Memory) -> Words:
+def product_arguments(node: AnyProduct, memory: Arena) -> Words:
     """The fields of the struct that its C file takes, but for the threads."""
     a, b, out = *node.reads, node.out
     if isinstance(node, Product):
@@ -211,7 +211,7 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def eager_segment(call: Call, memory: Memory) -> Callable[[], None]:
+def eager_segment(call: Call, memory: Arena) -> Callable[[], None]:
     arguments = {key: memory.tensors(value) for key, value in call.arguments.items()}
     keywords = {p.name: arguments.pop(p.name) for p in call.op._schema.arguments if p.kwarg_only}
     inputs = {view.buffer for view in call.reads}

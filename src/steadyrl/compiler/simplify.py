@@ -122,7 +122,7 @@ def is_unary(node: Call | Native) -> TypeGuard[Statement]:
 
 
 def views_of(node: Node) -> set[View]:
-    """With those of a loop that never leave its registers."""
+    """Its views, including those of a loop that never leave its registers."""
     return {view for it in (node.statements if isinstance(node, Loop) else [node]) for view in it.writes + it.reads}
 
 
