@@ -59,6 +59,7 @@ class Client:
             self._headers["Authorization"] = f"Bearer {token}"
 
     def start(self, *, agent: str | None = None, policy: str | None = None) -> Episode:
+        """Opens an episode. Name the `agent`, or in serving the `policy`, if there are several."""
         episode = Episode(self, uuid.uuid4().hex)
         self._call("/start", episode=episode.name, agent=agent, policy=policy)
         return episode
@@ -68,12 +69,15 @@ class Client:
         return self._call("/act", obs=obs, mask=mask, agent=agent, policy=policy)["action"]
 
     def health(self) -> dict[str, Any]:
+        """The server's status, and its counts of episodes and actions."""
         return self._send("GET", "/health", None, self._timeout)
 
     def spaces(self) -> dict[str, Any]:
+        """The server's `policies` with their spaces, its `agents` and its `limits`."""
         return self._send("GET", "/spaces", None, self._timeout)
 
     def close(self) -> None:
+        """Closes the connection, as leaving a `with` does."""
         self._connection.close()
 
     def __enter__(self) -> Client:

@@ -24,7 +24,15 @@ from steadyrl.runs.folder import write_output
 
 
 class Policy:
-    """Takes observations as the env gives them, and gives actions as the env takes them. It never changes."""
+    """A trained policy, from `load_policy`. It needs no trainer and no env, and its weights never change.
+
+    It takes observations as the env gives them, and gives actions as the env takes them: normalisers, frame stacks
+    and action bounds are inside.
+
+    Attributes:
+        observation_space (gymnasium.Space): The space that it was trained on, after the config's wrappers.
+        action_space (gymnasium.Space): The space of its actions.
+    """
 
     def __init__(self, saved: SavedPolicy, seed: int | None) -> None:
         self._actor, self._spaces = saved.actor(), saved.policy_spec.spaces
@@ -50,7 +58,13 @@ class Policy:
         self._memory = self._actor.blank_memory(1)
 
     def act(self, obs: Any, mask: Any = None, sample: bool = False) -> Any:
-        """The best action, or one drawn as in training. A mask may also come as `obs["action_mask"]`."""
+        """The action for one observation.
+
+        Args:
+            obs: As the env's `reset` or `step` gives it.
+            mask: The legal actions, if the env has a mask. It may also come as `obs["action_mask"]`.
+            sample: Draws the action as in training, where the default takes the best one.
+        """
         row = self._read(obs, self._actor.algorithm.acting_keys) | self._read_mask(obs, mask, 1)
         with torch_threads(1):
             action, self._memory = self._decide(row, self._memory, sample)
@@ -79,7 +93,7 @@ class Policy:
         return {name: it.contiguous().clone() for name, it in acting_tensors(self._actor.algorithm).items()}
 
     def export_state_dict(self, path: str | os.PathLike[str]) -> None:
-        """As safetensors, or for `torch.load` if the name ends in .pt or .pth."""
+        """Writes `state_dict()` as safetensors, or for `torch.load` if the name ends in .pt or .pth."""
         if Path(path).suffix.lower() in (".pt", ".pth"):
             torch.save(self.state_dict(), content := io.BytesIO())
             write_output(path, content.getvalue())
@@ -87,7 +101,7 @@ class Policy:
             write_output(path, safetensors.torch.save(self.state_dict()))
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """The best action as one ONNX file, for any number of rows, with normalisers, mask and memory."""
+        """Writes one ONNX file that gives the best action for a batch, with normalisers, mask and memory inside."""
         with self._actor.in_use():
             write_output(path, to_onnx(self._actor, {key: float(it[0]) for key, it in self._live.items()}))
 
@@ -185,10 +199,21 @@ def load_policy(
     code: Mapping[str, Callable[..., Any]] | None = None,
     trust_code: bool = False,
 ) -> Policy:
-    """Loads from a run's folder, or from a copy of its `policy/`. `checkpoint` is "last", "best" or a step.
+    """Loads a trained policy.
 
-    `seed` is for sampled actions. Code that cannot be imported is given again: `model.custom` as `model`, and any
-    other by its key in `code`. `trust_code` lets the code run that someone else's policy holds.
+    ```python
+    policy = rl.load_policy("runs/cartpole", checkpoint="best")
+    action = policy.act(obs)
+    ```
+
+    Args:
+        run: A run's folder or URL, or a copy of its `policy/`.
+        name: Which policy, if the run has several.
+        checkpoint: `"last"`, `"best"` or a step.
+        seed: For sampled actions.
+        model: The class of `model.custom`, if the run cannot import it.
+        code: Any other code that the run cannot import, by its key in the config.
+        trust_code: Lets the code run that someone else's run holds.
     """
     given = {**(code or {}), **({"model.custom": model} if model else {})}
     return Policy(read_policy(read_policies_state(run, checkpoint, trust_code=trust_code), name, given), seed)

@@ -41,9 +41,20 @@ def record(
     append: bool = False,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Plays as `evaluate` does, and writes the folder `out`. Returns `episodes`, `steps` and `return_mean`.
+    """Plays episodes as `evaluate` does, and writes them as a Minari data set.
 
-    Each agent that `policy` plays gives an episode of its own. `append` adds to a data set that is there already.
+    Args:
+        run: A run's folder or URL.
+        out: The data set's folder.
+        overrides: Settings by dotted path.
+        episodes: How many to play.
+        checkpoint: `"last"`, `"best"` or a step.
+        policy: Which policy to record. Each agent that it plays gives an episode of its own.
+        append: Adds to a data set that is there already.
+        trust_code: Lets the code run that someone else's run holds.
+
+    Returns:
+        The `episodes`, `steps` and `return_mean` of what was written.
     """
     minari = import_extra("minari", "data", "Recording")
     import_extra("h5py", "data", "Recording")

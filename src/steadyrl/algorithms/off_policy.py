@@ -46,6 +46,8 @@ _VALIDATED = "_loss", "_error", "accuracy"  # statistics that end so are also me
 
 
 class OffPolicySettings(FeedSettings):
+    """The base of an `OffPolicy` algorithm's `Settings`: its replay buffer, batches and target networks."""
+
     epsilon: Share = Field(0.0, description="The chance of a random action.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:

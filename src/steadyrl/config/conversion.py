@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Conversion:
-    """`config` goes to `Trainer` or `tune.run`. Printing it says what became of each key."""
+    """Another library's config, converted. Printing it says what became of each key, as `entries` and `notes` do."""
 
     name: str
     _document: Document = field(repr=False)
@@ -45,10 +45,12 @@ class Conversion:
 
     @property
     def config(self) -> dict[str, Any]:
+        """The config to give to `Trainer`, or to `tune.run` if it has ranges."""
         return self._document.data
 
     @property
     def unsupported(self) -> list[Entry]:
+        """The entries for the keys that were left out, since steadyrl has nothing like them."""
         return self._with("unsupported")
 
     def __str__(self) -> str:

@@ -12,7 +12,7 @@ class SteadyError(Exception):
 
 
 class InputError(SteadyError, ValueError):
-    """Bad input: a config, a flag, a path. Exit status 2."""
+    """Bad input, such as a config, a flag or a path. It is a `ValueError`, and the command exits with status 2."""
 
 
 class SettingError(InputError):
@@ -36,7 +36,7 @@ class NeedsResume(SettingError):
 
 
 class RunError(SteadyError, RuntimeError):
-    """A run that could not go on. Exit status 1."""
+    """A run failed, or a file is damaged. It is a `RuntimeError`, and the command exits with status 1."""
 
 
 class Damaged(RunError):

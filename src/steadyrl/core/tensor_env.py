@@ -9,9 +9,11 @@ if TYPE_CHECKING:
 
 
 class TensorEnv:
-    """A state is a tensor [row, ...], or a dict of such. Each row is an env of its own.
+    """The base class of an env written in PyTorch, which is compiled together with the policy.
 
-    The methods change no attribute, and draw only from their `noise`. The trainer resets the rows that have ended.
+    Set `observation_space` and `action_space`, and define `reset` and `step`. A state is a tensor `[row, ...]`, or a
+    dict of such, and each row is an env of its own. The methods change no attribute, and draw only from their `noise`.
+    The trainer resets the rows that have ended.
     """
 
     observation_space: spaces.Space
@@ -28,6 +30,7 @@ class TensorEnv:
         raise NotImplementedError
 
     def observe(self, state: Any) -> Any:
+        """What the policy sees of each row's state. By default that is all of it."""
         return state
 
     def render(self, state: Any) -> Any:

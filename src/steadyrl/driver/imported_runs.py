@@ -35,10 +35,17 @@ def import_policy(
     policy: str | None = None,
     normalizer: str | os.PathLike[str] | None = None,
 ) -> list[str]:
-    """Writes an RLlib checkpoint or a Stable-Baselines3 zip as a run, and returns what there is to say about it.
+    """Writes an RLlib checkpoint or a Stable-Baselines3 zip as a run, which can be scored, served and trained on.
 
-    `env` is an env's name, or a config whose env is meant. `policy` takes one of several.
-    `normalizer` is a `VecNormalize` file, the agent whose `MeanStdFilter` applies, or "none".
+    Args:
+        checkpoint: RLlib's checkpoint folder, or Stable-Baselines3's zip file.
+        out: The new run's folder.
+        env: An env's name, or a config whose env is meant.
+        policy: Which policy, if there are several.
+        normalizer: A `VecNormalize` file, the agent whose `MeanStdFilter` applies, or `"none"`.
+
+    Returns:
+        Notes on the import, for the user to read.
     """
     if not is_foreign(path := Path(checkpoint).expanduser()):
         raise InputError(f"{checkpoint} {_why_no_checkpoint(path)}")

@@ -28,7 +28,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class AlgorithmSettings(Settings):
-    """What every algorithm has."""
+    """The base of an algorithm's `Settings`: the hyperparameters that every algorithm has."""
 
     name: Fixed[Annotated[Any, Code()]] = Field(description="A built-in algorithm, or file.py:Class.")
     lr: NonNegative = Field(3e-4, description="The learning rate.")
@@ -79,28 +79,53 @@ class AlgorithmSettings(Settings):
 
 
 class Decision(NamedTuple):
-    action: Tensors  # `discrete`, `continuous`, or both: see `ActionCodec`
-    extras: Tensors  # [row, ...], kept in the rollout
+    """What `Algorithm.act` returns.
+
+    Attributes:
+        action: `discrete`, `continuous` or both, each `[row, component]`.
+        extras: Anything else that the loss will need, `[row, ...]`. It is kept in the rollout.
+        memory: The state that the next call gets.
+    """
+
+    action: Tensors
+    extras: Tensors
     memory: Tensors
 
 
 @dataclass
 class Loss:
+    """What `Algorithm.loss` returns.
+
+    Attributes:
+        total: The scalar to minimise.
+        statistics: Scalars to report. A report gives their mean, or the extreme of those named `*_min` and `*_max`.
+        priority: Each transition's error, `[row]`, for prioritized replay.
+        halt: If it is true or above 0, this update is not applied, and the iteration's epochs end.
+    """
+
     total: Tensor
-    statistics: Tensors = field(default_factory=dict)  # scalars. Reports give their mean, or *_min and *_max as named
-    priority: Tensor | None = None  # [row], handed to the feed
-    halt: Tensor | None = None  # true, or above 0: this update is not applied, and the feed hears of it
+    statistics: Tensors = field(default_factory=dict)
+    priority: Tensor | None = None
+    halt: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class UpdateStage:
-    """One loss and one step of the optimiser. The stages that are due run in order, on the same batch."""
+    """One loss and one step of the optimiser. The stages that are due run in order, on the same batch.
 
-    loss: Callable[[dict[str, Any], Tensors, Tensors], Loss]  # of the batch, the noise and the live settings
-    groups: tuple[str, ...] | None = None  # the parameter groups that it steps; None is all
-    every: int = 1  # it is due in the last of so many updates
-    targets: tuple[str, ...] = ()  # the target networks that move after it
-    after_step: Callable[[Loss, Tensor], None] | None = None  # gets the loss, and whether the step was applied
+    Attributes:
+        loss: A function of the batch, the noise and the live settings.
+        groups: The parameter groups that it steps. None is all of them.
+        every: It is due in the last of so many updates.
+        targets: The target networks that move after it.
+        after_step: Then called with the `Loss`, and with whether its step was applied.
+    """
+
+    loss: Callable[[dict[str, Any], Tensors, Tensors], Loss]
+    groups: tuple[str, ...] | None = None
+    every: int = 1
+    targets: tuple[str, ...] = ()
+    after_step: Callable[[Loss, Tensor], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -118,8 +143,18 @@ class FeedContext:
 class Algorithm(nn.Module):
     """One policy's networks, with how they act and what they minimise.
 
-    `act`, `value` and `loss` are compiled if they are pure functions of tensors. Randomness comes in `noise`, and
-    changeable settings in `live`, where one that is null reads as infinity.
+    A subclass supplies `Settings`, `act`, `value` and `loss`, and may name its networks' settings in `Model` and its
+    default count of envs in `num_envs`. The three methods are compiled if they are pure functions of tensors.
+    Randomness comes in `noise`, and changeable settings in `live`, where one that is null reads as infinity.
+
+    Attributes:
+        spaces: Has `continuous`, the number of continuous action components; `choices`, the size of each discrete
+            one; and `has_images`.
+        settings: The checked `Settings`.
+        observe: Turns a batch's raw observations into features.
+        targets: The target networks that `add_target` made.
+        acting_noise: Set it to the random numbers that `act` needs for each row, as `{name: (kind, shape)}`.
+        learning_noise: The same for `loss`, for each update.
     """
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
@@ -176,6 +211,7 @@ class Algorithm(nn.Module):
         return {}
 
     def feed(self, context: FeedContext) -> Feed:
+        """Makes what turns rollouts into batches, such as an `Epochs`. `OffPolicy` gives a replay buffer."""
         raise NotImplementedError
 
     def loss(self, batch: dict[str, Any], noise: Tensors, live: Tensors) -> Loss:
@@ -183,6 +219,7 @@ class Algorithm(nn.Module):
         raise NotImplementedError
 
     def stages(self) -> Sequence[UpdateStage]:
+        """The losses of one update, in order. The default is one stage, of `loss`."""
         return [UpdateStage(self.loss, targets=tuple(self.targets))]
 
     def acting_settings(self, live: LiveValues, step: int, num_envs: int) -> Tree:

@@ -16,6 +16,8 @@ from steadyrl.nets.program import Tensors
 
 
 class HistorySettings(MemorySettings):
+    """The `Model` of an `OffPolicy` algorithm that takes `model.memory`."""
+
     sequence_length: int = Field(8, ge=1, le=1024, description="The turns through which its gradient flows.")
     burn_in: int = Field(8, ge=0, le=1024, description="The turns before those, which only refresh the stored state.")
 

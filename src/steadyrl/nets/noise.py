@@ -15,7 +15,11 @@ _FACTORS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 
 
 class Noise:
-    """Each call gives new numbers, [row, *shape]. A row's depend on its seed, its `step` and the calls before."""
+    """The random numbers of a `TensorEnv`, for `rows` envs on a `device`.
+
+    Each call gives new numbers, shaped `[row, *shape]`. A row's numbers depend only on its seed, its `step` and the
+    calls before, so they are the same in any batch.
+    """
 
     rows: int
     device: torch.device
@@ -25,6 +29,7 @@ class Noise:
         self._seeds, self._step, self.used = seeds.long(), step, 0
 
     def uniform(self, *shape: int, low: float | Tensor = 0.0, high: float | Tensor = 1.0) -> Tensor:
+        """Floats from `low` up to `high`, all equally likely."""
         if not all(isinstance(it, Real | Tensor) for it in (low, high)):
             raise InputError(f"noise.uniform has the bounds {low!r} and {high!r}. Give numbers or tensors.")
         return low + (high - low) * _fraction(self._bits(shape))

@@ -237,6 +237,8 @@ class ExperimentAnalysis(Study):
 
 
 class ResultGrid(Sequence[Result]):
+    """What `Tuner.fit` returns: a sequence with a `Result` for each trial."""
+
     def __init__(self, experiment_analysis: ExperimentAnalysis) -> None:
         self._analysis = experiment_analysis
         self._results = [Result(view) for view in experiment_analysis._views()]

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Callback:
-    """A hook gets its arguments by name: `iteration`, `trials`, and for a trial's events `trial`."""
+    """Subclass it to follow a study. Hooks get `iteration`, `trials` and, for a trial's events, `trial`, by name."""
 
     def setup(self, stop: Any = None, num_samples: Any = None, total_num_samples: Any = None, **info: Any) -> None: ...
 

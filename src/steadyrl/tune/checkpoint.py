@@ -20,7 +20,7 @@ _KIND = "steadyrl.kind"  # marks a tensor, a tuple or a dict with other keys tha
 
 
 class Checkpoint:
-    """`tune.report` copies the folder at once, so the caller may then delete it."""
+    """A folder with a trial's state. `tune.report` copies it at once, so the caller may then delete it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if "://" in os.fspath(path):

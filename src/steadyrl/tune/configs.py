@@ -20,6 +20,8 @@ class _Editable(Arguments):
 
 
 class TuneConfig(_Editable):
+    """What a `Tuner` searches for, and how."""
+
     refused: ClassVar = {"chdir_to_trial_dir": (True, "Set the environment variable RAY_CHDIR_TO_TRIAL_DIR=0.")}
 
     mode: Literal["max", "min"] | None = None
@@ -48,6 +50,8 @@ class TuneConfig(_Editable):
 
 
 class CheckpointConfig(_Editable):
+    """How often a trial is saved, and which of its checkpoints are kept."""
+
     num_to_keep: int | None = Field(None, ge=1, description="The best so many are kept, and always the latest.")
     checkpoint_score_attribute: str | None = None
     checkpoint_score_order: Literal["max", "min"] = "max"
@@ -56,6 +60,8 @@ class CheckpointConfig(_Editable):
 
 
 class FailureConfig(_Editable):
+    """How often a failed trial is tried again, and whether its failure ends the study."""
+
     max_failures: int = Field(0, ge=-1, description="-1 is no limit.")
     fail_fast: bool | Literal["raise"] = False
 
@@ -77,6 +83,8 @@ class CLIReporter(_Editable):
 
 
 class RunConfig(_Editable):
+    """Where a `Tuner` keeps its study, when trials stop, and what is shown meanwhile."""
+
     refused: ClassVar = {
         "storage_filesystem": (None, "Give storage_path as a URL, such as s3://bucket/studies."),
         "sync_config": (None, "A study whose storage_path is a URL is uploaded as it runs. Leave it out."),

@@ -93,11 +93,12 @@ def choice(categories: Iterable[Any]) -> Choice:
 
 
 def uniform(lower: float, upper: float) -> Range:
+    """A float between `lower` and `upper`, all equally likely."""
     return _range("uniform", lower, upper)
 
 
 def quniform(lower: float, upper: float, q: float) -> Range:
-    """Rounded to a multiple of `q`."""
+    """As `uniform`, rounded to a multiple of `q`."""
     return _range("quniform", lower, upper, q)
 
 
@@ -107,11 +108,12 @@ def loguniform(lower: float, upper: float) -> Range:
 
 
 def qloguniform(lower: float, upper: float, q: float) -> Range:
+    """As `loguniform`, rounded to a multiple of `q`."""
     return _range("qloguniform", lower, upper, q)
 
 
 def randint(lower: int, upper: int) -> Range:
-    """A whole number below `upper`."""
+    """A whole number from `lower` up to, but without, `upper`."""
     return _range("randint", lower, upper)
 
 
@@ -121,10 +123,12 @@ def qrandint(lower: int, upper: int, q: int = 1) -> Range:
 
 
 def lograndint(lower: int, upper: int) -> Range:
+    """As `randint`, with each order of magnitude as likely as the next."""
     return _range("lograndint", lower, upper)
 
 
 def qlograndint(lower: int, upper: int, q: int) -> Range:
+    """As `lograndint`, rounded to a multiple of `q`."""
     return _range("qlograndint", lower, upper, q)
 
 
@@ -141,6 +145,7 @@ def randn(mean: float = 0.0, sd: float = 1.0) -> SampleFrom:
 
 
 def qrandn(mean: float, sd: float, q: float) -> SampleFrom:
+    """As `randn`, rounded to a multiple of `q`."""
     if not all(is_number(it) and math.isfinite(it) for it in (mean, sd, q)) or sd <= 0 or q < 0:
         raise InputError(f"A normal distribution needs finite numbers and an sd above 0, not {mean!r} and {sd!r}.")
     return SampleFrom(functools.partial(_normal, mean, sd, q))

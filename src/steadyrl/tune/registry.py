@@ -17,6 +17,7 @@ def register_env(name: str, env_creator: Callable[..., Any]) -> None:
 
 
 def register_trainable(name: str, trainable: Any) -> None:
+    """Lets `Tuner` and `run` take `name` in place of the trainable."""
     if not callable(trainable):
         raise InputError(f"register_trainable takes a function or a Trainable class, not {trainable!r}.")
     TRAINABLES[name] = trainable

@@ -17,6 +17,8 @@ Result = dict[str, Any]
 
 
 class Stopper:
+    """Subclass it and pass it as `stop`, to end a trial or the whole study on a condition of your own."""
+
     def __call__(self, trial_id: str, result: Result) -> bool:
         """Whether this trial ends here."""
         return False

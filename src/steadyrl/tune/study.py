@@ -34,7 +34,7 @@ class Standing:
 
 
 class Study:
-    """Made by `tune.run` or `tune.load`."""
+    """A search's `trials` and their scores, kept in the folder `path`. `tune.run` and `tune.load` return one."""
 
     def __init__(self, folder: StudyFolder) -> None:
         self.path = folder.path

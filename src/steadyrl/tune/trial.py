@@ -18,7 +18,11 @@ FAILURES = ("error", "crashed", "timeout", "nan")
 
 @dataclass(eq=False, repr=False)
 class Trial:
-    """One run of the trainable, on one config and seed."""
+    """One run of the trainable, on one config and seed.
+
+    `id` counts from 0, and `reports` has all that it reported. `starts` counts how often it was started, and `error`
+    says why, if its `status` is that it failed.
+    """
 
     id: int
     folder: Path
@@ -67,6 +71,7 @@ class Trial:
 
     @property
     def trial_id(self) -> str:
+        """Its `id` as five digits."""
         return f"{self.id:05d}"
 
     @property

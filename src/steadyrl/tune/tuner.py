@@ -19,6 +19,15 @@ _log = logging.getLogger("steadyrl")
 
 
 class Tuner:
+    """Runs a study, with the arguments of Ray Tune's class of this name.
+
+    Args:
+        trainable: A function of one config, a `Trainable` class, or an algorithm's name such as `"PPO"`.
+        param_space: The config, with domains such as `tune.loguniform(1e-4, 1e-2)` in it.
+        tune_config: The metric, the number of samples, the searcher and the scheduler.
+        run_config: The study's folder, stopping, checkpoints and callbacks.
+    """
+
     def __init__(
         self,
         trainable: Any = None,
@@ -68,6 +77,7 @@ class Tuner:
 
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str]) -> bool:
+        """Whether `path` holds a study that `restore` can go on with."""
         try:
             return "tuner" in StudyFolder.open(path).header
         except InputError:
@@ -105,6 +115,7 @@ class Tuner:
         return self._results
 
     def get_results(self) -> ResultGrid:
+        """The results of the study that was fitted or restored, without running a trial."""
         if self._path is None:
             raise RunError("This Tuner has no results yet. Call fit(), or make it with Tuner.restore.")
         return self._results or ResultGrid(ExperimentAnalysis(self._path))

@@ -72,6 +72,8 @@ def _domain(key: str, given: Any) -> Domain:
 
 
 class PopulationBasedTraining(PopulationSettings):
+    """At intervals, poor trials take the weights of good ones, and a perturbed copy of their hyperparameters."""
+
     name: Literal["pbt"] = "pbt"
     hyperparam_mutations: dict[str, Any] | None = Field(
         None, description="What may change, each with a domain, a list or a function. By default, the space's ranges."

@@ -18,6 +18,8 @@ from steadyrl.tune.trial import Trial
 
 
 class ASHAScheduler(SchedulerSettings):
+    """Asynchronous successive halving: stops the trials that are behind the others at each rung."""
+
     name: Literal["asha"] = "asha"
     grace_period: float = Field(1, gt=0, description="The first rung, before which no trial is stopped.")
     reduction_factor: float = Field(4, ge=1.1, description="One in so many passes a rung; the next is so much later.")
