@@ -1,7 +1,8 @@
-"""`evaluate`: scores a saved policy."""
+"""`evaluate`: scores a saved policy. `film` and `show` let it be watched."""
 
 import os
 import re
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
 from steadyrl.config.policy_mapping import PolicyMapping
 from steadyrl.config.resolve import env_spec_of
-from steadyrl.config.resuming import with_absolute_paths
+from steadyrl.config.resuming import with_absolute_paths, with_code
 from steadyrl.config.stored_code import check_code, code_in, with_names
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError
@@ -38,6 +39,8 @@ from steadyrl.hooks.settings import EvaluationSettings
 from steadyrl.nets.weights import Weights
 from steadyrl.runs.files import json_copy
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.storage import Place
+from steadyrl.runs.videos import check_video_name
 
 _MAY_BE_OVERRIDDEN = (
     "env",
@@ -52,6 +55,7 @@ _MAY_BE_OVERRIDDEN = (
     "scripted",
     "teams",
 )
+_ENDLESS = 1_000_000  # episodes
 _PLAYED_WITH = ("env", "wrappers", "scripted", "policy_map", "callbacks")
 
 
@@ -74,18 +78,60 @@ def evaluate(
     `trust_code` lets the code run that someone else's run or opponent holds.
     """
     refuse_url(video, "A video")
-    if video is not None and Path(video).suffix.lower() != ".mp4":
-        raise InputError(f"A video is an MP4 file, so {video} must end in .mp4.")
-    asked = {**(overrides or {}), **({} if episodes is None else {"evaluation.episodes": episodes})}
-    asked |= {} if policy is None else {"evaluation.policy": policy}
-    with as_run(run, asked) as own, open_evaluation(own, asked, checkpoint, trust_code, against=against) as evaluation:
+    check_video_name(video)
+    options: dict[str, Any] = {"episodes": episodes, "checkpoint": checkpoint, "against": against, "policy": policy}
+    return score(run, overrides, video=video, trust_code=trust_code, **options)
+
+
+def score(
+    run: Place, overrides: Mapping[str, Any] | None, video: Place | None = None, **options: Any
+) -> dict[str, Any]:
+    with _playing(run, overrides, "episodes", **options) as evaluation:
         evaluator, snapshot = evaluation.evaluator, evaluation.snapshot
         if video is not None:
             VideoRecorder(evaluation.env, evaluation.settings).film(Path(video).expanduser(), evaluator.match, snapshot)
         scores = evaluator.score(snapshot)
     if note := non_finite_note(scores):
-        warnings.warn(note, RuntimeWarning, stacklevel=2)
+        warnings.warn(note, RuntimeWarning, stacklevel=3)
     return json_copy({"steps": evaluation.steps, **scores})
+
+
+def film(run: Place, overrides: Mapping[str, Any] | None, **options: Any) -> bytes:
+    """The first episodes of an evaluation, as the content of an MP4 file."""
+    with _playing(run, overrides, "video_episodes", **options) as evaluation, tempfile.TemporaryDirectory() as folder:
+        recorder, path = VideoRecorder(evaluation.env, evaluation.settings), Path(folder, "video.mp4")
+        recorder.film(path, evaluation.evaluator.match, evaluation.snapshot)
+        return path.read_bytes()
+
+
+def show(run: Place, overrides: Mapping[str, Any] | None, title: str, **options: Any) -> None:
+    """The same in a window. Without `episodes`, it goes on until that is closed."""
+    with _playing(run, overrides, "video_episodes", **options) as evaluation:
+        settings = evaluation.settings.model_copy(update={"video_episodes": options["episodes"] or _ENDLESS})
+        VideoRecorder(evaluation.env, settings).show(title, evaluation.evaluator.match, evaluation.snapshot)
+
+
+@contextmanager
+def _playing(
+    run: Place,
+    overrides: Mapping[str, Any] | None,
+    episodes_key: str,
+    *,
+    episodes: int | None,
+    checkpoint: Checkpoint,
+    against: str | int | os.PathLike[str] | None,
+    policy: str | None,
+    trust_code: bool,
+    code: Mapping[str, Any] | None = None,
+) -> Iterator["OpenEvaluation"]:
+    """Opens an evaluation with the options of `evaluate`. `code` has the run's own Python objects."""
+    named = {f"evaluation.{episodes_key}": episodes, "evaluation.policy": policy}
+    asked = {**(overrides or {}), **{key: it for key, it in named.items() if it is not None}}
+    with (
+        as_run(run, asked) as own,
+        open_evaluation(own, asked, checkpoint, trust_code, against=against, objects=code) as evaluation,
+    ):
+        yield evaluation
 
 
 @dataclass(frozen=True)
@@ -107,13 +153,15 @@ def open_evaluation(
     *,
     against: str | int | os.PathLike[str] | None = None,
     recording: int | None = None,
+    objects: Mapping[str, Any] | None = None,
 ) -> Iterator[OpenEvaluation]:
     """A saved run's policies in its envs. With a `recording`'s number, rollouts are kept and the seeds are its own."""
     folder = RunFolder.open(run)
     asked = {key: with_absolute_paths(Path.cwd(), key, value) for key, value in by_path(overrides).items()}
     if (against := asked.get("evaluation.opponent") if against is None else against) is not None:
         is_checkpoint = re.fullmatch(r"last|best|[\d_,]+", str(against)) and not isinstance(against, os.PathLike)
-        asked["evaluation.opponent"] = f"{folder.path}@{against}" if is_checkpoint else str(against)
+        named = os.fspath(against) if isinstance(against, os.PathLike) else str(against)
+        asked["evaluation.opponent"] = f"{folder.path}@{named}" if is_checkpoint else named
     code = {key: value for key, value in asked.items() if callable(value)}
     for key in asked.keys() - code.keys():
         if key.partition(".")[0] not in _MAY_BE_OVERRIDDEN:
@@ -121,15 +169,15 @@ def open_evaluation(
             raise InputError(f"{key} has no effect on an evaluation. {hint}")
     # What is asked for now wins over the run's held-out settings too.
     asked |= {f"evaluation.{key}": value for key, value in asked.items() if key.startswith("env_config.")}
-    stored = folder.read_config().trusting(trust_code)
+    stored, code = with_code(folder.read_config().trusting(trust_code), objects or {}), {**(objects or {}), **code}
     # Callbacks may add metrics, but one that was a Python object is no reason to refuse.
-    importable = [it for it in stored.data.get("callbacks", []) if is_loadable(it)]
+    importable = [it for it in stored.data.get("callbacks", []) if not isinstance(it, str) or is_loadable(it)]
     stored = replace(stored, data=stored.data | {"callbacks": importable})
     document = stored.overridden({"resources.workers": 0} | asked, "the overrides")
     config = Config(_with_edited_files(document, asked))
     if edited := edited_modules(folder):
         message = f"The code of {', '.join(edited)} has changed since training. The evaluation uses it as it is now."
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warnings.warn(message, RuntimeWarning, stacklevel=7)
     state = read_policies_state(folder.path, checkpoint, trust_code=trust_code)
     saved = {name: read_policy(state, name, code) for name in state["policies"]}
     settings, resources = config._evaluation_from(Path.cwd()), config.resources
@@ -138,7 +186,7 @@ def open_evaluation(
 
     changed = [path for change in config.changes for path in change.set if path.startswith(ENV_CONFIG)]
     if note := curriculum_note([*config._env_schedules, *(it.removeprefix(ENV_CONFIG) for it in changed)], settings):
-        warnings.warn(note, RuntimeWarning, stacklevel=4)
+        warnings.warn(note, RuntimeWarning, stacklevel=7)
 
     with pool_for(resources) as pool, located(config._document):
         evaluator = Evaluator(pool, resources.workers, env_spec_of(config), settings)
@@ -198,6 +246,6 @@ def _with_edited_files(document: Document, asked: Mapping[str, Any]) -> Document
         if code.key.partition(".")[0] in asked or code.key in asked:
             edited.pop(code.name, None)
         else:
-            warnings.warn(f"{original}, or a file that it imports, has changed. {note}", RuntimeWarning, stacklevel=5)
+            warnings.warn(f"{original}, or a file that it imports, has changed. {note}", RuntimeWarning, stacklevel=8)
     renamed = {key: with_names(value, lambda name: edited.get(name, name)) for key, value in played_with.items()}
     return replace(document, data=document.data | renamed, trusted=True)

@@ -1,4 +1,4 @@
-"""The commands that put a trained policy to use: `record`, `serve` and `import-policy`."""
+"""The commands that put a trained policy to use: `play`, `record`, `serve` and `import-policy`."""
 
 import shlex
 import signal
@@ -11,6 +11,43 @@ import typer
 import steadyrl
 from steadyrl.cli.common import Checkpoint, Overrides, RunPath, TrustCode, Workers, parsed
 from steadyrl.core.signals import handled_by
+
+
+def play(
+    run: RunPath,
+    overrides: Overrides = None,
+    episodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Default: until the window is closed, or one in a video.")
+    ] = None,
+    checkpoint: Checkpoint = "last",
+    sample: Annotated[bool, typer.Option("--sample", help="Sample actions instead of taking the best.")] = False,
+    against: Annotated[
+        str | None, typer.Option(metavar="WHO", help="random, a player, last, best, a step, RUN or RUN@CHECKPOINT.")
+    ] = None,
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="With --against: the policy that plays.")] = None,
+    video: Annotated[str | None, typer.Option(metavar="FILE.mp4", help="Write a video, and open no window.")] = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Watch a policy play in a window. Where there is no display, write a video."""
+    from steadyrl.runs.folder import RunFolder
+    from steadyrl.runs.videos import Window, check_video_name
+    from steadyrl.saved_run import Video
+
+    name = RunFolder.open(run).path.resolve().name  # a wrong path is refused before torch is imported
+    changes = parsed(overrides) | ({"evaluation.sample": True} if sample else {})
+    if video is None and not Window.has_display():
+        video = f"{name}.mp4"
+        print("There is no display, so this makes a video.", flush=True)
+    check_video_name(video)
+    from steadyrl.evaluating import film, show
+
+    options: dict[str, Any] = {"episodes": episodes, "checkpoint": checkpoint, "against": against, "policy": policy}
+    if video is None:
+        print("To stop, close the window or press Esc in it.", flush=True)
+        show(run, changes, title=name, trust_code=trust_code, **options)
+    else:
+        Video(film(run, changes, trust_code=trust_code, **options)).save(video)
+        print(f"Wrote {video}")
 
 
 def record(

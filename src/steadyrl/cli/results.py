@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -141,8 +140,7 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Say what went wrong in a run, the likeliest cause first, with remedies."""
-    from steadyrl.config.stored_code import check_code
-    from steadyrl.core.documents import Document
+    from steadyrl.config.stored_code import check_doctors_code
     from steadyrl.doctor.diagnosis import compare, diagnose
     from steadyrl.runs.folder import RunFolder
 
@@ -151,8 +149,7 @@ def doctor(
         raise InputError("--check is for one run. Give it with each run alone.")
     checks = [str(Path(it).expanduser().absolute()) if ".py:" in it else it for it in check or ()]
     for folder in folders:
-        stored = Document.read(folder.config_path).trusting(trust_code)
-        check_code(replace(stored, data={"doctor": stored.data.get("doctor")}))
+        check_doctors_code(folder, trust_code)
     with output_to_stderr():
         findings = compare(*folders) if other else diagnose(folders[0], checks)
     for folder in folders:

@@ -39,7 +39,7 @@ def resumed(stored: Document, overrides: Mapping[str, Any]) -> tuple[Config, dic
     """Also returns the live overrides, which become `changes` at the checkpoint's step for reproducibility."""
     overrides = {key: with_absolute_paths(Path.cwd(), key, value) for key, value in overrides.items()}
     code = {key: value for key, value in overrides.items() if holds_objects(value)}
-    before = stored.overridden(_for_each_policy(stored, code), _SOURCE)
+    before = with_code(stored, code)
     of_policies = [key for key in overrides if key.partition(".")[0] in (*POLICY_SECTIONS, "policies")]
     policies = Config(before)._policies if set(of_policies) - code.keys() else {}
     said = {key: it for key, it in _for_each_policy(stored, overrides).items() if not holds_objects(it)}
@@ -57,6 +57,20 @@ def resumed(stored: Document, overrides: Mapping[str, Any]) -> tuple[Config, dic
     if OPPONENT in fixed:
         config = Config(config, {OPPONENT: config._evaluation_from(Path.cwd()).opponent})
     return config, {key: value for key, value in overrides.items() if key in live_keys}
+
+
+def with_code(stored: Document, code: Mapping[str, Any]) -> Document:
+    """With the Python objects that the run was given, and could not store, in their places again."""
+    return stored.overridden(_for_each_policy(stored, code), _SOURCE)
+
+
+def objects_in(config: Config) -> dict[str, Any]:
+    """The settings that hold Python objects, under the paths that the run stores them by."""
+    said = _top_level(config)
+    for name, policy in config._policies.items():
+        said |= {_owner(config, name) + key: it for key, it in by_path(policy.given).items()}
+    targets = {key: it.target if isinstance(it, Reference) else it for key, it in said.items()}
+    return {key: it for key, it in targets.items() if holds_objects(it)}
 
 
 def changed_mid_run(stored: Document) -> set[str]:

@@ -45,6 +45,12 @@ def check_code(document: Document) -> None:
         refuse_foreign(stored, document.folder, version)
 
 
+def check_doctors_code(folder: RunFolder, trust_code: bool) -> None:
+    """A run's own checks are all of its code that the doctor runs."""
+    stored = Document.read(folder.config_path).trusting(trust_code)
+    check_code(replace(stored, data={"doctor": stored.data.get("doctor")}))
+
+
 def code_in(data: Mapping[str, Any], folder: Path) -> Iterator[StoredCode]:
     for key, value in data.items():
         if key == "env" and isinstance(value, Mapping):

@@ -98,7 +98,8 @@ def policy_name(policies: Collection[str], name: str | None) -> str:
 
 def read_policy(state: State, name: str | None, given: Mapping[str, Callable[..., Any]]) -> SavedPolicy:
     """`given` holds code that cannot be imported, by the last part of its key."""
-    saved = state["policies"][name := policy_name(state["policies"], name)]
+    saved, prefix = state["policies"][name := policy_name(state["policies"], name)], f"policies.{name}."
+    given = {**given, **{key.removeprefix(prefix): it for key, it in given.items() if key.startswith(prefix)}}
     sections = {
         section: {key: _code(f"{section}.{key}", value, given) for key, value in own.items()}
         for section, own in saved["config"].items()

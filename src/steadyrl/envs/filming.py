@@ -1,11 +1,10 @@
-"""An env of any kind that draws itself into a video as it is played."""
+"""An env of any kind that draws itself into a video or a window as it is played."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from gymnasium.vector import VectorEnv
 from steadyrl.core.errors import SettingError
 from steadyrl.core.tensor_env import TensorEnv
 from steadyrl.envs.source import EnvSource
-from steadyrl.runs.videos import VideoWriter
+from steadyrl.runs.videos import Screen
 
 _DEFAULT_FPS = 30
 
@@ -25,10 +24,11 @@ class FilmedSource(EnvSource):
 
     original: EnvSource
     number: int  # its `env_index`
-    path: Path | None  # with none, frames are only checked
+    screen: Callable[[float], Screen] | None  # made with the frame rate. With none, frames are only checked
+    needs_display: bool
 
     def make(self, index: int) -> Any:
-        _go_without_a_display()
+        _set_up_renderers(self.needs_display)
         try:
             env = replace(self.original, config={**self.config, "render_mode": "rgb_array"}).make(self.number)
         except TypeError as error:
@@ -45,7 +45,7 @@ class FilmedSource(EnvSource):
 
     def watch(self, env: Any, *methods: str) -> None:
         fps = (getattr(env, "metadata", None) or {}).get("render_fps") or _DEFAULT_FPS
-        writer = VideoWriter(self.path, fps) if self.path else None
+        writer = self.screen(fps) if self.screen else None
 
         def film() -> None:
             frame = _frame(env)
@@ -82,8 +82,9 @@ def _frame(env: Any) -> np.ndarray:
     return np.asarray(frame)
 
 
-def _go_without_a_display() -> None:
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+def _set_up_renderers(needs_display: bool) -> None:
+    if not needs_display:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")

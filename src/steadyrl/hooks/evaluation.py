@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ from steadyrl.hooks.settings import EvaluationSettings
 from steadyrl.loop import Event, Hook, Row, Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import load_state, save_state
-from steadyrl.runs.videos import ffmpeg
+from steadyrl.runs.videos import Screen, VideoWriter, Window, WindowClosed, ffmpeg
 from steadyrl.workers import Pool, open_pool
 
 _TICKS_PER_REQUEST = 512
@@ -267,17 +269,31 @@ class VideoRecorder:
     def film(self, path: Path, match: Match, own: PolicySnapshot) -> None:
         ffmpeg()
         earlier = path.stat().st_mtime_ns if path.exists() else None
-        with open_pool("process", preload=PRELOAD) as pool:
-            evaluator = self._evaluator(pool, path.absolute(), own.statistics)
-            evaluator.set_match(match)
-            evaluator.score(own._replace(statistics={}))  # its envs were made with them
+        self._play(partial(VideoWriter, path.absolute()), match, own)
         if not path.is_file() or path.stat().st_mtime_ns == earlier:
             raise RunError(f"{path} could not be written. Check that its folder is writable and has room.")
 
-    def _evaluator(self, pool: Pool, path: Path | None, statistics: State) -> Evaluator:
+    def show(self, title: str, match: Match, own: PolicySnapshot) -> None:
+        """In a window, which the user may close early."""
+        with suppress(WindowClosed):
+            self._play(partial(Window, title), match, own, needs_display=True)
+
+    def _play(
+        self, screen: Callable[[float], Screen], match: Match, own: PolicySnapshot, needs_display: bool = False
+    ) -> None:
+        with open_pool("process", preload=PRELOAD) as pool:
+            evaluator = self._evaluator(pool, screen, own.statistics, needs_display)
+            evaluator.set_match(match)
+            evaluator.score(own._replace(statistics={}))  # its envs were made with them
+
+    def _evaluator(
+        self, pool: Pool, screen: Callable[[float], Screen] | None, statistics: State, needs_display: bool = False
+    ) -> Evaluator:
         training, most = replace(self._training, statistics=statistics), self._settings.video_steps
         common = {field.name: getattr(training.source, field.name) for field in fields(EnvSource)}
-        source = FilmedSource(**common, original=training.source, number=self._number, path=path)
+        source = FilmedSource(
+            **common, original=training.source, number=self._number, screen=screen, needs_display=needs_display
+        )
         limit = min(training.max_episode_steps or most, most)
         return Evaluator(pool, 1, replace(training, source=source, num_envs=1, max_episode_steps=limit), self._settings)
 

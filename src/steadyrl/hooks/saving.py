@@ -60,6 +60,12 @@ class Saving(Hook):
         if again:  # no summary follows
             self._upload(run)
 
+    def catch_up(self, run: Run) -> None:
+        """For whoever reads the latest policy. No hook hears of it, and it displaces no checkpoint that is kept."""
+        if run.whole and (self._saved is None or self._saved[0] != run.steps):
+            self._write(run, timed=True)
+            self._saved = run.steps, True
+
     def _upload(self, run: Run) -> None:
         if outage := self._folder.upload():
             run.emit("upload_failed", outage, warning=True)

@@ -218,7 +218,8 @@ class RunFolder:
 
 
 def _taken(path: str | os.PathLike[str]) -> InputError:
-    return InputError(f"{path} already holds a run. Continue it with --resume, or use another --out.")
+    remedy = "Continue it with --resume (in Python, resume=True), or use another --out."
+    return InputError(f"{path} already holds a run. {remedy}")
 
 
 def _why_no_run(path: Path) -> str:
