@@ -14,7 +14,7 @@ from steadyrl.core.errors import InputError
 from steadyrl.core.settings import Fixed, Live, NonNegative, NonNegativeOrOff, Scheduled
 from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import merged
-from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings, UserActorCritic
+from steadyrl.nets.actor_critic import ActorCriticSettings
 from steadyrl.nets.algorithm import Decision, Loss
 from steadyrl.nets.distributions import log_std_statistics
 from steadyrl.nets.memory import STATE
@@ -56,11 +56,11 @@ class BC(Offline):
         if model.memory:
             self.learn_from_sequences(model.sequence_length, model.burn_in)
             model = model.model_copy(update={"sequence_length": model.burn_in + model.sequence_length + 1})
-        self._policies, network = model.distributions(spaces), UserActorCritic if model.custom else ActorCritic
-        self.model = network(observations, model, self._policies.sizes, has_critic=self.needs_returns)
+        self._policies = model.distributions(spaces)
+        self.model = model.build(observations, self._policies.sizes, has_critic=self.needs_returns)
         self.acting_noise = self._policies.noise
-        if recurrent := getattr(self.model, "recurrent", None):
-            self.memory_sizes = {STATE: recurrent.state_size}
+        if self.model.state_size:
+            self.memory_sizes = {STATE: self.model.state_size}
 
     @classmethod
     def defaults(cls, spaces: Spaces, collect_steps: int | None) -> dict[str, Any]:

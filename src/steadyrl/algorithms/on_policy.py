@@ -27,7 +27,7 @@ from steadyrl.core.spaces import MASK, Spaces
 from steadyrl.core.tree import Tree, under
 from steadyrl.learning.returns import generalized_advantages
 from steadyrl.nets.actor import stack_frames
-from steadyrl.nets.actor_critic import ActorCritic, ActorCriticSettings, UserActorCritic
+from steadyrl.nets.actor_critic import ActorCriticSettings
 from steadyrl.nets.algorithm import Algorithm, AlgorithmSettings, Decision, FeedContext
 from steadyrl.nets.memory import STATE
 from steadyrl.nets.observations import Normalizer, Preprocessor
@@ -159,12 +159,11 @@ class PolicyGradient(OnPolicy):
     def __init__(self, spaces: Spaces, observations: Preprocessor, model: Any, settings: Any) -> None:
         super().__init__(spaces, observations, model, settings)
         self._policies = model.distributions(spaces)
-        self.model = (UserActorCritic if model.custom else ActorCritic)(observations, model, self._policies.sizes)
+        self.model = model.build(observations, self._policies.sizes)
         self.acting_noise = self._policies.noise
         self.value_reads_mask = bool(model.encoder or model.custom)
-        self.sequence_length = model.sequence_length if model.memory else 1
-        if recurrent := getattr(self.model, "recurrent", None):
-            self.memory_sizes = {STATE: recurrent.state_size}
+        if self.model.state_size:
+            self.sequence_length, self.memory_sizes = model.sequence_length, {STATE: self.model.state_size}
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         groups = super().parameter_groups()

@@ -8,6 +8,8 @@ from steadyrl.config.policies import PolicyConfig
 from steadyrl.core.errors import SettingError
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import Tree
+from steadyrl.nets.custom import rllib_base
+from steadyrl.nets.custom_rllib import raw_specs
 from steadyrl.nets.observation_specs import Evidence, Kind, ObservationSpec, completed, with_kind
 from steadyrl.nets.observations import ObservationSettings, Preprocessor, select_keys
 from steadyrl.nets.policy_spec import PolicySpec
@@ -60,6 +62,8 @@ def spec_resolver(policy: PolicyConfig, spaces: Spaces, hints: Hints) -> SpecRes
     given = policy.sections({})
     with policy.placing_errors():
         own_model = bool(given["model"].encoder or given["model"].custom)
+        if given["model"].custom and rllib_base(custom := given["model"].custom.load()):
+            hints = replace(hints, inherited={**raw_specs(custom, spaces), **hints.inherited})
         return SpecResolver(spaces, given["observations"], hints, own_model=own_model)
 
 

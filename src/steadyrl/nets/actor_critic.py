@@ -10,7 +10,8 @@ from steadyrl.core.errors import SettingError
 from steadyrl.core.references import Code
 from steadyrl.core.settings import Fixed
 from steadyrl.core.spaces import Spaces
-from steadyrl.nets.custom import UserDistributions, UserNetwork, part_of
+from steadyrl.nets.custom import UserDistributions, UserNetwork, part_of, rllib_base
+from steadyrl.nets.custom_rllib import RLlibActorCritic
 from steadyrl.nets.distributions import ActionDistributions, bounded
 from steadyrl.nets.encoders import Encoder, Head, HeadSettings, Keys, Layers, initialize_orthogonally
 from steadyrl.nets.memory import STATE, MemorySettings
@@ -63,6 +64,10 @@ class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
     def has_layer_norm(self) -> bool:
         return self.layer_norm or self.head_layer_norm
 
+    @property
+    def is_rllibs(self) -> bool:
+        return bool(self.custom and rllib_base(self.custom.load()))
+
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = {} if self.head_hidden else {"head_layer_norm": "model.head_hidden is empty"}
         if self.shared:
@@ -72,6 +77,9 @@ class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
         if self.custom:
             unused.pop("critic_keys", None)
         unused |= super().unused(spaces)
+        if self.is_rllibs:  # it may have a recurrent state of its own
+            unused.pop("sequence_length")
+            unused |= dict.fromkeys(("actor_keys", "critic_keys"), "RLlib's modules read the whole observation")
         unused.pop("tanh_mean", None)  # it applies to the user's own model too
         if self.distribution or not spaces.continuous:
             unused["tanh_mean"] = "the policy is no built-in Gaussian"
@@ -81,6 +89,12 @@ class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
         if self.distribution:
             return UserDistributions(self.distribution, spaces)
         return ActionDistributions(spaces, tanh_mean=bool(self.tanh_mean))
+
+    def build(
+        self, observations: Preprocessor, sizes: dict[str, int], *, has_critic: bool = True
+    ) -> "ActorCritic | UserActorCritic | RLlibActorCritic":
+        network = RLlibActorCritic if self.is_rllibs else UserActorCritic if self.custom else ActorCritic
+        return network(observations, self, sizes, has_critic=has_critic)
 
 
 class ActorCritic(nn.Module):
@@ -101,6 +115,7 @@ class ActorCritic(nn.Module):
         self._settings = settings
         self.policy_body = Encoder(observations, settings, settings.hidden)
         self.recurrent = settings.memory and settings.build_memory(self.policy_body.size)
+        self.state_size = self.recurrent.state_size if self.recurrent else 0
         remembered = self.recurrent.size if self.recurrent else 0
         hidden = settings.hidden if settings.value_hidden is None else settings.value_hidden
         self.value_body = (
@@ -151,6 +166,8 @@ class ActorCritic(nn.Module):
 
 class UserActorCritic(nn.Module):
     """The same of the user's module: from its `forward`, or if it has none, from its `actor` and its `critic`."""
+
+    state_size = 0
 
     def __init__(
         self,

@@ -31,6 +31,9 @@ _KEY, _OUTPUT, _SEED = "model.distribution", "params", "seed"
 
 def build_module(reference: Reference, config: Mapping[str, Any], observations: Preprocessor, keys: list[str]) -> Any:
     """The constructor gets `config`, and whichever facts about the task it asks for by name."""
+    if base := rllib_base(reference.load()):
+        problem = f"is RLlib's {base}, which runs only as the model.custom of PPO, APPO, IMPALA and BC."
+        raise SettingError(reference.key, f"{problem} Write it as a plain PyTorch module.")
     shapes, spaces = {key: observations.shapes[key] for key in keys}, observations.spaces
     boxes: dict[str, Any] = {key: _feature_space(observations, key) for key in keys}
     offered = {
@@ -52,7 +55,8 @@ def build_from(reference: Reference, offered: Mapping[str, Any], config: Mapping
     try:
         module = build()
     except Exception as error:
-        problem = f"cannot be built. It is given {config_key}, and may ask for {', '.join(offered)}."
+        asks = f", and may ask for {', '.join(offered)}" * bool(offered)
+        problem = f"cannot be built. It is given {config_key}{asks}."
         raise SettingError(reference.key, f"{problem}\n{user_traceback(error)}") from None
     if not isinstance(module, nn.Module):
         raise SettingError(reference.key, f"gives a {type(module).__name__}, but it must give a torch.nn.Module.")
@@ -62,6 +66,12 @@ def build_from(reference: Reference, offered: Mapping[str, Any], config: Mapping
     for path, inner in module.named_modules():
         vars(inner)[_USERS] = path
     return module
+
+
+def rllib_base(target: Any) -> str | None:
+    """The one of RLlib's two base classes of models that a class derives from, if any."""
+    bases = (base for base in getattr(target, "__mro__", ()) if base.__module__.startswith("ray.rllib."))
+    return next((base.__name__ for base in bases if base.__name__ in ("RLModule", "ModelV2")), None)
 
 
 def _feature_space(observations: Preprocessor, key: str) -> gym_spaces.Box:

@@ -39,7 +39,7 @@ _CONSTANT = (
     *(type(threading.Lock()), type(threading.RLock()), type(Ellipsis), types.GenericAlias, types.UnionType, Settings),
 )
 _CODE = (types.FunctionType, types.MethodType, partial, nn.Module)
-_LIBRARIES = {"torch", "numpy", "steadyrl", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "numpy", "ray", "steadyrl", *sys.stdlib_module_names}
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _OUTSIDE_WORLD = {"time", "datetime", "os", "posix", "nt", "secrets", "uuid", "io", "_io"}  # modules
 _MAKE_GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
