@@ -120,6 +120,10 @@ class EpisodeView:
     def stop(self, reason: str = "no reason given") -> None:
         self._episode.requests.append(("stop", reason, None))
 
+    def send(self, message: Any) -> None:
+        """To the callbacks' `on_message`, in the trainer. It is made of numbers, text, arrays, lists and dicts."""
+        self._episode.requests.append(("send", message, None))
+
 
 class EpisodeCallbacks:
     def __init__(self, references: Sequence[Reference], *, on_worker: bool) -> None:

@@ -1,7 +1,9 @@
 """Players without a network: the user's functions, and one that acts at random."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,9 @@ from steadyrl.core.references import Reference, parameters_of, user_traceback
 from steadyrl.core.spaces import MASK, Part, Spaces
 from steadyrl.core.streams import NoiseSpec
 from steadyrl.core.tree import Tree, section, under
+from steadyrl.core.values import from_stored, has_mark, to_stored
+
+_MEMORY_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -65,24 +70,45 @@ class RandomActor(_ActorWithoutWeights):
 
 
 class ScriptedActor(_ActorWithoutWeights):
-    """Its tile is one row, so that the script is called only for an agent that is due."""
+    """Its tile is one row, so that the script is called only for an agent that is due.
+
+    A script's `memory` is kept as JSON in the actor's, so it is cleared, saved and restored as a recurrent state is.
+    """
 
     def __init__(self, spaces: Spaces, script: Reference, agent: Agent) -> None:
         super().__init__(spaces, 1, {"seed": ("uniform", (2,))})
         self._key, self._script, self._agent = script.key, script.load(), agent
-        self._asked = parameters_of(self._script).keys() & {"agent", "mask", "rng"}
+        self._asked = parameters_of(self._script).keys() & {"agent", "mask", "rng", "memory"}
+        if "memory" in self._asked:
+            self._memory = np.zeros((1, _MEMORY_BYTES), np.uint8)
+            self.inputs["memory/script"] = self.outputs["next_memory/script"] = self._memory
 
     def run(self) -> None:
         obs = self._spaces.own_observation.unflatten(self._obs, 0)
-        offered = {"agent": self._agent, "mask": self._obs[MASK][0].astype(np.int8) if self._spaces.masked else None}
+        mask = self._obs[MASK][0].astype(np.int8) if self._spaces.masked else None
+        offered: dict[str, Any] = {"agent": self._agent, "mask": mask}
         if self._spaces.masked and isinstance(obs, dict):
-            obs[MASK] = offered["mask"]
-        rng = {"rng": np.random.default_rng(self._noise["seed"][0].view(np.uint32))} if "rng" in self._asked else {}
+            obs[MASK] = mask
+        if "rng" in self._asked:
+            offered["rng"] = np.random.default_rng(self._noise["seed"][0].view(np.uint32))
+        if "memory" in self._asked:
+            offered["memory"] = from_stored(json.loads(self._memory.tobytes().rstrip(b"\0") or "{}"))
         try:
-            action = self._script(obs, **{name: it for name, it in offered.items() if name in self._asked}, **rng)
+            action = self._script(obs, **{name: it for name, it in offered.items() if name in self._asked})
         except Exception as error:
             raise RunError(f"{self._key} failed as {self._agent}:\n{user_traceback(error)}") from None
         self._write(action)
+        if "memory" in self._asked:
+            self._keep(offered["memory"])
+
+    def _keep(self, memory: dict[Any, Any]) -> None:
+        stored = to_stored(memory, mid_run=True)
+        if has_mark(stored) or len(text := json.dumps(stored).encode()) > _MEMORY_BYTES:
+            remedy = (
+                f"Keep only numbers, text, arrays, lists and dicts there, of up to {_MEMORY_BYTES:,} bytes as JSON."
+            )
+            raise SettingError(self._key, f"left something in its memory that cannot be kept. {remedy}")
+        self._memory[0] = np.frombuffer(text.ljust(_MEMORY_BYTES, b"\0"), np.uint8)
 
     def _write(self, action: object) -> None:
         chosen: list[int] = []

@@ -110,11 +110,17 @@ class EnvSource:
             _refuse_for_tensors(self, factory)
         elif callable(step := getattr(env, "step", None)) and [*parameters_of(step)] == ["state", "action", "noise"]:
             raise SettingError("env", "has the step of a tensor env, but is none. Derive it from steadyrl.TensorEnv.")
-        env = wrap(env, self.wrappers) if self.wrappers else env
+        env = wrap(env, [_told(it, index) for it in self.wrappers]) if self.wrappers else env
         return with_time_limit(env, self.max_episode_steps) if self.max_episode_steps else env
 
     def watch(self, env: Any, *methods: str) -> None:
         """A video's source films `env` after each call of these."""
+
+
+def _told(wrapper: Wrapper, index: int) -> Wrapper:
+    """Like an env, a wrapper of the user's may ask for `env_index`."""
+    asks = isinstance(wrapper.code, Reference) and "env_index" in parameters_of(wrapper.code.load())
+    return replace(wrapper, arguments={"env_index": index, **wrapper.arguments}) if asks else wrapper
 
 
 def _refuse_for_tensors(source: EnvSource, factory: Any) -> None:

@@ -1,6 +1,9 @@
 """The user's callbacks. Those on an episode's end run beside the env: see `collect/episodes.py`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,9 @@ from steadyrl.core.schedules import FROZEN
 from steadyrl.core.tree import State, numbered
 from steadyrl.core.values import attributes_digest
 from steadyrl.loop import Event, Hook, Row, Run
+from steadyrl.runs.videos import VideoWriter
 
-MOMENTS = ("on_episode_end", "on_report", "on_evaluation", "on_checkpoint")
+MOMENTS = ("on_episode_end", "on_message", "on_report", "on_evaluation", "on_checkpoint")
 _UNSAVED = "$unsaved"  # stands for the state of a callback that has changed, but has no state_dict
 
 Setter = Callable[[Mapping[str, Any], str | None], Any]
@@ -40,6 +44,14 @@ class RunControl:
 
     def stop(self, reason: str = "no reason given") -> None:
         self._run.stop(f"a callback's stop ({reason})")
+
+    def video(self, frames: Iterable[Any], name: str, fps: float = 30) -> None:
+        """Saves frames [height, width, channel] in the run's videos/, where its loggers and its report find them."""
+        file = f"videos/step-{self.steps:010d}-{re.sub(r'[^A-Za-z0-9_]+', '-', name)}.mp4"
+        with closing(VideoWriter(self.out / file, fps)) as writer:
+            for frame in frames:
+                writer.add(frame)
+        self._run.emit("video", f"Recorded {file}.", file=file)
 
 
 class Callbacks(Hook):
@@ -68,7 +80,9 @@ class Callbacks(Hook):
         for episode in result.episodes:
             for method, arguments, policy in episode.requests:
                 try:
-                    getattr(self._control, method)(arguments, **({"policy": policy} if policy else {}))
+                    send = partial(self._call, run, "on_message")
+                    request = send if method == "send" else getattr(self._control, method)
+                    request(arguments, **({"policy": policy} if policy else {}))
                 except InputError as error:
                     run.fail(f"A callback failed in on_episode_end: {error}")
 
