@@ -11,6 +11,7 @@ from steadyrl.config.config import Config
 from steadyrl.config.hindsight import with_hindsight
 from steadyrl.config.listening import check_listening
 from steadyrl.config.numerics import further_devices
+from steadyrl.config.policy_mapping import PolicyMapping
 from steadyrl.config.resolve import ResolvedConfig, env_spec_of, num_envs_of, resolve
 from steadyrl.config.schema import ResourceSettings
 from steadyrl.config.storing import plain, stored_name
@@ -63,22 +64,30 @@ def _open_source_and_data(config: Config, cleanup: ExitStack) -> tuple[Source, S
     dataset = open_dataset(settings)
     if not is_offline(settings):
         source = _open_source(config, cleanup)
-        return source, StoredData(dataset, settings, _sole_agent(source)[1])
-    agent, spaces, resources = AGENT, None, config.resources
-    if config._env:
-        with pool_for(resources) as pool:
-            agent, spaces = _sole_agent(EnvPool(pool, replace(env_spec_of(config), num_envs=1), resources.workers))
-    elif resources.workers:
-        problem = "would have no effect, since an offline run without an env has nothing to step or to evaluate."
-        raise SettingError("resources.workers", f"{problem} Leave it out.")
+        return source, StoredData(dataset, settings, _sole_spaces(source.env_info().agents))
+    resources = config.resources
+    if not config._env:
+        if resources.workers:
+            problem = "would have no effect, since an offline run without an env has nothing to step or to evaluate."
+            raise SettingError("resources.workers", f"{problem} Leave it out.")
+        data = StoredData(dataset, settings, None)
+        return DatasetSource(data, {AGENT: data.spaces}), data
+    with pool_for(resources) as pool:
+        agents = EnvPool(pool, replace(env_spec_of(config), num_envs=1), resources.workers).env_info().agents
+    if config.policy_map:  # it says whom the policy plays in an evaluation
+        mapping = PolicyMapping.of(config._settings, config._players, config._policies, agents)
+        spaces = mapping.spaces_of(*config._policies)
+    else:
+        spaces = _sole_spaces(agents)
     data = StoredData(dataset, settings, spaces)
-    return DatasetSource(data, agent), data
+    return DatasetSource(data, {agent: data.spaces if it == spaces else it for agent, it in agents.items()}), data
 
 
-def _sole_agent(source: Source) -> tuple[Agent, Spaces]:
-    first, *others = source.env_info().agents.items()
+def _sole_spaces(agents: dict[Agent, Spaces]) -> Spaces:
+    first, *others = agents.values()
     if others:
-        raise SettingError("data", "holds the episodes of one agent, but the env has several. Leave one of them out.")
+        remedy = "For an offline run, say in policy_map whom the policy plays. Otherwise leave one of them out."
+        raise SettingError("data", f"holds the episodes of one agent, but the env has several. {remedy}")
     return first
 
 

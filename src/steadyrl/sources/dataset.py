@@ -10,6 +10,7 @@ from steadyrl.collect.env_group import EnvInfo
 from steadyrl.collect.source import Source
 from steadyrl.core.envs import Agent
 from steadyrl.core.experience import CollectRequest, CollectResult
+from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State
 from steadyrl.data.stored import StoredData
 
@@ -20,14 +21,16 @@ class DatasetSource(Source):
     The feed draws from the whole set instead. The step is the cursor, so there is no other state.
     """
 
-    def __init__(self, data: StoredData, agent: Agent) -> None:
+    def __init__(self, data: StoredData, agents: dict[Agent, Spaces]) -> None:
+        """`agents` are those of the env that evaluations use."""
         super().__init__()
-        self.title, self._data, self._agent = data.dataset.title, data, agent
+        self.title, self._data, self._agents = data.dataset.title, data, agents
         self._requests: deque[range] = deque()
 
     def env_info(self) -> EnvInfo:
         first = {key: column[0] for key, column in self._data.obs.items()}
-        return EnvInfo({self._agent: self._data.spaces}, first_observations={self._agent: first})
+        alike = (agent for agent, spaces in self._agents.items() if spaces == self._data.spaces)
+        return EnvInfo(self._agents, first_observations=dict.fromkeys(alike, first))
 
     def describe(self) -> str:
         return self._data.describe()
