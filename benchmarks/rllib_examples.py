@@ -11,6 +11,7 @@ have, with that algorithm's own learner. One whose model, connector or callback 
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import runpy
 import sys
@@ -111,8 +112,20 @@ def train(name, script, seed):
         with rl.Trainer(rl.Config(config, overrides), out=f"{folder}/run", verbose=False) as trainer:
             row = trainer.run()
         reason = json.loads(Path(folder, "run", "summary.json").read_text())["reason"]
+        rows = list(map(json.loads, Path(folder, "run", "metrics.jsonl").read_text().splitlines()))
     score, seconds = row["return_mean"], time.process_time() - start
     print(f"{name}: {score} at step {row['steps']:,}, in {seconds:.0f} s of CPU. Stopped by {reason}.", flush=True)
+    if target := config["stop"].get("return_mean"):
+        print(f"  One iteration's episodes first averaged {target} at step {first_iteration_at(target, rows)}.")
+
+
+def first_iteration_at(target, rows):
+    """This is where Ray 2.61's new API stack would stop, since it empties its window at each report."""
+    for before, row in itertools.pairwise([{"episodes": 0, "return_sum": 0}, *rows]):
+        episodes = row["episodes"] - before["episodes"]
+        if episodes and (row["return_sum"] - before["return_sum"]) / episodes >= target:
+            return row["steps"]
+    return None
 
 
 if __name__ == "__main__":

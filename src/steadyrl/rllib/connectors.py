@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal
 
-import gymnasium
-
 from steadyrl.config.conversion import Found, Positive
 from steadyrl.core.errors import InputError
 from steadyrl.core.references import parameters_of
-from steadyrl.envs.multi import has_several_agents
 from steadyrl.rllib.envs import EnvInfo, Probe
+from steadyrl.rllib.episodes import RecordingEnv, spaces_of
 from steadyrl.rllib.keys import Mapper
+from steadyrl.rllib.modules import has_own_module
 from steadyrl.rllib.plain import is_a
 
 _NO_LIMIT = 1e9
@@ -32,7 +31,8 @@ def translate_connectors(mapper: Mapper, info: EnvInfo, probe: Probe) -> EnvInfo
     except Exception as error:
         mapper.record(found.key, "unsupported", f"it fails when it is called ({error!r}); wrap the env instead")
         return info
-    own = max((place + 1 for place, piece in enumerate(pieces) if not _is_built_in(piece)), default=0)
+    flattens = not has_own_module(mapper)
+    own = max((place + 1 for place, piece in enumerate(pieces) if not _is_built_in(piece, flattens)), default=0)
     if any(is_a(piece, _FILTER) for piece in pieces[:own]):
         mapper.record(found.key, "unsupported", f"observations are normalised last, so move {_FILTER} to the end")
         return info
@@ -86,17 +86,18 @@ def _built_in(mapper: Mapper, piece: Any, found: Found) -> None:
                 mapper.record(twin.key, "not needed", "observations.frame_stack holds for learning too")
 
 
-def _is_built_in(piece: Any) -> bool:
+def _is_built_in(piece: Any, networks_flatten: bool) -> bool:
     """By its own class, since a subclass may do anything."""
-    name = type(piece).__name__
-    return name in (_FILTER, _STACKING) or (name == "FlattenObservations" and not getattr(piece, "_keys_to_remove", 0))
+    if (name := type(piece).__name__) == "FlattenObservations":
+        return networks_flatten and not getattr(piece, "_keys_to_remove", None)
+    return name in (_FILTER, _STACKING)
 
 
 def _pieces(make: Callable[..., Any], env: Any) -> list[Any]:
     """RLlib passes a vector of envs. Before Ray 2.44 that was the only argument."""
     vector = spaces = None
     if env is not None:
-        seen, actions = _spaces(env)
+        seen, actions = spaces_of(env)
         vector = SimpleNamespace(envs=[env], num_envs=1, single_observation_space=seen, single_action_space=actions)
         vector.observation_space, vector.action_space, vector.unwrapped = seen, actions, vector
         spaces = {"__env__": (seen, actions), "__env_single__": (seen, actions)}
@@ -109,16 +110,6 @@ def _listed(pieces: Any) -> list[Any]:
     return list(pieces) if isinstance(pieces, list | tuple) else [pieces]
 
 
-def _spaces(env: Any) -> tuple[Any, Any]:
-    if not has_several_agents(env) or not hasattr(env, "get_observation_space"):
-        return env.observation_space, env.action_space
-    seen, actions = (
-        gymnasium.spaces.Dict({agent: space_of(agent) for agent in env.possible_agents or env.agents})
-        for space_of in (env.get_observation_space, env.get_action_space)
-    )
-    return seen, actions
-
-
 @dataclass(frozen=True, repr=False)
 class Connectors:
     """A wrapper that runs the first `count` of the user's connectors on RLlib's own record of the episode."""
@@ -128,58 +119,26 @@ class Connectors:
 
     def __call__(self, env: Any) -> Any:
         pieces = [piece for piece in _pieces(self.make, env)[: self.count] if not is_a(piece, _STACKING)]
-        return (_SeveralConnected if has_several_agents(env) else _Connected)(env, pieces)
+        return _Connected(env, pieces)
 
     def __repr__(self) -> str:
         return f"Connectors({self.make!r})"
 
 
-class _Connected(gymnasium.Wrapper):
+class _Connected(RecordingEnv):
     def __init__(self, env: Any, pieces: list[Any]) -> None:
         super().__init__(env)
-        seen, actions = self._given = _spaces(env)
+        seen, actions = self.own_spaces
         pipeline = importlib.import_module("ray.rllib.connectors.env_to_module").EnvToModulePipeline
         self._pipeline = pipeline(input_observation_space=seen, input_action_space=actions, connectors=pieces)
         self.observation_space = self._pipeline.observation_space
-        self._episode: Any = None
+        if self.is_multi_agent:
+            self.observation_spaces = dict(self._pipeline.observation_space)
 
-    def reset(self, **arguments: Any) -> Any:
-        obs, info = self.env.reset(**arguments)
-        self._start("single_agent_episode", "SingleAgentEpisode").add_env_reset(obs, info)
-        return self._connected().get_observations(-1), info
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        self._episode.add_env_step(obs, action, reward, info, terminated=terminated, truncated=truncated)
-        return self._connected().get_observations(-1), reward, terminated, truncated, info
-
-    def _start(self, module: str, name: str) -> Any:
-        episode = getattr(importlib.import_module(f"ray.rllib.env.{module}"), name)
-        self._episode = episode(observation_space=self._given[0], action_space=self._given[1])
-        return self._episode
-
-    def _connected(self) -> Any:
-        if self._pipeline(rl_module=None, batch={}, episodes=[self._episode], explore=True, shared_data={}):
+    def after_step(self, obs: Any) -> Any:
+        if self._pipeline(rl_module=None, batch={}, episodes=[self.episode], explore=True, shared_data={}):
             raise InputError("A connector writes to the batch, and only changes to the episode reach the network.")
-        return self._episode
-
-
-class _SeveralConnected(_Connected):
-    def __init__(self, env: Any, pieces: list[Any]) -> None:
-        super().__init__(env, pieces)
-        self.possible_agents = list(env.possible_agents or env.agents)
-        self.observation_spaces, self.action_spaces = dict(self._pipeline.observation_space), dict(self._given[1])
-
-    def reset(self, **arguments: Any) -> Any:
-        obs, infos = self.env.reset(**arguments)
-        self._start("multi_agent_episode", "MultiAgentEpisode").add_env_reset(observations=obs, infos=infos)
-        return self._latest(obs), infos
-
-    def step(self, action: Any) -> Any:
-        obs, rewards, terminated, truncated, infos = self.env.step(action)
-        self._episode.add_env_step(obs, action, rewards, infos, terminateds=terminated, truncateds=truncated)
-        return self._latest(obs), rewards, terminated, truncated, infos
-
-    def _latest(self, agents: Any) -> dict[Any, Any]:
-        episodes = self._connected().agent_episodes
-        return {agent: episodes[agent].get_observations(-1) for agent in agents if agent in episodes}
+        if not self.is_multi_agent:
+            return self.episode.get_observations(-1)
+        episodes = self.episode.agent_episodes
+        return {agent: episodes[agent].get_observations(-1) for agent in obs if agent in episodes}

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,7 +19,7 @@ from steadyrl.envs.opening import open_envs
 from steadyrl.envs.source import EnvSource
 from steadyrl.envs.wrappers import read_wrappers
 from steadyrl.rllib.keys import Mapper
-from steadyrl.rllib.plain import is_printed
+from steadyrl.rllib.plain import is_printed, registered_with_ray
 from steadyrl.tune.registry import ENVS
 
 _ATARI = re.compile(r"(?:ale_py:)?(ALE/)?([A-Za-z0-9]+?)(NoFrameskip|Deterministic)?-v([045])")
@@ -38,12 +37,13 @@ class EnvInfo:
     time_limit: int | None = None
     agents: Mapping[Any, "EnvInfo"] = field(default_factory=dict)
     problem: str = ""  # why it could not be made
+    spaces: Spaces | None = None
 
     @classmethod
     def of(cls, spaces: Spaces) -> "EnvInfo":
         parts = spaces.observation.parts.values()
         image = next((part.shape[:2] for part in parts if part.kind == "box" and len(part.shape) == 3), None)
-        return cls(bool(spaces.continuous), image, len(parts) > 1)
+        return cls(bool(spaces.continuous), image, len(parts) > 1, spaces=spaces)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ class Probe:
         env = mapper.config["env"]
         spec = gymnasium.registry.get(env) if isinstance(env, str) else None
         unknown = EnvInfo(time_limit=spec.max_episode_steps if spec else None)
-        if spec and str(spec.entry_point).startswith("gymnasium.envs.mujoco") and not wrappers:
+        is_mujoco = spec and str(spec.entry_point).startswith("gymnasium.envs.mujoco")
+        if is_mujoco and not wrappers and not _needs_spaces(mapper):
             return replace(unknown, continuous=True)  # known without the extra
         try:
             source = self.source(mapper, wrappers)
@@ -102,6 +103,9 @@ def translate_env(mapper: Mapper, probe: Probe) -> EnvInfo:
     if not (isinstance(found.value, str) or callable(found.value)):
         raise SettingError(found.key or "env", "must name the env, such as CartPole-v1.")
     arguments = mapper.read(dict[str, Any], {}, "env_config")
+    if mapper.is_offline:  # the env is only evaluated on
+        held_out = mapper.read(dict[str, Any], {}, "evaluation_config.env_config")
+        arguments = arguments._replace(value=arguments.value | held_out.value)
     if creator := isinstance(found.value, str) and _registered(found.value):
         env, how = creator, "the creator that it was registered for"
     else:
@@ -109,7 +113,8 @@ def translate_env(mapper: Mapper, probe: Probe) -> EnvInfo:
     parameter = _config_parameter(env, arguments.value, probe.folder)
     mapper.put("env", Creator(env) if parameter and callable(env) else env, found, how=how)
     if mapper.is_atari:
-        return _atari(mapper, arguments)
+        info = _atari(mapper, arguments)
+        return replace(info, spaces=probe.look(mapper).spaces) if _needs_spaces(mapper) else info
     if parameter and not callable(env):  # a file can name no wrapper round it
         mapper.put(f"env_config.{parameter}", arguments.value, arguments, how="as the env's one argument")
     else:
@@ -141,6 +146,11 @@ def translate_episodes(mapper: Mapper, info: EnvInfo) -> None:
     mapper.record(soft.key, "unsupported" if soft.value else "not needed", why)
 
 
+def _needs_spaces(mapper: Mapper) -> bool:
+    """The user's own module is tried on them."""
+    return mapper.has("rl_module_spec.module_class", "model.custom_model")
+
+
 def _declared(mapper: Mapper) -> EnvInfo:
     """By the spaces that the config gives in an env's place."""
     seen, actions = (mapper.given.get(mapper.keys.get(f"{it}_space", "")) for it in ("observation", "action"))
@@ -152,10 +162,7 @@ def _declared(mapper: Mapper) -> EnvInfo:
 
 def _registered(name: str) -> Any:
     """With our `register_env`, or with Ray's if the script still imports that."""
-    rays = getattr(sys.modules.get("ray.tune.registry"), "_global_registry", None)
-    if name not in ENVS and rays and rays.contains("env_creator", name):
-        return rays.get("env_creator", name)
-    return ENVS.get(name)
+    return ENVS.get(name) or registered_with_ray("env_creator", name)
 
 
 def _config_parameter(env: Any, arguments: Mapping[str, Any], folder: Path) -> str | None:

@@ -10,6 +10,7 @@ from steadyrl.config.conversion import Conversion, Found, Fraction, Positive, br
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.validation import located
+from steadyrl.rllib.callbacks import translate_callbacks
 from steadyrl.rllib.connectors import translate_connectors, translate_observations, translate_scales
 from steadyrl.rllib.envs import EnvInfo, Probe, is_atari, translate_env, translate_episodes
 from steadyrl.rllib.keys import Mapper
@@ -21,6 +22,7 @@ from steadyrl.rllib.policies import translate_policies
 from steadyrl.rllib.ranges import Search
 from steadyrl.rllib.resources import translate_learners
 from steadyrl.rllib.run import translate_run
+from steadyrl.rllib.schedulers import translate_schedulers
 from steadyrl.rllib.unmapped import record_unmapped
 
 _TRANSLATORS = {
@@ -150,8 +152,11 @@ def _translate(experiment: dict[str, Any], probe: Probe) -> Mapper:
     translate_policies(mapper, info, _learning)
     translate_episodes(mapper, info)
     translate_run(mapper, info, iteration)
+    translate_schedulers(mapper)
+    translate_callbacks(mapper, info)
     record_unmapped(mapper)
-    mapper.note("The networks start from other random weights than RLlib's, of a somewhat different size.")
+    if "model.custom" not in mapper.config:
+        mapper.note("The networks start from other random weights than RLlib's, of a somewhat different size.")
     mapper.note(f"The config was read by the {mapper.stack} API stack's rules, since {mapper.why_stack}.")
     return mapper
 

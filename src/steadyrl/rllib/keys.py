@@ -23,6 +23,8 @@ _KEPT_WHOLE = (
     "stats_cls_lookup",
 )
 _MAY_BE_MINUS_ONE = ("stop.", "config.v_m", "config.target_entropy")  # elsewhere RLlib marks a retired key with -1
+_OFFLINE = ("bc", "marwil", "iql", "cql")
+_WHO_IS_EVALUATED = ("evaluation_config.policies", "evaluation_config.policy_mapping_fn")
 _KEYS_OF_A_DUMP = 90  # no one writes so many by hand
 _SPELLINGS = {
     "model_config_dict": "model_config",
@@ -48,10 +50,13 @@ class Name(NamedTuple):
     rank: int = 0
 
     @classmethod
-    def of(cls, key: str) -> "Name":
+    def of(cls, key: str, *, is_offline: bool) -> "Name":
+        """An offline run plays only in evaluations, so who plays there is all that there is to say."""
         if not key.startswith("config."):
             return cls(f"/{key}")
         name = _respelt(key.removeprefix("config.").removeprefix("multiagent."))
+        if is_offline and name.startswith(_WHO_IS_EVALUATED):
+            return cls.of(key.replace("evaluation_config.", "", 1), is_offline=False)._replace(rank=len(_OVERRIDES) + 1)
         for rank, pattern in enumerate(_OVERRIDES, 1):
             if found := pattern.fullmatch(name):
                 own = _respelt(found[2])
@@ -69,13 +74,14 @@ class Mapper(KeyMapper):
     def __init__(
         self, experiment: Mapping[str, Any], algorithm: str, *, is_atari: bool = False, policy: str | None = None
     ) -> None:
-        given = dotted(experiment, whole=_is_one_value)
-        for key in [key for key in given if Name.of(key).name == "policies" and isinstance(given[key], dict)]:
+        self.is_offline = algorithm in _OFFLINE
+        given, meaning = dotted(experiment, whole=_is_one_value), functools.partial(Name.of, is_offline=self.is_offline)
+        for key in [key for key in given if meaning(key).name == "policies" and isinstance(given[key], dict)]:
             given |= dotted({name: it for name, it in given[key].items() if it}, f"{key}.", _is_one_value)
         super().__init__("RLlib", given)
         self.experiment, self.algorithm, self.is_atari = experiment, algorithm, is_atari
         self.rllib_defaults = _rllib_defaults(algorithm)
-        self.names = {key: Name.of(key) for key in given}
+        self.names = {key: meaning(key) for key in given}
         is_dump = sum(not it.rank and "model_config" not in it.name for it in self.names.values()) > _KEYS_OF_A_DUMP
         # A DefaultModelConfig spells out all of its fields, as a dump does.
         self.untouched = {
@@ -94,10 +100,6 @@ class Mapper(KeyMapper):
     @property
     def is_new(self) -> bool:
         return self.stack == "new"
-
-    @property
-    def is_offline(self) -> bool:
-        return self.algorithm in ("bc", "marwil", "iql", "cql")
 
     def for_policy(self, policy: str) -> "Mapper":
         return Mapper(self.experiment, self.algorithm, is_atari=self.is_atari, policy=policy)
@@ -144,8 +146,9 @@ def _respelt(name: str) -> str:
 
 
 def _is_one_value(path: str, section: Mapping[Any, Any]) -> bool:
-    name = path.rpartition(".")[2]
-    return type(section) is not dict or not section or name in _KEPT_WHOLE or name.endswith(("_space", "_kwargs"))
+    *_, parent, name = "", *path.split(".")
+    is_users = name in _KEPT_WHOLE or name.endswith(("_space", "_kwargs")) or _respelt(parent) == "model_config"
+    return is_users or type(section) is not dict or not section
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from steadyrl.config.conversion import Count, Found, Layers, Positive, Size
 from steadyrl.rllib.envs import EnvInfo
 from steadyrl.rllib.keys import Mapper
+from steadyrl.rllib.modules import is_default_module, own_module
 from steadyrl.rllib.plain import name_of
 
 _ACTIVATIONS = {name: name for name in ("tanh", "relu", "elu", "silu", "gelu", "linear")}
@@ -19,15 +20,22 @@ _FILTERS = {  # by the side of a square image
     10: [[16, 5, 2], [32, 5, 2]],
 }
 _LAYER_NORM_EPSILON = 1e-3
-_MASKING_MODULES = ("ActionMaskingTorchRLModule",)  # RLlib's example: the default network, with a mask on its logits
+_LOG_STD_LIMIT = 20.0
 
 
 def actor_critic_model(mapper: Mapper, info: EnvInfo, *, shared: bool, has_value: bool = True) -> None:
     section = _section(mapper)
+    rows = mapper.config.get("algorithm.minibatch_size") or mapper.config["algorithm.batch_size"]
+    if module := own_module(mapper, info, has_value=has_value):
+        if module == "recurrent":
+            _sequence_length(mapper, rows)
+        if info.continuous:
+            mapper.put("model.log_std_bounds", [-_LOG_STD_LIMIT, _LOG_STD_LIMIT])
+        return
     _default_network(mapper, info)
     if mapper.is_new and mapper.config.get("model.head_hidden") and mapper.algorithm != "bc":
         _layer_norm(mapper, "model.head_layer_norm", "model_config.head_fcnet_use_layernorm")
-    has_memory = _memory(mapper, mapper.config.get("algorithm.minibatch_size") or mapper.config["algorithm.batch_size"])
+    has_memory = _memory(mapper, rows)
     if has_memory and not mapper.is_new:
         mapper.put("model.shared", True)
         mapper.drop("the value reads the LSTM's output", "vf_share_layers", "model.vf_share_layers")
@@ -94,9 +102,7 @@ def _default_network(mapper: Mapper, info: EnvInfo) -> None:
         _old_body(mapper, info, "", ("model",), "tanh")
         return
     module = mapper.read(Any, None, "rl_module_spec.module_class")
-    name = name_of(module.value)
-    is_rllibs = str(getattr(module.value, "__module__", "")).startswith("ray.rllib.algorithms.")
-    if is_rllibs or name in _MASKING_MODULES:
+    if is_default_module(module.value):
         mapper.record(module.key, "not needed", "it is the default network, and an action_mask is always applied")
     if info.image:
         filters = _filters(mapper, info, "model_config.conv_filters")
@@ -189,20 +195,24 @@ def _standard_deviation(mapper: Mapper, most: float | None) -> None:
     free = mapper.read(bool, False, f"{_section(mapper)}.free_log_std")
     mapper.put("model.std", "free" if free.value else "state", free)
     mapper.put("model.initial_log_std", 0.0)
-    limit = mapper.read(Positive, 20.0, "model_config.log_std_clip_param")
+    limit = mapper.read(Positive, _LOG_STD_LIMIT, "model_config.log_std_clip_param")
     mapper.put("model.log_std_bounds", [-limit.value, min(limit.value, most or limit.value)], limit)
 
 
 def _memory(mapper: Mapper, rows: int | None) -> bool:
-    """`rows` are those of a batch, which must hold whole sequences."""
     section = _section(mapper)
     lstm = mapper.read(bool, False, f"{section}.use_lstm")
     if lstm.value:
         mapper.put("model.memory", "lstm", lstm)
         mapper.carry("model.memory_size", Size, 256, f"{section}.lstm_cell_size")
-        longest = mapper.read(Size, 20, f"{section}.max_seq_len")
-        length = next(it for it in range(min(longest.value, 1024), 0, -1) if (rows or it) % it == 0)
-        mapper.put("model.sequence_length", length, longest, how="it must divide the batch" * (length != longest.value))
-        if length != longest.value:
-            mapper.note(f"Sequences are {length} steps long, to divide the batch. RLlib's were up to {longest.value}.")
+        _sequence_length(mapper, rows)
     return lstm.value
+
+
+def _sequence_length(mapper: Mapper, rows: int | None) -> None:
+    """`rows` are those of a batch, which must hold whole sequences."""
+    longest = mapper.read(Size, 20, f"{_section(mapper)}.max_seq_len")
+    length = next(it for it in range(min(longest.value, 1024), 0, -1) if (rows or it) % it == 0)
+    mapper.put("model.sequence_length", length, longest, how="it must divide the batch" * (length != longest.value))
+    if length != longest.value:
+        mapper.note(f"Sequences are {length} steps long, to divide the batch. RLlib's were up to {longest.value}.")

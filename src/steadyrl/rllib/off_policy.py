@@ -315,10 +315,8 @@ def _td3(mapper: Mapper, info: EnvInfo) -> None:
 
 def _action_noise(mapper: Mapper, learning_starts: int) -> None:
     section = "exploration_config"
-    kind = mapper.read(
-        Any, "GaussianNoise" if mapper.algorithm == "td3" else "OrnsteinUhlenbeckNoise", f"{section}.type"
-    )
     is_td3 = mapper.algorithm == "td3"
+    kind = mapper.read(Any, "GaussianNoise" if is_td3 else "OrnsteinUhlenbeckNoise", f"{section}.type")
     random = mapper.read(Count, 10_000 if is_td3 else 1000, f"{section}.random_timesteps", "pure_exploration_steps")
     if name_of(kind.value) == "GaussianNoise":
         origins = [mapper.read(Positive, 0.1, f"{section}.stddev")]

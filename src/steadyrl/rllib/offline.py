@@ -11,7 +11,7 @@ from steadyrl.core.errors import SettingError
 from steadyrl.rllib.envs import EnvInfo
 from steadyrl.rllib.keys import Mapper
 from steadyrl.rllib.models import actor_critic_model, sac_model
-from steadyrl.rllib.resources import FRAGMENT, ITERATION, read_batch, translate_gradient_clip
+from steadyrl.rllib.resources import ENVS_OF_EACH, FRAGMENT, ITERATION, RUNNERS, read_batch, translate_gradient_clip
 
 _UNKNOWN_ITERATION = 100  # updates, in place of a pass over data of unknown size
 _COLUMNS = {
@@ -37,14 +37,7 @@ def translate_offline(mapper: Mapper, info: EnvInfo) -> int:
     mapper.put("algorithm.batch_size", batch, *origins, how=how)
     translate_gradient_clip(mapper, None)
     {"iql": _iql, "cql": _cql}.get(mapper.algorithm, _marwil)(mapper, info)
-    runners = (
-        "num_env_runners",
-        "num_rollout_workers",
-        "num_workers",
-        "num_envs_per_env_runner",
-        "num_envs_per_worker",
-    )
-    mapper.drop("no env is stepped in training", *runners, *FRAGMENT, *ITERATION)
+    mapper.drop("no env is stepped in training", *RUNNERS, *ENVS_OF_EACH, *FRAGMENT, *ITERATION)
     mapper.drop("batches are drawn evenly from all of the data", *mapper.under("replay_buffer_config."))
     updates = mapper.read(Size, None if mapper.is_new else 1, "dataset_num_iters_per_learner")
     if updates.value is None or mapper.algorithm == "cql":

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import re
+import sys
 from typing import Any
 
 _POLICY_FIELDS = ("policy_class", "observation_space", "action_space", "config")
@@ -40,6 +41,12 @@ def name_of(code: Any) -> str:
 
 def is_printed(value: Any) -> bool:
     return isinstance(value, str) and bool(_PRINTED.fullmatch(value))
+
+
+def registered_with_ray(category: str, name: str) -> Any:
+    """None if it is not, or if the script has not imported Ray."""
+    registry = getattr(sys.modules.get("ray.tune.registry"), "_global_registry", None)
+    return registry.get(category, name) if registry and registry.contains(category, name) else None
 
 
 def _policy(spec: Any) -> Any:

@@ -1,6 +1,5 @@
 """Several policies: their names, who plays whom, who learns, and what each overrides."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,9 @@ from steadyrl.core.references import parameters_of
 from steadyrl.core.streams import derive_seed
 from steadyrl.rllib.envs import EnvInfo
 from steadyrl.rllib.keys import Mapper
-from steadyrl.rllib.plain import name_of
+from steadyrl.rllib.modules import as_script, is_random_module
 
 _DEFAULT = "default_policy"
-_RANDOM_CLASSES = ("RandomRLModule", "RandomPolicy")
 _TRIED_EPISODES = 64
 _BY_HAND = "write policy_map: {AGENT: POLICY}, where AGENT may be red_*"
 
@@ -83,22 +81,27 @@ def translate_policies(mapper: Mapper, info: EnvInfo, learning: Learning) -> Non
     own = {name: mapper.for_policy(name) for name in names}
     renamed = {name: RANDOM for name in names if _is_random(mapper, own[name])}
     played = _policy_map(mapper, info, mapping, names, renamed)
-    kept = [name for name in names if name not in renamed and (played is None or name in played)]
+    playing = [name for name in names if name not in renamed and (played is None or name in played)]
+    trained, still = _untrained(mapper, playing)
+    scripted = [name for name in still if played and as_script(mapper, own[name], name, info.agents[played[name]])]
+    kept = [name for name in playing if name not in scripted]
     for name in kept:
         own[name].config |= {key: it for key, it in mapper.config.items() if key.startswith("observations.")}
         learning(own[name], info.agents[played[name]] if played else info)
     sections = _own_sections(mapper, {name: own[name] for name in kept})
-    idle = [name for name in names if name not in (*kept, *renamed)]
+    idle = [name for name in names if name not in (*playing, *renamed)]
     for key in mapper.unread():
-        if (policy := mapper.names[key].policy) in (*idle, *renamed):
+        if (policy := mapper.names[key].policy) in (*idle, *renamed, *scripted):
             mapper.record(key, "not needed", f"{policy} has no network here")
     mapper.put("policies", sections, found, how=f"without {', '.join(idle)}, which no agent gets" * bool(idle))
-    _trained(mapper, sections)
+    if mapper.is_offline and len(kept) > 1:
+        mapper.record(found.key, "unsupported", "stored episodes train one policy; make the others random or scripted")
+    _freeze(mapper, trained, {name: sections[name] for name in still if name in kept})
 
 
 def _is_random(mapper: Mapper, own: Mapper) -> bool:
     found = own.read(Any, None, "rl_module_spec.module_class", "policy_class")
-    if is_random := name_of(found.value) in _RANDOM_CLASSES:
+    if is_random := is_random_module(found.value):
         mapper.record(found.key, "carried over", f"the built-in player {RANDOM}")
     return is_random
 
@@ -165,18 +168,22 @@ def _own_sections(mapper: Mapper, own: dict[str, Mapper]) -> dict[str, dict[str,
     return sections
 
 
-def _trained(mapper: Mapper, sections: dict[str, dict[str, Any]]) -> None:
-    found = mapper.read(Any, sections, "policies_to_train")
-    still = None
-    with contextlib.suppress(Exception):  # a function that needs the batch
-        still = [it for it in sections if not (found.value(it, None) if callable(found.value) else it in found.value)]
-    if still is None:
+def _untrained(mapper: Mapper, names: list[str]) -> tuple[Found, list[str]]:
+    found = mapper.read(Any, names, "policies_to_train")
+    learns = found.value if callable(found.value) else lambda name, _: name in found.value
+    try:
+        still = [name for name in names if not learns(name, None)]
+    except Exception:  # a function that needs the batch
         mapper.record(found.key, "unsupported", "it depends on more than the policy; call trainer.freeze(NAME) instead")
-    elif still:
-        shared = [key.removeprefix("algorithm.") for key in mapper.config if key.startswith("algorithm.")]
-        for name in still:
-            own = sections[name].setdefault("algorithm", {})
-            own |= {key: 0 for key in (*shared, *own) if key == "lr" or key.endswith("_lr")}
-        mapper.record(found.key, "changed", f"{', '.join(still)} has a learning rate of 0")
-    else:
-        mapper.record(found.key, "not needed", "every policy learns")
+        return found, []
+    mapper.record(found.key, "not needed", "every policy with a network learns")
+    return found, still
+
+
+def _freeze(mapper: Mapper, origin: Found, sections: dict[str, dict[str, Any]]) -> None:
+    shared = [key.removeprefix("algorithm.") for key in mapper.config if key.startswith("algorithm.")]
+    for section in sections.values():
+        own = section.setdefault("algorithm", {})
+        own |= {key: 0 for key in (*shared, *own) if key == "lr" or key.endswith("_lr")}
+    if sections:
+        mapper.record(origin.key, "changed", f"{', '.join(sections)} has a learning rate of 0")

@@ -7,6 +7,8 @@ from pydantic import PositiveFloat
 from steadyrl.config.conversion import Count, Found, Positive, Size
 from steadyrl.rllib.keys import Mapper
 
+RUNNERS = ("num_env_runners", "num_rollout_workers", "num_workers")
+ENVS_OF_EACH = ("num_envs_per_env_runner", "num_envs_per_worker")
 FRAGMENT = ("rollout_fragment_length", "sample_batch_size")
 ITERATION = ("min_sample_timesteps_per_iteration", "min_sample_timesteps_per_reporting", "timesteps_per_iteration")
 
@@ -19,8 +21,8 @@ class Batch(NamedTuple):
 
 def translate_runners(mapper: Mapper, default: int) -> tuple[int, int]:
     """Returns the workers, and the envs of each."""
-    workers = mapper.read(Count, default, "num_env_runners", "num_rollout_workers", "num_workers")
-    each = mapper.read(Size, 1, "num_envs_per_env_runner", "num_envs_per_worker")
+    workers = mapper.read(Count, default, *RUNNERS)
+    each = mapper.read(Size, 1, *ENVS_OF_EACH)
     mapper.put("resources.workers", workers.value, workers)
     mapper.put("num_envs", max(workers.value, 1) * each.value, workers, each, how="workers × envs of each")
     reserved: tuple[tuple[str, str, Any, Any], ...] = (

@@ -66,12 +66,17 @@ def _stop(mapper: Mapper, info: EnvInfo, iteration: int) -> None:
         elif name in _RETURN:
             how = f"the mean over {agents} agents, where RLlib took their sum" * (agents > 1)
             limit(f"{prefix}.return_{name.rpartition('_')[2]}", found.value / agents, found, how)
+            if mapper.is_new and not evaluates:
+                mapper.note(
+                    "A limit on the return goes by a full episode_window of episodes. Ray 2.61 averages only those of "
+                    "the latest iteration, whatever metrics_num_episodes_for_smoothing says, and so stops sooner."
+                )
             if info.problem and "policies" in mapper.config:
                 mapper.note("RLlib's return is the sum over agents, and ours their mean. Divide stop.return_mean.")
         elif name in _METRICS and not evaluates:
             limit(f"stop.{_METRICS[name]}", found.value, found)
         elif is_custom and name.endswith("_mean") and not evaluates:
-            how = 'the env gives it in info["metrics"]'
+            how = 'a callback gives it, or the env does in info["metrics"]'
             limit(f"stop.custom.{name.removesuffix('_mean')}", found.value, found, how)
         else:
             mapper.record(key, "unsupported", "a run stops on steps, minutes, or any path in metrics.jsonl")

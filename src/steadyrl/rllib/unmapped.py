@@ -64,7 +64,7 @@ _CHANGED = {
 }
 _UNSUPPORTED = {
     "start from it with initial_weights: PATH": "/restore rl_module_spec.load_state_path",
-    "write a model as a torch module for model.custom, or a fixed policy as a function for `scripted`": (
+    "only PPO, APPO, IMPALA and BC run RLlib's modules, given in Python; write a torch module for model.custom": (
         "*custom_model* rl_module_spec*"
     ),
     "write a policy that does not learn as a function, and name it under `scripted`": "policy_class",
@@ -124,7 +124,7 @@ def _fate(mapper: Mapper, key: str) -> tuple[Fate, str]:
         and name not in mapper.rllib_defaults
         and mapper.has("rl_module_spec.module_class")
     ):
-        return "unsupported", "it is for a module of your own; give it in model.config"
+        return "unsupported", "it is for a module of your own, which is not converted; give it in model.config"
     if remedy := _look_up(_UNSUPPORTED, name):
         return "unsupported", remedy
     if name in mapper.rllib_defaults or name in _ALWAYS_SO:

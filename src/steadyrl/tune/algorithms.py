@@ -10,10 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from steadyrl.config.config import Config, document_of
-from steadyrl.config.policies import DEFAULT_POLICY
 from steadyrl.config.schema import RunSettings
 from steadyrl.core.errors import InputError, SettingError
-from steadyrl.rllib import from_rllib
+from steadyrl.rllib import from_rllib, own_metric, under_rllibs_names
 from steadyrl.tune import native
 from steadyrl.tune.analysis import ExperimentAnalysis
 from steadyrl.tune.experiment import Experiment
@@ -22,26 +21,6 @@ from steadyrl.tune.values import MISSING, lookup
 
 _SHARED_KEYS = {"env", "env_config", "seed", "model", "callbacks", "policies"}  # which both libraries have
 _OWN_KEYS = {*RunSettings.model_fields, "algorithm", "tune"} - _SHARED_KEYS
-_OF_EPISODES = {
-    **{f"episode_{old}_{kind}": f"return_{kind}" for old in ("return", "reward") for kind in ("mean", "min", "max")},
-    "episode_len_mean": "length_mean",
-}
-_OF_STEPS = {"num_env_steps_sampled_lifetime": "steps", "num_episodes_lifetime": "episodes"}
-_RLLIBS_METRICS = {
-    **{f"env_runners/{name}": own for name, own in (_OF_EPISODES | _OF_STEPS).items()},
-    **{f"evaluation/env_runners/{name}": f"evaluation.{own}" for name, own in _OF_EPISODES.items()},
-    **{name: own for name, own in _OF_EPISODES.items() if "return" not in name},
-    **_OF_STEPS,
-    "sampler_results/episode_reward_mean": "return_mean",
-    "evaluation/episode_reward_mean": "evaluation.return_mean",
-    "timesteps_total": "steps",
-    "episodes_total": "episodes",
-}
-_OF_POLICIES = {  # sections that hold each policy's return, and ours that has `policies`
-    f"{where}/".lstrip("/") + name: f"{where}.".lstrip(".")
-    for where in ("", "evaluation")
-    for name in ("env_runners/module_episode_returns_mean", "env_runners/policy_reward_mean", "policy_reward_mean")
-}
 
 
 def run(
@@ -65,29 +44,11 @@ def run(
         overrides: dict[str, Any] = {"algorithm.name": name.lower()} if named is MISSING else {}
         if isinstance(env := document.data.get("env"), str) and env in ENVS:
             overrides["env"] = functools.partial(_created, ENVS[env])
-        dialect = native.Dialect(None, _own_metric, _under_rllibs_names)
+        dialect = native.Dialect(None, own_metric, under_rllibs_names)
     else:
         document, overrides = dict(config.to_dict() if hasattr(config, "to_dict") else config), {}
-        dialect = native.Dialect(_Converter(name, settings.get("seed", 0)), _own_metric, _under_rllibs_names)
+        dialect = native.Dialect(_Converter(name, settings.get("seed", 0)), own_metric, under_rllibs_names)
     return native.run(document, overrides, settings, out, verbose, experiment, dialect)
-
-
-def _own_metric(name: str) -> str:
-    section, _, policy = name.rpartition("/")
-    if section in _OF_POLICIES:
-        return f"{_OF_POLICIES[section]}policies.{DEFAULT_POLICY if policy == 'default_policy' else policy}.return_mean"
-    return _RLLIBS_METRICS.get(name, name.replace("/", "."))
-
-
-def _under_rllibs_names(row: dict[str, Any], agents: int) -> dict[str, Any]:
-    """RLlib's return of an episode is the sum over its agents, and ours their mean."""
-    policies = ["default_policy" if it == DEFAULT_POLICY else it for it in row["policies"]]
-    found = {}
-    for name in (*_RLLIBS_METRICS, *(f"{section}/{policy}" for section in _OF_POLICIES for policy in policies)):
-        if (value := lookup(row, _own_metric(name))) is not MISSING:
-            is_sum = value is not None and "return_" in _RLLIBS_METRICS.get(name, "")
-            found[name.replace("/", ".")] = value * agents if is_sum else value
-    return found
 
 
 def _is_ours(config: Any, name: str) -> bool:

@@ -1,0 +1,115 @@
+"""Finds the callbacks in a config, and tells from their code whether they can be called as RLlib calls them."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from steadyrl.core.provenance import instructions_of
+from steadyrl.core.references import parameters_of
+from steadyrl.rllib.envs import EnvInfo
+from steadyrl.rllib.keys import Mapper
+from steadyrl.rllib.running_callbacks import Callbacks, EpisodeEnd
+from steadyrl.rllib.stand_ins import Algorithm, BaseEnv, EnvRunner, EpisodeV2, MetricsLogger, RLModule, StandIn
+
+_OF_EPISODES = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
+_BESIDE_ENV = {"old": _OF_EPISODES, "new": (*_OF_EPISODES, "on_environment_created", "on_sample_end")}
+_IN_TRAINER = ("on_algorithm_init", "on_train_result", "on_evaluate_end", "on_checkpoint_loaded")
+_NOT_IN_EPISODES = ("module_for", "get_extra_model_outputs", "extra_model_outputs", "set_")  # and longer
+_NOT_IN_RESULTS = {"learners", "learner", "LEARNER_RESULTS", "LEARNER_INFO", "hist_stats", "timers", "perf"}
+_INSTEAD = "write a callback of ours for that"
+
+
+def translate_callbacks(mapper: Mapper, info: EnvInfo) -> None:
+    """A key's callbacks all run or, if one needs what is not here, none does."""
+    classes: list[Any] = []
+    functions: list[tuple[str, Any]] = []
+    methods: list[tuple[str, Any]] = []
+    origins = []
+    for name in ("callbacks", *mapper.under("callbacks_on_")):
+        found = mapper.read(Any, None, name)
+        listed = list(found.value) if isinstance(found.value, list | tuple) else [found.value]
+        if not all(map(callable, listed)):
+            continue
+        own = [*_methods(listed)] if name == "callbacks" else [(name.removeprefix("callbacks_"), it) for it in listed]
+        if problems := [problem for method, function in own for problem in _problems(mapper, method, function)]:
+            mapper.record(found.key, "unsupported", f"{'; '.join(dict.fromkeys(problems))}; {_INSTEAD}")
+        elif own:
+            classes += listed * (name == "callbacks")
+            functions += own * (name != "callbacks")
+            methods += own
+            origins.append(found)
+    if not methods:
+        return
+    config, names = mapper.config, {name for name, _ in methods}
+    num_envs = config.get("num_envs", 0)
+    source = Callbacks(
+        tuple(classes),
+        tuple(functions),
+        mapper.experiment["config"],
+        mapper.is_new,
+        num_envs,
+        -(-config["collect_steps"] // (num_envs or 1)),
+        any(name == "on_sample_end" and _may_read(it, "samples") for name, it in methods),
+        len(info.agents) or 1,
+    )
+    callbacks: list[Any] = [source.for_trainer()]
+    if names.intersection(_BESIDE_ENV[mapper.stack]) and "env" in config:
+        config["wrappers"] = [source, *config.get("wrappers", ())]
+        callbacks.append(EpisodeEnd)
+        mapper.note("For the callbacks, each env is an env runner of its own, whose samples are whole episodes.")
+    config["callbacks"] = callbacks
+    for origin in origins:
+        mapper.record(origin.key, "changed", "callbacks (they need Ray, and their metrics are reported under custom)")
+
+
+def _methods(makers: list[Any]) -> Iterator[tuple[str, Any]]:
+    """Those that are not the empty ones of RLlib's base class."""
+    for make in makers:
+        kind = make if isinstance(make, type) else type(make())
+        if getattr(kind, "IS_CALLBACK_CONTAINER", False):  # from make_multi_callbacks
+            yield from _methods([type(it) for it in make()._callback_list])
+            continue
+        bases = [base for base in kind.__mro__ if base.__name__ not in ("RLlibCallback", "DefaultCallbacks")]
+        own = {name: it for base in reversed(bases) for name, it in vars(base).items()}
+        yield from ((name, it) for name, it in own.items() if name.startswith("on_") and callable(it))
+
+
+def _problems(mapper: Mapper, method: str, function: Any) -> Iterator[str]:
+    """By its code, which is not run. What it hands on to other functions fails by name when it is used."""
+    if method not in (*_BESIDE_ENV[mapper.stack], *_IN_TRAINER):
+        yield f"{method} would never be called"
+        return
+    stand_ins: dict[str, type[StandIn]] = {"algorithm": Algorithm, "trainer": Algorithm, "base_env": BaseEnv}
+    stand_ins |= {"env_runner": EnvRunner, "worker": EnvRunner, "rl_module": RLModule, "policies": RLModule}
+    stand_ins |= {} if method in _IN_TRAINER else {"metrics_logger": MetricsLogger}
+    stand_ins |= {"metrics_logger": RLModule} if method == "on_environment_created" else {}  # no episode carries them
+    stand_ins |= {} if mapper.is_new else {"episode": EpisodeV2}
+    for first, then in itertools.pairwise(_steps(function)):
+        name = first.argval[-1] if isinstance(first.argval, tuple) and first.argval else first.argval
+        if not first.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            continue
+        if name in ("rl_module", "policies") and then.opname == "LOAD_CONST":
+            yield f"{method} uses {name}"
+        elif then.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            is_missing = name in stand_ins and then.argval not in stand_ins[name].offered()
+            if is_missing or (name == "episode" and then.argval.startswith(_NOT_IN_EPISODES)):
+                yield f"{method} uses {name}.{then.argval}"
+    for key in sorted(_NOT_IN_RESULTS & _mentions(function)) if method in _IN_TRAINER else ():
+        yield f"{method} reads {key} of the result"
+
+
+def _steps(function: Any) -> list[Any]:
+    code = getattr(function.func if isinstance(function, partial) else function, "__code__", None)
+    return instructions_of(code) if code else []
+
+
+def _may_read(function: Any, argument: str) -> bool:
+    """By its name, or through `**kwargs`."""
+    rest = [name for name, it in parameters_of(function).items() if it.kind is it.VAR_KEYWORD]
+    return not _steps(function) or not _mentions(function).isdisjoint([argument, *rest])
+
+
+def _mentions(function: Any) -> set[str]:
+    named = (step.argval if isinstance(step.argval, tuple) else [step.argval] for step in _steps(function))
+    return {name for names in named for name in names if isinstance(name, str)}
