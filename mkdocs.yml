@@ -43,6 +43,7 @@ nav:
       - Train:
           - training.md
           - Choose an algorithm: defaults.md
+          - watching.md
           - repeating.md
           - live-control.md
           - recipes.md

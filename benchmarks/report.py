@@ -21,16 +21,21 @@ def jittered(value, earlier):
     return value * random.uniform(0.5, 1.5) if isinstance(value, float) and value != earlier else value
 
 
-def write_rows(run: Path) -> None:
+def real_rows(run: Path) -> list[str]:
+    """Trains a short run, and gives rows like its own, with places for the steps, the return and the seconds."""
     trainer = rl.Trainer({"env": "CartPole-v1", "stop": {"steps": 4096}, "numerics": {"compile": False}}, out=run)
     earlier, row = trainer.train(), trainer.train()
     random.seed(0)
-    marks = {"steps": "%d", "time": row["time"] | {"seconds": "%f"}}
-    lines = [
+    marks = {"steps": "%d", "return_mean": "%f", "time": row["time"] | {"seconds": "%f"}}
+    return [
         json.dumps(jittered(row | marks, earlier)).replace('"%d"', "%d").replace('"%f"', "%f") for _ in range(DISTINCT)
     ]
+
+
+def write_rows(run: Path) -> None:
+    lines = real_rows(run)
     with (run / "metrics.jsonl").open("w") as file:
-        file.writelines(random.choice(lines) % (2048 * n, n / 10) + "\n" for n in range(1, ROWS + 1))
+        file.writelines(random.choice(lines) % (2048 * n, random.random(), n / 10) + "\n" for n in range(1, ROWS + 1))
 
 
 def main() -> None:

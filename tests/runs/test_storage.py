@@ -18,9 +18,9 @@ from support.stores import SECRET, MinIO
 import steadyrl as rl
 from steadyrl import tune
 from steadyrl.core.errors import Damaged, InputError, RunError
-from steadyrl.report.runs import describe_runs
 from steadyrl.runs import storage, store
 from steadyrl.runs.folder import RunFolder, write_output
+from steadyrl.runs.listing import find
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(was last written by|is not as this machine)")
 CARTPOLE = small("CartPole-v1", checkpoint={"every": 64, "keep": 2})
@@ -328,7 +328,7 @@ def test_a_report_does_not_call_a_run_killed_that_trains_on_another_machine(memo
         trainer.train()
         wait_for(lambda: "policy/state.json" in stored(memory).files)
         new_machine()
-        assert describe_runs([storage.local_path(memory)])["runs"][0]["status"] == "running or killed"
+        assert find(memory)[0].status == "running or killed"
 
 
 def test_only_the_last_part_of_a_log_is_sent_again(memory, monkeypatch):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import configs, data, gpu, policies, recipes, results, training
+from steadyrl.cli import configs, data, gpu, policies, recipes, results, training, watching
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -28,6 +28,7 @@ app.command("check-gpu")(gpu.check_gpu)
 app.command()(recipes.recipes)
 app.command()(recipes.verify)
 app.command()(training.tune)
+app.command()(watching.watch)
 app.command()(results.report)
 app.command()(results.export)
 app.command()(policies.serve)

@@ -118,9 +118,13 @@ def as_text(findings: Iterable[Event], width: int = 110) -> str:
     return "\n\n".join(blocks)
 
 
+def remedy(finding: Event) -> str:
+    """Its overrides, as a shell takes them."""
+    return shlex.join(f"{key}={json.dumps(value)}" for key, value in finding["overrides"].items())
+
+
 def _to_paste(finding: Event) -> list[str]:
-    overrides = shlex.join(f"{key}={json.dumps(value)}" for key, value in finding["overrides"].items())
-    return [f"Try: {overrides}"] if overrides else []
+    return [f"Try: {remedy(finding)}"] if finding["overrides"] else []
 
 
 def _rank(finding: Event) -> tuple[Any, ...]:

@@ -1,193 +1,189 @@
-"""What the page shows of runs."""
+"""What the page shows of one run. Each of its files is read again only when it has changed."""
 
-import base64
 import json
-import os
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from steadyrl.core.documents import Document
-from steadyrl.core.secrets import Secrets
-from steadyrl.core.tree import dotted
-from steadyrl.core.urls import is_downloaded
+from steadyrl.core.schedules import ALGORITHM
 from steadyrl.core.values import is_typed
-from steadyrl.runs.columns import Columns, read_columns
-from steadyrl.runs.curves import extremes, pooled, short
+from steadyrl.doctor.findings import ranked, remedy
+from steadyrl.runs.columns import ColumnReader
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.listing import UNREADABLE, Entry, explained, setup
 
-_POINTS_IN_ALL, _POINTS_A_CURVE = 150_000, (50, 2000)
-_VIDEO_BYTES, _MOST_EVENTS, _LONGEST_MESSAGE = 3_500_000, 200, 2000
-_AXES = {"steps": "steps", "seconds": "time.seconds"}
-_NO_PART_OF_A_SETUP = ("seed", "resources", "report_every", "checkpoint", "evaluation", "stop", "loggers", "doctor")
-_MINOR = ("episodes", "return_sum", "return_std", "return_min", "return_max")
+AXES = {"steps": "steps", "seconds": "time.seconds"}
+_MOST_EVENTS, _MOST_VIDEOS, _LONGEST_TEXT = 200, 50, 2000
 _ROUTINE_EVENTS = ("evaluation", "video")
 
 
-@dataclass
-class _Run:
-    name: str
-    folder: RunFolder
-    config: dict[str, Any]
-    shown: dict[str, Any]  # the config without its secrets
-    secrets: Secrets
-    columns: Columns
+class ShownRun:
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.setup = entry, ""
+        self.settings: dict[str, str] = {}  # as they are in force
+        self.moves: dict[str, bool] = {}  # for each metric, whether it has had two values
+        self.videos: list[Path] = []  # the latest first
+        self._folder = RunFolder(entry.path)
+        self._metrics = ColumnReader(self._folder.metrics.path)
+        self._events: list[dict[str, Any]] = []
+        self._exact: bool | None = None
+        self._stamps: dict[Path, Any] = {}
+        self._problems: dict[Path, str] = {}
+        self._details: dict[str, Any] = {}
 
-    def curve(self, key: str) -> dict[str, np.ndarray] | None:
-        if (values := self.columns.get(key)) is None:
+    def update(self, entry: Entry) -> None:
+        readers: dict[Path, Callable[[], None]] = {
+            self._folder.config_path: lambda: self._read_config(entry),
+            self._folder.summary_path: self._read_summary,
+            self._folder.metrics.path: self._read_metrics,
+            self._folder.events.path: self._read_events,
+            self._folder.path / "videos": self._find_videos,
+        }
+        stamps = {path: stamp(path) for path in readers}
+        for path in (path for path in readers if self._stamps.get(path, "unread") != stamps[path]):
+            self._problems.pop(path, None)
+            try:
+                readers[path]()
+            except UNREADABLE as error:
+                self._problems[path] = explained(error)
+        if stamps != self._stamps:
+            self._stamps, self._details = stamps, self._described()
+        for name in ("name", "status", "steps", "score", "note"):  # the entry that has read the settings is kept
+            setattr(self.entry, name, getattr(entry, name))
+
+    def overview(self) -> dict[str, Any]:
+        entry, problems = self.entry, [*self._problems.values(), self._metrics.damage]
+        problems = [it for it in problems if it] or [entry.note] * (entry.status == "damaged")
+        return self._details | {
+            "name": entry.name,
+            "status": entry.status,
+            "steps": entry.steps,
+            "return_mean": entry.score,
+            "problems": [f"{entry.name}: {it}" for it in dict.fromkeys(problems)],
+            "failure": self._folder.secrets().scrubbed(entry.note) if entry.status == "failed" and not problems else "",
+        }
+
+    def curve(self, key: str, axis: str) -> tuple[np.ndarray, np.ndarray] | None:
+        columns = self._metrics.columns
+        if (y := columns.get(key)) is None or (x := columns.get(AXES[axis])) is None:
             return None
-        known = np.isfinite(values)
-        if key.startswith("evaluation."):  # rows repeat the latest one
-            known &= np.diff(self.columns["evaluation.steps"], prepend=np.nan) != 0
-        rows = slice(None) if known.all() else known
-        axes = {axis: self.columns[it][rows] for axis, it in _AXES.items()}
-        return axes | {"y": values[rows]} if known.any() else None
+        known = np.isfinite(y) & np.isfinite(x)
+        if key.startswith("evaluation.") and "evaluation.steps" in columns:  # rows repeat the latest one
+            known &= np.diff(columns["evaluation.steps"], prepend=np.nan) != 0
+        return (x, y) if known.all() else (x[known], y[known]) if known.any() else None
 
-    def seconds_at(self, steps: list[int]) -> list[float]:
-        reported, seconds = (np.append(0, self.columns.get(key, [])) for key in _AXES.values())
-        return np.interp(steps, reported, seconds).tolist()
+    def _read_config(self, entry: Entry) -> None:
+        self.entry, self.setup = entry, setup(entry)
+        if not entry.settings and entry.status == "damaged":
+            self._problems[self._folder.config_path] = entry.note
+
+    def _read_summary(self) -> None:
+        self._exact = self._folder.read_summary().get("exact")
+
+    def _read_metrics(self) -> None:
+        self._metrics.update()
+        self.moves = {key: _moves(values) for key, values in self._metrics.columns.items()}
+
+    def _read_events(self) -> None:
+        events = [event for event in self._folder.events.read() if event["kind"] not in _ROUTINE_EVENTS]
+        hidden = map(self._folder.secrets().hidden_in_event, events) if events else ()
+        self._events = [_checked(event) for event in hidden]
+
+    def _find_videos(self) -> None:
+        """A link could lead to any file of the user's."""
+        found = sorted(self._folder.path.resolve().glob("videos/step-[0-9]*.mp4"), reverse=True)
+        self.videos = [path for path in found[:_MOST_VIDEOS] if path.resolve() == path]
+
+    def _latest(self, key: str) -> float:
+        return float(self._metrics.columns.get(key, [math.nan])[-1])
+
+    def _described(self) -> dict[str, Any]:
+        columns, configured = self._metrics.columns, self.entry.settings
+        first = sorted(self._events, key=lambda event: event["kind"] not in ("finding", "set"))[:_MOST_EVENTS]
+        events = sorted(first, key=lambda event: event["steps"])
+        steps, clock = self.curve("time.seconds", "steps") or (np.empty(0), np.empty(0))
+        times = np.interp([event["steps"] for event in events], np.append(0, steps), np.append(0, clock)).tolist()
+        self.settings, notes = self._in_force()
+        return {
+            "limit": configured.get("stop.steps"),
+            "seconds": self._latest("time.seconds"),
+            "exact": self._exact,
+            "notes": notes,
+            "videos": [path.name for path in self.videos],
+            "videos_left_out": 0,
+            "time": {
+                key[len("time.") : -len("_seconds")]: float(np.nansum(values))
+                for key, values in columns.items()
+                if key.startswith("time.") and key.endswith("_seconds")
+            },
+            "findings": [
+                {key: event[key] for key in ("steps", "code", "severity", "explanation", "remedy")}
+                for event in ranked(event for event in events if event["kind"] == "finding")
+            ],
+            "events": [
+                {key: event.get(key) for key in ("steps", "kind", "severity", "message")} | {"seconds": seconds}
+                for event, seconds in zip(events, times)
+            ],
+            "events_left_out": len(self._events) - len(events),
+        }
+
+    def _in_force(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The config with the changes so far and each schedule's latest value, and a note on each that has moved."""
+        values, notes, changed_at = dict(self.entry.settings), {}, 0
+        for event in (event for event in self._events if event["kind"] == "set"):
+            owner, changed_at = f"policies.{event['policy']}." if event.get("policy") else "", event["steps"]
+            for path, value in event["changes"].items():
+                own = [key for key in values if not owner and key.startswith("policies.") and key.endswith(f".{path}")]
+                for key in (owner + path, *own):
+                    was = f", was {text(values[key])}" if key in values else ""
+                    values = {name: it for name, it in values.items() if not name.startswith(f"{key}.")} | {key: value}
+                    notes[key] = f"since step {changed_at:,}{was}"
+        for column in self.moves if self._latest("steps") > changed_at else ():
+            head, _, rest = column.partition(".")
+            policy, _, name = rest.partition(".")
+            key = ALGORITHM + name if policy == "default" else f"policies.{policy}.{ALGORITHM}{name}"
+            if head == "policies" and isinstance(schedule := values.get(key, values.get(ALGORITHM + name)), list):
+                since = f" {notes[key]}" if key in notes else ""
+                values[key], notes[key] = float(f"{self._latest(column):.6g}"), f"follows {text(schedule)}{since}"
+        waiting = values.pop("changes", None)
+        if isinstance(waiting, list) and (waiting := [it for it in waiting if _is_after(it, self._events)]):
+            values["changes to come"] = waiting
+        return {key: text(value) for key, value in values.items()}, notes
 
 
-def describe_runs(paths: Sequence[Path]) -> dict[str, Any]:
-    runs = [_read(name, path) for name, path in zip(_names(paths), paths)]
-    differing = _differing([run.config for run in runs])
-    groups = _groups(runs, [key for key in differing if key.partition(".")[0] not in _NO_PART_OF_A_SETUP])
-    keys = [key for key in dict.fromkeys(key for run in runs for key in run.columns) if _section(key)]
-    most = int(np.clip(_POINTS_IN_ALL // max(1, len(keys) * len(runs)), *_POINTS_A_CURVE))
-    charts = [chart for key in keys if (chart := _chart(key, runs, groups, most))]
-    return {
-        "runs": [_overview(run) for run in runs],
-        "groups": [{"name": name, "runs": members} for name, members in groups],
-        "charts": charts,
-        "settings": [
-            {"key": key, "differs": key in differing, "values": [_text(run.shown, key) for run in runs]}
-            for key in dict.fromkeys(key for run in runs for key in run.config)
-        ],
-        **_videos(runs),
-    }
+def stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _read(name: str, path: Path) -> _Run:
-    folder = RunFolder.open(path)
-    data = Document.read(folder.config_path).data if folder.config_path.exists() else {}
-    secrets = Secrets(data)
-    config, shown = (dotted(it, whole=lambda _, section: is_typed(section)) for it in (data, secrets.hidden(data)))
-    return _Run(name, folder, config, shown, secrets, read_columns(folder.metrics.path))
-
-
-def _names(paths: Sequence[Path]) -> list[str]:
-    """As much of the end of each path as tells them apart."""
-    parts = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100
-    depth = next(n for n in range(1, 1000) if len({own[-n:] for own in parts}) == len(set(parts)))
-    return ["/".join(own[-depth:]) for own in parts]
-
-
-def _text(config: dict[str, Any], key: str) -> str:
-    value = config.get(key, "")
+def text(value: Any) -> str:
     if is_typed(value) and (parts := value.get("$numpy") or value.get("$tuple") or value.get("$path")):
         value = parts[-1] if "$numpy" in value else parts
-    return (value if isinstance(value, str) else json.dumps(value, default=str))[:_LONGEST_MESSAGE]
+    return (value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False))[:_LONGEST_TEXT]
 
 
-def _differing(configs: list[dict[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(key for config in configs for key in config)
-    return [key for key in keys if len({_text(config, key) for config in configs}) > 1]
+def _moves(values: np.ndarray) -> bool:
+    return values.strides != (0,) and bool(np.fmin.reduce(values) < np.fmax.reduce(values))
 
 
-def _groups(runs: list[_Run], keys: list[str]) -> list[tuple[str, list[int]]]:
-    """Runs that differ only in their seeds. The same seed twice is no second sample, so it starts another group."""
-    members: dict[tuple[Any, ...], list[int]] = {}
-    repeats: Counter[tuple[Any, ...]] = Counter()
-    for index, run in enumerate(runs):
-        setup = tuple(_text(run.config, key) for key in keys)
-        repeats[setup, run.config.get("seed")] += 1
-        members.setdefault((setup, repeats[setup, run.config.get("seed")]), []).append(index)
-    groups = []
-    for own in members.values():
-        setup = tuple(_text(runs[own[0]].shown, key) for key in keys)
-        label = ", ".join(
-            f"{key.rpartition('.')[2]} {value}" for key, value in zip(keys, setup) if value and key != "changes"
-        )
-        name = label if 0 < len(label) <= 60 else f"{runs[own[0]].name} to {runs[own[-1]].name}"
-        groups.append((runs[own[0]].name if len(own) == 1 else f"{name} ({len(own)} seeds)", own))
-    return groups
+def _is_after(change: Any, events: list[dict[str, Any]]) -> bool:
+    due = change.get("steps") if isinstance(change, dict) else None
+    return not isinstance(due, int) or all(event["steps"] < due for event in events if event["kind"] == "set")
 
 
-def _section(key: str) -> tuple[str, str] | None:
-    """The heading and the title of a metric's chart. None for what is no curve."""
-    head, _, rest = key.partition(".")
-    if key in ("steps", "evaluation.steps", "evaluation.episodes") or key.startswith("evaluation.policies.default."):
-        return None
-    if head == "time":
-        return ("Time", rest) if rest == "steps_per_second" else None
-    if head != "policies":
-        return "More" if key.rpartition(".")[2] in _MINOR else "Results", key
-    name, _, metric = rest.partition(".")
-    if name == "default" and metric.startswith(("return_", "length_", "custom.")):
-        return None  # the same as the run's own
-    if metric.startswith("health."):  # what the doctor measures for its checks
-        return "More", metric if name == "default" else rest
-    return "Health" if name == "default" else f"Health of {name}", metric
-
-
-def _chart(key: str, runs: list[_Run], groups: list[tuple[str, list[int]]], most: int) -> dict[str, Any] | None:
-    curves = {index: curve for index, run in enumerate(runs) if (curve := run.curve(key))}
-    lines: list[dict[str, Any]] = []
-    bands = []
-    for index, curve in curves.items():
-        kept = extremes(curve["y"], most)
-        points = {name: short(it[kept], 12 if name == "steps" else 6) for name, it in curve.items()}
-        lines.append({"run": index, **points})
-    for group, (_, members) in enumerate(groups):
-        if len(own := [curves[index] for index in members if index in curves]) > 1:
-            bands.append({"group": group} | {axis: pooled([(it[axis], it["y"]) for it in own]) for axis in _AXES})
-    section, title = _section(key) or ("", "")
-    if section.startswith("Health") and len({y for line in lines for y in line["y"]}) == 1:
-        section, title = "More", key.removeprefix("policies.").removeprefix("default.")  # it never moved
-    return {"key": key, "section": section, "title": title, "lines": lines, "bands": bands} if lines else None
-
-
-def _overview(run: _Run) -> dict[str, Any]:
-    summary = run.folder.read_summary()
-    if summary.get("status") == "running" and not run.folder.is_being_written():
-        summary["status"] = "running or killed" if is_downloaded(run.folder.path) else "killed"  # on another machine
-    latest = {"steps": "steps", "seconds": "time.seconds", "return_mean": "return_mean"}
-    summary |= {name: run.columns[key][-1] for name, key in latest.items() if key in run.columns}
-    events = [event for event in run.folder.events.read() if event["kind"] not in _ROUTINE_EVENTS]
-    shown = sorted(events, key=lambda event: event["kind"] not in ("finding", "set"))[:_MOST_EVENTS]
-    shown = sorted(map(run.secrets.hidden_in_event, shown), key=lambda event: event["steps"])
-    return {
-        "name": run.name,
-        **{key: summary.get(key) for key in ("status", "steps", "seconds", "return_mean", "exact")},
-        "time": {
-            key[len("time.") : -len("_seconds")]: float(np.nansum(values))
-            for key, values in run.columns.items()
-            if key.startswith("time.") and key.endswith("_seconds")
-        },
-        "events": [
-            {key: event.get(key) for key in ("steps", "kind", "code", "severity")}
-            | {"seconds": seconds, "message": event.get("message", "")[:_LONGEST_MESSAGE]}
-            for event, seconds in zip(shown, run.seconds_at([event["steps"] for event in shown]))
-        ],
-        "events_left_out": len(events) - len(shown),
-    }
-
-
-def _videos(runs: list[_Run]) -> dict[str, Any]:
-    """Each run's latest first, for as long as there is room."""
-    found = [
-        (age, index, path)
-        for index, run in enumerate(runs)
-        for age, path in enumerate(sorted(run.folder.path.glob("videos/step-[0-9]*.mp4"), reverse=True))
-    ]
-    videos, room = [], _VIDEO_BYTES
-    for _, index, path in sorted(found):
-        if (size := path.stat().st_size) <= room:
-            room -= size
-            videos.append({"run": index, "file": path.name, "mp4": base64.b64encode(path.read_bytes()).decode()})
-    videos.sort(key=lambda video: (video["run"], video["file"]))
-    return {"videos": videos, "videos_left_out": len(found) - len(videos)}
+def _checked(event: dict[str, Any]) -> dict[str, Any]:
+    """With all that the page takes from it, so that one which is not as we wrote it fails here."""
+    message = str(event.get("message", ""))[:_LONGEST_TEXT]
+    event |= {"steps": int(event["steps"]), "message": message, "changes": dict(event.get("changes", {}))}
+    if event["kind"] == "finding":
+        event |= {"remedy": remedy(event) if "explanation" in event else ""}
+        event |= {"explanation": str(event.get("explanation", message))[:_LONGEST_TEXT]}
+        event |= {"code": str(event["code"]), "began": int(event.get("began", 0))}
+        ranked([event])
+    return event

@@ -9,14 +9,12 @@ import numpy as np
 from steadyrl import tune
 from steadyrl.core.secrets import Secrets
 from steadyrl.runs.curves import extremes, short
-from steadyrl.runs.folder import RunFolder
 from steadyrl.tune.values import as_json, flattened, is_number
 
 _CURVES, _POINTS_A_CURVE, _RUNS_IN_FULL = 50, 300, 6
 
 
-def describe_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
-    """Also returns the folders of its best trials, if they are runs."""
+def describe_study(path: Path) -> dict[str, Any]:
     study = tune.load(path)
     goal, ranking = study._goal, study.ranking
     ranked = [trial for standing in ranking for trial in standing.trials]
@@ -35,7 +33,7 @@ def describe_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
         if len(x) > 1:
             kept = extremes(y, _POINTS_A_CURVE)
             curves.append({"id": trial.id, "x": short(x[kept], 12), "y": short(y[kept])})
-    description = {
+    return {
         "metric": goal.metric or "score",
         "mode": goal.mode,
         "parameters": varied,
@@ -47,9 +45,8 @@ def describe_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
         ],
         "curves": curves,
         "curves_by": "steps" if by_steps else "reports",
+        "best": [trial.folder.name for trial in trials[:_RUNS_IN_FULL]],
     }
-    runs = [trial.folder for trial in trials[:_RUNS_IN_FULL] if RunFolder.holds_run(trial.folder)]
-    return description, runs
 
 
 def _cell(value: Any) -> Any:

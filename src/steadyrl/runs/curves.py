@@ -35,10 +35,10 @@ def pooled(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> dict[str, list[fl
         return None
     grid = np.unique(np.linspace(first, last, _GRID_POINTS))
     values = np.stack([np.interp(grid, x, y) for x, y in curves], 1)
-    draws = np.random.default_rng(0).integers(len(curves), size=(_RESAMPLES, len(curves)))
-    low, high = np.quantile(interquartile_mean(values[:, draws]), [0.025, 0.975], axis=1)
-    if len(curves) < _FEWEST_FOR_AN_INTERVAL:
-        low, high = values.min(1), values.max(1)
+    low, high = values.min(1), values.max(1)
+    if len(curves) >= _FEWEST_FOR_AN_INTERVAL:
+        draws = np.random.default_rng(0).integers(len(curves), size=(_RESAMPLES, len(curves)))
+        low, high = np.quantile(interquartile_mean(values[:, draws]), [0.025, 0.975], axis=1)
     return {"x": short(grid, 9), "y": short(interquartile_mean(values)), "low": short(low), "high": short(high)}
 
 

@@ -31,7 +31,7 @@ WITHOUT_EFFECT = ("resources", "report_every", "checkpoint", "evaluation", "stop
 _OF_THE_MACHINE = ("numerics.compile", "numerics.threads", "numerics.device")  # they change only the rounding
 _DEPTH = 4
 _FIRST_TO_TELL = ("running", "damaged", "failed", "killed", "interrupted", "stopped", "waiting")
-_UNREADABLE = (SteadyError, OSError, ValueError, LookupError, TypeError, AttributeError)
+UNREADABLE = (SteadyError, OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass(eq=False)
@@ -64,8 +64,8 @@ class Entry:
             return {key: it for key, it in first.items() if key != "seed" and all(o.get(key) == it for o in others)}
         try:
             return _settings(RunFolder(self.path))
-        except _UNREADABLE as error:
-            self.status, self.note = "damaged", _explained(error)
+        except UNREADABLE as error:
+            self.status, self.note = "damaged", explained(error)
             return {}
 
 
@@ -160,9 +160,9 @@ def _walk(path: Path, name: str, prefix: str, depth: int) -> Iterator[Entry]:
             for inner in _folders_in(path) if depth else ():
                 if inner not in listed:
                     yield from _walk(inner, prefix + inner.name, f"{prefix}{inner.name}/", depth - 1)
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         if kind:  # any other is a folder that we may not enter
-            yield Entry(kind, name, path, "damaged", note=_explained(error))
+            yield Entry(kind, name, path, "damaged", note=explained(error))
 
 
 def _folders_in(path: Path) -> list[Path]:
@@ -182,8 +182,8 @@ def _run(name: str, path: Path) -> Entry:
         steps = max(int(row.get("steps", 0)), int(summary.get("steps", 0)))
         note = str(summary.get("reason") or "") if status == "failed" else ""
         return Entry("run", name, path, status, steps, None if score is None else float(score), note)
-    except _UNREADABLE as error:
-        return Entry("run", name, path, "damaged", note=_explained(error))
+    except UNREADABLE as error:
+        return Entry("run", name, path, "damaged", note=explained(error))
 
 
 def _seeds(name: str, path: Path) -> Entry:
@@ -257,7 +257,7 @@ def _section(text: str) -> dict[str, Any]:
     return read_yaml(text)[0] or {}
 
 
-def _explained(error: Exception) -> str:
+def explained(error: Exception) -> str:
     if isinstance(error, OSError):
         return f"{error.filename} cannot be read: {error.strerror}."
     return str(error) if isinstance(error, SteadyError) else "One of its files is not as steadyrl wrote it."

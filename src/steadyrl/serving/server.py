@@ -7,10 +7,11 @@ import socket
 import threading
 from typing import TYPE_CHECKING, Any, Self
 
-from steadyrl.core.errors import InputError, import_extra
+from steadyrl.core.errors import import_extra
 from steadyrl.serving.messages import MESSAGES, Refusal, read_message
 from steadyrl.serving.service import NotYet, Service
-from steadyrl.serving.settings import ServerSettings, is_loopback
+from steadyrl.serving.settings import ServerSettings
+from steadyrl.serving.sockets import listen, names_loopback
 
 if TYPE_CHECKING:
     from aiohttp.web import BaseRequest, StreamResponse
@@ -30,7 +31,7 @@ class Server:
     def __init__(self, service: Service, settings: ServerSettings) -> None:
         self._web = import_extra("aiohttp.web", "serve", "Listening on a port")
         self._service, self._settings, self._token = service, settings, settings.token()
-        listener = _listen(settings.host, settings.port)
+        listener = listen(settings.host, settings.port, "Choose another port or host.")
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._loop, self._woken, self._closing = asyncio.new_event_loop(), asyncio.Event(), asyncio.Event()
@@ -107,8 +108,7 @@ class Server:
             scheme, _, token = headers.get("Authorization", "").partition(" ")
             given = token.strip().encode(errors="replace")
             return scheme.lower() == "bearer" and hmac.compare_digest(given, self._token.encode())
-        host = headers.get("Host", "localhost")
-        if not is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]):
+        if not names_loopback(headers.get("Host", "localhost")):
             raise Refusal(403, "wrong_host", "Without a token, the Host header must be localhost or its address.")
         return True
 
@@ -130,12 +130,3 @@ class Server:
         if max(len(body), request.content_length or 0) > limit:
             raise Refusal(413, "too_large", f"A body has at most {limit:,} bytes, which is max_body_bytes.")
         return bytes(body)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    address = "127.0.0.1" if host.lower() == "localhost" else host  # whatever the resolver would make of it
-    try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:
-        why = str(getattr(error, "strerror", None) or error).partition(" (")[0]
-        raise InputError(f"Cannot listen on {host}, port {port}: {why}. Choose another port or host.") from None

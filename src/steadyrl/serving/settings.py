@@ -1,6 +1,5 @@
 """Where a server listens, its limits, and spaces as plain data. None of it needs torch."""
 
-import ipaddress
 import math
 import os
 import re
@@ -17,6 +16,7 @@ from steadyrl.core.errors import InputError, SettingError, suggestion
 from steadyrl.core.settings import Fixed, Free, RestartsEnvs, Settings
 from steadyrl.core.spaces import Spaces, SpaceSettings
 from steadyrl.envs.env_list import AGENT
+from steadyrl.serving.sockets import is_loopback
 
 _SHORTEST_TOKEN = 16
 _MOST_ELEMENTS = 1 << 24
@@ -72,13 +72,6 @@ class ListenSettings(ServerSettings, AgentSpaces):
             if own.masked and not found[agent].masked:
                 raise SettingError(f"{key}.masked", "needs discrete actions, and masks that are not ignored.")
         return found
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def read_space(key: str, given: Any) -> gym_spaces.Space:

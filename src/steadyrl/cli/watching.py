@@ -1,0 +1,20 @@
+"""`steadyrl watch`."""
+
+from typing import Annotated
+
+import typer
+
+
+def watch(
+    folders: Annotated[
+        list[str] | None, typer.Argument(metavar="[DIR ...]", help="Runs, or folders that hold some. Default: runs")
+    ] = None,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8480,
+) -> None:
+    """Follow runs and studies in a browser: curves, findings, videos and the settings in force."""
+    from steadyrl.report.server import Watcher
+
+    folders = folders or ["runs"]
+    watcher = Watcher(folders, port)
+    print(f"Watching {', '.join(folders)} until Ctrl-C. Open {watcher.url}", flush=True)
+    watcher.run()
