@@ -61,6 +61,7 @@ nav:
           - memory.md
           - hindsight.md
       - After training:
+          - comparing.md
           - Loggers, reports and export: results.md
           - Serving: serving.md
       - Logged data:

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from steadyrl.comparing import compare as compare
     from steadyrl.config.config import Config as Config
     from steadyrl.core.errors import InputError as InputError
     from steadyrl.core.errors import RunError as RunError
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from steadyrl.recording import record as record
     from steadyrl.report import make_report as make_report
     from steadyrl.rllib import from_rllib as from_rllib
+    from steadyrl.seeds import resume_seeds as resume_seeds
+    from steadyrl.seeds import train_seeds as train_seeds
     from steadyrl.trainer import Trainer as Trainer
     from steadyrl.zoo import from_zoo as from_zoo
 
@@ -33,6 +36,7 @@ _HOMES = {
     "RunError": "core.errors",
     "TensorEnv": "core.tensor_env",
     "Trainer": "trainer",
+    "compare": "comparing",
     "evaluate": "evaluating",
     "evaluate_on_data": "ope",
     "from_rllib": "rllib",
@@ -41,7 +45,9 @@ _HOMES = {
     "load_policy": "policy",
     "make_report": "report",
     "record": "recording",
+    "resume_seeds": "seeds",
     "serve": "inference",
+    "train_seeds": "seeds",
 }
 __all__ = list(_HOMES)
 

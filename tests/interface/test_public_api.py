@@ -17,6 +17,7 @@ import steadyrl as rl
 from steadyrl import client, extend, tasks, tune
 from steadyrl.cli import app
 from steadyrl.collect.episodes import EpisodeView
+from steadyrl.comparing import Comparison
 from steadyrl.hooks.callbacks import RunControl
 from steadyrl.report import Report
 from steadyrl.rllib import Conversion
@@ -27,6 +28,7 @@ PINNED = Path(__file__).with_name("public_api.txt")
 # Users get these from functions or in callbacks, and never name them.
 HANDED_OUT = {
     "report": Report,
+    "comparison": Comparison,
     "conversion": Conversion,
     "server": Server,
     "standing": Standing,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import configs, data, gpu, policies, recipes, results, training, watching
+from steadyrl.cli import comparing, configs, data, gpu, policies, recipes, results, training, watching
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ app.command()(training.resume)
 app.command("set")(training.set_settings)
 app.command("eval")(results.evaluate)
 app.command()(results.doctor)
+app.command()(comparing.ls)
+app.command()(comparing.compare)
 app.command("check-data")(data.check_data)
 app.command("check-env")(results.check_env)
 app.command("check-gpu")(gpu.check_gpu)

@@ -1,7 +1,6 @@
 """`steadyrl recipes` and `steadyrl verify`."""
 
 import json
-import re
 import shlex
 import sys
 import time
@@ -15,8 +14,6 @@ from steadyrl.core.errors import InputError
 
 if TYPE_CHECKING:
     from steadyrl.recipes.recipe import Recipe
-
-_MOST_SEEDS = 1000
 
 
 def recipes(
@@ -118,16 +115,9 @@ def _described(recipe: "Recipe") -> dict[str, Any]:
 
 
 def _seeds(first: str | None, more: list[str]) -> list[int]:
+    from steadyrl.runs.seeds import read_seeds
+
     if more and (first is None or any("=" in word for word in more)):
         remedy = "Choose seeds with --seeds, or change settings with `steadyrl train`."
         raise InputError(f"A claim is about one recipe as it is, so verify cannot take {' '.join(more)}. {remedy}")
-    if first is None:
-        return []
-    seeds: list[int] = []
-    for word in re.split(r"[,\s]+", " ".join([first, *more]).strip(", ")):
-        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word)
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
-        if not 0 < len(span) <= _MOST_SEEDS:
-            raise InputError(f"--seeds has {word!r}. Give up to {_MOST_SEEDS:,} whole numbers, as in 1,2,3 or 1-5.")
-        seeds += span
-    return list(dict.fromkeys(seeds))
+    return [] if first is None else read_seeds(" ".join([first, *more]))

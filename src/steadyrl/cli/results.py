@@ -3,13 +3,16 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import steadyrl
 from steadyrl.cli.common import Checkpoint, Json, Overrides, RunPath, TrustCode, Workers, output_to_stderr, parsed
 from steadyrl.core.errors import InputError
+
+if TYPE_CHECKING:
+    from steadyrl.runs.listing import Entry
 
 
 def evaluate(
@@ -34,6 +37,7 @@ def evaluate(
 ) -> None:
     """Score a run's policy on episodes with fixed seeds, or on stored data."""
     changes = parsed(overrides) | ({"evaluation.sample": True} if sample else {})
+    seeds = _seeds_in(run) if data is None and video is None else []  # these two take one run, as its opening says
     if data is not None:
         for_envs = {"episodes": episodes, "video": video, "against": against, "workers": workers}
         for flag in (flag for flag, value in for_envs.items() if value is not None):
@@ -46,8 +50,12 @@ def evaluate(
         return
     changes |= {} if workers is None else {"resources.workers": workers}
     options: dict[str, Any] = {"episodes": episodes, "against": against, "policy": policy, "video": video}
+    options |= {"checkpoint": checkpoint, "trust_code": trust_code}
+    if seeds:
+        _evaluate_seeds(seeds, changes, options, as_json)
+        return
     with output_to_stderr() if as_json else contextlib.nullcontext():
-        result = steadyrl.evaluate(run, changes, checkpoint=checkpoint, trust_code=trust_code, **options)
+        result = steadyrl.evaluate(run, changes, **options)
     if as_json:
         print(json.dumps(result))
         return
@@ -57,6 +65,31 @@ def evaluate(
     for name, scores in players.items() if len(players) > 1 else ():
         print(name)
         _print_scores(scores)
+
+
+def _seeds_in(folder: str) -> "list[Entry]":
+    """Those that have begun, if it is a folder of seeds."""
+    from steadyrl.runs.listing import find
+    from steadyrl.runs.seeds import SeedsFolder
+
+    return find(folder, named=True)[0].runs if SeedsFolder.holds_seeds(Path(folder).expanduser()) else []
+
+
+def _evaluate_seeds(seeds: "list[Entry]", changes: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
+    from steadyrl.runs.tables import aligned, figure
+
+    with output_to_stderr():
+        saved = [it for it in seeds if (it.path / "policy").exists()] or seeds
+        results = {it.path.name: steadyrl.evaluate(it.path, changes, **options) for it in saved}
+    if as_json:
+        print(json.dumps({it.path.name: results.get(it.path.name) for it in seeds}))
+        return
+    rows = [["", "status", "steps", "episodes", "return", "std", "length"]]
+    for seed in seeds:
+        own = results.get(seed.path.name, {})
+        figures = (figure(own.get(key)) for key in ("steps", "episodes", "return_mean", "return_std", "length_mean"))
+        rows.append([seed.path.name, seed.status, *figures])
+    print(aligned(rows, right=range(2, 7)))
 
 
 def _estimate_text(found: dict[str, Any]) -> str:
@@ -144,17 +177,23 @@ def doctor(
     from steadyrl.doctor.diagnosis import compare, diagnose
     from steadyrl.runs.folder import RunFolder
 
-    folders = [RunFolder.open(path) for path in (run, other) if path]
+    seeds = [] if other else [it.name for it in _seeds_in(run) if (it.path / "config.yaml").exists()]
+    folders = [RunFolder.open(path) for path in seeds or (run, other) if path]
     if other and check:
         raise InputError("--check is for one run. Give it with each run alone.")
     checks = [str(Path(it).expanduser().absolute()) if ".py:" in it else it for it in check or ()]
     for folder in folders:
         check_doctors_code(folder, trust_code)
     with output_to_stderr():
-        findings = compare(*folders) if other else diagnose(folders[0], checks)
+        found = [compare(*folders)] if other else [diagnose(folder, checks) for folder in folders]
     for folder in folders:
-        findings = list(map(folder.secrets().hidden_in_event, findings))
-    _show(findings, as_json, f"Nothing was found in {len(folders[0].metrics.read()):,} reports.")
+        found = [list(map(folder.secrets().hidden_in_event, findings)) for findings in found]
+    if seeds and as_json:
+        print(json.dumps({folder.path.name: findings for folder, findings in zip(folders, found)}, indent=2))
+        return
+    for folder, findings in zip(folders, found):
+        print(f"\n{folder.path.name}\n" * bool(seeds), end="")
+        _show(findings, as_json, f"Nothing was found in {len(folder.metrics.read()):,} reports.")
 
 
 def check_env(

@@ -3,8 +3,9 @@
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,6 +17,10 @@ from steadyrl.core.errors import InputError, NeedsResume
 if TYPE_CHECKING:
     from steadyrl import Trainer
 _WORDS = {"freeze": "frozen=true", "unfreeze": "frozen=false"}
+Seeds = Annotated[
+    str | None, typer.Option(metavar="COUNT|N,N,N-N", help="Train several, side by side, each into its own seed-N.")
+]
+Parallel = Annotated[int | None, typer.Option(metavar="N", help="Seeds at once. Default: as the cores allow.")]
 
 
 def train(
@@ -30,11 +35,14 @@ def train(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config, updates and memory.")] = False,
+    seeds: Seeds = None,
+    parallel: Parallel = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Train on an env, or from a recipe or a config file."""
     from steadyrl.core.documents import Document
 
+    chosen, overrides = _seeds(seeds, overrides or [])
     if re.match(r"[a-z_]+(\.\w+)*=", config) and not Path(config).exists():  # an offline run has no env to name first
         document = Document.of({}, "command line").overridden(parsed([config]))
     else:
@@ -50,7 +58,13 @@ def train(
         from steadyrl.driver.dry_run import describe
 
         print(describe(checked), end="")
+    elif chosen is not None:
+        if isinstance(chosen, list) and "seed" in parsed(overrides):
+            raise InputError("--seeds lists the seeds, so seed= would have no effect. Leave one of them out.")
+        options = {"out": out, "resume": resume, "parallel": parallel, "workers": workers, "backend": backend}
+        _run_seeds(steadyrl.train_seeds, document, chosen, **options)
     else:
+        _refuse_parallel(parallel)
         _run(steadyrl.Trainer(document, workers=workers, backend=backend, out=out, resume=resume, verbose=True))
 
 
@@ -59,15 +73,55 @@ def resume(
     overrides: Overrides = None,
     workers: Workers = None,
     backend: Backend = None,
+    seeds: Annotated[
+        str | None, typer.Option(metavar="COUNT|N,N,N-N", help="Add seeds: the number to have in all, or a list.")
+    ] = None,
+    parallel: Parallel = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Go on with a run as if it had never stopped."""
+    """Go on with a run, or a folder of seeds, as if it had never stopped."""
     from steadyrl.runs.folder import RunFolder
+    from steadyrl.runs.seeds import SeedsFolder
 
+    chosen, overrides = _seeds(seeds, overrides or [])
     changes = parsed(overrides)
+    if chosen is not None or SeedsFolder.holds_seeds(Path(run).expanduser()):
+        options = {"parallel": parallel, "workers": workers, "backend": backend, "trust_code": trust_code}
+        _run_seeds(steadyrl.resume_seeds, run, changes, seeds=chosen, **options)
+        return
+    _refuse_parallel(parallel)
     if not RunFolder.holds_run(run):
         RunFolder.open(run)  # a wrong path is refused before torch is imported
     _run(steadyrl.Trainer.resume(run, changes, workers=workers, backend=backend, trust_code=trust_code, verbose=True))
+
+
+def _seeds(text: str | None, overrides: list[str]) -> tuple[int | list[int] | None, list[str]]:
+    """A count or a list, and the overrides without the rest of `--seeds 1 2 3`."""
+    from steadyrl.runs.seeds import read_seeds
+
+    if text is None:
+        return None, overrides
+    more = [word for word in overrides if re.fullmatch(r"[0-9][0-9,-]*", word)]
+    seeds = read_seeds(text := " ".join([text, *more]))
+    return seeds[0] if text.strip().isdecimal() else seeds, [word for word in overrides if word not in more]
+
+
+def _refuse_parallel(parallel: int | None) -> None:
+    if parallel is not None:
+        raise InputError("--parallel is how many seeds train at once. Add --seeds, or use --workers for one run.")
+
+
+def _run_seeds(function: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+    from steadyrl.runs.listing import shortened
+
+    try:
+        folder = shlex.quote(shortened(function(*arguments, **options, verbose=True)))
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+    print("\nEvery seed has reached its limit. Next:")
+    print(f"  compare it      steadyrl compare {folder} OTHER")
+    print(f"  see the curves  steadyrl report {folder}")
+    print(f"  train on        steadyrl resume {folder} stop.steps=...")
 
 
 def _run(trainer: "Trainer") -> None:

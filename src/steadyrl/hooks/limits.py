@@ -158,6 +158,10 @@ class TimeLimit(Hook):
         self._minutes, self._deadline, self._interrupt = minutes, started + 60 * minutes, interrupt
         self._latest = self._longest = 0.0
 
+    def count_from(self, started: float) -> None:
+        """For a run that has waited its turn within the invocation."""
+        self._deadline = started + 60 * self._minutes
+
     def on_start(self, run: Run) -> None:
         self._latest = time.monotonic()
 

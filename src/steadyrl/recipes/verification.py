@@ -27,13 +27,17 @@ from steadyrl.recipes.recipe import (
 )
 from steadyrl.recipes.timing import Timing, read_timings, time_process, write_timings
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.seeds import SeedsFolder
 from steadyrl.workers.system import describe_exit, usable_cpus
 
 _BAD_INPUT = 2
 
 
 class Verification:
-    """Keeps its runs in `out`, and goes on with those that are there."""
+    """Keeps its runs in `out`, a folder of seeds, and goes on with those that are there.
+
+    They train one at a time, since a claim gives the time that a seed takes with the machine to itself.
+    """
 
     def __init__(self, recipe: Recipe, out: Path, *, workers: int | None = None, backend: str | None = None) -> None:
         refuse_url(out, "A verification")
@@ -55,7 +59,7 @@ class Verification:
 
     def run(self, seed: int) -> Outcome:
         """Raises KeyboardInterrupt if it was told to stop, once the run is saved."""
-        path = self._out / f"seed-{seed}"
+        path = SeedsFolder(self._out).path_of(seed)
         last, timings = self._train(seed, path)
         folder = RunFolder(path)
         resolved = Document.read(folder.config_path).data if folder.config_path.exists() else {}

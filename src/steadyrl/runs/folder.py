@@ -19,6 +19,7 @@ from steadyrl.runs import lock, storage
 from steadyrl.runs.checkpoints import Checkpoints
 from steadyrl.runs.files import Log, explaining_disk_errors, refuse_newer, strict_json, write_atomically
 from steadyrl.runs.migrations import FORMAT_VERSION, config_overrides, later_settings, upgraded_policies
+from steadyrl.runs.seeds import SeedsFolder
 from steadyrl.runs.state import load_state
 
 INITIAL_WEIGHTS = "initial-weights"  # a copy, so that the run is reproducible without their source
@@ -80,6 +81,8 @@ class RunFolder:
             raise InputError(f"{path} holds a saved policy, or is a part of a run. Use another --out.")
         if (run.path / "study.json").exists():
             raise InputError(f"{path} holds a study. Use another --out.")
+        if SeedsFolder.holds_seeds(run.path):
+            raise InputError(f"{path} holds seeds. Continue them with --seeds and --resume, or use another --out.")
         if taken := [own.name for own in run._contents() if own.exists()]:
             raise InputError(f"{path} has {', '.join(taken)}, which a run would overwrite. Use another --out.")
 
@@ -230,6 +233,8 @@ def _why_no_run(path: Path) -> str:
         return f"is a part of a run. Give the run's folder: {outer}"
     if any(path.glob("manifests/*.json")) and (path / "objects").is_dir():
         return f"is in the format of an object store. Give it as file://{path}"
+    if SeedsFolder.holds_seeds(path) and (inner := _runs_in(path)):
+        return f"is a folder of seeds, and this takes one run. Give one of them, such as {path / inner[0]}"
     if inner := _runs_in(path):
         return f"is not a run, but it holds some. Give one of them, such as {path / inner[-1]}"
     return f"is not a run: it has no {_MARKER}. Give the folder that `steadyrl train` wrote."

@@ -78,9 +78,15 @@ def find(place: Place, *, named: bool = False) -> list[Entry]:
     for own in places_in(place):
         if not (root := local_path(own, checkpoints=False)).is_dir():
             RunFolder.open(root)  # says why not
-        shown = checked_url(own) if is_url(own) else Path(own).as_posix()
+        shown = checked_url(own) if is_url(own) else shortened(own)
         found += _walk(root, shown if named else root.resolve().name, f"{shown}/".removeprefix("./") * named, _DEPTH)
     return found
+
+
+def shortened(place: Place) -> str:
+    """From the working directory, if it lies there."""
+    path = Path(place).expanduser()
+    return (path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path).as_posix()
 
 
 def status_of(folder: RunFolder) -> str:

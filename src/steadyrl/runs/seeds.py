@@ -34,7 +34,7 @@ class SeedsFolder:
     @classmethod
     def read(cls, path: Path) -> Self:
         folder, marker = cls(path), path / _MARKER
-        if marker.is_file():
+        if folder.is_written:
             try:
                 stored = json.loads(marker.read_bytes())
                 version, folder.seeds = int(stored["format_version"]), [int(seed) for seed in stored["seeds"]]
@@ -46,6 +46,10 @@ class SeedsFolder:
             refuse_newer(marker, version, FORMAT_VERSION)
         folder.seeds = sorted({*folder.seeds, *_seeds_in(path)})
         return folder
+
+    @property
+    def is_written(self) -> bool:
+        return (self.path / _MARKER).is_file()
 
     def write(self) -> None:
         stored = {"seeds": self.seeds, "pending": self.pending, "failures": self.failures, "changes": self.changes}
