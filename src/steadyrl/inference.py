@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from steadyrl.collect.actors import NetworkActor, NetworkActorSpec
-from steadyrl.compiler import toolchain, why_no_builds
+from steadyrl.compiler import why_no_builds
 from steadyrl.core.errors import InputError
 from steadyrl.core.validation import validate
 from steadyrl.driver.saved_policies import Checkpoint, SavedPolicy, read_policies_state, read_policy
@@ -37,7 +37,7 @@ def serve(
     checked = validate(ServerSettings, settings)
     checked.token()  # a refusal should not wait for the policies
     state = read_policies_state(run, checkpoint, trust_code=trust_code)
-    compiled = compile and toolchain() is not None and not why_no_builds()
+    compiled = compile and not why_no_builds()
     policies = {name: _served(read_policy(state, name, code or {}), sample, compiled) for name in state["policies"]}
     agents = {agent: name for agent, name in state["lineup"].items() if name in policies}
     return Server(Service(policies, agents, checked, secrets.randbits(64) if seed is None else seed), checked)

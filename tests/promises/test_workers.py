@@ -152,5 +152,5 @@ def test_without_a_compiler_it_trains_eagerly_and_says_why(tmp_path, monkeypatch
     monkeypatch.setenv("CC", "/no/such/compiler")
     result = call("train", "CartPole-v1", "stop.steps=1024", "--out", tmp_path / "run")
     assert result.returncode == 0, result.stderr
-    assert "no C compiler" in result.stdout
+    assert "no working C compiler" in result.stdout
     assert rl.Config(tmp_path / "run/config.yaml").numerics.compile is False

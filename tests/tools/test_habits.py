@@ -37,7 +37,7 @@ def test_new_writes_a_project_whose_tests_pass_and_that_is_never_overwritten(tmp
     tests["test_the_config_trains"](tmp_path)
     assert summary(tmp_path / "run")["policies"]["default"]["updates"] > 0
     (tmp_path / "env.py").write_text("mine")
-    assert (call("init", tmp_path).returncode, (tmp_path / "env.py").read_text()) == (2, "mine")
+    assert (call("new", tmp_path).returncode, (tmp_path / "env.py").read_text()) == (2, "mine")
 
 
 @pytest.mark.parametrize("algorithm", [{"minibatch_size": 24, "epochs": 2, "target_kl": None}, DQN])

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from steadyrl.config.conversion import Conversion
     from steadyrl.core.documents import Document
 
+_Converted = Annotated[
+    Path | None, typer.Option(metavar="FILE.yaml", help="Several configs get their names added. Default: print it.")
+]
+
 
 def new(
     folder: Annotated[Path, typer.Argument(metavar="[NAME]", help="Its folder. Default: this one.")] = Path(),
@@ -49,9 +53,7 @@ def _schema_text() -> str:
 
 def import_rllib(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="RLlib experiments, or one config, as YAML or JSON.")],
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE.yaml", help="Several get their names added. Default: print it.")
-    ] = None,
+    out: _Converted = None,
     algorithm: Annotated[str | None, typer.Option(metavar="NAME", help="In place of the file's `run`.")] = None,
 ) -> None:
     """Convert an RLlib file, and say what became of every key."""
@@ -63,9 +65,7 @@ def import_rllib(
 
 def import_zoo(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="RL Zoo's hyperparameters, such as ppo.yml.")],
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE.yaml", help="Several get their names added. Default: print it.")
-    ] = None,
+    out: _Converted = None,
     algorithm: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the file's name.")] = None,
     env: Annotated[str | None, typer.Option(metavar="ID", help="Default: every env that has an entry.")] = None,
 ) -> None:
@@ -106,7 +106,7 @@ def _write_converted(
 
 
 def read_config(source: str) -> "Document":
-    """As `read_source`, but a file of RLlib's or RL Zoo's is converted, and its account printed."""
+    """As `read_source`, but a file of RLlib's or RL Zoo's is converted, and what became of its keys is printed."""
     from steadyrl.runs.storage import read_source
 
     document = read_source(source)

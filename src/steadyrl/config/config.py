@@ -59,8 +59,9 @@ class Config:
             if top.data:  # this imports torch
                 top = with_data_defaults(top, self._policies, self._document)
             self._limits = read_limits(top.stop, self._policies, evaluates=top.evaluation.every is not None)
-            for limit in self._limits if is_offline(top.data) else ():
-                check_offline_metric(limit.key, limit.metric)
+            if is_offline(top.data):
+                for limit in self._limits:
+                    check_offline_metric(limit.key, limit.metric)
             self._players.check_limits(top, self._limits)
             self._callbacks = tuple(Reference.find("callbacks", it, self._document.folder) for it in top.callbacks)
             for callback in self._callbacks:
@@ -151,8 +152,9 @@ def _check_env_is_given(top: RunSettings) -> None:
     if top.needs_env:
         raise SettingError("env", "is missing. Name one, such as CartPole-v1, or stored episodes under data.")
     for_envs = {"env_config": top.env_config, "wrappers": top.wrappers, "evaluation.every": top.evaluation.every}
-    for key in (key for key, value in for_envs.items() if value):
-        raise SettingError(key, "needs an env, and there is none. Name one under env, or leave this out.")
+    for key, value in for_envs.items():
+        if value:
+            raise SettingError(key, "needs an env, and there is none. Name one under env, or leave this out.")
 
 
 def _refuse_search_spaces(key: str, value: Any, document: Document) -> None:

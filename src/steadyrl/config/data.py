@@ -42,7 +42,7 @@ def read_data(document: Document) -> DataSettings:
 
 
 def with_data_defaults(top: RunSettings, policies: Mapping[str, PolicyConfig], document: Document) -> RunSettings:
-    """They follow the algorithm."""
+    """Fills in data.share, data.validation and evaluation.every, whose defaults depend on the algorithm."""
     from steadyrl.algorithms.off_policy import OffPolicy
 
     (policy, *others), data, evaluation = policies.values(), read_data(document), top.evaluation
@@ -77,8 +77,9 @@ def offline_defaults(config: Config, algorithm: type[Algorithm]) -> dict[str, An
 
 
 def check_data(data: StoredData, algorithm: Any) -> None:
-    for key, problem in data.dataset.remarks.unsettled.items() if algorithm.needs_rewards else ():
-        raise SettingError(key, problem)
+    if algorithm.needs_rewards:
+        for key, problem in data.dataset.remarks.unsettled.items():
+            raise SettingError(key, problem)
     settings = dict(algorithm.settings) | dotted({"replay": dict(algorithm.settings.replay)})
     if not is_offline(data.settings):
         if settings["batch_size"] < 2 * algorithm.sequence_length:

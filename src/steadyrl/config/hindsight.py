@@ -37,14 +37,13 @@ def with_hindsight(resolved: ResolvedConfig, cleanup: ExitStack) -> ResolvedConf
                     raise SettingError(_KEY, f"cannot be used, so set it to false or remove the cause: {why}") from None
                 if has_goals(spec.spaces):
                     notes.append({"kind": "hindsight", "message": f"{subject} is off: {why}", "warning": True})
-            except RunError as error:  # this may depend on the machine, which no default does
+            except RunError as error:  # a default must not depend on the machine, so `auto` fails too
                 problem = "needs one more env, in the trainer's process. Allow for that, or set it to false."
                 raise SettingError(_KEY, f"{problem} {error}") from None
         if name in goals:
-            slowly = " The env's compute_reward takes no batches, which is slower." * (
-                not goals[name].reward.takes_batches
-            )
-            message = f"{subject} gives {replay.hindsight_share:.0%} of each batch a goal that was reached.{slowly}"
+            message = f"{subject} gives {replay.hindsight_share:.0%} of each batch a goal that was reached."
+            if not goals[name].reward.takes_batches:
+                message += " The env's compute_reward takes no batches, which is slower."
             notes.append({"kind": "hindsight", "message": message})
         replay = replay.model_copy(update={"hindsight": name in goals})
         specs[name] = replace(spec, settings=spec.settings.model_copy(update={"replay": replay}))

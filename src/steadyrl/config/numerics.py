@@ -23,7 +23,6 @@ from steadyrl.workers import usable_cpus
 # Multiply-adds in a forward pass over one batch, below which more threads, or a GPU, cost more than they save.
 _WORTH_THREADS, _WORTH_A_GPU = 16_000_000, 100_000_000
 _MOST_THREADS = 8
-_NO_COMPILER = "there is no C compiler. Install gcc or clang, or set CC."
 _WEIGHT_REUSE_OF_IMAGES = 10  # a convolution uses each weight many times
 
 
@@ -47,7 +46,7 @@ def resolve_numerics(
     if device != "cpu" and asked.reproducible:
         prepare_cublas()
     compiled = asked.compile is not False
-    if compiled and (why := why_no_builds() if toolchain() else _NO_COMPILER):
+    if compiled and (why := why_no_builds()):
         compiled = device != "cpu" and toolchain() is None  # CUDA graphs need no compiler
         message = f"{'Acting' if compiled else 'Running'} eagerly, which is several times slower: {why}"
         notes.append({"kind": "eager", "message": message, "warning": asked.compile is True})

@@ -138,13 +138,20 @@ def env_spec_of(config: Config) -> EnvGroupSpec:
     settings, source = config._settings, replace(config._env, global_state=config.central_critic)
     callbacks = tuple(it for it in config._callbacks if hasattr(it.load(), "on_episode_end"))
     limit = settings.max_episode_steps or source.time_limit
-    env_spec = EnvGroupSpec(
-        source, settings.seed, num_envs_of(config), limit, policy_map=config._players.function, callbacks=callbacks
-    )
     resources = settings.resources
     timeouts = Timeouts(resources.step_timeout, resources.start_timeout) if resources.step_timeout else None
-    env_spec = replace(env_spec, close_timeout=resources.close_timeout, on_workers=bool(resources.workers))
-    return replace(env_spec, timeouts=timeouts if resources.workers else None, max_faults=resources.max_faults)
+    return EnvGroupSpec(
+        source,
+        settings.seed,
+        num_envs_of(config),
+        limit,
+        policy_map=config._players.function,
+        callbacks=callbacks,
+        timeouts=timeouts if resources.workers else None,
+        close_timeout=resources.close_timeout,
+        on_workers=bool(resources.workers),
+        max_faults=resources.max_faults,
+    )
 
 
 def resolve(
@@ -178,9 +185,10 @@ def resolve(
             if data:
                 check_data(data, algorithm)
         algorithms.append(algorithm)
-    for policy, algorithm in () if is_offline(settings.data) else zip(policies.values(), algorithms):
-        with policy.placing_errors():
-            check_memory(algorithm, algorithms)
+    if not is_offline(settings.data):
+        for policy, algorithm in zip(policies.values(), algorithms):
+            with policy.placing_errors():
+                check_memory(algorithm, algorithms)
     check_learners(settings.resources.learners, settings.numerics.shards)
     numerics, notes = resolve_numerics(settings.numerics, algorithms, overlapping=loop_settings.policy_lag > 0)
 
@@ -198,7 +206,6 @@ def resolve(
     env_spec = env_spec and replace(env_spec, num_envs=loop_settings.num_envs)
     notes += vector_notes + _wrapper_notes(env_info)
     notes += [{"kind": "data", "message": note} for note in data.notes] if data else []
-    schedules = config._env_schedules
     return ResolvedConfig(
         settings,
         env_spec,
@@ -208,7 +215,7 @@ def resolve(
         policy_mapping,
         loop_settings,
         limits,
-        schedules,
+        config._env_schedules,
         notes,
         {name for name, algorithm in zip(policies, algorithms) if algorithm.memory_sizes},
         data,
@@ -277,8 +284,8 @@ def _build(config: Config, name: str, spaces: Spaces, steps: int, hints: Hints) 
 
 
 def _check_readers(policy_spec: PolicySpec) -> None:
-    for key, spec in () if has_own_critic(policy_spec) else policy_spec.observations.specs.items():
-        if len(set(spec.read_by or ())) == 1:
+    for key, spec in policy_spec.observations.specs.items():
+        if len(set(spec.read_by or ())) == 1 and not has_own_critic(policy_spec):
             problem = "cannot be honoured, since one network both acts and estimates values."
             remedy = "Use sac, or ppo with model.shared: false."
             raise SettingError(f"observations.specs.{key}.read_by", f"{problem} {remedy}")
@@ -324,8 +331,9 @@ def _refuse_unused_keys(config: Config, policy_specs: dict[str, PolicySpec]) -> 
     """A key at the top level is in use if any policy uses it."""
     policies, unused = config._policies, {name: unused_keys(policy_spec) for name, policy_spec in policy_specs.items()}
     for name, policy in policies.items():
-        for path in (path for path, value in dotted(policy.given).items() if value is not None):
-            if config._document.is_recorded(f"policies.{name}.{path}" if path in policy.own_keys else path):
+        for path, value in dotted(policy.given).items():
+            written_as = f"policies.{name}.{path}" if path in policy.own_keys else path
+            if value is None or config._document.is_recorded(written_as):
                 continue
             for key, why in unused[name].items():
                 for_nobody = path in policy.own_keys or all(key in own for own in unused.values())
@@ -347,9 +355,9 @@ def _check_vector(settings: RunSettings, env_info: EnvInfo) -> list[dict[str, An
         problem = "cannot be kept, since this vector env cannot reset one env alone."
         raise SettingError("max_episode_steps", f"{problem} Set the limit in the env itself.")
     message = (
-        f"The env is a vector of {size:,}, stepped as one unit, so at most one worker is used. An unbroken run repeats "
-        "from its seed if the env does, on any backend. It cannot be replayed: a resume or a fault cuts every episode "
-        "short, and the run is then not exact."
+        f"The env is a vector of {size:,}, stepped as one unit, so at most one worker is used. An unbroken run is "
+        "reproducible if the env is, on any backend. Its episodes cannot be re-simulated: a resume or a fault cuts "
+        "them all short, and the run is then not exact."
     )
     if not env_info.resets_singly:
         message += " If it resets in the step after an ending, that step is counted, but is no transition."

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from steadyrl.compiler import toolchain, why_no_builds
+from steadyrl.compiler import why_no_builds
 from steadyrl.config.changes import by_path
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, SettingError
@@ -79,9 +79,7 @@ def evaluate_on_data(
         if len(transitions.episodes) < _FEWEST_EPISODES:
             problem = f"The data has {len(transitions.episodes)} episodes, and an interval needs {_FEWEST_EPISODES}."
             raise InputError(f"{problem} Give more, or check with `steadyrl check-data` that their ends are found.")
-        fitted_q = FittedQ(
-            transitions, asked.fqe, compiled=asked.fqe.compile and bool(toolchain()) and not why_no_builds()
-        )
+        fitted_q = FittedQ(transitions, asked.fqe, compiled=asked.fqe.compile and not why_no_builds())
         fits = [fitted_q.estimate(gamma, horizon, stream(seed, "fqe", it)) for it in range(_FITS)]
         outside = coverage(transitions, stream(seed, "coverage"))
     estimate, reach = float(np.mean(fits)), _T_QUANTILE * float(np.std(fits, ddof=1))

@@ -44,10 +44,11 @@ class Dialect:
     """The terms of another library, in which a study's space is written and its results are read."""
 
     convert: Callable[[dict[str, Any], int], dict[str, Any]] | None = None
+    """Our config for one of its configs, given the number of the point in the space."""
     own_metric: Callable[[str], str] = str
-    """Ours that one of its metrics stands for."""
+    """Our name for one of its metrics."""
     further: Callable[[dict[str, Any], int], dict[str, Any]] | None = None
-    """A report's further values by dotted key, given the row and the number of agents."""
+    """Its own metrics to add to a report, by dotted key, given the row and the number of agents."""
 
 
 def run(
@@ -144,7 +145,7 @@ def _prepared(dialect: Dialect, saving: CheckpointConfig, config: dict[str, Any]
 
 
 def _accepts(document: Document, prepare: Callable[..., dict[str, Any]], config: dict[str, Any]) -> bool:
-    """Its env's arguments may wait for before_trial, so only a trial can check those."""
+    """Whether a config is valid, apart from its env, whose arguments before_trial may yet change."""
     try:
         Config(replace(document, data=prepare(copy_of(config), 0) | {"env": lambda **arguments: None}))
     except InputError:
@@ -178,7 +179,9 @@ def _check_tune_section(plan: Plan, config: Config, dialect: Dialect) -> None:
         raise SettingError("tune.metric", f"is {metric}, which can never be reported, since {why}")
     if is_offline(config.data):
         check_offline_metric("tune.metric", metric)
-    for key in () if dialect.convert else plan.mutable:  # converted, they change as they would on a resume
+    if dialect.convert:  # a converted config's settings change as they would on a resume
+        return
+    for key in plan.mutable:
         if mutability(key, config._policies) is not Mutability.LIVE and not key.startswith("env_config."):
             problem = f"would change {key}, which cannot change mid-run. List only such settings as algorithm.lr there."
             raise SettingError("tune.scheduler.hyperparam_mutations", problem)

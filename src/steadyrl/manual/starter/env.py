@@ -14,7 +14,7 @@ class Cart(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        # Draw from self.np_random, so that a run repeats and resumes exactly.
+        # Draw from self.np_random, so that a run is reproducible and resumes exactly.
         self.position, self.speed = self.np_random.uniform(-1, 1), 0.0
         return self.observe(), {}
 
