@@ -15,6 +15,7 @@ Overrides = Annotated[
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Processes that step the envs. Never changes a result.")]
 Backend = Annotated[str | None, typer.Option(metavar="process|ray", help="What the workers run on.")]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="Which weights to take.")]
+Sample = Annotated[bool, typer.Option("--sample", help="Sample actions instead of taking the best.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code in a run or policy from someone else.")]
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import steadyrl
-from steadyrl.cli.common import Checkpoint, Overrides, RunPath, TrustCode, Workers, parsed
+from steadyrl.cli.common import Checkpoint, Overrides, RunPath, Sample, TrustCode, Workers, parsed
 from steadyrl.core.signals import handled_by
 
 
@@ -20,7 +20,7 @@ def play(
         int | None, typer.Option(metavar="N", help="Default: until the window is closed, or one in a video.")
     ] = None,
     checkpoint: Checkpoint = "last",
-    sample: Annotated[bool, typer.Option("--sample", help="Sample actions instead of taking the best.")] = False,
+    sample: Sample = False,
     against: Annotated[
         str | None, typer.Option(metavar="WHO", help="random, a player, last, best, a step, RUN or RUN@CHECKPOINT.")
     ] = None,
@@ -56,7 +56,7 @@ def record(
     overrides: Overrides = None,
     episodes: Annotated[int | None, typer.Option(metavar="N", help="Default: evaluation.episodes.")] = None,
     checkpoint: Checkpoint = "last",
-    sample: Annotated[bool, typer.Option("--sample", help="Sample actions instead of taking the best.")] = False,
+    sample: Sample = False,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="Which policy, if there are several.")] = None,
     append: Annotated[bool, typer.Option("--append", help="Add to the data set that is in --out.")] = False,
     workers: Workers = None,
@@ -77,7 +77,7 @@ def serve(
     ] = None,
     port: Annotated[int | None, typer.Option(metavar="N", help="Default: 8470. 0 takes a free one.")] = None,
     checkpoint: Checkpoint = "last",
-    sample: Annotated[bool, typer.Option("--sample", help="Sample actions instead of taking the best.")] = False,
+    sample: Sample = False,
     seed: Annotated[int | None, typer.Option(metavar="N", help="For --sample.")] = None,
     max_body_bytes: Annotated[int | None, typer.Option(metavar="N", help="Default: 1 MiB.")] = None,
     max_episodes: Annotated[int | None, typer.Option(metavar="N", help="Open at once. Default: 1024.")] = None,
