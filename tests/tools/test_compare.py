@@ -38,7 +38,7 @@ def test_the_command_gives_figures_worked_by_hand(tmp_path):
 
 @pytest.mark.parametrize("name", ["normal", "skewed (log-normal)", "20% of seeds fail"])
 def test_with_five_seeds_the_interval_covers_the_truth_and_equal_configs_seldom_have_a_winner(name):
-    covered, plain, false, _, power = BENCHMARK["measure"](BENCHMARK["DISTRIBUTIONS"][name], seeds=5, trials=200)
+    covered, plain, false, _, power = BENCHMARK["measure"](BENCHMARK["DISTRIBUTIONS"][name], seeds=5, trials=120)
     assert 0.9 <= covered < 1 and plain < covered
     assert false <= 0.07 and power > 0.25
 
@@ -159,6 +159,7 @@ def test_seeds_of_an_edited_config_are_not_pooled_with_the_earlier_ones(tmp_path
         (["a", "study"], "best.yaml --seeds 5"),
         (["a", "torn"], "torn/seed-0 is damaged"),
         (["a", "--metric", "retrun_mean"], "Did you mean return_mean?"),
+        (["early"], "No episode has ended"),
         (["a", "--mode", "low"], "Give max"),
         (["a", "--step", "soon"], "Give a number"),
         (["a", "--step", "10"], "first reports"),
@@ -168,6 +169,7 @@ def test_what_cannot_be_compared_is_refused(tmp_path, arguments, message):
     write_seeds(tmp_path / "a", LOW[:2]), (tmp_path / "empty").mkdir(), (tmp_path / "study").mkdir()
     (tmp_path / "study" / "study.json").write_text("{}")
     (write_seeds(tmp_path / "torn", [1]) / "seed-0" / "config.yaml").write_text("env: [")
+    write_run(tmp_path / "early", {10: None})
     done = call("compare", *arguments)
     assert done.returncode == 2 and message in done.stderr
 

@@ -137,6 +137,8 @@ class Scores:
         known = {key for columns in self._columns.values() for key in columns}
         if not known:
             raise InputError("None of these runs has made a report yet. Compare them once they have.")
+        if self.metric == "return_mean" and self.metric not in known:
+            raise InputError("No episode has ended in these runs. Train longer, or name another metric with --metric.")
         if self.metric not in known:
             hint = suggestion(self.metric, known) or " Name one as metrics.jsonl has it, such as custom.success."
             raise InputError(f"None of these runs has reported a value of {self.metric}.{hint}")
