@@ -299,6 +299,16 @@ def test_the_live_page_follows_runs_that_appear_grow_resume_end_and_go(live, wat
     expect(live.get_by_label("Could not be read").locator("p")).to_contain_text(list(bad))
 
 
+def test_many_runs_share_traces_but_each_point_keeps_its_run(live, watched):
+    for number in range(31):
+        write_run(watched / f"run-{number}", [number, -number], lr=number)
+    live.wait_for_function("() => document.querySelector('.plot')?.data?.flatMap(it => it.y).length === 3 * 31")
+    *lines, _ = traces(live)
+    points = {(name, x, y) for it in lines for name, x, y in zip(it["text"], it["x"], it["y"]) if x is not None}
+    assert len(lines) == 10  # one for each colour
+    assert points == {(f"run-{n}", x, y) for n in range(31) for x, y in [(10, n), (20, -n)]}
+
+
 def test_selection_zoom_and_scroll_last_through_a_refresh_and_a_reload(live, watched):
     returns = np.sin(np.arange(20_000) / 999).round(3).tolist()
     run, _ = write_run(watched / "long", returns), write_run(watched / "other", [1, 2], lr=1)
