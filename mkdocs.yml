@@ -42,6 +42,7 @@ nav:
   - How-to guides:
       - Train:
           - training.md
+          - notebooks.md
           - Choose an algorithm: defaults.md
           - watching.md
           - repeating.md

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from steadyrl.recording import record as record
     from steadyrl.report import make_report as make_report
     from steadyrl.rllib import from_rllib as from_rllib
+    from steadyrl.saved_run import SavedRun as SavedRun
+    from steadyrl.saved_run import load_run as load_run
     from steadyrl.seeds import resume_seeds as resume_seeds
     from steadyrl.seeds import train_seeds as train_seeds
     from steadyrl.trainer import Trainer as Trainer
@@ -34,6 +36,7 @@ _HOMES = {
     "Noise": "nets.noise",
     "Policy": "policy",
     "RunError": "core.errors",
+    "SavedRun": "saved_run",
     "TensorEnv": "core.tensor_env",
     "Trainer": "trainer",
     "compare": "comparing",
@@ -43,6 +46,7 @@ _HOMES = {
     "from_zoo": "zoo",
     "import_policy": "driver.imported_runs",
     "load_policy": "policy",
+    "load_run": "saved_run",
     "make_report": "report",
     "record": "recording",
     "resume_seeds": "seeds",

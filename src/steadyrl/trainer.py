@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -18,6 +19,7 @@ from torch import Tensor
 from steadyrl.config.changes import read_changes, refuse_without_effect
 from steadyrl.config.config import Config, ConfigSource, document_of, resource_overrides
 from steadyrl.config.resolve import ResolvedConfig
+from steadyrl.config.resuming import objects_in
 from steadyrl.config.stored_code import code_in, with_names
 from steadyrl.config.storing import keep_copy, stored_name
 from steadyrl.core.documents import Document, to_yaml
@@ -35,6 +37,7 @@ from steadyrl.driver.start import Start, restore, setup_of
 from steadyrl.driver.transfer import start_from
 from steadyrl.hooks.evaluation import Evaluator
 from steadyrl.hooks.limits import TimeLimit
+from steadyrl.hooks.notebook import LiveCurve, current_cell
 from steadyrl.hooks.saving import Saving
 from steadyrl.learning.learner import Learner
 from steadyrl.loop import Row
@@ -42,6 +45,7 @@ from steadyrl.runs.files import json_copy
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.storage import Place, working_path
 from steadyrl.runs.trust import StoredCode, remember
+from steadyrl.saved_run import SavedRun
 
 _SLOW_COLLECTION_SECONDS = 10
 _OPEN: "WeakValueDictionary[Path, Session]" = WeakValueDictionary()
@@ -51,12 +55,14 @@ class _StoppedWhileWaiting(Exception):
     """Ends a `take` that still waits when a limit is reached."""
 
 
-class Trainer:
+class Trainer(SavedRun):
     """Trains the policies of one config, and keeps the run in `out`, a folder or a URL.
 
     `config` is a file, a recipe's or an env's name, a dict or a `Config`. With `resume`, a run that `out` already
-    holds goes on. Nothing is printed unless `verbose`. `trust_code` lets the code run that someone else's run or
-    opponent holds.
+    holds goes on. `verbose=True` prints progress, and `False` shows nothing. By default a notebook shows a live curve.
+    `trust_code` lets the code run that someone else's run or opponent holds.
+
+    It is also a `SavedRun`, whose `evaluate`, `policy` and `video` take the weights as they are now.
     """
 
     def __init__(
@@ -68,11 +74,12 @@ class Trainer:
         out: str | os.PathLike[str] | None = None,
         resume: bool = False,
         trust_code: bool = False,
-        verbose: bool = False,
+        verbose: bool | None = None,
     ) -> None:
         document = document_of(config).trusting(trust_code)
         checked = Config(document.overridden(resource_overrides(workers, backend), "the arguments"))
         if not resume:
+            Session.unlock_from_earlier_cell(out)  # so that the refusal says what to do
             self._begin(Start.new(checked, out), verbose)
         elif out is None:
             raise InputError("To resume a run or else start it, its folder must be known. Give --out.")
@@ -92,7 +99,7 @@ class Trainer:
         model: Callable[..., Any] | None = None,
         code: Mapping[str, Callable[..., Any]] | None = None,
         trust_code: bool = False,
-        verbose: bool = False,
+        verbose: bool | None = None,
     ) -> Self:
         """Goes on from the last whole checkpoint. `overrides` are by dotted path, such as `{"stop.steps": 1e6}`.
 
@@ -113,11 +120,6 @@ class Trainer:
     @property
     def steps(self) -> int:
         return self._session.run.steps
-
-    @property
-    def out(self) -> Path:
-        """For a URL, the working copy on this machine."""
-        return self._session.folder.path
 
     @property
     def config(self) -> Config:
@@ -178,13 +180,24 @@ class Trainer:
         with self._signals:
             self._session.close("interrupted" if kind in (KeyboardInterrupt, SystemExit) else "stopped")
 
-    def _begin(self, start: Start, verbose: bool) -> None:
+    def _begin(self, start: Start, verbose: bool | None) -> None:
         self._session = session = Session(start, verbose=verbose)
         self._signals = ExitStack()
+        super().__init__(session.folder.shown_path, objects_in(start.config), start.config._document.trusted)
         weakref.finalize(self, session.close)  # a trainer that is dropped, or left open at exit, is still saved
         if not session.had_work and not verbose:
             message = f"There is nothing left to do: the run has reached {session.run.stop_reason}. Raise that limit."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def _folder(self) -> RunFolder:
+        return self._session.folder
+
+    def _saved(self) -> Path:
+        session = self._session
+        if not session.closed and session.folder.is_locked:
+            with session.interrupts.deferring():
+                session.saving.catch_up(session.run)
+        return session.folder.path
 
     def _learner(self, policy: str | None) -> Learner:
         learners = self._session.run.learners
@@ -197,12 +210,13 @@ class Trainer:
 class Session:
     """One invocation of a run: from opening its folder and starting its workers to saving and releasing them."""
 
-    def __init__(self, start: Start, *, verbose: bool) -> None:
+    def __init__(self, start: Start, *, verbose: bool | None) -> None:
         self.interrupts, self.closed = Interrupts(), False
         self.summary: dict[str, Any] = {}
         self.is_entered = self._finishing = False  # the first: by a `with` block
         self._owner = os.getpid(), threading.get_ident()
         self._locked_by: int | None = os.getpid()  # a fork does not inherit the folder's lock
+        self._cell = current_cell()  # of the notebook, if it is in one
         self._reported_steps, self._started = 0, time.monotonic()
         with ExitStack() as cleanup, located(start.config._document):
             if isinstance(start.out, RunFolder):
@@ -243,19 +257,39 @@ class Session:
         """The run is saved and unlocked, so that this trainer or any other may go on with it."""
         try:
             yield
-        except (KeyboardInterrupt, SystemExit):
-            if not self.closed and self.folder.is_locked:
-                with self.interrupts.deferring():
-                    self._pause("interrupted")
-                self.folder.unlock()
-                self._locked_by = None
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            self._unlock("interrupted")
+            saved = f"The run is saved at step {self.run.steps:,}, and the trainer's run() goes on with it."
+            lost = f"Trainer.resume({str(self.folder.shown_path)!r}) goes on from the last checkpoint."
+            # IPython shows this in the place of a traceback through our own code.
+            vars(interrupt)["_render_traceback_"] = partial(list, [f"Interrupted. {lost if self.closed else saved}"])
             raise
+
+    def _unlock(self, status: str) -> None:
+        if not self.closed and self.folder.is_locked:
+            with self.interrupts.deferring():
+                self._pause(status)
+            self.folder.unlock()
+            self._locked_by = None
+
+    @staticmethod
+    def _open_here(run: str | os.PathLike[str]) -> "Session | None":
+        session = _OPEN.get(working_path(run).resolve())
+        is_ours = session and not session.closed and session._owner == (os.getpid(), threading.get_ident())
+        return session if is_ours else None
+
+    @staticmethod
+    def unlock_from_earlier_cell(run: str | os.PathLike[str] | None) -> None:
+        """When a notebook's cell is run again, the trainer that it made before is still open."""
+        session = Session._open_here(run) if run is not None and current_cell() is not None else None
+        if session and session._cell != current_cell():
+            session._unlock("stopped")
 
     @staticmethod
     def close_interrupted(run: str | os.PathLike[str]) -> None:
         """Closes this process's trainer of `run` if it was interrupted: in a notebook its variable lives on."""
-        session = _OPEN.get(working_path(run).resolve())
-        if session is None or session.closed or session._owner != (os.getpid(), threading.get_ident()):
+        Session.unlock_from_earlier_cell(run)
+        if (session := Session._open_here(run)) is None:
             return
         # An interrupt between two calls of `train` never reaches the trainer.
         latest = sys.exception() or getattr(sys, "last_value", None)
@@ -287,9 +321,10 @@ class Session:
         if self.resolved.settings.initial_weights and not self.folder.config_path.exists():
             keep_initial_weights(self.folder, self.run.learners)
 
-    def _add_hooks(self, evaluator: Evaluator | None, setup: State, verbose: bool, cleanup: ExitStack) -> None:
+    def _add_hooks(self, evaluator: Evaluator | None, setup: State, verbose: bool | None, cleanup: ExitStack) -> None:
         self.saving = Saving(self.folder, self.resolved.settings.checkpoint, setup, policies_state)
-        hooks = build_hooks(self.resolved, self.run, self.folder, evaluator, self.change, verbose=verbose)
+        hooks = build_hooks(self.resolved, self.run, self.folder, evaluator, self.change, verbose=bool(verbose))
+        hooks += [LiveCurve(self.folder)] if verbose is not False and self._cell is not None else []
         minutes = self.resolved.settings.resources.time_limit_minutes
         self._time_limit = TimeLimit(minutes, self._started, self.interrupts.request) if minutes else None
         hooks += [self.saving, self._time_limit] if self._time_limit else [self.saving]
@@ -384,10 +419,12 @@ class Session:
         remedy = f"Go on with Trainer.resume({str(self.folder.shown_path)!r})."
         if self.closed:
             raise InputError(f"The trainer is closed. {remedy}")
-        if self._locked_by != os.getpid() and not self.folder.relock():
-            self._release()
-            raise InputError(f"Another trainer has opened the run since this one was interrupted. {remedy}")
-        self._locked_by = os.getpid()
+        if self._locked_by != os.getpid():
+            if not self.folder.relock():
+                self._release()
+                raise InputError(f"Another trainer has opened the run since this one was interrupted. {remedy}")
+            self._locked_by = os.getpid()
+            self.saving.write_summary(self.run, "running")
 
     def _record(self, resolved: ResolvedConfig) -> None:
         for reference in resolved.written.references:

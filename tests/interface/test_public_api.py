@@ -21,6 +21,7 @@ from steadyrl.comparing import Comparison
 from steadyrl.hooks.callbacks import RunControl
 from steadyrl.report import Report
 from steadyrl.rllib import Conversion
+from steadyrl.saved_run import SavedRuns, Video
 from steadyrl.serving.server import Server
 from steadyrl.tune.study import Standing
 
@@ -28,6 +29,8 @@ PINNED = Path(__file__).with_name("public_api.txt")
 # Users get these from functions or in callbacks, and never name them.
 HANDED_OUT = {
     "report": Report,
+    "runs": SavedRuns,
+    "video": Video,
     "comparison": Comparison,
     "conversion": Conversion,
     "server": Server,
@@ -39,6 +42,7 @@ RAYS_RESULTS = (tune.ResultGrid, tune.Result, tune.ExperimentAnalysis)
 MADE_BY_STEADYRL = (
     *RAYS_RESULTS,
     rl.Policy,
+    rl.SavedRun,
     client.Episode,
     tune.Study,
     tune.Trial,
@@ -70,7 +74,8 @@ def parameters(function):
 def members(cls):
     if cls in PARTLY_PUBLIC:
         return PARTLY_PUBLIC[cls].split()
-    return sorted(name for name in {*vars(cls), *inspect.get_annotations(cls)} if not name.startswith("_"))
+    own = dir(cls) if cls is rl.Trainer else vars(cls)  # it inherits from SavedRun
+    return sorted(name for name in {*own, *inspect.get_annotations(cls)} if not name.startswith("_"))
 
 
 def described(path, thing):

@@ -26,6 +26,8 @@ for command in json.load(open("commands.json")):
         status = ending.code
     assert "torch" not in sys.modules, command
     answers[command] = status, printed.getvalue()
+run = steadyrl.load_run("run")
+assert run.status == "finished" and run._repr_html_() and not {"torch", "pandas", "matplotlib"} & set(sys.modules)
 json.dump(answers, open("answers.json", "w"))
 """
 EXPECTED = {
@@ -42,6 +44,7 @@ EXPECTED = {
     "train CartPole-v1 algorithm.lr=-1": (2, "algorithm.lr is -1, but it must be at least 0"),
     "train CartPole-v1 algorithm.minibatch_size=x --dry-run": (2, "must be a whole number"),
     "check-env CartPole-v1 model.hiden=[8]": (2, "Did you mean hidden?"),
+    "play nothing": (2, "nothing does not exist"),
     "resume nothing": (2, "nothing does not exist"),
     "doctor run": (0, "Nothing was found"),
     "doctor run run": (0, "runs_agree"),

@@ -284,7 +284,11 @@ class VideoRecorder:
         with open_pool("process", preload=PRELOAD) as pool:
             evaluator = self._evaluator(pool, screen, own.statistics, needs_display)
             evaluator.set_match(match)
-            evaluator.score(own._replace(statistics={}))  # its envs were made with them
+            try:
+                evaluator.score(own._replace(statistics={}))  # its envs were made with them
+            except KeyboardInterrupt:
+                pool.kill()  # or it would play on to the end of its request
+                raise
 
     def _evaluator(
         self, pool: Pool, screen: Callable[[float], Screen] | None, statistics: State, needs_display: bool = False

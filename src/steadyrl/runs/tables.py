@@ -55,7 +55,7 @@ def cells(entry: Entry) -> list[str]:
 @contextmanager
 def following(path: Path) -> Iterator[Callable[[], None]]:
     """Shows a folder of seeds, live on a terminal and as plain lines elsewhere. Gives the function that looks again."""
-    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, force_jupyter=False)
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     live = Live(console=console, auto_refresh=False) if console.is_terminal else None
     looked_at = printed_at = 0.0
     printed: dict[str, tuple[str, str]] = {}

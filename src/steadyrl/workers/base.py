@@ -141,6 +141,11 @@ class Pool(ABC):
     def close(self) -> None:
         _close(self._workers)
 
+    def kill(self) -> None:
+        """Ends the workers without waiting for their calls."""
+        for worker in self._workers:
+            worker.kill()
+
     def __enter__(self) -> Self:
         return self
 
