@@ -13,8 +13,8 @@ HEALTH = {"reward_min": -1.0, "reward_max": 0.5, "reward_size": 0.5, "terminatio
 STEADY = {"updates": 5000, "lr": 1e-3, "gamma": 0.9, "episodes": 500, "entropy": [1 - row / 100 for row in range(ROWS)]}
 
 
-def findings(health=(), **figures):
-    runner = DoctorSettings().runner(CONFIG)
+def findings(health=(), source=(), **figures):
+    runner = DoctorSettings().runner(CONFIG | dict(source))
     for row in range(ROWS):
         own = {name: it[row] if isinstance(it, list) else it for name, it in (STEADY | figures).items()}
         own["health"] = HEALTH | dict(health)
@@ -98,3 +98,17 @@ def test_a_remedy_is_for_the_policy_at_fault():
 def test_every_code_has_an_entry_in_the_docs():
     page = (PROJECT / "docs" / "doctor.md").read_text()
     assert [code for code in CODES if f"| `{code}` |" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("source", "remedies"),
+    [
+        ({}, ["max_episode_steps"]),
+        ({"data": {"share": 0.5}}, ["max_episode_steps"]),
+        ({"listen": {"port": 0}}, ["send /end"]),
+        ({"data": {"share": 1.0}}, []),
+    ],
+)
+def test_endless_episodes_have_the_remedy_that_suits_the_source(source, remedies):
+    for finding, remedy in zip(findings(source=source, episodes=0), remedies, strict=True):
+        assert finding["code"] == "endless_episodes" and remedy in finding["message"]
