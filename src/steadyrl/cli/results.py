@@ -1,4 +1,4 @@
-"""The commands that score, examine and export: `eval`, `export`, `report`, `doctor` and `check-env`."""
+"""The commands that score, examine and export: `eval`, `export`, `report`, `download`, `doctor` and `check-env`."""
 
 import contextlib
 import json
@@ -37,11 +37,12 @@ def evaluate(
 ) -> None:
     """Score a run's policy on episodes with fixed seeds, or on stored data."""
     changes = parsed(overrides) | ({"evaluation.sample": True} if sample else {})
-    seeds = _seeds_in(run) if data is None and video is None else []  # these two take one run, as its opening says
+    seeds = _seeds_in(run) if data is None and video is None else []  # these take one run, and refuse a folder of seeds
     if data is not None:
         for_envs = {"episodes": episodes, "video": video, "against": against, "workers": workers}
-        for flag in (flag for flag, value in for_envs.items() if value is not None):
-            raise InputError(f"--{flag} has no effect with --data, which plays no episodes. Leave it out.")
+        for flag, value in for_envs.items():
+            if value is not None:
+                raise InputError(f"--{flag} has no effect with --data, which plays no episodes. Leave it out.")
         with output_to_stderr():
             estimate = steadyrl.evaluate_on_data(
                 run, data, changes, checkpoint=checkpoint, policy=policy, trust_code=trust_code
@@ -62,9 +63,10 @@ def evaluate(
     print(f"{result['episodes']:,} episodes with the weights of step {result['steps']:,}")
     _print_scores(result)
     players = result["policies"] | result.get("scripted", {})
-    for name, scores in players.items() if len(players) > 1 else ():
-        print(name)
-        _print_scores(scores)
+    if len(players) > 1:
+        for name, scores in players.items():
+            print(name)
+            _print_scores(scores)
 
 
 def _seeds_in(folder: str) -> "list[Entry]":

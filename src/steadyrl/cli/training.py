@@ -147,7 +147,7 @@ def _run(trainer: "Trainer") -> None:
     outcome = "" if is_offline(trainer.config.data) else f", with {score}"  # an offline run plays no episodes
     print(f"\nReached {summary['reason']} after {spent}{outcome}.")
     if not summary["exact"]:
-        print("Some state was lost on the way, so this run does not repeat bit for bit: events.jsonl says where.")
+        print("Some state was lost on the way, so this run is not exactly reproducible: events.jsonl says where.")
     lifted = f" {limit}=null" if limit.startswith("stop.") and limit != "stop.steps" else ""
     print("Next:")
     scored_on = "--episodes 100" if trainer.config.env is not None else "--data PATH"
