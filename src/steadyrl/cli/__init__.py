@@ -41,7 +41,6 @@ app.command()(configs.import_rllib)
 app.command()(configs.import_zoo)
 app.command()(policies.import_policy)
 app.command()(configs.new)
-app.command("init", hidden=True)(configs.new)
 app.command()(configs.schema)
 
 
