@@ -28,7 +28,31 @@ theme:
       scheme: slate
       primary: indigo
       toggle: {icon: material/weather-sunny, name: Light mode}
+extra_css: [assets/style.css]
 use_directory_urls: false
+exclude_docs: /tools/
+hooks: [docs/tools/commands.py]
+
+plugins:
+  - search: {separator: '[\s\-,:!=\[\]()"`/]+|\.(?!\d)'} # so that `lr` finds `algorithm.lr=1e-4`
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_section_style: list
+            filters: ["!^_"]
+            line_length: 100
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_attribute_values: false
+            show_bases: false
+            show_labels: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
 
 markdown_extensions:
   - attr_list
@@ -39,11 +63,17 @@ markdown_extensions:
 
 nav:
   - Home: index.md
+  - Tutorials:
+      - install.md
+      - tutorials/first-agent.md
+      - tutorials/own-env.md
+      - tutorials/debugging.md
+      - tutorials/scaling.md
   - How-to guides:
       - Train:
           - training.md
+          - choosing.md
           - notebooks.md
-          - Choose an algorithm: defaults.md
           - watching.md
           - repeating.md
           - live-control.md
@@ -79,12 +109,22 @@ nav:
           - from-tune.md
           - importing.md
   - Reference:
+      - commands.md
       - settings.md
+      - defaults.md
       - metrics.md
       - Recipes' scores: scores.md
       - Simulator protocol: protocol.md
       - Python API:
-          - api.md
+          - What is public: api.md
+          - Training: reference/training.md
+          - Runs: reference/runs.md
+          - Policies: reference/policies.md
+          - Tuning: reference/tune.md
+          - Envs: reference/envs.md
+          - HTTP client: reference/client.md
+          - Conversion: reference/converting.md
+          - Extension: reference/extend.md
       - Algorithms:
           - ppo.md
           - impala.md
@@ -94,6 +134,7 @@ nav:
           - DQN, Rainbow and Ape-X: off-policy.md
           - iqn.md
   - Explanation:
+      - Compared with RLlib and Stable-Baselines3: alternatives.md
       - performance.md
       - architecture.md
       - compiler.md

@@ -114,6 +114,13 @@ def test_the_manual_names_all_of_it():
     assert [line for line in commands() if f"`steadyrl {line.split()[1]}" not in training] == []
 
 
+def test_the_api_reference_has_all_of_it():
+    pages = "".join(page.read_text() for page in (PROJECT / "docs" / "reference").glob("*.md"))
+    named = {f"{module.__name__}.{name}" for module in (rl, tune, extend, tasks, client) for name in module.__all__}
+    handed_out = {f"{cls.__module__}.{cls.__name__}" for cls in HANDED_OUT.values()}
+    assert set(re.findall(r"^::: (\S+)", pages, re.MULTILINE)) >= named | handed_out
+
+
 def test_a_damaged_file_raises_a_public_error(tmp_path):
     train(small(NameTheBit, stop={"steps": 64}), tmp_path)
     for path in tmp_path.glob("policy/*.safetensors"):
