@@ -70,12 +70,25 @@ def evaluate(
     video: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Plays episodes under the run's `evaluation` settings. `overrides` are by dotted path, and may give code again.
+    """Scores a saved policy on new episodes, under the run's `evaluation` settings.
 
-    `against` plays the other agents: "random", a player's name, a checkpoint of this run, RUN or RUN@CHECKPOINT.
-    `policy` is then the only one that is scored.
-    `video` names an MP4 file, for the first `evaluation.video_episodes` of them.
-    `trust_code` lets the code run that someone else's run or opponent holds.
+    ```python
+    rl.evaluate("runs/lander", {"env_config.enable_wind": True}, episodes=100)["return_mean"]
+    ```
+
+    Args:
+        run: A run's folder or URL.
+        overrides: Settings by dotted path. They may also give code that the run cannot import.
+        episodes: How many to play. The default is `evaluation.episodes`.
+        checkpoint: `"last"`, `"best"` or a step.
+        against: Who plays the other agents: `"random"`, a player's name, a checkpoint of this run, `RUN` or
+            `RUN@CHECKPOINT`.
+        policy: The only policy that is then scored.
+        video: An MP4 file to write, of the first `evaluation.video_episodes` episodes.
+        trust_code: Lets the code run that someone else's run or opponent holds.
+
+    Returns:
+        What `steadyrl eval --json` prints, with `return_mean` and the checkpoint's `steps`.
     """
     refuse_url(video, "A video")
     check_video_name(video)

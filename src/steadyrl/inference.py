@@ -30,9 +30,22 @@ def serve(
     trust_code: bool = False,
     **settings: Any,
 ) -> Server:
-    """Serves every policy of a run, or of a copy of its `policy/`, from another thread, until the server is closed.
+    """Serves a run's policies over HTTP, from another thread, until the server is closed.
 
-    `settings` are `host`, `port`, `max_body_bytes`, `max_episodes` and `episode_timeout`. `seed` is for `sample`.
+    ```python
+    with rl.serve("runs/cartpole", port=0) as server, Client(server.url) as client:
+        client.act([0.0, 0.1, 0.05, 0.2])
+    ```
+
+    Args:
+        run: A run's folder or URL, or a copy of its `policy/`.
+        checkpoint: `"last"`, `"best"` or a step.
+        sample: Draws actions as in training, where the default takes the best ones.
+        seed: For sampled actions.
+        compile: Compiles the policy, if there is a C compiler.
+        code: Code that the run cannot import, such as a notebook's class, by its key in the config.
+        trust_code: Lets the code run that someone else's run holds.
+        **settings: `host`, `port`, `max_body_bytes`, `max_episodes` and `episode_timeout`. Port 0 is any free one.
     """
     checked = validate(ServerSettings, settings)
     checked.token()  # a refusal should not wait for the policies

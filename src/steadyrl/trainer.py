@@ -56,13 +56,27 @@ class _StoppedWhileWaiting(Exception):
 
 
 class Trainer(SavedRun):
-    """Trains the policies of one config, and keeps the run in `out`, a folder or a URL.
+    """Trains the policies of one config, and keeps the run in a folder.
 
-    `config` is a file, a recipe's or an env's name, a dict or a `Config`. With `resume`, a run that `out` already
-    holds goes on. `verbose=True` prints progress, and `False` shows nothing. By default a notebook shows a live curve.
-    `trust_code` lets the code run that someone else's run or opponent holds.
+    ```python
+    with rl.Trainer("lander.yaml", out="runs/lander", workers=4) as trainer:
+        while not trainer.done:
+            print(trainer.train()["return_mean"])
+    ```
 
     It is also a `SavedRun`, whose `evaluate`, `policy` and `video` take the weights as they are now.
+
+    Args:
+        config: A YAML or JSON file, a recipe's name, an env's id, a dict or a `Config`.
+        workers: The number of processes that step the envs. It never changes a result.
+        backend: What the workers run on: `"process"` or `"ray"`.
+        out: The run's folder or URL. The default is a new folder in `runs/`.
+        resume: Goes on with the run in `out`, if there is one.
+        trust_code: Lets the code run that someone else's run or opponent holds.
+        verbose: Whether to print progress. By default a notebook shows a live curve, and a script prints nothing.
+
+    Raises:
+        InputError: The config is wrong, or `out` holds another run.
     """
 
     def __init__(
@@ -119,6 +133,7 @@ class Trainer(SavedRun):
 
     @property
     def steps(self) -> int:
+        """The env steps so far, over all envs and across resumes."""
         return self._session.run.steps
 
     @property
@@ -149,6 +164,7 @@ class Trainer(SavedRun):
         self.set({FROZEN: True}, policy=policy)
 
     def unfreeze(self, policy: str | None = None) -> None:
+        """Lets a frozen policy learn again, from the next iteration."""
         self.set({FROZEN: False}, policy=policy)
 
     def weights(self, policy: str | None = None) -> dict[str, Tensor]:

@@ -106,7 +106,17 @@ class EpisodeTracker:
 
 
 class EpisodeView:
-    """An episode that has just ended. Its requests take effect at the end of the iteration, episode by episode."""
+    """The `episode` that `on_episode_end` gets. Its requests take effect at the end of the iteration, in order.
+
+    Attributes:
+        steps (int): The run's env steps when it ended.
+        env_index (int): Which env played it.
+        number (int): Its number among that env's episodes.
+        length (int): Its number of steps.
+        returns (dict): Each agent's return.
+        total_reward (float): The mean of those.
+        info (Mapping): The `info` of its last step.
+    """
 
     def __init__(self, episode: Episode, info: Mapping[str, Any]) -> None:
         self._episode, self.info = episode, info
@@ -115,9 +125,11 @@ class EpisodeView:
         self.total_reward = sum(self.returns.values()) / max(1, len(self.returns))
 
     def set(self, changes: Mapping[str, Any] | None = None, /, *, policy: str | None = None, **by_name: Any) -> None:
+        """Changes settings, as `Trainer.set` does."""
         self._episode.requests.append(("set", {**(changes or {}), **by_name}, policy))
 
     def stop(self, reason: str = "no reason given") -> None:
+        """Ends the run. The summary has `reason`."""
         self._episode.requests.append(("stop", reason, None))
 
     def send(self, message: Any) -> None:

@@ -36,10 +36,24 @@ _SEARCH_FORMS = {"grid_search", "choice", *_RANGES}
 
 
 class Config:
-    """A checked config: `Config("lander.yaml")`, `Config("CartPole-v1", seed=1)`, `Config(env=MyEnv, num_envs=4)`.
+    """A checked config. Settings read as attributes.
 
-    Keywords, and `overrides` by dotted path, are laid over the source. Settings read as attributes. In a policy's
-    sections, one that was left out is None, since its default follows the env: a trainer's `config` has it.
+    ```python
+    rl.Config("lander.yaml", {"algorithm.lr": 1e-4})
+    rl.Config("CartPole-v1", seed=1).seed
+    rl.Config(env=MyEnv, num_envs=4)
+    ```
+
+    In a policy's sections, a setting that was left out is None, since its default follows the env. A trainer's
+    `config` has its value.
+
+    Args:
+        source: A YAML or JSON file, a recipe's name, an env's id, a dict or another `Config`.
+        overrides: Settings by dotted path, which are laid over the source.
+        **settings: Top-level settings, which are laid over it too.
+
+    Raises:
+        InputError: A key is unknown or a value is wrong. The message names the file and the line.
     """
 
     def __init__(

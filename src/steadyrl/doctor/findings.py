@@ -57,15 +57,25 @@ _MOST_ROWS_UNSEEN = 25
 
 @dataclass(frozen=True)
 class Finding:
-    """`problem` has the evidence in numbers and the cause in words. `overrides` are the remedy, by dotted path."""
+    """What a check yields. It is reported once for each policy, code and subject.
+
+    Attributes:
+        code: A short name, which `doctor.ignore` can silence.
+        problem: The evidence in numbers, and the cause in words.
+        remedy: What to do, in words.
+        overrides: The remedy as settings, by dotted path.
+        began: The step by which it began.
+        severity: `"error"`, `"warning"`, or `"note"` where nothing need be wrong.
+        subject: What it is about, such as an observation's key.
+    """
 
     code: str
     problem: str
     remedy: str = ""
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    began: int = 0  # the step
+    began: int = 0
     severity: Severity = "warning"
-    subject: str = ""  # a code is told once for each policy and subject
+    subject: str = ""
 
     def __post_init__(self) -> None:
         if self.severity not in SEVERITIES:
@@ -167,6 +177,7 @@ class Chart:
         return self._series[path]
 
     def last(self, path: str, default: Any = None) -> Any:
+        """The metric's latest value, or `default` if no row has one."""
         return series[-1][1] if (series := self.series(path)) else default
 
     def since(self, path: str, condition: Callable[[Any], Any], lasting: int = 0) -> int | None:

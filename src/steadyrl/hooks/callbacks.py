@@ -24,25 +24,30 @@ Setter = Callable[[Mapping[str, Any], str | None], Any]
 
 
 class RunControl:
-    """What a callback may see of the run, and do to it."""
+    """The `run` that a callback gets: what it may see of the run, such as its folder `out`, and do to it."""
 
     def __init__(self, run: Run, setter: Setter, out: Path) -> None:
         self._run, self._setter, self.out = run, setter, out
 
     @property
     def steps(self) -> int:
+        """The env steps so far."""
         return self._run.steps
 
     def set(self, changes: Mapping[str, Any] | None = None, /, *, policy: str | None = None, **by_name: Any) -> None:
+        """Changes settings from the next iteration, as `Trainer.set` does."""
         self._setter({**(changes or {}), **by_name}, policy)
 
     def freeze(self, policy: str | None = None) -> None:
+        """The policy goes on playing, but stops learning."""
         self._setter({FROZEN: True}, policy)
 
     def unfreeze(self, policy: str | None = None) -> None:
+        """Lets a frozen policy learn again."""
         self._setter({FROZEN: False}, policy)
 
     def stop(self, reason: str = "no reason given") -> None:
+        """Ends the run after this iteration. The summary has `reason`."""
         self._run.stop(f"a callback's stop ({reason})")
 
     def video(self, frames: Iterable[Any], name: str, fps: float = 30) -> None:

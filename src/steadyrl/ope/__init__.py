@@ -56,9 +56,19 @@ def evaluate_on_data(
     code: Mapping[str, Callable[..., Any]] | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Estimates the discounted return by fitted Q evaluation, and finds where the policy leaves the data.
+    """Estimates a policy's discounted return by fitted Q evaluation, and finds where the policy leaves the data.
 
-    `overrides` are by dotted path: any under `data` and `fqe`, `evaluation.sample` and `evaluation.seed`.
+    Args:
+        run: A run's folder or URL.
+        data: The path of the logged episodes.
+        overrides: Settings by dotted path: any under `data` and `fqe`, `evaluation.sample` and `evaluation.seed`.
+        checkpoint: `"last"`, `"best"` or a step.
+        policy: Which policy, if the run has several.
+        code: Code that the run cannot import, such as a notebook's class, by its key in the config.
+        trust_code: Lets the code run that someone else's run holds.
+
+    Returns:
+        What `steadyrl eval --data --json` prints.
     """
     state = read_policies_state(run, checkpoint, trust_code=trust_code)
     saved = read_policy(state, policy, code or {})

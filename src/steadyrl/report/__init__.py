@@ -29,11 +29,12 @@ _VIDEO_BYTES = 3_500_000
 
 @dataclass(frozen=True)
 class Report:
-    """Shows itself in a notebook."""
+    """An offline HTML page of curves and findings, whose text is `html`. It shows itself in a notebook."""
 
     html: str = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes the page as one file."""
         return write_output(path, self.html)
 
     def _repr_html_(self) -> str:
@@ -42,7 +43,7 @@ class Report:
 
 
 def make_report(*folders: str | os.PathLike[str]) -> Report:
-    """The page of `steadyrl report`. Each folder, or URL, is a run or a study, or holds some."""
+    """Makes the page of `steadyrl report`. Each folder or URL is a run or a folder of runs, and one may be a study."""
     if not folders:
         raise InputError("A report is about runs or studies. Name their folders.")
     entries = []
