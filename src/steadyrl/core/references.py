@@ -98,7 +98,9 @@ class Reference:
     def _hint(self, module: types.ModuleType) -> str:
         name = str(self.target).rpartition(":")[2]
         if module.__name__ == "__main__" or "<" in name:
-            argument = {"env": "env=...", "model.custom": "model=..."}.get(self.key, f"code={{{self.key!r}: ...}}")
+            by_key = f"code={{{self.key!r}: ...}}"
+            short = {"env": "env=...", "model.custom": "model=..."}.get(self.key)
+            argument = f"{short} (or for load_run, {by_key})" if short else by_key
             return f" It was a Python object that cannot be imported, so give it again in Python, with {argument}"
         return suggestion(name, [known for known in vars(module) if not known.startswith("_")])
 
