@@ -43,7 +43,7 @@ class Report:
 
 
 def make_report(*folders: str | os.PathLike[str]) -> Report:
-    """Makes the page of `steadyrl report`. Each folder or URL is a run or a folder of runs, and one may be a study."""
+    """Makes the page of `steadyrl report`. Each folder or URL is a run or a study, or holds some."""
     if not folders:
         raise InputError("A report is about runs or studies. Name their folders.")
     entries = []
