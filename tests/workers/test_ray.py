@@ -124,3 +124,13 @@ def test_a_joined_cluster_reserves_resources_gets_no_secrets_and_may_lose_a_node
     assert driver.returncode == 0, errors
     pids = json.loads(next(line for line in output.splitlines() if line.startswith("[")))
     wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_a_ray_that_cannot_start_gets_one_message(tmp_path):
+    code = f"""
+    from steadyrl.core.errors import RunError
+    os.environ["RAY_TMPDIR"] = {str(tmp_path / ("long" * 30))!r}
+    with pytest.raises(RunError, match="Could not start Ray on this machine: .*path length"):
+        open_pool("ray")
+    """
+    assert start(tmp_path, code).wait(120) == 0

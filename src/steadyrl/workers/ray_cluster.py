@@ -11,7 +11,7 @@ from unittest import mock
 
 import psutil
 
-from steadyrl.core.errors import InputError, import_extra
+from steadyrl.core.errors import InputError, RunError, import_extra
 from steadyrl.workers.process import ServerLink
 
 _LOCAL_SETTINGS = {
@@ -70,7 +70,13 @@ def _start(ray: Any) -> None:
         # Actors do not need it, and (None, None) is what Ray carries on with when it fails to start.
         mock.patch.object(ray._private.services, "start_api_server", return_value=(None, None)),
     ):
-        ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+        try:
+            ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+        except Exception as error:  # a timeout is a bare Exception
+            raise RunError(
+                f"Could not start Ray on this machine: {error}\n"
+                "Ray times out on a very busy machine, so try again. On one machine, --backend process does the same."
+            ) from None
         made = {name: value for name, value in os.environ.items() if name not in _LOCAL_SETTINGS}
     os.environ.update(made)  # such as the mode of authentication, which Ray reads again later
     # After a kill -9 of the driver, Ray's agents would linger for a minute.
