@@ -40,6 +40,13 @@ def test_new_writes_a_project_whose_tests_pass_and_that_is_never_overwritten(tmp
     assert (call("new", tmp_path).returncode, (tmp_path / "env.py").read_text()) == (2, "mine")
 
 
+def test_help_has_whole_summaries_and_the_usage_that_the_manual_has():
+    assert "..." not in call("--help").stdout.partition("Commands:")[2]
+    assert call("train", "--help").stdout.startswith(
+        "Usage: steadyrl train [OPTIONS] CONFIG|RECIPE|ENV [a.b=value ...]"
+    )
+
+
 @pytest.mark.parametrize("algorithm", [{"minibatch_size": 24, "epochs": 2, "target_kl": None}, DQN])
 def test_a_dry_run_foretells_the_config_and_the_updates_and_writes_nothing(algorithm, tmp_path, monkeypatch, validator):
     monkeypatch.chdir(tmp_path)

@@ -2,12 +2,14 @@
 
 import sys
 import warnings
+from functools import partial
 from typing import Annotated
 
 import typer
 
 import steadyrl
 from steadyrl.cli import comparing, configs, data, gpu, policies, recipes, results, training, watching
+from steadyrl.cli.command import Command
 from steadyrl.core.errors import InputError, SteadyError
 
 app = typer.Typer(
@@ -17,31 +19,32 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(training.train)
-app.command()(training.resume)
-app.command("set")(training.set_settings)
-app.command("eval")(results.evaluate)
-app.command()(policies.play)
-app.command()(results.doctor)
-app.command()(comparing.ls)
-app.command()(comparing.compare)
-app.command("check-data")(data.check_data)
-app.command("check-env")(results.check_env)
-app.command("check-gpu")(gpu.check_gpu)
-app.command()(recipes.recipes)
-app.command()(recipes.verify)
-app.command()(training.tune)
-app.command()(watching.watch)
-app.command()(results.report)
-app.command()(results.export)
-app.command()(policies.serve)
-app.command()(policies.record)
-app.command()(results.download)
-app.command()(configs.import_rllib)
-app.command()(configs.import_zoo)
-app.command()(policies.import_policy)
-app.command()(configs.new)
-app.command()(configs.schema)
+_command = partial(app.command, cls=Command)
+_command()(training.train)
+_command()(training.resume)
+_command("set")(training.set_settings)
+_command("eval")(results.evaluate)
+_command()(policies.play)
+_command()(results.doctor)
+_command()(comparing.ls)
+_command()(comparing.compare)
+_command("check-data")(data.check_data)
+_command("check-env")(results.check_env)
+_command("check-gpu")(gpu.check_gpu)
+_command()(recipes.recipes)
+_command()(recipes.verify)
+_command()(training.tune)
+_command()(watching.watch)
+_command()(results.report)
+_command()(results.export)
+_command()(policies.serve)
+_command()(policies.record)
+_command()(results.download)
+_command()(configs.import_rllib)
+_command()(configs.import_zoo)
+_command()(policies.import_policy)
+_command()(configs.new)
+_command()(configs.schema)
 
 
 def _show_version(asked: bool) -> None:

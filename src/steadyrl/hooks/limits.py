@@ -42,7 +42,8 @@ def read_limits(stop: Mapping[str, Any], policies: Names[str], *, evaluates: boo
         if value is None:
             continue
         if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-            raise SettingError(key, f"is {value!r}, but it must be a number, or null for no limit.")
+            hint = " Write it without a unit, as in 50_000 or 5e4." * (isinstance(value, str) and value[:1].isdigit())
+            raise SettingError(key, f"is {value!r}, but it must be a number, or null for no limit.{hint}")
         if metric in ("steps", "minutes", "episodes") and value <= 0:
             raise SettingError(key, f"is {value:g}, but it must be greater than 0.")
         if why := why_never_reported(metric, policies, evaluates=evaluates):

@@ -10,7 +10,7 @@ seed: 0
 
 stop:                       # the first limit that is reached ends the run
   steps: 100_000
-  custom.success: 1.0       # any metric can be one
+  success_rate: 1.0         # any metric can be one
 
 algorithm:
   name: ppo                 # or appo, impala, sac; for discrete actions also dqn, rainbow, apex, iqn, pqn

@@ -23,7 +23,7 @@ class Cart(gymnasium.Env):
         self.position += self.speed
         parked = abs(self.position) < 0.05 and abs(self.speed) < 0.02
         reward = 10.0 if parked else -abs(self.position)
-        info = {"metrics": {"success": parked}}  # that of an episode's last step is reported as custom.success
+        info = {"is_success": parked}  # that of an episode's last step counts towards success_rate
         # Only a true end is `terminated`. The time limit is the config's max_episode_steps.
         return self.observe(), reward, parked, False, info
 
