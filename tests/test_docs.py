@@ -34,6 +34,8 @@ RUN_HERE = [
     "tensor-envs",
     "from-tune",
     "from-sb3",
+    "notebooks",
+    "comparing",
 ]
 
 

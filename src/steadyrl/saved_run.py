@@ -2,8 +2,7 @@
 
 import base64
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
@@ -16,6 +15,7 @@ from steadyrl.runs import listing, plots
 from steadyrl.runs.columns import read_columns
 from steadyrl.runs.folder import RunFolder, write_output
 from steadyrl.runs.storage import Place, local_path, places_in
+from steadyrl.runs.tables import as_html, cells, html_table
 from steadyrl.runs.videos import check_video_name
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class SavedRun:
         Returns:
             The `Axes`, or an array of them for several metrics.
         """
-        return plots.plot({label: [self.out]}, metrics, x, ax)
+        return plots.plot({str(label): [self.out]}, metrics, x, ax)
 
     def policy(self, name: str | None = None, checkpoint: str | int = "last", *, seed: int | None = None) -> "Policy":
         """A trained `Policy`, which later training leaves as it is.
@@ -214,9 +214,9 @@ class SavedRun:
             findings = str(self.findings)
         except SteadyError as error:
             findings = str(error)
-        settings = _table(entry.settings.items())
-        table = _table((name, value) for name, value in facts.items() if value)
-        return f"{table}{_preformatted(findings)}<details><summary>Settings</summary>{settings}</details>"
+        settings = html_table((key, listing.text(it)) for key, it in entry.settings.items())
+        table = html_table((name, value) for name, value in facts.items() if value)
+        return as_html(f"{table}{_preformatted(findings)}<details><summary>Settings</summary>{settings}</details>")
 
     def _folder(self) -> RunFolder:
         return RunFolder.open(local_path(self._place, checkpoints=False))
@@ -245,18 +245,13 @@ class SavedRuns(Sequence[SavedRun]):
     def plot(self, *metrics: str, x: str = "steps", ax: "Axes | None" = None, label: str = "") -> Any:
         """As `SavedRun.plot`, with one curve for the runs that differ only in their seeds.
 
-        That curve is their interquartile mean. Its band is a 95% bootstrap interval, or the range of up to five seeds.
+        That curve is their interquartile mean. From three seeds, it has the 95% interval of `compare` as a band.
         """
-        groups: dict[tuple[str, int], list[listing.Entry]] = {}
-        repeats: Counter[tuple[str, Any]] = Counter()  # the same seed twice is no second sample
-        for name, entry in self._entries().items():
-            if entry.settings:
-                repeats[sample := (listing.setup(entry), entry.settings.get("seed"))] += 1
-                groups.setdefault((sample[0], repeats[sample]), []).append(replace(entry, name=name))
-        firsts = [own[0] for own in groups.values()]
-        names = [_label(it, own) for it, own in zip(firsts, listing.differences(firsts))] if len(firsts) > 1 else [""]
-        labels = numbered(", ".join(filter(None, (label, name))) for name in names)
-        runs = {name: [it.path for it in own] for name, own in zip(labels, groups.values())}
+        groups = listing.by_config([replace(it, name=name) for name, it in self._entries().items() if it.settings])
+        differing = listing.differences([own[0] for own in groups])
+        names = [_name(*it) for it in zip(groups, differing)] if len(groups) > 1 else [""]
+        labels = numbered(", ".join(filter(None, (str(label), name))) for name in names)
+        runs = {name: [it.path for it in own] for name, own in zip(labels, groups)}
         return plots.plot(runs, metrics, x, ax)
 
     def __len__(self) -> int:
@@ -281,7 +276,8 @@ class SavedRuns(Sequence[SavedRun]):
     def _repr_html_(self) -> str:
         rows = [(name, *_standing(entry)) for name, entry in self._entries().items()]
         rest = [(f"and {len(rows) - _MOST_LISTED:,} more",)] if len(rows) > _MOST_LISTED else []
-        return _table([(self._place, "status", "steps", "return"), *rows[:_MOST_LISTED], *rest])
+        head = (str(self._place), "status", "steps", "return")
+        return as_html(html_table([*rows[:_MOST_LISTED], *rest], head, right=(2, 3)))
 
     def _entries(self) -> dict[str, listing.Entry]:
         """By their paths within the folder."""
@@ -328,25 +324,15 @@ def load_run(
     return run
 
 
-def _label(entry: listing.Entry, differing: Mapping[str, Any]) -> str:
-    shown = {key: it for key, it in differing.items() if key.partition(".")[0] not in ("seed", *listing.WITHOUT_EFFECT)}
-    rounded = {key: f"{it:.3g}" if isinstance(it, float) else it for key, it in shown.items()}
-    text = ", ".join(f"{key.removesuffix('.name').rpartition('.')[2]} {it}" for key, it in rounded.items())
-    return text if 0 < len(text) <= 60 else entry.name
+def _name(group: Sequence[listing.Entry], differing: Mapping[str, Any]) -> str:
+    folder, _, last = group[0].name.rpartition("/")
+    label = listing.label(differing)
+    return label if 0 < len(label) <= 60 else folder if folder and last.startswith("seed-") else group[0].name
 
 
-def _standing(entry: listing.Entry) -> tuple[str, str, str]:
-    status = ": ".join(filter(None, (entry.status, entry.note)))
-    return status, f"{entry.steps or 0:,}", "" if entry.score is None else f"{entry.score:.5g}"
-
-
-# Jupyter's MathJax would set whatever stands between two dollar signs as a formula.
-_NO_FORMULAS = 'class="tex2jax_ignore mathjax_ignore"'
-
-
-def _table(rows: Iterable[Iterable[Any]]) -> str:
-    cells = ("".join(f'<td style="text-align:left">{escape(str(it))}</td>' for it in row) for row in rows)
-    return f"<table {_NO_FORMULAS}>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+def _standing(entry: listing.Entry) -> list[str]:
+    status, *figures = cells(entry)
+    return [": ".join(filter(None, (status, entry.note))), *figures]
 
 
 def _preformatted(text: str) -> str:

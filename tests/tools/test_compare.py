@@ -1,6 +1,5 @@
 import itertools
 import json
-import re
 import runpy
 
 import numpy as np
@@ -144,6 +143,15 @@ def test_single_runs_are_sorted_into_configs_and_a_seed_counts_once(tmp_path):
     assert rl.compare(*sorted(tmp_path.glob("runs/*"))).pairs[0]["p_value"] == found.pairs[0]["p_value"]
 
 
+def test_configs_that_differ_only_in_a_hidden_setting_are_told_apart(tmp_path):
+    for seed, score in enumerate(HIGH + LOW):
+        style = "overhead" if score in HIGH else "grounded"
+        write_run(tmp_path / "runs" / f"r{seed}", {10: score}, seed=seed, env_config={"pass_style": style})
+    found = rl.compare("runs")
+    assert [it["scores"] for it in found.configs] == [HIGH, LOW]
+    assert "env_config.pass_style" in found.notes[0] and "overhead" not in str(found.to_dict())
+
+
 def test_seeds_of_an_edited_config_are_not_pooled_with_the_earlier_ones(tmp_path):
     write_run(write_seeds(tmp_path / "a", LOW) / "seed-5", {1000: 999}, seed=5, algorithm={"lr": 0.1})
     assert list(by_name(rl.compare("a"))) == ["a algorithm.lr=0.1", "a algorithm.lr=0.001"]
@@ -184,8 +192,3 @@ def test_the_curves_are_drawn_under_the_configs_names(tmp_path):
     found = rl.compare({"a": write_seeds(tmp_path / "low", LOW), "b": write_seeds(tmp_path / "high", HIGH)})
     ax = found.plot(ax=Figure().subplots())
     assert {line.get_label()[0]: line.get_ydata()[-1] for line in ax.lines} == {"a": 30, "b": 80}
-
-
-def test_the_manuals_example_runs():
-    page = (PROJECT / "docs" / "comparing.md").read_text()
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {})

@@ -61,8 +61,10 @@ def test_a_damaged_run_hides_no_other(runs, name, content):
 def test_users_text_holds_no_control_codes_and_no_secrets(runs):
     write_run(runs / "a\x1b[2J\n", {10: 1}, env_config={"title\x9b": "\x1b]0;x\x07\u202e", "password": "hunter2-a"})
     write_run(runs / "b", {10: 1}, "\x1b[31m", env_config={"password": "hunter2-b"})
+    failed = write_run(runs / "c", {10: 1}, env_config={"password": "hunter2-c"})
+    (failed / "summary.json").write_text('{"status": "failed", "reason": "hunter2-c was refused"}')
     shown = call("ls").stdout
-    assert len(shown.splitlines()) == 3 and shown.replace("\n", "").isprintable() and r"\x1b]0;x" in shown
+    assert len(shown.splitlines()) == 4 and shown.replace("\n", "").isprintable() and r"\x1b]0;x" in shown
     assert "hunter2" not in shown + call("ls", "--json").stdout
 
 

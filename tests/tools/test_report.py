@@ -11,15 +11,17 @@ import sys
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import small, train
+from support import small, stored_runs, train
 from support.commands import call
 
 import steadyrl as rl
 from steadyrl import tune
 from steadyrl.doctor.findings import Finding, as_event
+from steadyrl.report.runs import ShownRun
 from steadyrl.runs import columns
 from steadyrl.runs.curves import interquartile_mean
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.listing import find
 
 HOSTILE = '<script>window.broken=1</script><img src=x onerror="window.broken=1">'
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from steadyrl.cli import main; main()"
@@ -140,6 +142,12 @@ def test_the_interquartile_mean_leaves_out_a_quarter_at_each_end():
     assert interquartile_mean(np.array([[100.0, 1, 2, 3, 4, 6, 7, -50]])) == [3.75]
 
 
+def test_an_evaluation_between_two_reports_is_drawn_at_its_own_step(tmp_path):
+    run = stored_runs.write_run(tmp_path / "run", {500: 0, 1000: 0, 1500: 0}, evaluations={600: 7})
+    (shown := ShownRun(entry := find(run)[0])).update(entry)
+    assert np.array(shown.curve("evaluation.return_mean", "steps")).tolist() == [[600], [7]]
+
+
 def test_seeds_are_pooled_and_runs_compared(show, tmp_path):
     for seed, level in enumerate([1, 2, 4, 100]):
         write_run(tmp_path / f"run-{seed}", [None, level, 2 * level], seed=seed)
@@ -152,7 +160,8 @@ def test_seeds_are_pooled_and_runs_compared(show, tmp_path):
 
     *_, band, mean, marks = traces(page)
     assert (mean["text"], mean["x"][0], mean["y"][0], mean["y"][-1]) == ("lr 0.1 (4 seeds)", 20, 3, 6)
-    assert (band["y"][0], band["y"][-1]) == (1, 100)  # its outline, from the lower left corner to the upper left
+    left_edge = band["y"][0], band["y"][-1]  # the outline goes from the lower left corner to the upper left
+    assert left_edge == pytest.approx(rl.compare([1, 2, 4, 100]).configs[0]["interval"], rel=1e-5)
     assert marks["x"] == [20, 30]
     told = ["error: stuck other at step 30", "Nothing moves.", "Try 'model.hidden=[8, 8]'"]
     assert page.locator("article p").all_text_contents() == told

@@ -20,6 +20,7 @@ from support.commands import call
 from support.envs import Walk
 from support.games import TakeTurns
 from support.pictures import Brightening
+from support.stored_runs import write_run, write_seeds
 
 import steadyrl as rl
 from steadyrl import tune
@@ -76,14 +77,23 @@ def test_a_folder_of_seeds_draws_a_band(seeds, tmp_path):
     assert [run.config.seed for run in runs] == [0, 1, 2] and runs[-1].out == seeds / "seed-2"
     last = runs.metrics.groupby("run")["policies.default.entropy"].last()
     ax = runs.plot("entropy")
-    (line,), (band,) = ax.lines, ax.collections
+    (line,), (band, _) = ax.lines, ax.collections
     assert line.get_ydata()[-1] == pytest.approx(last.mean(), rel=1e-5) and "3 seeds" in line.get_label()
     ends = [y for x, y in band.get_paths()[0].vertices if x == 256]
-    assert (min(ends), max(ends)) == pytest.approx((last.min(), last.max()), rel=1e-5)
+    assert (min(ends), max(ends)) == pytest.approx(rl.compare(last).configs[0]["interval"], rel=1e-5)
     shutil.copytree(seeds, tmp_path / "all")
     shutil.copytree(seeds / "seed-0", tmp_path / "repeat")
     labels = [it.get_label() for it in rl.load_run(tmp_path).plot("entropy").lines]
-    assert labels == ["all/seed-0 (3 seeds)", "repeat"]
+    assert labels == ["all (3 seeds)", "repeat"]
+
+
+def test_folders_of_seeds_are_not_mixed_and_a_short_seed_hides_no_other(tmp_path):
+    write_seeds(tmp_path / "a", [1, 2, 3]), write_seeds(tmp_path / "b", [1, 2, 3, 4, 5], steps=9000)
+    write_run(tmp_path / "b" / "seed-5", {4600: 1}, "failed", seed=5)
+    ax = rl.load_run(tmp_path).plot(label=0.5)
+    assert [it.get_label() for it in ax.lines] == ["0.5, a (3 seeds)", "0.5, b (6 seeds)"]
+    assert [it[-1].tolist() for it in ax.collections[-1].get_segments()[:5]] == [[9000, n] for n in range(1, 6)]
+    assert ax.get_xlim()[1] >= 9000
 
 
 def test_a_trainer_answers_with_its_present_weights_and_trains_on_unchanged(tmp_path, monkeypatch):
@@ -201,10 +211,3 @@ def test_play_shows_a_window_until_it_is_closed(drawn, monkeypatch):
             assert (result.returncode, result.stderr) == (0, "") and seen.result() <= {0, 20, 40, 60, 80}
         finally:
             server.terminate()
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"^```python\n(.*?)^```", (PROJECT / "docs/notebooks.md").read_text(), re.MULTILINE | re.DOTALL)
-    exec("\n".join(blocks), names := {})
-    assert names["run"].status == "finished"

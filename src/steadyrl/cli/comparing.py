@@ -6,7 +6,7 @@ import typer
 
 import steadyrl
 from steadyrl.cli.common import Json
-from steadyrl.core.errors import InputError, SteadyError
+from steadyrl.core.errors import InputError
 
 if TYPE_CHECKING:
     from steadyrl.runs.listing import Entry
@@ -51,12 +51,13 @@ def ls(
 
 
 def _add_best(entry: "Entry") -> None:
+    from steadyrl.runs.listing import UNREADABLE, explained
     from steadyrl.tune.study import load
 
     try:
         study = load(entry.path)
-    except (SteadyError, OSError, KeyError) as error:
-        entry.status, entry.note = "damaged", str(error)
+    except UNREADABLE as error:
+        entry.status, entry.note = "damaged", explained(error)
         return
     if ranking := study.ranking:
         entry.score = ranking[0].mean

@@ -1,12 +1,12 @@
 """Says whether one config beats another, over seeds, and says so plainly when the seeds cannot tell."""
 
-import html
 import itertools
 import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from html import escape
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,8 +15,8 @@ import numpy as np
 from steadyrl.comparing.scores import Group, Scores
 from steadyrl.core.errors import InputError, import_extra
 from steadyrl.runs import listing
-from steadyrl.runs.curves import interquartile_mean
-from steadyrl.runs.tables import aligned, assignments, figure, printable
+from steadyrl.runs.curves import LEVEL, interquartile_mean, interval
+from steadyrl.runs.tables import aligned, as_html, assignments, figure, html_table, printable
 
 _MORE_IS_BETTER = ("score", "return_mean", "return_min", "return_max", "return_sum", "success_rate", "win_rate")
 _MOST_CONFIGS, _ENOUGH_SEEDS = 30, 5
@@ -60,16 +60,9 @@ class Comparison:
         return "\n\n".join([printable(self._title()), *tables, printable(self.verdict) + notes])
 
     def _repr_html_(self) -> str:
-        def row(cells: list[str], tag: str, right: tuple[int, ...]) -> str:
-            sides = ["right" if column in right else "left" for column in range(len(cells))]
-            return "".join(f'<{tag} style="text-align:{s}">{html.escape(it)}</{tag}>' for it, s in zip(cells, sides))
-
-        parts = [f"<p>{html.escape(self._title())}</p>"]
-        for (head, *body), right in self._tables():
-            rows = "".join(f"<tr>{row(cells, 'td', right)}</tr>" for cells in body)
-            parts.append(f"<table><thead><tr>{row(head, 'th', right)}</tr></thead><tbody>{rows}</tbody></table>")
-        parts += [f"<p><b>{html.escape(self.verdict)}</b></p>", *(f"<p>{html.escape(it)}</p>" for it in self.notes)]
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        tables = "".join(html_table(body, head, right) for (head, *body), right in self._tables())
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
+        return as_html(f"<p>{escape(self._title())}</p>{tables}<p><b>{escape(self.verdict)}</b></p>{notes}")
 
     def _title(self) -> str:
         when = "" if self.step is None else " at each run's end" if self.step == "last" else f" at step {self.step:,}"
@@ -111,8 +104,6 @@ def compare(
     """
     import_extra("scipy", "compare", "A comparison")
     import_extra("orjson", "compare", "A comparison")
-    from steadyrl.comparing import statistics
-
     if mode not in (None, "max", "min"):
         raise InputError(f"mode is {mode!r}. Give max if more is better, or min if less is.")
     is_step = isinstance(step, numbers.Real) and 1 <= float(step) < math.inf
@@ -131,14 +122,14 @@ def compare(
     described = []
     for group, differing in zip(groups, _differences(groups)):
         known = _known(group.scores)
-        span = statistics.interval(known)
+        span = [float(end) for end in interval(np.array(known))] if len(known) > 1 else None
         if span and min(known) == max(known):
             found.notes.append(
                 f"Every seed of {group.name} scored the same. Further seeds may not, whatever the interval."
             )
         described.append(
             {"name": group.name, "interquartile_mean": _center(known, 1) if known else None}
-            | {"interval": span and list(span), "scores": [None if math.isnan(it) else it for it in group.scores]}
+            | {"interval": span, "scores": [None if math.isnan(it) else it for it in group.scores]}
             | {"runs": [str(run.path.absolute()) for run in group.runs], "settings": differing}
         )
     verdict = f"No verdict: {found.obstacle}." if found.obstacle else _verdict(groups, pairs, winner)
@@ -180,12 +171,12 @@ def _pairs(groups: list[Group], sign: int) -> list[dict[str, Any]]:
             | {"p_value": p_value, "winner": first.name if leads else None}
         )
     for pair, p_value in zip(pairs, statistics.adjusted([pair["p_value"] for pair in pairs])):
-        pair |= {"p_value": p_value, "winner": pair["winner"] if p_value <= statistics.LEVEL else None}
+        pair |= {"p_value": p_value, "winner": pair["winner"] if p_value <= LEVEL else None}
     return pairs
 
 
 def _verdict(groups: list[Group], pairs: list[dict[str, Any]], winner: str | None) -> str:
-    from steadyrl.comparing.statistics import LEVEL, least_p_value
+    from steadyrl.comparing.statistics import least_p_value
 
     best, *others = groups
     counts = [len(group.scores) for group in groups]

@@ -12,7 +12,8 @@ import numpy as np
 
 from steadyrl.core.errors import InputError, suggestion
 from steadyrl.runs import listing
-from steadyrl.runs.columns import Columns, read_columns
+from steadyrl.runs.columns import read_columns
+from steadyrl.runs.curves import reported
 from steadyrl.runs.files import Log
 from steadyrl.runs.listing import Entry
 from steadyrl.runs.tables import assignments, figure
@@ -62,7 +63,7 @@ class Scores:
                 items = [own] if is_one else list(own)
                 if items and not is_one and all(isinstance(it, numbers.Real) or it is None for it in items):
                     scores = [math.nan if it is None or math.isinf(it) else float(it) for it in items]
-                    groups.append(Group(str(label or f"config {len(groups) + 1}"), scores=scores))
+                    groups.append(Group(f"config {len(groups) + 1}" if label is None else str(label), scores=scores))
                     continue
                 entries = [entry for it in items or [own] for entry in self._found(it)]
                 if label is None and not is_one:
@@ -108,7 +109,7 @@ class Scores:
         by_setup: dict[str, dict[Any, Entry]] = {}
         begun = [run for run in runs if run.settings]
         for run in sorted(begun, key=lambda run: -(run.steps or 0)):
-            own, seed = by_setup.setdefault(listing.setup(run), {}), run.settings.get("seed", 0)
+            own, seed = by_setup.setdefault(run.setup, {}), run.settings.get("seed", 0)
             if (first := own.setdefault(seed, run)) is not run:
                 self.notes.append(f"{run.name} is left out: it has the settings and the seed of {first.name}.")
         parts = [[run for run in begun if run in own.values()] for own in by_setup.values()]
@@ -129,8 +130,8 @@ class Scores:
 
     def _usual_metric(self) -> str:
         """An evaluation is the fairer, since training's return has the noise of exploration in it."""
-        reported = [columns for run, columns in self._columns.items() if columns and run.status != "failed"]
-        is_evaluated = bool(reported) and all(_EVALUATED in columns for columns in reported)
+        tables = [columns for run, columns in self._columns.items() if columns and run.status != "failed"]
+        is_evaluated = bool(tables) and all(_EVALUATED in columns for columns in tables)
         return _EVALUATED if is_evaluated and not self._differing(_HOW_EVALUATED) else "return_mean"
 
     def _read(self, asked: int | Literal["last"] | None) -> None:
@@ -142,7 +143,7 @@ class Scores:
         if self.metric not in known:
             hint = suggestion(self.metric, known) or " Name one as metrics.jsonl has it, such as custom.success."
             raise InputError(f"None of these runs has reported a value of {self.metric}.{hint}")
-        curves = {run: _curve(columns, self.metric) for run, columns in self._columns.items()}
+        curves = {run: reported(columns, self.metric) for run, columns in self._columns.items()}
         for group in self.groups:
             for run in [
                 run for run in group.runs if not len(curves[run][0]) and run.status not in ("failed", "finished")
@@ -222,22 +223,12 @@ class Scores:
                 self.notes.append(f"{group.name}: a resume changed {', '.join(keys)} part of the way through.")
         setups: dict[str, Group] = {}
         for group in groups:
-            if (first := setups.setdefault(listing.setup(group.runs[0]), group)) is not group:
+            if (first := setups.setdefault(group.runs[0].setup, group)) is not group:
                 self.notes.append(f"{first.name} and {group.name} have the same settings.")
 
     def _differing(self, sections: tuple[str, ...]) -> list[str]:
-        settings = [run.settings for group in self.groups for run in group.runs if run.settings]
-        keys = dict.fromkeys(key for own in settings for key in own)
-        within = (key for key in keys if any(f"{key}.".startswith(f"{section}.") for section in sections))
-        return [key for key in within if any(own.get(key) != settings[0].get(key) for own in settings)]
-
-
-def _curve(columns: Columns, metric: str) -> tuple[np.ndarray, np.ndarray]:
-    """Steps and values. Rows repeat the latest evaluation, which counts at the step at which it was made."""
-    steps = columns.get("evaluation.steps" if metric.startswith("evaluation.") else "steps", np.empty(0))
-    values = columns.get(metric, np.full(len(steps), math.nan))
-    is_last_of_its_step = np.isfinite(steps) & (np.diff(steps, append=math.inf) != 0)
-    return steps[is_last_of_its_step], values[is_last_of_its_step]
+        keys = listing.differing_keys([run for group in self.groups for run in group.runs if run.settings])
+        return [key for key in keys if any(f"{key}.".startswith(f"{section}.") for section in sections)]
 
 
 def _some(names: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Intervals and tests that keep their promises with few seeds. benchmarks/comparing.py measures how well."""
+"""Tests that keep their promises with few seeds. benchmarks/comparing.py measures how well."""
 
 import functools
 import math
@@ -7,35 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from steadyrl.runs.curves import interquartile_mean
-
-LEVEL = 0.05
-_RESAMPLES, _PERMUTATIONS = 2000, 50_000
+_PERMUTATIONS = 50_000
 _NEARLY_NORMAL = 20  # scores of each, from which the sum of ranks needs no permutations
-
-
-def interval(scores: Sequence[float]) -> tuple[float, float] | None:
-    """95%, for the interquartile mean. None for a single score.
-
-    The plain percentile bootstrap is too narrow with few scores. So this spans two that are corrected for their number
-    (Hesterberg, 2015): the expanded percentile interval, which follows a skew but cannot leave the scores' range, and
-    Student's interval with the bootstrap's standard error, which can.
-    """
-    if (count := len(scores)) < 2:
-        return None
-    values = np.sort(scores)  # so that their order changes nothing
-    means = interquartile_mean(values[np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))])
-    width, tail = _expansion(count)
-    low, high = np.quantile(means, [tail, 1 - tail])
-    center, margin = interquartile_mean(values), width * means.std()
-    return float(min(low, center - margin)), float(max(high, center + margin))
-
-
-@functools.cache
-def _expansion(count: int) -> tuple[float, float]:
-    """The half-width in standard errors, and the share of a normal distribution that lies beyond it."""
-    width = math.sqrt(count / (count - 1)) * stats.t.isf(LEVEL / 2, count - 1)
-    return width, stats.norm.sf(width)
 
 
 def probability_of_improvement(first: Sequence[float], second: Sequence[float]) -> float:

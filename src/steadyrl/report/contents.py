@@ -3,21 +3,17 @@
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from steadyrl.report.charts import list_charts
-from steadyrl.report.runs import ShownRun, stamp, text
+from steadyrl.report.runs import ShownRun, stamp
 from steadyrl.report.studies import describe_study
-from steadyrl.runs.curves import interquartile_mean
-from steadyrl.runs.listing import UNREADABLE, Entry, differences, explained, is_of_setup, without_digest
+from steadyrl.runs import listing
+from steadyrl.runs.listing import LEADING, UNREADABLE, Entry, explained, text, without_digest
 
 MOST_RUNS = 200
-_LEADING = ("env", "algorithm.name", "data.path")
 
 
 class Contents:
@@ -50,7 +46,8 @@ class Contents:
                 current[entry].update(entry)
                 seconds -= 0 if entry.path in known else time.monotonic() - started
         self.runs = [current[entry] for entry in found if entry in current]
-        self.groups = _groups(self.runs)
+        shown = {run.entry: run for run in self.runs}
+        self.groups = [[shown[it] for it in group] for group in listing.by_config(list(shown))]
         self.left_out, self._unread = len(latest[MOST_RUNS:]), len(latest[:MOST_RUNS]) - len(current)
 
     def overview(self) -> dict[str, Any]:
@@ -58,17 +55,16 @@ class Contents:
         first = self.runs[0].settings if self.runs else {}
         common = {key: it for key, it in first.items() if all(run.settings.get(key) == it for run in self.runs)}
         runs, groups = {}, []
-        for group, different in zip(self.groups, differences([group[0].entry for group in self.groups])):
-            label, entries = _label(different), [run.entry for run in group]
-            leading = [text(without_digest(it)) for key in _LEADING if (it := entries[0].settings.get(key))]
+        for group, different in zip(self.groups, listing.differences([group[0].entry for group in self.groups])):
+            label = listing.label({key: it for key, it in different.items() if key not in LEADING})
+            entries = [run.entry for run in group]
+            leading = [text(without_digest(it)) for key in LEADING if (it := entries[0].settings.get(key))]
             about = " · ".join(filter(None, [*leading, label]))
             for run in group:
                 own = {key: it for key, it in run.settings.items() if key not in common}
                 runs[run] = run.overview() | {"about": about, "settings": own}
-            scores = np.array([entry.score for entry in entries if entry.score is not None])
-            score = float(interquartile_mean(scores)) if len(scores) else None
             names = [entry.name for entry in entries]
-            groups.append({"name": self._name(entries, label), "runs": names, "return_mean": score})
+            groups.append({"name": self._name(entries, label), "runs": names, "return_mean": listing.score_of(entries)})
         return {
             "title": self._title,
             "runs": [runs[run] for run in self.runs],
@@ -112,18 +108,3 @@ def _name_apart(entries: list[Entry]) -> None:
         depth = next(n for n in range(1, 1000) if len({own[-n:] for own in parts}) == len(set(parts)))
         for entry, own in zip(entries, parts):
             entry.name = "/".join(own[-depth:])
-
-
-def _groups(runs: list[ShownRun]) -> list[list[ShownRun]]:
-    """Runs that differ only in their seeds. The same seed twice is no second sample, so it starts another group."""
-    groups: dict[tuple[str, int], list[ShownRun]] = {}
-    repeats: Counter[tuple[str, str]] = Counter()
-    for run in runs:
-        repeats[sample := (run.setup, text(run.entry.settings.get("seed")))] += 1
-        groups.setdefault((run.setup, repeats[sample]), []).append(run)
-    return list(groups.values())
-
-
-def _label(settings: dict[str, Any]) -> str:
-    keys = [key for key in settings if is_of_setup(key) and key not in (*_LEADING, "changes")]
-    return ", ".join(f"{key.rpartition('.')[2]} {text(settings[key])}" for key in keys)[:200]

@@ -1,6 +1,5 @@
 """What the page shows of one run. Each of its files is read again only when it has changed."""
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from steadyrl.core.schedules import ALGORITHM
-from steadyrl.core.values import is_typed
 from steadyrl.doctor.findings import ranked, remedy
 from steadyrl.runs.columns import ColumnReader
+from steadyrl.runs.curves import Curve, curve
 from steadyrl.runs.folder import RunFolder
-from steadyrl.runs.listing import UNREADABLE, Entry, explained, setup
+from steadyrl.runs.listing import UNREADABLE, Entry, explained, text
 
 AXES = {"steps": "steps", "seconds": "time.seconds"}
 _MOST_EVENTS, _MOST_VIDEOS, _LONGEST_TEXT = 200, 50, 2000
@@ -22,7 +21,7 @@ _ROUTINE_EVENTS = ("evaluation", "video")
 
 class ShownRun:
     def __init__(self, entry: Entry) -> None:
-        self.entry, self.setup = entry, ""
+        self.entry = entry
         self.settings: dict[str, str] = {}  # as they are in force
         self.moves: dict[str, bool] = {}  # for each metric, whether it has had two values
         self.videos: list[Path] = []  # the latest first
@@ -63,20 +62,14 @@ class ShownRun:
             "steps": entry.steps,
             "return_mean": entry.score,
             "problems": [f"{entry.name}: {it}" for it in dict.fromkeys(problems)],
-            "failure": self._folder.secrets().scrubbed(entry.note) if entry.status == "failed" and not problems else "",
+            "failure": entry.note if entry.status == "failed" and not problems else "",
         }
 
-    def curve(self, key: str, axis: str) -> tuple[np.ndarray, np.ndarray] | None:
-        columns = self._metrics.columns
-        if (y := columns.get(key)) is None or (x := columns.get(AXES[axis])) is None:
-            return None
-        known = np.isfinite(y) & np.isfinite(x)
-        if key.startswith("evaluation.") and "evaluation.steps" in columns:  # rows repeat the latest one
-            known &= np.diff(columns["evaluation.steps"], prepend=np.nan) != 0
-        return (x, y) if known.all() else (x[known], y[known]) if known.any() else None
+    def curve(self, key: str, axis: str) -> Curve | None:
+        return curve(self._metrics.columns, key, AXES[axis])
 
     def _read_config(self, entry: Entry) -> None:
-        self.entry, self.setup = entry, setup(entry)
+        self.entry = entry
         if not entry.settings and entry.status == "damaged":
             self._problems[self._folder.config_path] = entry.note
 
@@ -160,12 +153,6 @@ def stamp(path: Path) -> tuple[int, int, int] | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def text(value: Any) -> str:
-    if is_typed(value) and (parts := value.get("$numpy") or value.get("$tuple") or value.get("$path")):
-        value = parts[-1] if "$numpy" in value else parts
-    return (value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False))[:_LONGEST_TEXT]
 
 
 def _moves(values: np.ndarray) -> bool:

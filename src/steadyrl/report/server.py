@@ -34,7 +34,7 @@ class Watcher:
     """It reads only when a page asks, and answers one request at a time."""
 
     def __init__(self, folders: Sequence[str], port: int) -> None:
-        self._web = import_extra("aiohttp.web", "report,serve", "Watching runs")
+        self._web = import_extra("aiohttp.web", "report", "Watching runs")
         import_extra("orjson", "report", "Watching runs")
         for folder in folders:
             if is_url(folder):

@@ -1,11 +1,41 @@
-"""Curves that fit a page: thinned without losing their extremes, and pooled over seeds."""
+"""A metric's curve: read from a run's columns, thinned without losing its extremes, and pooled over seeds."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-_GRID_POINTS, _RESAMPLES = 120, 500
-_FEWEST_FOR_AN_INTERVAL = 6
+from steadyrl.core.errors import import_extra
+
+EVALUATION = "evaluation."
+LEVEL = 0.05
+_GRID_POINTS, _RESAMPLES = 120, 2000
+_FEWEST_FOR_A_BAND = 3  # the interval of two is 12 times as wide as they are apart, and would flatten the chart
+
+Curve = tuple[np.ndarray, np.ndarray]
+
+
+def reported(columns: Mapping[str, np.ndarray], key: str, x: str = "steps") -> Curve:
+    """The values of `x` and of a metric, which is NaN where it had none.
+
+    Rows repeat the latest evaluation. It counts once, at the step at which it was made.
+    """
+    made_at = columns.get(f"{EVALUATION}steps") if key.startswith(EVALUATION) else None
+    across = made_at if made_at is not None and x == "steps" else columns.get(x, np.empty(0))
+    values = columns[key] if key in columns and len(across) else np.full(len(across), np.nan)
+    kept = np.isfinite(across)
+    if key.startswith(EVALUATION) and len(across):
+        kept &= made_at is not None and np.isfinite(made_at) & (np.diff(made_at, prepend=np.nan) != 0)
+    return (across, values) if kept.all() else (across[kept], values[kept])
+
+
+def curve(columns: Mapping[str, np.ndarray], key: str, x: str = "steps") -> Curve | None:
+    """Where the metric has a value, if it has any."""
+    across, values = reported(columns, key, x)
+    if not (known := np.isfinite(values)).any():
+        return None
+    return (across, values) if known.all() else (across[known], values[known])
 
 
 def extremes(values: np.ndarray, most: int) -> np.ndarray:
@@ -25,21 +55,46 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
     return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
 
 
-def pooled(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> dict[str, list[float]] | None:
-    """The interquartile mean and its 95% bootstrap interval, wherever every one of the curves has values.
+def interval(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """95%, for the interquartile mean of two or more scores along the last axis.
 
-    With few curves that interval would be too narrow, so their range stands in for it.
+    The plain percentile bootstrap is too narrow with few scores. So this spans two that are corrected for their number
+    (Hesterberg, 2015): the expanded percentile interval, which follows a skew but cannot leave the scores' range, and
+    Student's interval with the bootstrap's standard error, which can.
     """
+    weights, width, tail = _bootstrap(scores.shape[-1])
+    center = interquartile_mean(scores)
+    errors = (np.sort(scores) - center[..., None]) @ weights  # [..., resample]
+    margin = width * errors.std(-1)
+    low, high = np.quantile(np.sort(errors), [tail, 1 - tail], axis=-1, overwrite_input=True)  # quicker once sorted
+    return center + np.minimum(low, -margin), center + np.maximum(high, margin)
+
+
+@functools.lru_cache(64)
+def _bootstrap(count: int) -> tuple[np.ndarray, float, float]:
+    """The weight [rank, resample] of each score in each resample's interquartile mean, which no value changes.
+
+    Also the interval's half-width in standard errors, and the share of a normal distribution that lies beyond it.
+    """
+    special = import_extra("scipy.special", "report", "An interval over seeds")
+    ranks = np.sort(np.random.default_rng(0).integers(count, size=(_RESAMPLES, count)))
+    middle = ranks[:, count // 4 : count - count // 4]
+    weights = np.zeros((count, _RESAMPLES))
+    np.add.at(weights, (middle, np.arange(_RESAMPLES)[:, None]), 1 / middle.shape[1])
+    width = math.sqrt(count / (count - 1)) * special.stdtrit(count - 1, 1 - LEVEL / 2)
+    return weights, width, special.ndtr(-width)
+
+
+def pooled(curves: Sequence[Curve]) -> dict[str, list[float]] | None:
+    """The interquartile mean and its `interval`, wherever every one of the curves has values."""
     first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
-    if first > last:
+    if first > last or any((x[1:] < x[:-1]).any() for x, _ in curves):  # any metric may be chosen to go across
         return None
     grid = np.unique(np.linspace(first, last, _GRID_POINTS))
     values = np.stack([np.interp(grid, x, y) for x, y in curves], 1)
-    low, high = values.min(1), values.max(1)
-    if len(curves) >= _FEWEST_FOR_AN_INTERVAL:
-        draws = np.random.default_rng(0).integers(len(curves), size=(_RESAMPLES, len(curves)))
-        low, high = np.quantile(interquartile_mean(values[:, draws]), [0.025, 0.975], axis=1)
-    return {"x": short(grid, 9), "y": short(interquartile_mean(values)), "low": short(low), "high": short(high)}
+    center = interquartile_mean(values)
+    low, high = interval(values) if len(curves) >= _FEWEST_FOR_A_BAND else (center, center)
+    return {"x": short(grid, 9), "y": short(center), "low": short(low), "high": short(high)}
 
 
 def short(values: np.ndarray, digits: int = 6) -> list[float]:

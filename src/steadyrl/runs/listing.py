@@ -1,11 +1,12 @@
 """Finds the runs, folders of seeds and studies under a folder, and says how each stands. It runs none of their code."""
 
 import functools
+import hashlib
 import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -29,7 +30,8 @@ from steadyrl.runs.storage import Place, local_path, places_in
 # The sections that never change what is learned, by a given step.
 WITHOUT_EFFECT = ("resources", "report_every", "checkpoint", "evaluation", "stop", "loggers", "doctor")
 _OF_THE_MACHINE = ("numerics.compile", "numerics.threads", "numerics.device")  # they change only the rounding
-_DEPTH = 4
+LEADING = ("env", "algorithm.name", "data.path")
+_DEPTH, _LONGEST_TEXT = 4, 2000
 _FIRST_TO_TELL = ("running", "damaged", "failed", "killed", "interrupted", "stopped", "waiting")
 UNREADABLE = (SteadyError, OSError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -55,15 +57,27 @@ class Entry:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """By dotted path, without secrets. Seeds have those that they share. A config that is damaged is noted."""
+        return {key: shown for key, (shown, _) in self._settings.items()}
+
+    @functools.cached_property
+    def setup(self) -> str:
+        """Equal for runs that are samples of the same thing."""
+        own = {key: actual for key, (_, actual) in sorted(self._settings.items()) if is_of_setup(key)}
+        own["changes"] = None if own.get("callbacks") else own.get("changes")  # each run's callbacks make their own
+        return hashlib.sha256(json.dumps(own, default=str).encode()).hexdigest()
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, tuple[Any, Any]]:
+        """Each as it is shown, and as it is: two runs may differ in what is hidden, such as `pass_style`."""
         if self.kind == "study":
             return {}
         if self.kind == "seeds":
-            first, *others = [it.settings for it in self.members if it.settings] or [{}]
+            first, *others = [it._settings for it in self.members if it._settings] or [{}]
             for it in (it for it in self.members if it.status == "damaged"):
                 self.status, self.note = it.status, it.note
             return {key: it for key, it in first.items() if key != "seed" and all(o.get(key) == it for o in others)}
         try:
-            return _settings(RunFolder(self.path))
+            return _read_settings(RunFolder(self.path))
         except UNREADABLE as error:
             self.status, self.note = "damaged", explained(error)
             return {}
@@ -103,10 +117,20 @@ def status_of(folder: RunFolder) -> str:
     return "running or killed" if is_downloaded(folder.path) else "killed"  # the lock is on another machine
 
 
-def setup(entry: Entry) -> str:
-    """Equal for runs that are samples of the same thing."""
-    own = {key: it for key, it in sorted(entry.settings.items()) if is_of_setup(key)}
-    return _text(own | {"changes": None if own.get("callbacks") else own.get("changes")})  # each run's callbacks' own
+def by_config(runs: Sequence[Entry]) -> list[list[Entry]]:
+    """Those that differ only in their seeds. A folder of seeds keeps to itself, and a repeated seed starts a group."""
+    groups: dict[Any, list[Entry]] = {}
+    repeats: Counter[Any] = Counter()
+    for run in runs:
+        config = run.setup, run.path.parent if run.path.match("seed-[0-9]*") else None
+        repeats[sample := (config, text(run.settings.get("seed")))] += 1
+        groups.setdefault((config, repeats[sample]), []).append(run)
+    return list(groups.values())
+
+
+def score_of(runs: Sequence[Entry]) -> float | None:
+    scores = [run.score for run in runs if run.score is not None]
+    return float(interquartile_mean(np.array(scores))) if scores else None
 
 
 def is_of_setup(key: str) -> bool:
@@ -118,15 +142,14 @@ def differences(entries: Sequence[Entry]) -> list[dict[str, Any]]:
 
     Defaults follow the env and the algorithm, so the rest is compared only among those that have both in common.
     """
-    first = ("env", "data.path", "algorithm.name")
     known = [entry for entry in entries if entry.settings]
     families: defaultdict[str, list[Entry]] = defaultdict(list)
     for entry in known:
-        families[_text([without_digest(entry.settings.get(key)) for key in first])].append(entry)
-    leading = [key for key in _differing(known) if key in first]
+        families[text([without_digest(entry.settings.get(key)) for key in LEADING])].append(entry)
+    leading = [key for key in differing_keys(known) if key in LEADING]
     found: dict[Entry, dict[str, Any]] = {}
     for family in families.values():
-        keys = dict.fromkeys([*leading, *sorted(_differing(family), key=lambda key: not is_of_setup(key))])
+        keys = dict.fromkeys([*leading, *sorted(differing_keys(family), key=lambda key: not is_of_setup(key))])
         found |= {entry: {key: entry.settings[key] for key in keys if key in entry.settings} for entry in family}
     return [found.get(entry, {}) for entry in entries]
 
@@ -136,16 +159,26 @@ def without_digest(name: Any) -> Any:
     return re.sub(r"^code/[0-9a-f]{8}/", "", name) if isinstance(name, str) else name
 
 
-def _differing(entries: Sequence[Entry]) -> list[str]:
-    first, *others = [entry.settings for entry in entries] or [{}]
-    keys = dict.fromkeys(key for entry in entries for key in entry.settings)
-    differing = [key for key in keys if any(own.get(key) != first.get(key) for own in others)]
+def differing_keys(entries: Sequence[Entry]) -> list[str]:
+    first, *others = every = [entry._settings for entry in entries] or [{}]
+    keys, unset = dict.fromkeys(key for own in every for key in own), (None, None)
+    differing = [key for key in keys if any(own.get(key, unset)[1] != first.get(key, unset)[1] for own in others)]
     seeds = {entry.settings.get("seed") for entry in entries} - {None}
     return [key for key in differing if key != "seed" or len(seeds) > 1]
 
 
-def _text(value: Any) -> str:
-    return json.dumps(value, default=str)
+def label(settings: Mapping[str, Any]) -> str:
+    """For a legend, from those of its `differences` that change what is learned: `lr 0.001, epochs 4`."""
+    own = {key.removesuffix(".name"): it for key, it in settings.items() if is_of_setup(key) and key != "changes"}
+    texts = {key: f"{it:.4g}" if isinstance(it, float) else text(without_digest(it)) for key, it in own.items()}
+    return ", ".join(f"{key.rpartition('.')[2]} {it}" for key, it in texts.items())[:200]
+
+
+def text(value: Any) -> str:
+    """A setting's value, for a reader."""
+    if is_typed(value) and (parts := value.get("$numpy") or value.get("$tuple") or value.get("$path")):
+        value = parts[-1] if "$numpy" in value else parts
+    return (value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False))[:_LONGEST_TEXT]
 
 
 def _walk(path: Path, name: str, prefix: str, depth: int) -> Iterator[Entry]:
@@ -186,7 +219,7 @@ def _run(name: str, path: Path) -> Entry:
         # An offline run has only the return of its evaluations.
         score = (row if row.get("episodes") else row.get("evaluation") or row).get("return_mean")
         steps = max(int(row.get("steps", 0)), int(summary.get("steps", 0)))
-        note = str(summary.get("reason") or "") if status == "failed" else ""
+        note = folder.secrets().scrubbed(str(summary.get("reason") or "")) if status == "failed" else ""
         return Entry("run", name, path, status, steps, None if score is None else float(score), note)
     except UNREADABLE as error:
         return Entry("run", name, path, "damaged", note=explained(error))
@@ -202,10 +235,9 @@ def _seeds(name: str, path: Path) -> Entry:
             members[-1].status, members[-1].note = "failed", str(folder.failures[seed].get("reason"))
     counts = Counter(member.status for member in members)
     status = "running" if _is_locked(path) else next((it for it in _FIRST_TO_TELL if it in counts), "finished")
-    scores = [member.score for member in members if member.score is not None]
     steps = min((member.steps for member in members if member.steps), default=None)
-    score = float(interquartile_mean(np.array(scores))) if scores else None
-    return Entry("seeds", name, path, status.replace("waiting", "stopped"), steps, score, _counted(counts), members)
+    status = status.replace("waiting", "stopped")
+    return Entry("seeds", name, path, status, steps, score_of(members), _counted(counts), members)
 
 
 def _study(name: str, path: Path) -> Entry:
@@ -245,7 +277,7 @@ def _last_row(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _settings(folder: RunFolder) -> dict[str, Any]:
+def _read_settings(folder: RunFolder) -> dict[str, tuple[Any, Any]]:
     if not folder.config_path.exists():
         return {}
     data: dict[str, Any] = {}
@@ -254,7 +286,8 @@ def _settings(folder: RunFolder) -> dict[str, Any]:
             data |= _section(section)
     except (YamlError, ValueError, TypeError):  # edited by hand: the whole file is read, or its fault is named
         data = folder.read_config().data
-    return dotted(Secrets(data).hidden(data), whole=lambda _, section: is_typed(section)) | later_settings(data)
+    shown, actual = (dotted(it, whole=lambda _, part: is_typed(part)) for it in (Secrets(data).hidden(data), data))
+    return {key: (shown[key], actual[key]) for key in shown} | {k: (it, it) for k, it in later_settings(data).items()}
 
 
 @functools.lru_cache(4096)

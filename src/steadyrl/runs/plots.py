@@ -8,7 +8,7 @@ import numpy as np
 
 from steadyrl.core.errors import InputError, import_extra, suggestion
 from steadyrl.runs.columns import Columns, read_columns
-from steadyrl.runs.curves import extremes, pooled
+from steadyrl.runs.curves import EVALUATION, Curve, curve, extremes, pooled
 from steadyrl.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 SIZE = (6.4, 3.2)  # of a chart, in inches
 _MOST_POINTS, _MOST_LABELS, _CHARTS_IN_A_ROW = 2000, 12, 2
-_EVALUATION = "evaluation."
 
 Groups = Mapping[str, Sequence[Columns]]  # the seeds of each label
 
@@ -45,17 +44,6 @@ def plot(
     return axes if len(axes) > 1 else axes[0]
 
 
-def curve(columns: Columns, key: str, x: str) -> tuple[np.ndarray, np.ndarray]:
-    """A metric's values where it has any, with those of `x`."""
-    if key not in columns or x not in columns:
-        return np.empty(0), np.empty(0)
-    known = np.isfinite(columns[key]) & np.isfinite(columns[x])
-    if key.startswith(_EVALUATION):  # rows repeat the latest one, which may have been made between two of them
-        known &= np.diff(columns[f"{_EVALUATION}steps"], prepend=np.nan) != 0
-        x = f"{_EVALUATION}steps" if x == "steps" else x
-    return columns[x][known], columns[key][known]
-
-
 def _named(metric: str, known: Sequence[str]) -> list[str]:
     """A metric's whole name, or else its end: `entropy` is that of every policy."""
     if not isinstance(metric, str):
@@ -71,7 +59,7 @@ def _usual(known: Sequence[str], *, evaluations: bool) -> tuple[str, list[str]]:
     of_policies = [key for key in known if key.startswith("policies.")]
     returns = [key for key in of_policies if key.endswith(".return_mean") and ".custom." not in key]
     trained = returns if len(returns) > 1 else ["return_mean"] * ("return_mean" in known)
-    evaluated = [key for key in known if key == f"{_EVALUATION}return_mean" and (evaluations or not trained)]
+    evaluated = [key for key in known if key == f"{EVALUATION}return_mean" and (evaluations or not trained)]
     if trained or evaluated:
         return "return", trained + evaluated
     return "loss", [key for key in of_policies if key.endswith(".loss")]
@@ -82,23 +70,36 @@ def _draw(ax: "Axes", groups: Groups, title: str, keys: Sequence[str], x: str) -
 
     for label, seeds in groups.items():
         for key in keys:
-            curves = [it for columns in seeds if len((it := curve(columns, key, x))[0])]
+            curves = [it for columns in seeds if (it := curve(columns, key, x))]
             which = key.removeprefix("policies.").rpartition(".")[0] or "training"
             name = ", ".join(filter(None, [label, which if len(keys) > 1 or which == "evaluation" else ""]))
-            style: dict[str, Any] = {"marker": "o", "markersize": 3} if key.startswith(_EVALUATION) else {}
-            if len(curves) > 1 and (band := pooled(curves)):
-                (line,) = ax.plot(band["x"], band["y"], label=_as_text(f"{name} ({len(curves)} seeds)"))
-                ax.fill_between(band["x"], band["low"], band["high"], color=line.get_color(), alpha=0.2, linewidth=0)
-                continue
-            for across, values in curves:
-                kept = extremes(values, _MOST_POINTS)
-                ax.plot(across[kept], values[kept], label=_as_text(name), **style or {"marker": "." * (len(kept) == 1)})
+            if len(curves) > 1:
+                _draw_seeds(ax, curves, _as_text(f"{name} ({len(curves)} seeds)"))
+            elif curves:
+                points = _thinned(curves[0])
+                marker = "o" if key.startswith(EVALUATION) or len(points) == 1 else ""
+                ax.plot(*points.T, label=_as_text(name), marker=marker, markersize=3)
     ax.set(xlabel=_as_text(x.removeprefix("time.")), ylabel=_as_text(title))
     if x in ("steps", "episodes"):
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.grid(alpha=0.3)
     if 0 < len(ax.get_legend_handles_labels()[1]) <= _MOST_LABELS:
         ax.legend(fontsize="small")
+
+
+def _draw_seeds(ax: "Axes", curves: Sequence[Curve], name: str) -> None:
+    """The band ends with the shortest seed, so each also has a thin line of its own."""
+    from matplotlib.collections import LineCollection
+
+    band = pooled(curves) or {"x": [], "y": [], "low": [], "high": []}
+    (line,) = ax.plot(band["x"], band["y"], label=name, marker="o" * (len(band["x"]) == 1), markersize=3, linewidth=2)
+    ax.fill_between(band["x"], band["low"], band["high"], color=line.get_color(), alpha=0.15, linewidth=0)
+    ax.add_collection(LineCollection(list(map(_thinned, curves)), colors=line.get_color(), alpha=0.35, linewidths=0.6))
+    ax.autoscale_view()
+
+
+def _thinned(whole: Curve) -> np.ndarray:
+    return np.stack(whole, 1)[extremes(whole[1], _MOST_POINTS)]
 
 
 def _as_text(name: str) -> str:

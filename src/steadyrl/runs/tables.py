@@ -1,9 +1,10 @@
-"""Runs as a table in the terminal: for `steadyrl ls`, and for seeds while they train."""
+"""Runs as a table, in a terminal or in a notebook."""
 
 import json
 import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,20 @@ def aligned(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
         return gap + cell if column in right else cell + gap
 
     return "\n".join("  ".join(padded(*it) for it in enumerate(row)).rstrip() for row in cells)
+
+
+def html_table(rows: Iterable[Iterable[Any]], head: Sequence[str] = (), right: Container[int] = ()) -> str:
+    def row(cells: Iterable[Any], tag: str) -> str:
+        sided = (("right" if column in right else "left", escape(str(it))) for column, it in enumerate(cells))
+        return "<tr>" + "".join(f'<{tag} style="text-align:{side}">{it}</{tag}>' for side, it in sided) + "</tr>"
+
+    heading = f"<thead>{row(head, 'th')}</thead>" if head else ""
+    return f"<table>{heading}<tbody>{''.join(row(cells, 'td') for cells in rows)}</tbody></table>"
+
+
+def as_html(content: str) -> str:
+    """A cell's whole output. Jupyter's MathJax would set whatever stands between two dollar signs as a formula."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def figure(value: float | None) -> str:
