@@ -3,7 +3,6 @@
 import functools
 import numbers
 import os
-import re
 import shlex
 import sys
 import threading
@@ -20,16 +19,16 @@ import gymnasium
 from rich.console import Console
 
 from steadyrl.config.config import Config, ConfigSource, document_of, resource_overrides
+from steadyrl.config.resuming import Edits, objects_in, read_stored, with_absolute_paths, with_code
 from steadyrl.config.storing import holds_objects, plain, stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, RunError, SteadyError
 from steadyrl.core.secrets import Secrets
 from steadyrl.core.signals import INTERRUPTED, JOB_SIGNALS, handled_by
-from steadyrl.core.tree import dotted
 from steadyrl.core.urls import refuse_url
 from steadyrl.core.values import to_stored
 from steadyrl.runs import listing, lock, tables
-from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.folder import RunFolder, fresh_path
 from steadyrl.runs.seeds import MOST_SEEDS, SeedsFolder
 from steadyrl.saved_run import SavedRuns
 from steadyrl.workers import Pool, Worker, open_pool, usable_cpus
@@ -73,7 +72,9 @@ def train_seeds(
         raise InputError("Seeds cannot share the simulators that call in. Train each on its own, with seed=N.")
     folder = _folder(out or _fresh_path(checked), resume)
     folder.seeds = _with_added(folder.seeds, seeds, checked.seed)
-    start = _Start(checked._document, trust_code=trust_code, registered=_registered(checked.env))
+    begun = [it for it in listing.find(folder.path)[0].runs if it.settings] if folder.holds_seeds(folder.path) else []
+    _refuse_uneven_change(begun, edits := _edits(checked, begun), folder.path)
+    start = _Start(checked._document, edits, objects_in(checked), trust_code, _registered(checked.env))
     return _SideBySide(folder, start, parallel).train(verbose)
 
 
@@ -103,7 +104,8 @@ def resume_seeds(
         raise InputError(f"No seed in {folder} had begun. Repeat the command that started them, with --resume.")
     _refuse_uneven_change(begun, asked, folder)
     own.seeds = own.seeds if seeds is None else _with_added(own.seeds, seeds, 0)
-    start = _Start(None, asked, trust_code, _registered(begun[0].settings.get("env")))
+    code = {key: it for key, it in asked.items() if holds_objects(it)}
+    start = _Start(None, asked, code, trust_code, _registered(begun[0].settings.get("env")))
     return _SideBySide(own, start, parallel).train(verbose)
 
 
@@ -111,11 +113,12 @@ def resume_seeds(
 class _Start:
     """What a seed's process is told."""
 
-    document: Document | None  # None: its own config, or else that of the seed `like`
-    overrides: Mapping[str, Any] = field(default_factory=dict)
-    trust_code: bool = False
-    registered: Mapping[str, Any] = field(default_factory=dict)
-    like: Path | None = None
+    document: Document | None  # None: its own config, with the overrides
+    overrides: Mapping[str, Any]
+    code: Mapping[str, Any]  # the Python objects, which no stored config has
+    trust_code: bool
+    registered: Mapping[str, Any]
+    like: Path | None = None  # the seed whose config it takes, if it begins later than others
     changes: list[Any] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
 
@@ -135,16 +138,17 @@ class _Seed:
         warnings.filterwarnings("ignore", "There is nothing left to do")
         gymnasium.registry.update(start.registered)
         before = self._changes()
-        if start.document:
-            self._trainer = Trainer(start.document.overridden({"seed": self._seed}), out=folder.path, resume=True)
-        elif start.like is None:
-            self._trainer = Trainer.resume(folder.path, start.overrides, trust_code=start.trust_code)
-        else:
+        if start.like:
             # Not that seed's own changes, which its callbacks may have made from its own results.
-            like, code = RunFolder.open(start.like), {k: it for k, it in start.overrides.items() if holds_objects(it)}
-            document = like.read_config().overridden({"seed": self._seed, "changes": start.changes, **code})
+            like = RunFolder.open(start.like)
+            own = like.read_config().overridden({"seed": self._seed, "changes": start.changes})
+            document = with_code(own, start.code)
             self._trainer = Trainer(document, out=folder.path, resume=True, trust_code=start.trust_code)
             folder.write_given_keys(like.read_given_keys())
+        elif start.document:
+            self._trainer = Trainer(start.document.overridden({"seed": self._seed}), out=folder.path, resume=True)
+        else:
+            self._trainer = Trainer.resume(folder.path, start.overrides, trust_code=start.trust_code)
         session = self._trainer._session
         if session._time_limit:
             session._time_limit.count_from(start.began)
@@ -182,6 +186,7 @@ class _SideBySide:
         self._shown_path, folder.path = folder.path, folder.path.absolute()
         self._folder, self._start, self._parallel = folder, start, parallel
         self._begun = [seed for seed in folder.seeds if RunFolder(folder.path_of(seed)).config_path.exists()]
+        self._is_resumed = bool(self._begun)
         self._waiting = deque([*filter(self._may_have_work, self._begun), *sorted({*folder.seeds} - {*self._begun})])
         if self._begun and not folder.is_written:  # made by hand, or by a verification
             folder.changes = RunFolder(folder.path_of(self._begun[0])).read_config().data.get("changes", [])
@@ -221,9 +226,7 @@ class _SideBySide:
             failed = f"{len(self._errors)} of {len(self._folder.seeds)} seeds failed: {_listed(self._errors)}."
             again = go_on if self._begun else "repeat the command, with --resume"
             raise RunError(f"{failed} All that was trained is kept. To try again: {again}\nSeed {seed}: {error}")
-        given = dotted(self._start.document.data) if self._start.document else self._start.overrides
-        code = {key: it for key, it in given.items() if holds_objects(it)}  # which scoring or filming a seed needs
-        return SavedRuns(self._folder.path, code, self._start.trust_code)
+        return SavedRuns(self._folder.path, self._start.code, self._start.trust_code)
 
     def _may_have_work(self, seed: int) -> bool:
         if self._start.document or self._start.overrides or seed in self._folder.pending:
@@ -234,7 +237,7 @@ class _SideBySide:
         while self._waiting and not self._is_stopping and len(self._opening | self._training) < max(1, self._at_once):
             seed, folder = self._waiting.popleft(), self._folder
             start = replace(self._start, overrides=folder.pending.get(seed, {}) | dict(self._start.overrides))
-            if not start.document and seed not in self._begun:
+            if self._is_resumed and seed not in self._begun:
                 like = min(self._begun, key=lambda it: (it in folder.pending, it in self._errors))
                 start = replace(start, like=folder.path_of(like), changes=folder.changes)
             worker = pool.start(functools.partial(_Seed, seed, folder.path_of(seed), start), name="Its process")
@@ -321,10 +324,7 @@ def _fresh_path(config: Config) -> Path:
     """Named after the config's file, since the configs that are compared have their env in common."""
     source = config._document.origins[""]
     env = getattr(config.env, "__name__", config.env if isinstance(config.env, str) else "seeds")
-    title = Path(source).stem if Path(source).is_file() else re.split("[:/]", Secrets().scrubbed(env))[-1]
-    name = re.sub(r"[^\w.-]+", "", title) + time.strftime("-%Y%m%d-%H%M%S")
-    paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))
-    return next(path for path in paths if not path.exists())
+    return fresh_path(Path(source).stem if Path(source).is_file() else Secrets().scrubbed(env))
 
 
 def _with_added(present: list[int], asked: int | Iterable[int], first: int) -> list[int]:
@@ -344,13 +344,26 @@ def _with_added(present: list[int], asked: int | Iterable[int], first: int) -> l
     raise InputError(f"seeds is {asked!r:.60}. {remedy}")
 
 
+def _edits(config: Config, begun: list[listing.Entry]) -> dict[str, Any]:
+    """The numbers that a repeated command changes in every seed. Other values may differ only in their form."""
+
+    def numbers_in(entry: listing.Entry) -> dict[str, Any]:
+        run = RunFolder.open(entry.path)
+        found = Edits(config, read_stored(run, config._document.trusted), run.read_given_keys()).overrides()
+        is_number = {key: isinstance(entry.settings.get(key), numbers.Real) for key in found.keys() - {"seed"}}
+        return {key: it for key, it in found.items() if is_number.get(key) and isinstance(it, numbers.Real)}
+
+    first, *others = [numbers_in(entry) for entry in begun if entry.status != "damaged"] or [{}]
+    return {key: it for key, it in first.items() if all(key in own for own in others)}
+
+
 def _refuse_uneven_change(begun: list[listing.Entry], overrides: Mapping[str, Any], folder: Any) -> None:
     """A change applies at a seed's own step, and seeds that took it at different steps are no samples of one config."""
     steps = {max(RunFolder(it.path).checkpoints.steps(), default=0) for it in begun}
     for key, value in overrides.items():
         if key == "seed":
             raise InputError(f"{folder} has a run for each seed. Add some with --seeds, not with seed={value}.")
-        is_free = key.partition(".")[0] in (*listing.WITHOUT_EFFECT, "episode_window") or holds_objects(value)
+        is_free = not listing.is_of_setup(key) or key == "episode_window" or holds_objects(value)
         if len(steps) > 1 and not is_free:
             remedy = shlex.join(["steadyrl", "resume", str(folder), f"stop.steps={max(steps)}"])
             raise InputError(
@@ -361,8 +374,6 @@ def _refuse_uneven_change(begun: list[listing.Entry], overrides: Mapping[str, An
 
 def _storable(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Without code that was given as an object, which every resume asks for anew."""
-    from steadyrl.config.resuming import with_absolute_paths
-
     data = {key: with_absolute_paths(Path.cwd(), key, it) for key, it in overrides.items() if not holds_objects(it)}
     return {key: to_stored(it) if "env_config" in key else plain(it, stored_name) for key, it in data.items()}
 

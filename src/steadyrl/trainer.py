@@ -1,7 +1,6 @@
 """`Trainer`: training from Python. It is the user's handle on a `Session`, which is saved if the handle is dropped."""
 
 import os
-import re
 import sys
 import threading
 import time
@@ -42,7 +41,7 @@ from steadyrl.hooks.saving import Saving
 from steadyrl.learning.learner import Learner
 from steadyrl.loop import Row
 from steadyrl.runs.files import json_copy
-from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.folder import RunFolder, fresh_path
 from steadyrl.runs.storage import Place, working_path
 from steadyrl.runs.trust import StoredCode, remember
 from steadyrl.saved_run import SavedRun
@@ -463,11 +462,7 @@ class Session:
 
     def _fresh_path(self) -> Path:
         """Loggers show its name, so it holds no secret."""
-        title = Secrets(self.resolved.written.data).scrubbed(self.run.source.title)
-        env = re.sub(r"[^\w.-]+", "", re.split("[:/]", title)[-1])
-        name = f"{env}-{time.strftime('%Y%m%d-%H%M%S')}"
-        paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in range(1, 10_000))
-        return next(path for path in paths if not path.exists())
+        return fresh_path(Secrets(self.resolved.written.data).scrubbed(self.run.source.title))
 
 
 def _check_early(resolved: ResolvedConfig, start: Start) -> None:

@@ -46,9 +46,14 @@ def test_each_seed_has_the_bits_that_it_has_alone(trained, tmp_path):
     assert outcome(trained / "seed-4") == alone(tmp_path, 4) != outcome(trained / "seed-3")
 
 
-def test_a_seed_that_is_added_later_makes_the_same_changes_at_the_same_steps(folder, tmp_path):
-    rl.resume_seeds(folder, {"stop.steps": 192, "algorithm.lr": 0.01})
-    assert call("resume", folder, "--seeds", 3).returncode == 0
+@pytest.mark.parametrize("is_edit", [False, True])
+def test_a_seed_that_is_added_later_makes_the_same_changes_at_the_same_steps(folder, tmp_path, is_edit):
+    later = {"stop.steps": 192, "algorithm.lr": 0.01}
+    if is_edit:
+        rl.train_seeds(rl.Config(CONFIG, later), 3, out=folder, resume=True)
+    else:
+        rl.resume_seeds(folder, later)
+        assert call("resume", folder, "--seeds", 3).returncode == 0
     changes = [{"steps": 128, "set": {"algorithm.lr": 0.01}}]
     for seed in (4, 5):
         assert outcome(folder / f"seed-{seed}") == alone(tmp_path, seed, stop={"steps": 192}, changes=changes)
@@ -122,6 +127,8 @@ def test_seeds_at_different_steps_refuse_a_change_to_what_is_learned(folder):
     rl.Trainer.resume(folder / "seed-3", {"stop.steps": 192}).run()
     with pytest.raises(rl.InputError, match=r"stop\.steps=192"):
         rl.resume_seeds(folder, {"algorithm.lr": 0.1})
+    with pytest.raises(rl.InputError, match=r"stop\.steps=192"):
+        rl.train_seeds(rl.Config(CONFIG, {"algorithm.lr": 0.1}), 2, out=folder, resume=True)
 
 
 def test_eval_and_doctor_take_each_seed(trained):

@@ -35,7 +35,8 @@ class Watcher:
 
     def __init__(self, folders: Sequence[str], port: int) -> None:
         self._web = import_extra("aiohttp.web", "report", "Watching runs")
-        import_extra("orjson", "report", "Watching runs")
+        for module in ("orjson", "scipy"):
+            import_extra(module, "report", "Watching runs")
         for folder in folders:
             if is_url(folder):
                 url = checked_url(folder)

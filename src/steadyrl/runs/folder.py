@@ -4,7 +4,9 @@ import itertools
 import json
 import math
 import os
+import re
 import shutil
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -218,6 +220,13 @@ class RunFolder:
     def _contents(self) -> list[Path]:
         files = [self.config_path, self.summary_path, self.metrics.path, self.events.path, self.path / INITIAL_WEIGHTS]
         return [*files, self.policy_path, self.best_policy_path, self.code_path, self.checkpoints.folder]
+
+
+def fresh_path(title: str) -> Path:
+    """A new folder in runs/, named for the end of `title` and the time."""
+    name = re.sub(r"[^\w.-]+", "", re.split("[:/]", title)[-1]) + time.strftime("-%Y%m%d-%H%M%S")
+    paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def _taken(path: str | os.PathLike[str]) -> InputError:

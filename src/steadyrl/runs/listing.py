@@ -63,7 +63,9 @@ class Entry:
     def setup(self) -> str:
         """Equal for runs that are samples of the same thing."""
         own = {key: actual for key, (_, actual) in sorted(self._settings.items()) if is_of_setup(key)}
-        own["changes"] = None if own.get("callbacks") else own.get("changes")  # each run's callbacks make their own
+        changes = own.get("changes") if not own.get("callbacks") else None  # each run's callbacks make their own
+        listed = changes if isinstance(changes, list) else []
+        own["changes"] = [it | {"edited": None} for it in listed if isinstance(it, dict)]  # however they were asked for
         return hashlib.sha256(json.dumps(own, default=str).encode()).hexdigest()
 
     @functools.cached_property
@@ -219,7 +221,8 @@ def _run(name: str, path: Path) -> Entry:
         # An offline run has only the return of its evaluations.
         score = (row if row.get("episodes") else row.get("evaluation") or row).get("return_mean")
         steps = max(int(row.get("steps", 0)), int(summary.get("steps", 0)))
-        note = folder.secrets().scrubbed(str(summary.get("reason") or "")) if status == "failed" else ""
+        reason = str(summary.get("reason") or "")  # which the first release wrote with its secrets
+        note = Secrets(_read_config(folder)).scrubbed(reason) if status == "failed" else ""
         return Entry("run", name, path, status, steps, None if score is None else float(score), note)
     except UNREADABLE as error:
         return Entry("run", name, path, "damaged", note=explained(error))
@@ -278,6 +281,13 @@ def _last_row(path: Path) -> dict[str, Any]:
 
 
 def _read_settings(folder: RunFolder) -> dict[str, tuple[Any, Any]]:
+    if not (data := _read_config(folder)):
+        return {}
+    shown, actual = (dotted(it, whole=lambda _, part: is_typed(part)) for it in (Secrets(data).hidden(data), data))
+    return {key: (shown[key], actual[key]) for key in shown} | {k: (it, it) for k, it in later_settings(data).items()}
+
+
+def _read_config(folder: RunFolder) -> dict[str, Any]:
     if not folder.config_path.exists():
         return {}
     data: dict[str, Any] = {}
@@ -286,8 +296,7 @@ def _read_settings(folder: RunFolder) -> dict[str, tuple[Any, Any]]:
             data |= _section(section)
     except (YamlError, ValueError, TypeError):  # edited by hand: the whole file is read, or its fault is named
         data = folder.read_config().data
-    shown, actual = (dotted(it, whole=lambda _, part: is_typed(part)) for it in (Secrets(data).hidden(data), data))
-    return {key: (shown[key], actual[key]) for key in shown} | {k: (it, it) for k, it in later_settings(data).items()}
+    return data
 
 
 @functools.lru_cache(4096)
