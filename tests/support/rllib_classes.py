@@ -5,6 +5,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorical, TorchMultiDistribution
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -92,6 +93,34 @@ class ReadsRewards(Recurrent):
         return self._forward(batch | {"obs": batch["obs"] + batch["rewards"][..., None]})
 
 
+class PeeksAtRewards(Recurrent):
+    def _forward_train(self, batch, **kwargs):
+        return self._forward(batch | {"obs": batch["obs"] + batch.get("rewards", torch.zeros(1))[..., None]})
+
+
+class Annealing(Recurrent):
+    def _forward_exploration(self, batch, t=0, **kwargs):
+        return self._forward(batch | {"obs": batch["obs"] * (1 + t / 1e5)})
+
+
+class OverridesForwardTrain(Recurrent):
+    def forward_train(self, batch, **kwargs):
+        return super().forward_train(batch | {"obs": 2 * batch["obs"]})
+
+
+class Tempered(TorchCategorical):
+    @classmethod
+    def from_logits(cls, logits, **kwargs):
+        return cls(logits=logits / 5)
+
+
+class HasTemperedPart(Recurrent):
+    def __init__(self, *, observation_space, action_space, inference_only, model_config, catalog_class):
+        super().__init__(observation_space=observation_space, action_space=action_space)
+        parts = {"child_distribution_cls_struct": [Tempered], "input_lens": [3]}
+        self.action_dist_cls = TorchMultiDistribution.get_partial_dist_cls(space=action_space, **parts)
+
+
 class Masking(TorchModelV2, nn.Module):
     def __init__(self, obs_space, action_space, num_outputs, model_config, name, gain):
         TorchModelV2.__init__(self, obs_space, action_space, num_outputs, model_config, name)
@@ -104,6 +133,12 @@ class Masking(TorchModelV2, nn.Module):
 
     def value_function(self):
         return self.outputs[:, 0]
+
+
+class PeeksAtActions(Masking):
+    def forward(self, input_dict, state, seq_lens):
+        logits, state = super().forward(input_dict, state, seq_lens)
+        return logits + (input_dict["prev_actions"][:, None] if "prev_actions" in input_dict else 0), state
 
 
 class ForAtari(Masking):

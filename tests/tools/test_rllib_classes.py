@@ -15,6 +15,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.examples._old_api_stack.policy.random_policy import RandomPolicy
 from ray.rllib.models import MODEL_DEFAULTS, ModelCatalog
 from ray.rllib.policy.policy import PolicySpec
+from ray.rllib.utils.metrics import LEARNER_RESULTS
 from support import rllib_classes as theirs
 from support import rows, same_bits, summary
 from torch.optim import lr_scheduler
@@ -145,6 +146,10 @@ def test_workers_and_a_resume_change_nothing(recurrent, tmp_path):
     ("module", "cause"),
     [
         (theirs.ReadsActions, "depend on the batch's actions"),
+        (theirs.PeeksAtRewards, "actions or rewards"),
+        (theirs.Annealing, "on t,"),
+        (theirs.OverridesForwardTrain, "Rename it _forward_train"),
+        (theirs.HasTemperedPart, "draws from Tempered"),
         (theirs.HasOwnLoss, "compute_self_supervised_loss"),
         (theirs.ReadsRewards, "KeyError: 'rewards'"),
     ],
@@ -153,6 +158,19 @@ def test_a_module_that_cannot_be_honoured_is_unsupported(module, cause):
     (entry,) = rl.from_rllib(ppo(module=module)).unsupported
     assert entry.key.endswith("module_class")
     assert cause in entry.detail
+
+
+@pytest.mark.parametrize(("model", "cause"), [(theirs.PeeksAtActions, "batch's actions"), (theirs.Masking, "one-hot")])
+def test_a_model_v2_that_would_get_other_inputs_is_unsupported(model, cause):
+    config = ppo("masked", is_new=False).training(model={"custom_model": model, "custom_model_config": {"gain": 3}})
+    unsupported = rl.from_rllib(config.experimental(_disable_preprocessor_api=True)).unsupported
+    assert any(cause in entry.detail for entry in unsupported)
+
+
+def test_a_model_config_that_a_run_cannot_store_as_it_is_is_reported():
+    assert "tuples become lists" in str(rl.from_rllib(ppo(module=theirs.Recurrent, sizes=(1, 2))))
+    unsupported = rl.from_rllib(ppo(module=theirs.Recurrent, sizes=[{1: 2}])).unsupported
+    assert any("its model_config" in entry.detail and "only text keys" in entry.detail for entry in unsupported)
 
 
 def test_an_algorithm_that_cannot_run_a_module_says_so():
@@ -192,6 +210,61 @@ def test_the_old_stacks_callbacks_give_custom_metrics_and_can_stop_the_run(tmp_p
     trained(converted(config, {"stop.steps": 400}), tmp_path)
     (row,) = rows(tmp_path)
     assert row["custom"] == {"paid": 22.5, "paid_mean": 22.5, "paid_min": 15, "paid_max": 30, "range": 15}
+
+
+def test_the_old_stacks_custom_metrics_are_over_a_window_that_outlasts_reports_and_resumes(tmp_path):
+    class Numbering(RLlibCallback):
+        count = 0
+
+        def on_episode_end(self, *, episode, **kwargs):
+            self.count += 1
+            episode.custom_metrics |= {"number": self.count, "pair": [0, self.count], "lost": np.nan}
+
+    config = ppo(is_new=False).training(model={"fcnet_hiddens": [4]}).callbacks(Numbering)
+    config.env_runners(num_envs_per_env_runner=1).reporting(metrics_num_episodes_for_smoothing=10)
+    for steps in (40, 80):
+        trained(converted(config, {"stop.steps": steps}), tmp_path, resume=True)
+    custom = rows(tmp_path)[-1]["custom"]  # of the episodes 7 to 16
+    assert [custom[name] for name in ("number_min", "number_mean", "pair_mean", "pair_max")] == [7, 11.5, 5.75, 16]
+    assert "lost_mean" not in custom
+
+
+def test_callbacks_read_the_config_as_attributes_and_log_under_numbers(tmp_path):
+    def end(*, episode, metrics_logger, **kwargs):
+        metrics_logger.log_value(("agent", 0), episode.get_return(), window=3)
+
+    def report(*, algorithm, result, **kwargs):
+        config = algorithm.config
+        result["read"] = config.lambda_ + config.model_config["fcnet_hiddens"][0] + result["env_runners"]["agent"]["0"]
+        result["evaluated"] = result["evaluation"]["env_runners"]["agent.0"]
+
+    config = ppo().callbacks(on_episode_end=end, on_train_result=report).training(lambda_=0.5)
+    trained(converted(config.evaluation(evaluation_interval=1, evaluation_duration=1)), tmp_path)
+    assert rows(tmp_path)[-1]["custom"] == {"agent.0": 15, "read": 19.5, "evaluated": 15}
+
+
+def _loss_in(result):
+    return result.get(LEARNER_RESULTS, {}).get("loss", 0)
+
+
+def test_what_a_callback_would_silently_miss_is_unsupported_even_in_its_helpers():
+    class Quiet(RLlibCallback):
+        def on_train_result(self, *, result, **kwargs):
+            result["episodes_this_iter"] = self._total(result) + result["env_runners"]["agent_steps"]
+
+        def on_episode_step(self, *, episode, metrics_logger, **kwargs):
+            metrics_logger.log_value("agent_steps", self._shape(episode))
+
+        def _total(self, result):
+            return _loss_in(result) + result["env_runners"].get("num_episodes", 0)
+
+        @staticmethod
+        def _shape(episode):
+            episode.set_rewards(new_data=0, at_indices=-1)
+
+    (entry,) = rl.from_rllib(ppo().callbacks(Quiet)).unsupported
+    assert all(name in entry.detail for name in ("learners", "num_episodes", "episode.set_rewards"))
+    assert not any(own in entry.detail for own in ("agent_steps", "episodes_this_iter"))
 
 
 def test_callbacks_may_be_functions_and_hear_of_evaluations(tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 import optuna
 import pytest
 
-from steadyrl import InputError, tune
+from steadyrl import InputError, RunError, tune
 from steadyrl.tune import algorithms, schedulers, stopper
 from steadyrl.tune.records import from_record, to_record
 from steadyrl.tune.schedulers.pb2 import PB2, upper_bounds
@@ -125,6 +125,10 @@ def test_a_stored_study_is_read_by_rays_names(tmp_path, monkeypatch):
     best, last = analysis.best_checkpoint, analysis.get_last_checkpoint(analysis.best_trial)
     assert [Path(best).name, Path(last).name] == ["checkpoint_000001", "checkpoint_000002"]
     assert tune.Result.from_path(analysis.best_path).checkpoint == last
+    with pytest.raises(RunError, match=r"No trial has reported 'awya'.*away"):
+        analysis.dataframe("awya", "min")
+    with pytest.raises(InputError, match="Give one of `trials`"):
+        analysis.get_best_checkpoint(analysis.best_path)
     with pytest.raises(InputError, match="not a trial's folder"):
         tune.Result.from_path(tmp_path)
     with pytest.raises(InputError, match="must be True, False or AUTO"):

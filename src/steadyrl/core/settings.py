@@ -24,11 +24,11 @@ _SWITCHES = SWITCH_WORDS | {"true": True, "false": False}
 class Mutability(Enum):
     """When a setting may change. A field declares it in `Annotated`, for itself and all that is in it."""
 
-    LIVE = "at any time"
-    FREE = "on resume, and it changes no result"
-    ON_RESUME = "on resume"  # that of a field that declares nothing
-    RESTARTS_ENVS = "on resume, and every env starts a new episode"
-    FIXED = "never"
+    LIVE = "Can change at any time."
+    FREE = "Does not affect results."
+    ON_RESUME = "Can change on resume."  # that of a field that declares nothing
+    RESTARTS_ENVS = "Changing it resets the envs."
+    FIXED = "Fixed for the run."
 
 
 Value = TypeVar("Value")

@@ -25,13 +25,13 @@ _INTRODUCTION = """\
 Every key of a config. This page is generated from the types: `steadyrl schema --markdown > docs/settings.md`.
 
 Only `env` is required. A *live* number can change mid-run, and also takes a schedule, `[[step, value], ...]`.
-Any other can change on resume, unless its row says otherwise.
+Any other setting can be changed on resume, unless it is marked as fixed.
 *Code* is `file.py:name`, `package.module:name` or, in Python, the object. An algorithm replaces some of these defaults
 with ones that suit the env's spaces: `steadyrl train CONFIG --dry-run` prints the values that a run will use.
 """
 _KINDS: dict[Any, str] = {
     bool: "true or false",
-    int: "whole number",
+    int: "integer",
     float: "number",
     Mapping: "mapping",
     Sequence: "list",
@@ -79,7 +79,7 @@ def _tables(path: str, model: type[BaseModel], keys: Any, only_for: str | None =
 
 def _row(key: str, field: FieldInfo) -> str:
     default = "" if field.is_required() else f"`{json.dumps(field.default, default=dict)}`".replace('"', "")
-    declared = "".join(f" *Changes {mark.value}.*" for mark in field.metadata if isinstance(mark, Mutability))
+    declared = "".join(f" *{mark.value}*" for mark in field.metadata if isinstance(mark, Mutability))
     cells = f"`{key}`", _takes(field), default, (field.description or "") + declared
     return f"| {' | '.join(cell.replace('|', '&#124;').replace('<', '&lt;') for cell in cells)} |"
 
@@ -93,11 +93,11 @@ def _takes(field: FieldInfo) -> str:
     ]
     marks = {Live if isinstance(mark, Live) else type(mark): mark for mark in field.metadata}
     if live := marks.get(Live):
-        kinds = ["live whole number" if live.whole else "live number"]
+        kinds = ["live integer" if live.whole else "live number"]
     else:
         kinds = ["name or code"] if Code in marks else [f"`{choice}`" for choice in choices(field.annotation)]
         for option in options(field.annotation):
             named = [it for kind, it in _KINDS.items() if option_of_kind(option, kind)]
-            kinds += ["text"] if option is str else named[:1]
+            kinds += ["string"] if option is str else named[:1]
     nullable = types.NoneType in get_args(field.annotation)
     return " ".join([" or ".join(dict.fromkeys(kinds)), " and ".join(bounds)]).strip() + ", or null" * nullable

@@ -2,7 +2,8 @@
 
 import importlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from steadyrl.nets.program import Tensors
 
 _KEY, _OUTPUT, _VALUE = "model.custom", "action_dist_inputs", "value"
 _DISTRIBUTIONS = ("TorchCategorical", "TorchDiagGaussian", "TorchMultiCategorical", "TorchMultiDistribution")
+_LATE = 10**7  # env steps, as RLlib gives them to forward_exploration
 _OWN_LOSS = "Give that term as algorithm.extra_loss."
 
 
@@ -58,7 +60,7 @@ class RLlibActorCritic(nn.Module):
         width = sum(sizes.values())
         arguments = (target, settings.config, self._observations.space, spaces.action.to_gymnasium(), width)
         self.network = build_from(Reference(_KEY, partial(self._api.build, *arguments)), {}, {}, "model.config")
-        self._api.check(self.network, has_distribution=bool(settings.distribution))
+        self._api.check(self.network, width, has_distribution=bool(settings.distribution))
 
         leaves, self._state_structure = tree_flatten(self.network.get_initial_state())
         initial = [torch.as_tensor(it).detach().float() for it in leaves]
@@ -125,16 +127,21 @@ class RLlibActorCritic(nn.Module):
                 acting = check_acting(_KEY, self.network, act, inputs, TRIAL_ROWS)
                 learning = check_acting(_KEY, self.network, learn, inputs, TRIAL_ROWS)
                 others = [acting, act(*inputs, other=True), learn(*inputs, other=True)]
+                with suppress(TypeError):  # it takes no t
+                    others.append(act(*inputs, t=_LATE))
         except SettingError:
             raise
         except Exception as error:
             problem = f"fails on a batch of {TRIAL_ROWS}, which holds observations and states, but no other columns."
+            problem += f" Its {MASK} is float32." * observations.spaces.masked
             raise SettingError(_KEY, f"{problem}\n{user_traceback(error)}") from None
         expect(_KEY, _OUTPUT, learning[_OUTPUT], (TRIAL_ROWS, width))
         if has_critic:
             expect(_KEY, "its values", learning[_VALUE], (TRIAL_ROWS,))
         if not all(torch.allclose(it, learning[name], 1e-4, 1e-5) for own in others for name, it in own.items()):
-            problem = "gives outputs that depend on the batch's actions, or on which of its forward methods is called."
+            problem = (
+                "gives outputs that depend on the batch's actions or rewards, on t, or on which forward is called."
+            )
             raise SettingError(_KEY, f"{problem} Give one policy, which reads only the observation.")
 
 
@@ -203,9 +210,12 @@ class _RLModule:
 
     @staticmethod
     def build(target: Any, config: Mapping[str, Any], seen: Any, actions: Any, width: int) -> Any:
-        return target(observation_space=seen, action_space=actions, inference_only=False, model_config=dict(config))
+        spaces = {"observation_space": seen, "action_space": actions}
+        return target(**spaces, inference_only=False, model_config=dict(config), catalog_class=None)
 
-    def check(self, module: Any, *, has_distribution: bool) -> None:
+    def check(self, module: Any, width: int, *, has_distribution: bool) -> None:
+        if not type(module).forward_train.__module__.startswith("ray.rllib."):
+            raise SettingError(_KEY, "overrides forward_train, which would never be called. Rename it _forward_train.")
         if hasattr(module, "compute_self_supervised_loss"):
             raise SettingError(_KEY, f"has compute_self_supervised_loss, which would never be called. {_OWN_LOSS}")
         for phase in () if has_distribution else ("inference", "exploration", "train"):
@@ -213,24 +223,38 @@ class _RLModule:
                 kind = getattr(module, f"get_{phase}_action_dist_cls")()
             except ValueError:  # RLlib has no default for this action space
                 continue
-            kind = kind.__base__ if kind.__name__.endswith("Partial") else kind
-            if kind.__name__ not in _DISTRIBUTIONS:
-                raise SettingError(_KEY, f"draws from {kind.__name__}. Write that class as model.distribution.")
+            for part in _distribution_classes(kind, width):
+                if part.__name__ not in _DISTRIBUTIONS or not part.__module__.startswith("ray.rllib."):
+                    raise SettingError(_KEY, f"draws from {part.__name__}. Write that class as model.distribution.")
 
-    def call(self, module: Any, batch: dict[str, Any], *, learning: bool, with_value: bool, other: bool = False) -> Any:
+    def call(
+        self, module: Any, batch: dict[str, Any], *, learning: bool, with_value: bool, other: bool = False, **time: int
+    ) -> Any:
         if learning:  # `forward_train` would also switch to training mode
             like = tree_flatten(batch["obs"])[0][0]
             rows = like.shape[: 1 + ("state_in" in batch)]
             batch = batch | {"actions": _actions(module.action_space, rows, like.device, float(other))}
+            batch |= {"rewards": torch.ones(rows)} if other else {}
             result = module._forward_train(dict(batch))
         else:
-            result = (module.forward_inference if other else module.forward_exploration)(dict(batch))
+            result = (module.forward_inference if other else module.forward_exploration)(dict(batch), **time)
         if _OUTPUT not in result or "actions" in result:
             raise SettingError(_KEY, f"must give {_OUTPUT} and no actions of its own, since the algorithm draws them.")
         outputs = {_OUTPUT: result[_OUTPUT]} | ({STATE: result["state_out"]} if "state_in" in batch else {})
         if with_value:
             outputs[_VALUE] = module.compute_values(dict(batch), embeddings=result.get("embeddings"))
         return outputs
+
+
+def _distribution_classes(kind: Any, width: int) -> Iterator[type]:
+    """The class, and those of its parts, which only an instance shows."""
+    waiting = [kind]
+    with suppress(Exception):  # RLlib could not use it either
+        waiting += [kind.from_logits(torch.zeros(1, width))]
+    for each in waiting:
+        waiting += getattr(each, "_flat_child_distributions", ())
+        own: Any = each if isinstance(each, type) else type(each)
+        yield own.__base__ if own.__name__.endswith("Partial") else own
 
 
 def _actions(space: Any, rows: torch.Size, device: torch.device, value: float) -> Any:
@@ -259,19 +283,25 @@ class _ModelV2:
             seen = models.ModelCatalog.get_preprocessor_for_space(seen, config).observation_space
         return models.ModelCatalog.get_model_v2(seen, actions, width, config, framework="torch")
 
-    def check(self, module: Any, *, has_distribution: bool) -> None:
+    def check(self, module: Any, width: int, *, has_distribution: bool) -> None:
         if type(module).custom_loss.__qualname__ != "ModelV2.custom_loss":
             raise SettingError(_KEY, f"has custom_loss, which would never be called. {_OWN_LOSS}")
         for name in module.view_requirements:
             if name != "obs" and not name.startswith("state_"):
                 raise SettingError(_KEY, f"has the view requirement {name}. Wrap the env to put it in the observation.")
 
-    def call(self, module: Any, batch: dict[str, Any], *, learning: bool, with_value: bool, other: bool = False) -> Any:
+    def call(self, module: Any, batch: dict[str, Any], *, with_value: bool, other: bool = False, **_: Any) -> Any:
         obs, state, lengths = batch["obs"], batch.get("state_in", []), batch.get("seq_lens")
         rows = obs.shape[: 1 + bool(state)]
         if state and lengths is None:
             lengths = torch.ones(len(obs), dtype=torch.int32, device=obs.device)
-        inputs = self._batch({"obs": obs.flatten(0, len(rows) - 1)}, _is_training=module.training)
-        result, state = module(inputs, state, lengths)
+        columns = {"obs": obs.flatten(0, len(rows) - 1)}
+        if other:  # RLlib gives these to a model that looks for them
+            flat = columns["obs"].shape[:1]
+            columns |= {
+                "prev_actions": _actions(module.action_space, flat, obs.device, 1),
+                "prev_rewards": torch.ones(flat),
+            }
+        result, state = module(self._batch(columns, _is_training=module.training), state, lengths)
         outputs = {_OUTPUT: result.unflatten(0, rows)} | ({STATE: state} if state else {})
         return outputs | ({_VALUE: module.value_function().unflatten(0, rows)} if with_value else {})

@@ -59,6 +59,16 @@ class ModelSettings(Settings):
     )
     actor_keys: Fixed[Keys | None] = Field(None, description="The observation keys that acting reads; null is all.")
 
+    @field_validator("config", "memory_config", check_fields=False)
+    @classmethod
+    def _text_keys(cls, value: Any) -> Any:
+        """Or the run would fail only when it saves its policy."""
+        for part in (parts := [value]):
+            if type(part) is dict and not all(isinstance(key, str) for key in part):
+                raise ValueError("must have only text keys at every level, for the saved policy to store it")
+            parts += part.values() if type(part) is dict else part if type(part) in (list, tuple) else ()
+        return value
+
     @field_validator("conv", mode="wrap")
     @classmethod
     def _one_message(cls, value: Any, validate: Callable[[Any], Any]) -> Any:

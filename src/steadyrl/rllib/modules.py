@@ -12,7 +12,7 @@ from steadyrl.config.conversion import Found
 from steadyrl.config.policies import PolicyConfig
 from steadyrl.core.errors import SettingError
 from steadyrl.core.generators import generators_kept, seed_generators
-from steadyrl.core.spaces import Spaces
+from steadyrl.core.spaces import ONE_HOT_KINDS, Spaces
 from steadyrl.envs.copies import encoded
 from steadyrl.rllib.attributes import changes_since, copies_of, restore
 from steadyrl.rllib.envs import EnvInfo
@@ -46,20 +46,23 @@ def own_module(mapper: Mapper, info: EnvInfo, *, has_value: bool) -> Literal["re
     if not _is_own(kind):
         return None
     settings = _model_config(mapper)
-    config = {name: it.value for name, it in settings.items()}
+    config = {name: _with_lists(it.value) for name, it in settings.items()}
     if mapper.algorithm == "ppo" or (mapper.algorithm == "appo" and mapper.is_new):  # as RLlib fills it in
         config.setdefault("vf_share_layers", False)
     try:
         has_state = _try_out(mapper, info, {"custom": kind, "config": config}, has_value)
     except SettingError as error:
         first, *traceback = error.problem.splitlines()
-        mapper.record(found.key, "unsupported", " ".join(["it", first, *traceback[-1:]]))
+        subject = "its model_config" if error.key.startswith("model.config") else "it"
+        mapper.record(found.key, "unsupported", " ".join([subject, first, *traceback[-1:]]))
         return None
     mapper.put("model.custom", kind, found)
     for name, origin in settings.items():
-        mapper.put(f"model.config.{name}", config[name], origin)
+        how = "tuples become lists" * (repr(config[name]) != repr(origin.value))
+        mapper.put(f"model.config.{name}", config[name], origin, how=how)
     mapper.config |= {f"model.config.{name}": config[name] for name in config.keys() - settings.keys()}
     mapper.note(f"{name_of(kind)} runs as it is, so the run and its saved policy need Ray.")
+    _input_differences(mapper, info)
     return "recurrent" if has_state else "stateless"
 
 
@@ -75,7 +78,7 @@ def as_script(mapper: Mapper, own: Mapper, name: str, info: EnvInfo) -> bool:
         player(seen.unflatten(seen.zeros(1), 0), np.random.default_rng(0), {})
     except Exception:  # it is tried as a network next, which says what is wrong
         return False
-    how = "what it keeps in its attributes lasts for one agent's episode"
+    how = "its attributes last for one agent's episode, and evaluations call forward_exploration too"
     mapper.put(f"scripted.{name}", player, found, how=how)
     for key in (it.key for it in settings.values() if it.key and mapper.names[it.key].policy == name):
         mapper.record(key, "carried over", f"scripted.{name}")
@@ -121,6 +124,28 @@ class Player:
             seed_generators(0)
             module = self.kind(observation_space=seen, action_space=actions, model_config=dict(self.model_config))
         return module, copies_of(module)
+
+
+def _with_lists(value: Any) -> Any:
+    """As a run stores it, so that the trial, the run and its saved policy all build the same module."""
+    if type(value) is dict:
+        return {key: _with_lists(it) for key, it in value.items()}
+    return list(map(_with_lists, value)) if type(value) in (list, tuple) else value
+
+
+def _input_differences(mapper: Mapper, info: EnvInfo) -> None:
+    assert info.spaces
+    if info.spaces.masked:
+        mapper.note("The action_mask is applied to the module's logits, even if the module itself ignores it.")
+    raw = mapper.read(bool, False, "disable_preprocessor_api")
+    if (
+        not mapper.is_new
+        and raw.value
+        and any(it.kind in ONE_HOT_KINDS for it in info.spaces.observation.parts.values())
+    ):
+        mapper.record(raw.key, "unsupported", "a ModelV2 gets discrete observations one-hot; make them an integer Box")
+    elif raw.value:
+        mapper.record(raw.key, "not needed", "the module gets the same observations either way")
 
 
 def _is_own(kind: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from steadyrl.core.envs import numbers_in
+from steadyrl.core.envs import as_number, numbers_in
 from steadyrl.core.tree import State, dotted, merged
 from steadyrl.core.values import from_stored, to_stored
 from steadyrl.rllib.attributes import changes_since, copies_of, restore
@@ -37,6 +37,7 @@ class Callbacks:
     sample_steps: int  # of one env
     keeps_samples: bool  # no checkpoint can hold them, so only for a callback that reads them
     agents: int
+    window: int  # of episodes
 
     def __call__(self, env: Any, env_index: int) -> "_CallingEnv":
         return _CallingEnv(env, env_index, self)
@@ -94,7 +95,7 @@ class _CallingEnv(RecordingEnv):
         self._tell("on_episode_step")
         return obs
 
-    def finish(self) -> tuple[list[State], dict[str, Any]]:
+    def finish(self) -> tuple[list[State], dict[str, Any] | None]:
         """Returns the calls of the logger, and the old stack's custom metrics."""
         if not self._is_new:
             self._tell("on_episode_end")
@@ -105,7 +106,7 @@ class _CallingEnv(RecordingEnv):
         if self._sampled_steps >= self._sample_steps:
             samples, self._samples, self._sampled_steps = self._samples, [], 0
             self._call("on_sample_end", samples=samples)
-        return self._log.calls, {}
+        return self._log.calls, None
 
     def _as_vector(self, env: Any) -> Any:
         if self.is_multi_agent:
@@ -129,13 +130,15 @@ class EpisodeEnd:
                 averaged[".".join(call["key"])].append(call["value"])
         if calls:
             episode.send({"rllib": calls})
-        if metrics := numbers_in(metrics):
-            episode.send({"rllib": [_old_call(*it, how) for it in metrics.items() for how in ("mean", "min", "max")]})
-        return {name: sum(values) / len(values) for name, values in averaged.items()} | metrics
+        if metrics is not None:
+            episode.send({"custom_metrics": (metrics := _lists_of_numbers(metrics))})
+        return {name: sum(values) / len(values) for name, values in (averaged | (metrics or {})).items()}
 
 
-def _old_call(name: str, value: float, how: str) -> State:
-    return {"key": ["custom_metrics", f"{name}_{how}"], "value": value, "options": {"reduce": how, "window": 100}}
+def _lists_of_numbers(metrics: Mapping[str, Any]) -> dict[str, list[float]]:
+    """On the old stack a metric may be a list, and one with a NaN is left out."""
+    found = {name: list(map(as_number, np.ravel(value))) for name, value in dotted(metrics).items()}
+    return {name: it for name, it in found.items() if it and None not in it and not np.isnan(it).any()}  # type: ignore
 
 
 class _InTrainer:
@@ -147,10 +150,14 @@ class _InTrainer:
         self._objects = [make() for make in self.source.classes]
         self._as_built = [copies_of(it) for it in self._objects]
         self._iteration = self._videos = 0
+        self._earlier: list[State] = []  # the old stack's custom metrics, by episode
+        self._latest: list[State] = []
         self._call("on_algorithm_init")
 
     def on_message(self, run: Any, message: Any) -> None:
-        for call in message.get("rllib", ()) if isinstance(message, dict) else ():
+        message = message if isinstance(message, dict) else {}
+        self._latest += [message["custom_metrics"]] if "custom_metrics" in message else []
+        for call in message.get("rllib", ()):
             if np.ndim(videos := call["value"]) in (4, 5):  # [video, frame, channel, height, width]
                 for frames in np.reshape(videos, (-1, *np.shape(videos)[-4:])):
                     self._videos += 1
@@ -162,7 +169,11 @@ class _InTrainer:
         self._iteration += 1
         self._loggers["root"].aggregate([self._loggers["env_runners"].reduce()], key="env_runners")
         logged = self._loggers["root"].compile()
+        if not self.source.is_new:
+            logged = merged(logged, {"env_runners": {"custom_metrics": self._custom_metrics()}})
         result = merged(self._result(row), logged)
+        if "evaluation" in result:
+            result["evaluation"]["env_runners"] |= self._of_evaluation(row["evaluation"])
         result |= {"training_iteration": self._iteration, "time_total_s": row["time"]["seconds"], "done": False}
         result["custom_metrics"] = dict(result["env_runners"].get("custom_metrics", {}))
         added = self._added("on_train_result", "result", result)
@@ -172,21 +183,40 @@ class _InTrainer:
 
     def on_evaluation(self, run: Any, evaluation: dict[str, Any]) -> dict[str, float]:
         result = self._result(evaluation)
-        result["env_runners"] |= evaluation["custom"]
+        result["env_runners"] |= self._of_evaluation(evaluation)
         return self._added("on_evaluate_end", "evaluation_metrics", result)
 
     def state_dict(self) -> State:
         loggers = {name: to_stored(it.get_state(), mid_run=True) for name, it in self._loggers.items()}
         objects = list(map(changes_since, self._as_built, self._objects))
-        return {"loggers": loggers, "objects": objects, "iteration": self._iteration, "videos": self._videos}
+        counts = {"iteration": self._iteration, "videos": self._videos}
+        return {"loggers": loggers, "objects": objects, "episodes": [self._earlier, self._latest], **counts}
 
     def load_state_dict(self, state: State) -> None:
         self._iteration, self._videos = state["iteration"], state["videos"]
+        self._earlier, self._latest = map(list, state["episodes"])
         for name, saved in state["loggers"].items():
             self._loggers[name].set_state(from_stored(saved))
         for own, changes in zip(self._objects, state["objects"]):
             restore(own, changes)
         self.source.call(self._objects, "on_checkpoint_loaded", algorithm=self._algorithm())
+
+    def _custom_metrics(self) -> dict[str, Any]:
+        """Over this iteration's episodes, and as many earlier ones as fill the window."""
+        episodes = [*self._earlier, *self._latest][-max(self.source.window, len(self._latest)) :]
+        self._earlier, self._latest = episodes[-self.source.window :], []
+        values = defaultdict(list)
+        for episode in episodes:
+            for name, own in episode.items():
+                values[name] += own
+        if self.source.config.get("keep_per_episode_custom_metrics"):
+            return dict(values)
+        reductions: dict[str, Any] = {"mean": np.mean, "min": min, "max": max}
+        return {f"{name}_{how}": reduce(own) for name, own in values.items() for how, reduce in reductions.items()}
+
+    def _of_evaluation(self, evaluation: dict[str, Any]) -> dict[str, Any]:
+        means = evaluation["custom"]
+        return means if self.source.is_new else {"custom_metrics": {f"{name}_mean": it for name, it in means.items()}}
 
     def _result(self, row: dict[str, Any]) -> dict[str, Any]:
         """Where no episode has ended yet, RLlib has NaN."""

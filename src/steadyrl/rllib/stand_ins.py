@@ -99,7 +99,8 @@ class MetricsLogger(StandIn):
 
     def log_value(self, key: Any, value: Any, **options: Any) -> None:
         value = value.tolist() if np.ndim(value) == 0 and hasattr(value, "tolist") else value
-        self.calls.append({"key": [key] if isinstance(key, str) else list(key), "value": value, "options": options})
+        path = [key] if isinstance(key, str) else list(map(str, key))  # RLlib's logger can save no other keys
+        self.calls.append({"key": path, "value": value, "options": options})
 
     def log_dict(self, value_dict: Mapping[str, Any], *, key: Any = (), reduce: str = "mean", **options: Any) -> None:
         for name, value in value_dict.items():
@@ -119,7 +120,14 @@ class MetricsLogger(StandIn):
 class Config(dict[str, Any]):
     """Read by key or by attribute, as an AlgorithmConfig is."""
 
+    def __missing__(self, name: str) -> Any:
+        for key in (f"_{name}", name.removesuffix("_")):  # as `to_dict` spells properties and Python's keywords
+            if self.get(key) is not None:
+                return self[key]
+        raise KeyError(name)
+
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"The config has no {name} here.")
-        return self[name]
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"The config has no {name} here.") from None

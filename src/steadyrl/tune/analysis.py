@@ -162,8 +162,7 @@ class ExperimentAnalysis(Study):
             if losses and (math.isfinite(loss := _SCOPES[scope](losses)) or not filter_nan_and_inf):
                 scored[view] = math.isnan(loss), loss
         if not scored:
-            known = [key for trial in self.trials for key in slashed(trial.last_result)]
-            hint = "" if goal.metric in known else suggestion(str(goal.metric), known)
+            hint = self._hint(str(goal.metric))
             first = next((f"\nTrial {trial.id}: {trial.error}" for trial in self.trials if trial.error), "")
             raise RunError(f"There is no best trial: none has a finite value of {goal.metric!r}.{hint}{first}")
         return min(scored, key=scored.__getitem__)
@@ -232,7 +231,13 @@ class ExperimentAnalysis(Study):
     def _goal_of(self, metric: str | None, mode: str | None) -> Goal:
         return _goal(metric or self.default_metric, mode or self.default_mode)
 
+    def _hint(self, metric: str) -> str:
+        known = [key for trial in self.trials for key in slashed(trial.last_result)]
+        return "" if metric in known else suggestion(metric, known)
+
     def _result_of(self, trial: Any) -> Result:
+        if not isinstance(trial, Trial | TrialView):
+            raise InputError(f"trial is {trial!r}. Give one of `trials`, or `best_trial`.")
         return Result(TrialView(self.trials[int(trial.trial_id)], self._folder))
 
 
@@ -269,6 +274,9 @@ class ResultGrid(Sequence[Result]):
     def get_dataframe(self, filter_metric: str | None = None, filter_mode: str | None = None) -> Any:
         """A row for each trial: its last result, or its best by the filter."""
         goal = self._analysis._goal_of(filter_metric, filter_mode) if filter_metric or filter_mode else None
+        reported = [it for result in self for it in result._view.results] if goal else []
+        if goal and reported and all(lookup(it, str(goal.metric)) is MISSING for it in reported):
+            raise RunError(f"No trial has reported {goal.metric!r}.{self._analysis._hint(str(goal.metric))}")
 
         def row(result: Result) -> dict[str, Any]:
             scored = [it for it in result._view.results if not math.isnan(_loss(goal, it))] if goal else []

@@ -43,7 +43,7 @@ def run(
     verbose: bool = False,
     **settings: Any,
 ) -> ExperimentAnalysis:
-    """Runs a study, or goes on with the one in `out`.
+    """Runs a study, or resumes the one in `out`.
 
     `trainable` is a function of one config, a `Trainable` class or an algorithm's name, and `config` its search space.
     Or it is a steadyrl config (a file or a dict) with domains in it, and `config` holds overrides by dotted key.
@@ -71,7 +71,7 @@ def run(
     if out is None and (experiment.run_config.name or experiment.run_config.storage_path):
         out = place_of(trainable, experiment.run_config)
     if resume and out is None:
-        raise SettingError("resume", "needs to know which study to go on with. Give its name, or its folder as out.")
+        raise SettingError("resume", "needs to know which study to resume. Give its name, or its folder as out.")
     if resume:
         _read_resume(resume, experiment)
         settings.setdefault("allow_changed_code", True)  # as Tuner.restore does
@@ -128,7 +128,7 @@ def vacated(path: str) -> str:
     """As in Ray, a name that is used again gets a new study. The earlier one is moved aside, never overwritten."""
     if is_url(path):
         if "study.json" in stored_files(checked_url(path)):
-            raise InputError(f"{path} holds a study. Go on with it by Tuner.restore or `resume`, or use another name.")
+            raise InputError(f"{path} already contains a study. Resume it with Tuner.restore or `resume`, or use another name.")
         return path
     folder = StudyFolder(path)
     if folder.header_path.exists():

@@ -42,19 +42,19 @@ _OPTIONAL = ("metric", "mode", "brackets", "stop_last_trials", "burn_in_period",
 class TuneSettings(Settings):
     # The `tune:` section of a config, and the keywords of `tune.run`.
     metric: str | None = Field(None, description="The dotted path, within a report, of the number to optimise.")
-    mode: Literal["max", "min"] = "max"
+    mode: Literal["max", "min"] = Field("max", description="Whether to maximise or minimise the metric.")
     num_samples: int = Field(1, ge=1, description="How many times the grid is repeated, each with fresh draws.")
     parallel: int = Field(1, ge=1, le=10_000, description="How many trials run at once.")
     seed: int = Field(0, ge=0, description="Of the search, and of each trial's global generators.")
     seeds: Any = Field(None, description="How many trials each config gets, or the values of their `seed`.")
-    search: Literal["random", "grid", "tpe"] = "random"
-    scheduler: Any = None
+    search: Literal["random", "grid", "tpe"] = Field("random", description="The search algorithm.")
+    scheduler: Any = Field(None, description="The trial scheduler: asha, hyperband, median, pbt or pb2.")
     retries: int = Field(0, ge=0, description="How many times a failed trial starts again.")
     timeout: float | None = Field(None, gt=0, description="Seconds that one start of a trial may run.")
     allow_changed_code: bool = Field(False, description="Go on with a study although what it tunes has changed.")
-    before_trial: str | Callable[..., Any] | None = None
-    after_trial: str | Callable[..., Any] | None = None
-    backend: Literal["process", "ray"] = "process"
+    before_trial: str | Callable[..., Any] | None = Field(None, description="A function called before each trial.")
+    after_trial: str | Callable[..., Any] | None = Field(None, description="A function called after each trial.")
+    backend: Literal["process", "ray"] = Field("process", description="Run trials as local processes or on Ray.")
     address: str | None = Field(None, description="Of the Ray cluster to join.")
     resources_per_trial: dict[str, float] = Field({}, description="cpu, and on Ray also gpu and custom resources.")
 
