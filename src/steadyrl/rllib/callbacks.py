@@ -54,7 +54,7 @@ def translate_callbacks(mapper: Mapper, info: EnvInfo) -> None:
     source = Callbacks(
         tuple(classes),
         tuple(functions),
-        {key: it for key, it in mapper.rllib_defaults.items() if key.isidentifier()} | mapper.experiment["config"],
+        _readable(mapper),
         mapper.is_new,
         num_envs,
         -(-config["collect_steps"] // (num_envs or 1)),
@@ -74,6 +74,14 @@ def translate_callbacks(mapper: Mapper, info: EnvInfo) -> None:
     config["callbacks"] = callbacks
     for origin in origins:
         mapper.record(origin.key, "changed", "callbacks (they need Ray, and their metrics are reported under custom)")
+
+
+def _readable(mapper: Mapper) -> dict[str, Any]:
+    """The config with RLlib's defaults, and under the names of AlgorithmConfig's attributes too."""
+    given = mapper.experiment["config"]
+    config = {key: it for key, it in mapper.rllib_defaults.items() if key.isidentifier()} | given
+    config |= {key[1:]: it for key, it in given.items() if key.startswith("_") and it is not None}
+    return {f"{key}_": config[key] for key in ("lambda", "input") if key in config} | config
 
 
 def _methods(makers: list[Any]) -> Iterator[tuple[str, Any]]:

@@ -205,7 +205,7 @@ class _InTrainer:
         """Over this iteration's episodes, and as many earlier ones as fill the window."""
         episodes = [*self._earlier, *self._latest][-max(self.source.window, len(self._latest)) :]
         self._earlier, self._latest = episodes[-self.source.window :], []
-        values = defaultdict(list)
+        values: dict[str, list[float]] = defaultdict(list)
         for episode in episodes:
             for name, own in episode.items():
                 values[name] += own

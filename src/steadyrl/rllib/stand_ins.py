@@ -120,14 +120,7 @@ class MetricsLogger(StandIn):
 class Config(dict[str, Any]):
     """Read by key or by attribute, as an AlgorithmConfig is."""
 
-    def __missing__(self, name: str) -> Any:
-        for key in (f"_{name}", name.removesuffix("_")):  # as `to_dict` spells properties and Python's keywords
-            if self.get(key) is not None:
-                return self[key]
-        raise KeyError(name)
-
     def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(f"The config has no {name} here.") from None
+        if name not in self:
+            raise AttributeError(f"The config has no {name} here.")
+        return self[name]
