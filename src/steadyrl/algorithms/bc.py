@@ -27,12 +27,16 @@ _OF_Q_LEARNING = "n_step", "tau", "target_sync_every", "reward_clip"
 
 
 class BCSettings(OfflineSettings):
-    beta: Fixed[float] = Field(0.0, ge=0, description="How much more the better actions count. 0 is plain cloning.")
+    beta: Fixed[float] = Field(
+        0.0, ge=0, description="MARWIL's advantage-weighting coefficient; 0 is plain behaviour cloning."
+    )
     advantage_scale: NonNegativeOrOff = Field(
         None, description="Divides the advantages; null is each batch's root mean square."
     )
-    max_weight: NonNegativeOrOff = Field(20.0, description="The most that one transition counts; null is no limit.")
-    value_coef: NonNegative = Field(1.0, description="The weight of half the squared advantage.")
+    max_weight: NonNegativeOrOff = Field(20.0, description="Maximum advantage weight; null is no limit.")
+    value_coef: NonNegative = Field(
+        1.0, description="The weight of the value loss, which is half the squared advantage."
+    )
     entropy_coef: Annotated[Scheduled, Live()] = Field(0.0, description="The weight of the entropy bonus.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
@@ -41,7 +45,9 @@ class BCSettings(OfflineSettings):
 
 
 class BCModelSettings(ActorCriticSettings):
-    burn_in: int = Field(16, ge=0, le=1024, description="The turns before a sequence, over which its memory fills.")
+    burn_in: int = Field(
+        16, ge=0, le=1024, description="Burn-in steps before each sequence, which only update the recurrent state."
+    )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         return ({} if self.memory else {"burn_in": "model.memory is null"}) | super().unused(spaces)

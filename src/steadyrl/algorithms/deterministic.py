@@ -21,7 +21,7 @@ class DeterministicSettings(ActorAndCriticSettings):
         0.1, description="The standard deviation of the noise on actions in training."
     )
     target_noise: NonNegative = Field(0.2, description="The standard deviation of the noise on the target's action.")
-    target_noise_clip: NonNegative = Field(0.5, description="That noise is clipped to ± this.")
+    target_noise_clip: NonNegative = Field(0.5, description="The target noise is clipped to ± this.")
 
 
 class Deterministic(OffPolicy):

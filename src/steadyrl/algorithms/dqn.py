@@ -28,10 +28,10 @@ from steadyrl.nets.q_network import QModelSettings, QNetwork, UserQNetwork
 class DQNSettings(QLearningSettings):
     loss: Literal["huber", "squared"] = Field("huber", description="huber is linear in errors beyond 1.")
     distributional: Fixed[bool] = Field(False, description="Learn the distribution of the return, not only its mean.")
-    atoms: Fixed[int] = Field(51, ge=2, le=1024, description="The number of returns that the distribution is over.")
-    support: tuple[float, float] = Field((-10.0, 10.0), description="The least and greatest discounted return.")
-    noisy: Fixed[bool] = Field(False, description="Explore through learned noise in the heads' weights.")
-    noise_scale: Fixed[float] = Field(0.5, gt=0, description="That noise's first size, before dividing by √inputs.")
+    atoms: Fixed[int] = Field(51, ge=2, le=1024, description="Number of atoms in the return distribution.")
+    support: tuple[float, float] = Field((-10.0, 10.0), description="The distribution's range, [v_min, v_max].")
+    noisy: Fixed[bool] = Field(False, description="Explore with NoisyNet layers in the heads.")
+    noise_scale: Fixed[float] = Field(0.5, gt=0, description="NoisyNet's initial sigma, before dividing by √inputs.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)
@@ -120,7 +120,7 @@ class Rainbow(DQN):
 
 
 class ApeXSettings(DQNSettings):
-    epsilon: Share = Field(0.4, description="The first env's chance of a random action.")
+    epsilon: Share = Field(0.4, description="Epsilon of the first env.")
     epsilon_spread: NonNegative = Field(7.0, description="Env i of N explores with epsilon ^ (1 + this × i / (N - 1)).")
 
 

@@ -33,9 +33,9 @@ from steadyrl.nets.program import Tensors
 
 
 class VTraceSettings(PolicyGradientSettings):
-    rho_clip: NonNegative = Field(1.0, description="The greatest importance weight of a transition's own error, ρ̄.")
-    c_clip: NonNegative = Field(1.0, description="The greatest importance weight on the errors that follow it, c̄.")
-    trace_lambda: Share = Field(0.95, description="0: one step. 1: the whole rollout.")
+    rho_clip: NonNegative = Field(1.0, description="V-trace's importance weight clip ρ̄.")
+    c_clip: NonNegative = Field(1.0, description="V-trace's trace coefficient clip c̄.")
+    trace_lambda: Share = Field(0.95, description="The trace's λ: 0 is one-step, 1 uses the whole rollout.")
 
 
 class IMPALA(PolicyGradient):

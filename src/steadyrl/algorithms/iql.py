@@ -31,14 +31,10 @@ from steadyrl.nets.program import Tensors
 
 
 class IQLSettings(OfflineSettings, TwinCriticSettings):
-    value_lr: LearningRate = Field(None, description="The value network's learning rate; null follows lr.")
-    expectile: Share = Field(
-        0.7, description="The value is this expectile of the stored actions' Q: 0.5 is their mean, 1 their best."
-    )
-    beta: NonNegative = Field(
-        3.0, description="How much more the better actions count, per unit of return. 0 is cloning."
-    )
-    max_weight: NonNegativeOrOff = Field(100.0, description="The most that one transition counts; null is no limit.")
+    value_lr: LearningRate = Field(None, description="The value network's learning rate; null uses lr.")
+    expectile: Share = Field(0.7, description="Expectile of Q that the value fits: 0.5 is the mean, 1 the maximum.")
+    beta: NonNegative = Field(3.0, description="Inverse temperature of the advantage weights; 0 is behaviour cloning.")
+    max_weight: NonNegativeOrOff = Field(100.0, description="Maximum advantage weight; null is no limit.")
 
 
 class IQL(Offline):

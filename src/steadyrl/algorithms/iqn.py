@@ -22,9 +22,9 @@ _COSINES = 64
 
 
 class IQNSettings(QLearningSettings):
-    quantiles: Fixed[int] = Field(16, ge=1, le=1024, description="The quantiles of the return drawn for each pass.")
+    quantiles: Fixed[int] = Field(16, ge=1, le=1024, description="Quantiles sampled per forward pass.")
     huber_threshold: float = Field(
-        1.0, gt=0, description="The quantile loss is quadratic in errors below this. Smaller gives truer quantiles."
+        1.0, gt=0, description="The quantile Huber loss's κ. Smaller values give less biased quantiles."
     )
 
 

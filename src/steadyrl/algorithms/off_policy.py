@@ -48,7 +48,7 @@ _VALIDATED = "_loss", "_error", "accuracy"  # statistics that end so are also me
 class OffPolicySettings(FeedSettings):
     """The base of an `OffPolicy` algorithm's `Settings`: its replay buffer, batches and target networks."""
 
-    epsilon: Share = Field(0.0, description="The chance of a random action.")
+    epsilon: Share = Field(0.0, description="Probability of a random action (epsilon-greedy).")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         keys = () if self.replay.prioritized else ("priority_exponent", "priority_floor", "importance_exponent")
@@ -59,19 +59,17 @@ class OffPolicySettings(FeedSettings):
 
 
 class ActorAndCriticSettings(OffPolicySettings):
-    actor_lr: LearningRate = Field(None, description="The policy's learning rate; null follows lr.")
-    critic_lr: LearningRate = Field(None, description="The critics' learning rate; null follows lr.")
+    actor_lr: LearningRate = Field(None, description="The actor's learning rate; null uses lr.")
+    critic_lr: LearningRate = Field(None, description="The critics' learning rate; null uses lr.")
 
 
 class TwinCriticSettings(ActorAndCriticSettings):
-    twin_critics: Fixed[bool] = Field(
-        True, description="Trust the lower of two critics, since one alone overestimates."
-    )
+    twin_critics: Fixed[bool] = Field(True, description="Use the minimum of two critics, to reduce overestimation.")
 
 
 class CloningSettings(OffPolicySettings):
     cloning_coef: NonNegativeOrOff = Field(
-        None, description="The weight of the actor's squared distance from the replayed actions, in units of mean |Q|."
+        None, description="Weight of the actor's behaviour-cloning loss, relative to mean |Q|."
     )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:

@@ -39,11 +39,11 @@ _CLOSING_SHARE = 1 / 16  # room in each assessing pass for the rows that are no 
 
 
 class OnPolicySettings(AlgorithmSettings):
-    epochs: Annotated[Scheduled, Live(least=1, whole=True)] = Field(10, description="Passes over each collection.")
+    epochs: Annotated[Scheduled, Live(least=1, whole=True)] = Field(10, description="Epochs over each rollout batch.")
     minibatch_size: int = Field(256, ge=1, description="Transitions in each update.")
-    normalize_returns: bool = Field(True, description="The critic learns returns divided by their running size.")
-    reward_clip: float | None = Field(None, gt=0, description="Learn from rewards clipped to ± this; null is off.")
-    bootstrap_terminations: bool = Field(False, description="Treat true ends like time limits, and bootstrap there.")
+    normalize_returns: bool = Field(True, description="Divide value targets by their running scale.")
+    reward_clip: float | None = Field(None, gt=0, description="Clip rewards to ± this for training; null is off.")
+    bootstrap_terminations: bool = Field(False, description="Bootstrap at terminations as well as at truncations.")
 
 
 class OnPolicy(Algorithm):
@@ -133,10 +133,10 @@ class AssessedEpochs(Epochs):
 
 
 class PolicyGradientSettings(OnPolicySettings):
-    actor_lr: LearningRate = Field(None, description="The learning rate of all that the policy reads; null follows lr.")
+    actor_lr: LearningRate = Field(None, description="Learning rate of the policy and any shared layers; null uses lr.")
     entropy_coef: Annotated[Scheduled, Live()] = Field(0.0, description="The weight of the entropy bonus.")
-    value_coef: NonNegative = Field(0.5, description="The weight of the value's squared error.")
-    normalize_advantages: bool = Field(True, description="To mean 0 and standard deviation 1 over each collection.")
+    value_coef: NonNegative = Field(0.5, description="The weight of the value loss.")
+    normalize_advantages: bool = Field(True, description="Standardise advantages over each rollout batch.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)
@@ -144,9 +144,9 @@ class PolicyGradientSettings(OnPolicySettings):
 
 
 class ClippedSettings(PolicyGradientSettings):
-    clip: NonNegative = Field(0.2, description="How far the probability ratio may move from 1 and still be rewarded.")
+    clip: NonNegative = Field(0.2, description="The clip range of the probability ratio.")
     target_kl: NonNegativeOrOff = Field(
-        0.1, description="An iteration ends once the KL passes 1.5 times this; null is off."
+        0.1, description="Stop an iteration's updates early when the KL exceeds 1.5 times this; null is off."
     )
 
 

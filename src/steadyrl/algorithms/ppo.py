@@ -38,15 +38,13 @@ _LEAST_PICTURE_SIDE = 24
 
 
 class PPOSettings(ClippedSettings):
-    gae_lambda: Share = Field(0.95, description="0: one step. 1: Monte Carlo.")
-    value_clip: NonNegativeOrOff = Field(
-        None, description="How far the critic's output may move in an iteration and gain."
-    )
+    gae_lambda: Share = Field(0.95, description="GAE's λ: 0 is one-step, 1 is Monte Carlo.")
+    value_clip: NonNegativeOrOff = Field(None, description="The clip range of the value function; null is off.")
     value_loss_clip: float | None = Field(
-        None, gt=0, description="A value whose squared error is over this gives no gradient, as in RLlib; null is off."
+        None, gt=0, description="Clips the squared value error, like RLlib's vf_clip_param; null is off."
     )
-    kl_penalty: float = Field(0.0, ge=0, description="The first weight of an adaptive KL penalty; 0 is none.")
-    kl_penalty_target: NonNegative = Field(0.01, description="The KL that the penalty's weight is steered towards.")
+    kl_penalty: float = Field(0.0, ge=0, description="Initial coefficient of the adaptive KL penalty; 0 is off.")
+    kl_penalty_target: NonNegative = Field(0.01, description="Target KL of the adaptive penalty.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)

@@ -30,8 +30,8 @@ _OUTPUT_GAIN = 0.1  # so that the first values say little, and rewards soon outw
 
 
 class PQNSettings(OnPolicySettings):
-    trace_lambda: Share = Field(0.95, description="0: one step. 1: the whole rollout.")
-    epsilon: Share = Field(0.0, description="The chance of a random action.")
+    trace_lambda: Share = Field(0.95, description="The trace's λ: 0 is one-step, 1 uses the whole rollout.")
+    epsilon: Share = Field(0.0, description="Probability of a random action (epsilon-greedy).")
 
 
 class ActionValues(nn.Module):

@@ -24,15 +24,19 @@ _LEAST_LOG_POLICY = -1.0  # times the temperature; the log-probability of a poor
 
 
 class QLearningSettings(OffPolicySettings):
-    double: bool = Field(True, description="The learner picks the next action, and the target network values it.")
-    dueling: Fixed[bool] = Field(True, description="Learn a state's value and each action's advantage apart.")
+    double: bool = Field(
+        True, description="Double Q-learning: the online network selects the next action, and the target evaluates it."
+    )
+    dueling: Fixed[bool] = Field(True, description="Use a dueling head, with separate value and advantage streams.")
     average_over: int | None = Field(
-        None, ge=1, description="Act with a running average of the weights over about so many updates; null is off."
+        None, ge=1, description="Act with a moving average of the weights over about this many updates; null is off."
     )
     munchausen: float = Field(
-        0.0, ge=0, lt=1, description="The weight of the policy's log-probability in the reward, often 0.9; 0 is off."
+        0.0, ge=0, lt=1, description="Munchausen RL's weight of the log-policy in the reward, often 0.9; 0 is off."
     )
-    munchausen_temperature: float = Field(0.03, gt=0, description="That policy is softmax(Q / this).")
+    munchausen_temperature: float = Field(
+        0.03, gt=0, description="Temperature of the Munchausen policy, softmax(Q / this)."
+    )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = {} if self.munchausen else {"munchausen_temperature": "algorithm.munchausen is 0"}

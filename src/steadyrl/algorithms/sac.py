@@ -42,22 +42,23 @@ _ALPHA_LIMITS = 1e-12, 1e6  # a temperature that chases a target out of reach wo
 
 
 class SACSettings(CloningSettings, TwinCriticSettings):
-    alpha_lr: LearningRate = Field(None, description="The temperature's learning rate; null follows lr.")
-    alpha: NonNegativeOrOff = Field(None, description="A fixed temperature; null learns the one that meets the target.")
+    alpha_lr: LearningRate = Field(None, description="The temperature's learning rate; null uses lr.")
+    alpha: NonNegativeOrOff = Field(None, description="A fixed entropy temperature; null tunes it automatically.")
     initial_alpha: Fixed[float] = Field(
-        1.0, ge=_ALPHA_LIMITS[0], le=_ALPHA_LIMITS[1], description="Where a learned temperature starts."
+        1.0, ge=_ALPHA_LIMITS[0], le=_ALPHA_LIMITS[1], description="Initial value of a learned temperature."
     )
     target_entropy: Annotated[Scheduled | None, Live(optional=True)] = Field(
-        None, description="In nats, for bounds scaled to ±1. null is -1 a component, or target_entropy_share."
+        None,
+        description="Target entropy in nats, for actions scaled to ±1. null is -dim(action), or target_entropy_share.",
     )
     target_entropy_share: Share = Field(
-        0.3, description="The target for discrete actions, as a share of the entropy of a random legal action."
+        0.3, description="Target entropy for discrete actions, as a fraction of that of uniform legal actions."
     )
     logit_penalty: NonNegative = Field(
         0.0, description="The weight of the mean square of the policy's logits, or of its means before the squash."
     )
     clip_best_action: Fixed[bool | None] = Field(
-        None, description="The best action is the mean clipped to the bounds, as in RLlib, and not its tanh."
+        None, description="The deterministic action is the clipped mean, as in RLlib, instead of its tanh."
     )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:

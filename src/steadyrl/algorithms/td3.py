@@ -22,7 +22,7 @@ from steadyrl.nets.program import Tensors
 
 
 class TD3Settings(DeterministicSettings, CloningSettings, TwinCriticSettings):
-    policy_delay: int = Field(2, ge=1, description="The actor and the targets move in one of so many updates.")
+    policy_delay: int = Field(2, ge=1, description="Critic updates per actor and target update.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         return super().unused(spaces) | {"target_sync_every": "td3 moves its targets with the actor: see policy_delay"}

@@ -18,7 +18,7 @@ from steadyrl.nets.whole_batch import whole_batch
 
 class TD3BCSettings(OfflineSettings, TD3Settings):
     alpha: NonNegative = Field(
-        2.5, description="The weight of Q, in units of its mean size, against cloning. 0 is cloning."
+        2.5, description="Weight of the normalised Q term against the cloning loss; 0 is behaviour cloning."
     )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:

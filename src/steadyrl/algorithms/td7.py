@@ -35,11 +35,9 @@ from steadyrl.nets.sale import (
 
 
 class TD7Settings(DeterministicSettings):
-    encoder_lr: LearningRate = Field(None, description="The embeddings' learning rate; null follows lr.")
-    policy_delay: int = Field(2, ge=1, description="The actor learns in one of so many updates.")
-    target_delay: int = Field(
-        250, ge=1, description="The targets and the fixed encoder move in one of so many updates."
-    )
+    encoder_lr: LearningRate = Field(None, description="The encoder's learning rate; null uses lr.")
+    policy_delay: int = Field(2, ge=1, description="Critic updates per actor update.")
+    target_delay: int = Field(250, ge=1, description="Updates between refreshes of the targets and the fixed encoder.")
     logit_penalty: NonNegative = Field(
         1e-3, description="The weight of the mean square of the actions before the tanh. The paper has 0."
     )
@@ -47,10 +45,11 @@ class TD7Settings(DeterministicSettings):
         False, description="Evaluate and save the policy with the best training returns, instead of the latest."
     )
     assessment_episodes: Annotated[Scheduled, Live(least=1, whole=True)] = Field(
-        ((750_000, 1), (750_001, 20)), description="Episodes in which a policy must match the record, to be kept."
+        ((750_000, 1), (750_001, 20)),
+        description="Episodes in which a policy must match the best return to become the policy checkpoint.",
     )
     assessment_steps: Annotated[Scheduled, Live(least=1, whole=True)] = Field(
-        25_000, description="Env steps after which a policy is judged by the episodes that it has finished."
+        25_000, description="Maximum env steps per assessment, after which only finished episodes count."
     )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:

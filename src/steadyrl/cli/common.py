@@ -12,12 +12,16 @@ RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or U
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[a.b=value ...]", help="Settings, such as algorithm.lr=1e-4.")
 ]
-Workers = Annotated[int | None, typer.Option(metavar="N", help="Processes that step the envs. Never changes a result.")]
-Backend = Annotated[str | None, typer.Option(metavar="process|ray", help="What the workers run on.")]
-Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="Which weights to take.")]
-Sample = Annotated[bool, typer.Option("--sample", help="Sample actions instead of taking the best.")]
+Workers = Annotated[
+    int | None, typer.Option(metavar="N", help="Number of env worker processes. Does not affect results.")
+]
+Backend = Annotated[str | None, typer.Option(metavar="process|ray", help="Run workers as local processes or on Ray.")]
+Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="The checkpoint to load.")]
+Sample = Annotated[bool, typer.Option("--sample", help="Sample actions instead of acting deterministically.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
-TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the code in a run or policy from someone else.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Allow running the code stored in someone else's run or policy.")
+]
 
 
 def parsed(overrides: list[str] | None) -> dict[str, Any]:

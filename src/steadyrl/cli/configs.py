@@ -19,14 +19,17 @@ if TYPE_CHECKING:
     from steadyrl.core.documents import Document
 
 _Converted = Annotated[
-    Path | None, typer.Option(metavar="FILE.yaml", help="Several configs get their names added. Default: print it.")
+    Path | None,
+    typer.Option(metavar="FILE.yaml", help="Output file; several configs get a suffix each. Default: print it."),
 ]
 
 
 def new(
-    folder: Annotated[Path, typer.Argument(metavar="[NAME]", help="Its folder. Default: this one.")] = Path(),
+    folder: Annotated[
+        Path, typer.Argument(metavar="[NAME]", help="The project folder. Default: the current one.")
+    ] = Path(),
 ) -> None:
-    """Write a small project to start from: an env, a config with editor completion, and a test."""
+    """Create a starter project: an env, a config with editor completion, and a test."""
     from steadyrl.runs.folder import write_output
 
     starter = resources.files("steadyrl.manual") / "starter"
@@ -38,7 +41,7 @@ def new(
     print(f"Next: pytest {shlex.quote(str(folder))} && steadyrl train {shlex.quote(str(folder / 'config.yaml'))}")
 
 
-def schema(markdown: Annotated[bool, typer.Option("--markdown", help="As a page for people.")] = False) -> None:
+def schema(markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown instead.")] = False) -> None:
     """Print every setting, as a JSON Schema for editors."""
     from steadyrl.manual.settings_page import settings_page
 
@@ -54,9 +57,11 @@ def _schema_text() -> str:
 def import_rllib(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="RLlib experiments, or one config, as YAML or JSON.")],
     out: _Converted = None,
-    algorithm: Annotated[str | None, typer.Option(metavar="NAME", help="In place of the file's `run`.")] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The algorithm, overriding the file's `run`.")
+    ] = None,
 ) -> None:
-    """Convert an RLlib file, and say what became of every key."""
+    """Convert an RLlib file, and report how each key was handled."""
     from steadyrl.core.documents import Document
     from steadyrl.rllib import convert, experiments_in
 
@@ -66,10 +71,12 @@ def import_rllib(
 def import_zoo(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="RL Zoo's hyperparameters, such as ppo.yml.")],
     out: _Converted = None,
-    algorithm: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the file's name.")] = None,
-    env: Annotated[str | None, typer.Option(metavar="ID", help="Default: every env that has an entry.")] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The algorithm. Default: the file's name.")
+    ] = None,
+    env: Annotated[str | None, typer.Option(metavar="ID", help="The env to convert. Default: all in the file.")] = None,
 ) -> None:
-    """Convert an RL Zoo file for Stable-Baselines3, and say what became of every key."""
+    """Convert an RL Zoo file for Stable-Baselines3, and report how each key was handled."""
     from steadyrl.core.documents import Document
     from steadyrl.zoo import convert, entries_in
 

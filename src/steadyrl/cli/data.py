@@ -18,7 +18,9 @@ _OF_ENV = ("env", "env_config", "wrappers", "spaces")
 
 
 def check_data(
-    source: Annotated[str, typer.Argument(metavar="PATH|CONFIG", help="Stored episodes, or a YAML file with data.")],
+    source: Annotated[
+        str, typer.Argument(metavar="PATH|CONFIG", help="An offline dataset, or a YAML file with a data section.")
+    ],
     overrides: Overrides = None,
     trust_code: TrustCode = False,
     as_json: Json = False,

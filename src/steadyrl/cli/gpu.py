@@ -14,9 +14,13 @@ _LEGEND = (
 
 
 def check_gpu(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[CASE ...]", help="Such as sac. Default: all.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[CASE ...]", help="Algorithms to check, such as sac. Default: all.")
+    ] = None,
     device: Annotated[str, typer.Option(metavar="cuda|cuda:N|cpu", help="The device to check.")] = "cuda",
-    small: Annotated[bool, typer.Option("--small", help="Tiny networks, and speeds that mean little.")] = False,
+    small: Annotated[
+        bool, typer.Option("--small", help="Use tiny networks. The timings are then not representative.")
+    ] = False,
 ) -> None:
     """Compare each algorithm on the GPU with the CPU, check that it is reproducible, and time it."""
     from steadyrl.gpu_check import COLUMNS, GpuCheck

@@ -17,15 +17,21 @@ def play(
     run: RunPath,
     overrides: Overrides = None,
     episodes: Annotated[
-        int | None, typer.Option(metavar="N", help="Default: until the window is closed, or one in a video.")
+        int | None,
+        typer.Option(metavar="N", help="Episodes to play. Default: until the window closes, or one for a video."),
     ] = None,
     checkpoint: Checkpoint = "last",
     sample: Sample = False,
     against: Annotated[
-        str | None, typer.Option(metavar="WHO", help="random, a player, last, best, a step, RUN or RUN@CHECKPOINT.")
+        str | None,
+        typer.Option(
+            metavar="WHO", help="The opponent: random, a policy's name, last, best, a step, RUN or RUN@CHECKPOINT."
+        ),
     ] = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="With --against: the policy that plays.")] = None,
-    video: Annotated[str | None, typer.Option(metavar="FILE.mp4", help="Write a video, and open no window.")] = None,
+    video: Annotated[
+        str | None, typer.Option(metavar="FILE.mp4", help="Write a video instead of opening a window.")
+    ] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Watch a policy play in a window. Where there is no display, write a video."""
@@ -52,17 +58,19 @@ def play(
 
 def record(
     run: RunPath,
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to write the data set.", show_default=False)],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The dataset's output folder.", show_default=False)],
     overrides: Overrides = None,
-    episodes: Annotated[int | None, typer.Option(metavar="N", help="Default: evaluation.episodes.")] = None,
+    episodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Number of episodes. Default: evaluation.episodes.")
+    ] = None,
     checkpoint: Checkpoint = "last",
     sample: Sample = False,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="Which policy, if there are several.")] = None,
-    append: Annotated[bool, typer.Option("--append", help="Add to the data set that is in --out.")] = False,
+    append: Annotated[bool, typer.Option("--append", help="Append to the dataset in --out.")] = False,
     workers: Workers = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a policy's episodes as a Minari data set."""
+    """Record a policy's episodes as a Minari dataset."""
     changes = parsed(overrides) | ({"evaluation.sample": True} if sample else {})
     changes |= {} if workers is None else {"resources.workers": workers}
     options: dict[str, Any] = {"episodes": episodes, "checkpoint": checkpoint, "policy": policy, "append": append}
@@ -73,20 +81,26 @@ def record(
 def serve(
     run: RunPath,
     host: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1. Others need STEADYRL_HTTP_TOKEN.")
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Address to bind. Default: 127.0.0.1. Others need STEADYRL_HTTP_TOKEN."),
     ] = None,
-    port: Annotated[int | None, typer.Option(metavar="N", help="Default: 8470. 0 takes a free one.")] = None,
+    port: Annotated[int | None, typer.Option(metavar="N", help="Port; 0 picks a free one. Default: 8470.")] = None,
     checkpoint: Checkpoint = "last",
     sample: Sample = False,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="For --sample.")] = None,
-    max_body_bytes: Annotated[int | None, typer.Option(metavar="N", help="Default: 1 MiB.")] = None,
-    max_episodes: Annotated[int | None, typer.Option(metavar="N", help="Open at once. Default: 1024.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Random seed for --sample.")] = None,
+    max_body_bytes: Annotated[
+        int | None, typer.Option(metavar="N", help="Maximum request size. Default: 1 MiB.")
+    ] = None,
+    max_episodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Maximum concurrent episodes. Default: 1024.")
+    ] = None,
     episode_timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="A silent episode is dropped. Default: 600.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="Drop an episode after this long without requests. Default: 600."),
     ] = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Answer requests for a policy's actions, as JSON over HTTP, until Ctrl-C."""
+    """Serve a policy as JSON over HTTP, until Ctrl-C."""
     limits = {"max_body_bytes": max_body_bytes, "max_episodes": max_episodes, "episode_timeout": episode_timeout}
     given = {"host": host, "port": port, "checkpoint": checkpoint, "sample": sample, "seed": seed, **limits}
     options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
@@ -104,14 +118,19 @@ def import_policy(
     checkpoint: Annotated[
         Path, typer.Argument(metavar="PATH", help="RLlib's checkpoint folder, or Stable-Baselines3's zip.")
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The run to write.", show_default=False)],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The output run folder.", show_default=False)],
     env: Annotated[
-        str | None, typer.Option(metavar="CONFIG|ENV", help="What it acts in. Default: the id that RLlib recorded.")
+        str | None, typer.Option(metavar="CONFIG|ENV", help="The policy's env. Default: the id that RLlib recorded.")
     ] = None,
-    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one, if there are several.")] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Import only this policy, if there are several.")
+    ] = None,
     normalizer: Annotated[
         str | None,
-        typer.Option(metavar="FILE|AGENT|none", help="Its VecNormalize, or whose MeanStdFilter. Default: look for it."),
+        typer.Option(
+            metavar="FILE|AGENT|none",
+            help="The VecNormalize file, or the agent whose MeanStdFilter to use. Default: detect it.",
+        ),
     ] = None,
 ) -> None:
     """Import a policy that RLlib or Stable-Baselines3 trained, without running any code from it."""

@@ -18,15 +18,16 @@ if TYPE_CHECKING:
 
 def recipes(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[RECIPE ...]", help="Names or files. Default: all that are shipped.")
+        list[str] | None,
+        typer.Argument(metavar="[RECIPE ...]", help="Recipe names or files. Default: all built-in recipes."),
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Also train each for a moment, and exit 1 if a claim is stale.")
+        bool, typer.Option("--check", help="Also train each briefly, and exit 1 if its recorded result is out of date.")
     ] = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="As a page, with published scores.")] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, with published scores.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List the tuned configs, and what each is claimed to reach."""
+    """List the tuned configs and their expected scores."""
     from steadyrl.core.documents import shipped_recipes
     from steadyrl.recipes import tables
     from steadyrl.recipes.recipe import Recipe
@@ -49,13 +50,15 @@ def recipes(
 
 
 def verify(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A name, or a config with a claim beside it.")],
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help="A recipe name, or a config with a claim file beside it.")
+    ],
     more_seeds: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,  # of `--seeds 1 2 3`
-    seeds: Annotated[str | None, typer.Option(metavar="N,N,N-N", help="Default: those of the claim.")] = None,
+    seeds: Annotated[str | None, typer.Option(metavar="N,N,N-N", help="Seeds to train. Default: the claim's.")] = None,
     workers: Workers = None,
     backend: Backend = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For the runs; those that it holds go on. Default: in runs/.")
+        Path | None, typer.Option(metavar="DIR", help="Output folder; existing runs are resumed. Default: under runs/.")
     ] = None,
     record: Annotated[bool, typer.Option("--record", help="Write the results beside the recipe.")] = False,
     as_json: Json = False,

@@ -18,24 +18,34 @@ if TYPE_CHECKING:
 def evaluate(
     run: RunPath,
     overrides: Overrides = None,
-    episodes: Annotated[int | None, typer.Option(metavar="N", help="Default: evaluation.episodes.")] = None,
+    episodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Number of episodes. Default: evaluation.episodes.")
+    ] = None,
     checkpoint: Checkpoint = "last",
-    sample: Annotated[bool, typer.Option("--sample", help="Sample actions instead of taking the best.")] = False,
-    video: Annotated[Path | None, typer.Option(metavar="FILE.mp4", help="Also film the first episode.")] = None,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Sample actions instead of acting deterministically.")
+    ] = False,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE.mp4", help="Also record a video of the first episode.")
+    ] = None,
     against: Annotated[
-        str | None, typer.Option(metavar="WHO", help="random, a player, last, best, a step, RUN or RUN@CHECKPOINT.")
+        str | None,
+        typer.Option(
+            metavar="WHO", help="The opponent: random, a policy's name, last, best, a step, RUN or RUN@CHECKPOINT."
+        ),
     ] = None,
     policy: Annotated[
         str | None, typer.Option(metavar="NAME", help="With --against or --data: score only this one.")
     ] = None,
     data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Play nothing, but estimate the return from stored episodes.")
+        str | None,
+        typer.Option(metavar="PATH", help="Estimate the return from an offline dataset instead of running the env."),
     ] = None,
     workers: Workers = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
-    """Score a run's policy on episodes with fixed seeds, or on stored data."""
+    """Evaluate a run's policy on seeded episodes, or on an offline dataset."""
     changes = parsed(overrides) | ({"evaluation.sample": True} if sample else {})
     seeds = _seeds_in(run) if data is None and video is None else []  # these take one run, and refuse a folder of seeds
     if data is not None:
@@ -122,15 +132,17 @@ def _print_scores(scores: dict[str, Any]) -> None:
 
 def export(
     run: RunPath,
-    onnx: Annotated[str | None, typer.Option(metavar="FILE", help="From raw observations to the env's action.")] = None,
+    onnx: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write an ONNX model from raw observations to env actions.")
+    ] = None,
     state_dict: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The tensors: FILE.safetensors, or FILE.pt for torch.load.")
+        str | None, typer.Option(metavar="FILE", help="Write the weights: FILE.safetensors, or FILE.pt for torch.load.")
     ] = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="Which policy, if there are several.")] = None,
     checkpoint: Checkpoint = "last",
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a policy to a file that needs no steadyrl."""
+    """Export a policy for use without steadyrl."""
     if onnx is None and state_dict is None:
         raise InputError("Say what to write: --onnx FILE.onnx, --state-dict FILE.safetensors, or both.")
     loaded = steadyrl.load_policy(run, policy, checkpoint, trust_code=trust_code)
@@ -143,10 +155,13 @@ def export(
 def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN ...", help="Runs, folders of runs, or a study.")],
     out: Annotated[
-        str | None, typer.Option(metavar="FILE.html", help="Default: report.html, in the folder if there is one.")
+        str | None,
+        typer.Option(
+            metavar="FILE.html", help="Output file. Default: report.html, in the given folder if there is one."
+        ),
     ] = None,
 ) -> None:
-    """Write curves, findings, videos and config differences to one HTML file."""
+    """Write curves, warnings, videos and config differences to one HTML file."""
     from steadyrl.core.urls import is_url
 
     out = out or str(Path(runs[0] if len(runs) == 1 and not is_url(runs[0]) else "", "report.html"))
@@ -155,8 +170,8 @@ def report(
 
 
 def download(
-    url: Annotated[str, typer.Argument(metavar="URL", help="Of a run, a study, or a folder within one.")],
-    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new one.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="The URL of a run, a study, or a folder within one.")],
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The destination, which must be a new folder.")],
 ) -> None:
     """Copy a run or a study from an object store into an ordinary folder."""
     from steadyrl.runs import storage
@@ -168,13 +183,13 @@ def download(
 def doctor(
     run: RunPath,
     other: Annotated[
-        str | None, typer.Argument(metavar="[OTHER]", help="A second run, to see where the two part.")
+        str | None, typer.Argument(metavar="[OTHER]", help="A second run, to find where the two diverge.")
     ] = None,
-    check: Annotated[list[str] | None, typer.Option(metavar="file.py:function", help="A check of your own.")] = None,
+    check: Annotated[list[str] | None, typer.Option(metavar="file.py:function", help="A custom check.")] = None,
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
-    """Say what went wrong in a run, the likeliest cause first, with remedies."""
+    """Diagnose a run, listing the likeliest problems first, with fixes."""
     from steadyrl.config.stored_code import check_doctors_code
     from steadyrl.doctor.diagnosis import compare, diagnose
     from steadyrl.runs.folder import RunFolder
@@ -204,7 +219,7 @@ def check_env(
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
-    """Try an env and its model before training: API, spaces, seeds, speed and gradients."""
+    """Check an env and its model before training: API, spaces, seeds, speed and gradients."""
     from steadyrl import Config
     from steadyrl.runs.storage import read_source
 

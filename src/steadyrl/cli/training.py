@@ -18,14 +18,18 @@ if TYPE_CHECKING:
     from steadyrl import Trainer
 _WORDS = {"freeze": "frozen=true", "unfreeze": "frozen=false"}
 Seeds = Annotated[
-    str | None, typer.Option(metavar="COUNT|N,N,N-N", help="Train several, side by side, each into its own seed-N.")
+    str | None,
+    typer.Option(metavar="COUNT|N,N,N-N", help="Train several seeds in parallel, each in its own seed-N folder."),
 ]
-Parallel = Annotated[int | None, typer.Option(metavar="N", help="Seeds at once. Default: as the cores allow.")]
+Parallel = Annotated[
+    int | None, typer.Option(metavar="N", help="Seeds to train concurrently. Default: as many as the cores allow.")
+]
 
 
 def train(
     config: Annotated[
-        str, typer.Argument(metavar="CONFIG|RECIPE|ENV", help="A YAML or JSON file, a name, or a.b=value.")
+        str,
+        typer.Argument(metavar="CONFIG|RECIPE|ENV", help="A YAML or JSON file, a recipe or env name, or a.b=value."),
     ],
     overrides: Overrides = None,
     workers: Workers = None,
@@ -33,8 +37,11 @@ def train(
     out: Annotated[
         str | None, typer.Option(metavar="RUN", help="The run's folder or URL. Default: a new one in runs/.")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config, updates and memory.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Resume the run in --out, if there is one.")] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Print the resolved config, update count and memory use, without training."),
+    ] = False,
     seeds: Seeds = None,
     parallel: Parallel = None,
     trust_code: TrustCode = False,
@@ -74,12 +81,12 @@ def resume(
     workers: Workers = None,
     backend: Backend = None,
     seeds: Annotated[
-        str | None, typer.Option(metavar="COUNT|N,N,N-N", help="Add seeds: the number to have in all, or a list.")
+        str | None, typer.Option(metavar="COUNT|N,N,N-N", help="Add seeds: the new total, or a list.")
     ] = None,
     parallel: Parallel = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Go on with a run, or a folder of seeds, as if it had never stopped."""
+    """Resume a run, or a folder of seeds, from the latest checkpoint."""
     from steadyrl.runs.folder import RunFolder
     from steadyrl.runs.seeds import SeedsFolder
 
@@ -161,9 +168,9 @@ def set_settings(
     settings: Annotated[
         list[str], typer.Argument(metavar="a.b=value ...", help="Such as lr=1e-4; or freeze, or unfreeze.")
     ],
-    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Default: all policies.")] = None,
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="The policy to change. Default: all.")] = None,
 ) -> None:
-    """Change settings of a run that is training, and wait until it has taken them."""
+    """Change settings of a live run, and wait until they take effect."""
     from steadyrl.core.urls import is_url
     from steadyrl.core.values import to_stored
     from steadyrl.hooks.remote_control import ask
@@ -198,7 +205,7 @@ def tune(
         str | None, typer.Option(metavar="DIR", help="A folder or URL. Default: runs/tune-NAME, after the config.")
     ] = None,
 ) -> None:
-    """Search for the best settings. The same command again goes on with the study."""
+    """Search for the best settings. Run the command again to resume the study."""
     from steadyrl.tune import native
 
     document = read_config(config).overridden(parsed(overrides))

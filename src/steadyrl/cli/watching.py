@@ -9,9 +9,9 @@ def watch(
     folders: Annotated[
         list[str] | None, typer.Argument(metavar="[DIR ...]", help="Runs, or folders that hold some. Default: runs")
     ] = None,
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8480,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="Port; 0 picks a free one.")] = 8480,
 ) -> None:
-    """Follow runs and studies in a browser: curves, findings, videos and the settings in force."""
+    """Follow runs and studies in a browser: curves, warnings, videos and current settings."""
     from steadyrl.report.server import Watcher
 
     folders = folders or ["runs"]

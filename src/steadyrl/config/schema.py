@@ -23,22 +23,32 @@ POLICY_SECTIONS = ("algorithm", "model", "observations", "actions")
 
 
 class ResourceSettings(Settings):
-    """Where the envs and the learners run. None of this changes a result."""
+    """Where the envs and the learners run. These do not affect results."""
 
-    workers: int = Field(0, ge=0, description="Processes that step the envs; 0 steps them in this one.")
-    learners: int = Field(1, ge=1, description="Processes that share numerics.shards. This one is the first.")
-    backend: Literal["process", "ray"] = Field("process", description="What the workers and further learners run on.")
-    step_timeout: float | None = Field(None, gt=0, le=1e6, description="Seconds until a step or reset counts as hung.")
-    start_timeout: float = Field(600.0, gt=0, le=1e6, description="The same for making an env, given a step_timeout.")
-    close_timeout: float = Field(CLOSE_TIMEOUT, gt=0, le=1e6, description="Seconds for a worker's envs to close.")
-    learner_timeout: float = Field(300.0, gt=0, le=1e6, description="Seconds until a learner counts as hung.")
-    max_faults: int = Field(10, ge=0, description="Faults, or lost episodes, in a row after which the run stops.")
-    time_limit_minutes: float | None = Field(None, gt=0, description="This invocation saves and exits within it.")
-    address: str | None = Field(None, description="Of a Ray cluster to join. Default: the current one, or a new one.")
-    cpus: float = Field(1.0, ge=0, description="Threads of each worker's libraries, and what it reserves on Ray.")
+    workers: int = Field(0, ge=0, description="Number of env worker processes; 0 steps envs in the main process.")
+    learners: int = Field(
+        1, ge=1, description="Number of learner processes, including the main one. They divide numerics.shards."
+    )
+    backend: Literal["process", "ray"] = Field(
+        "process", description="Run workers and extra learners as local processes or on Ray."
+    )
+    step_timeout: float | None = Field(None, gt=0, le=1e6, description="Timeout in seconds for an env's step or reset.")
+    start_timeout: float = Field(
+        600.0, gt=0, le=1e6, description="Timeout in seconds for creating an env, if step_timeout is set."
+    )
+    close_timeout: float = Field(
+        CLOSE_TIMEOUT, gt=0, le=1e6, description="Timeout in seconds for closing a worker's envs."
+    )
+    learner_timeout: float = Field(300.0, gt=0, le=1e6, description="Timeout in seconds for an unresponsive learner.")
+    max_faults: int = Field(10, ge=0, description="Consecutive failures or lost episodes after which the run stops.")
+    time_limit_minutes: float | None = Field(
+        None, gt=0, description="Save and exit within this many minutes of each launch."
+    )
+    address: str | None = Field(None, description="Ray cluster address. Default: the current cluster, or a new one.")
+    cpus: float = Field(1.0, ge=0, description="CPUs per worker: its thread limit, and its reservation on Ray.")
     gpus: float = Field(0.0, ge=0, description="GPUs that each worker reserves on Ray.")
     custom: dict[str, PositiveFloat] = Field({}, description="Custom resources that each worker reserves on Ray.")
-    placement_timeout: float = Field(120.0, gt=0, description="Seconds to wait for Ray to find room for a worker.")
+    placement_timeout: float = Field(120.0, gt=0, description="Seconds to wait for Ray to schedule a worker.")
 
     def unused(self) -> dict[str, str]:
         """The settings that were given but would have no effect, with what they need."""
@@ -69,40 +79,42 @@ class PolicySections(Settings):
 
 class RunSettings(PolicySections):
     env: Annotated[Any, Code(or_mapping=True)] = Field(
-        None, description="An id, a factory, sim.jl or {command: [...]}."
+        None, description="A Gymnasium id, a factory, sim.jl or {command: [...]}."
     )
     env_config: RestartsEnvs[dict[str, Any]] = Field({}, description="The factory's keyword arguments.")
     wrappers: RestartsEnvs[tuple[Any, ...]] = Field(
-        (), description="Put round the env, each as NAME or NAME: {ARGUMENT: VALUE}."
+        (), description="Env wrappers, each as NAME or NAME: {ARGUMENT: VALUE}."
     )
     spaces: SpaceSettings = SpaceSettings()
     data: DataSettings | None = Field(None, description="Stored episodes to learn from: a path, or a section.")
     listen: ListenSettings | None = Field(None, description="Train on simulators that call in over HTTP.")
-    max_episode_steps: int | None = Field(None, ge=1, description="Episodes are truncated here. Default: the env's.")
-    seed: Fixed[int] = Field(0, ge=0, description="Every random stream derives from it.")
+    max_episode_steps: int | None = Field(
+        None, ge=1, description="Truncate episodes at this length. Default: the env's limit."
+    )
+    seed: Fixed[int] = Field(0, ge=0, description="The seed of all random number generators.")
     num_envs: RestartsEnvs[int | None] = Field(
-        None, ge=1, le=1_000_000, description="Copies of the env. Default: the algorithm's."
+        None, ge=1, le=1_000_000, description="Number of parallel envs. Default: depends on the algorithm."
     )
-    collect_steps: int | None = Field(None, ge=1, le=100_000_000, description="Steps between two iterations.")
-    policy_lag: int | None = Field(None, ge=0, le=64, description="Iterations by which acting trails learning.")
+    collect_steps: int | None = Field(None, ge=1, le=100_000_000, description="Env steps collected per iteration.")
+    policy_lag: int | None = Field(
+        None, ge=0, le=64, description="How many iterations the acting weights lag behind the learner."
+    )
     report_every: Free[int] = Field(2048, ge=1, description="Steps between rows of metrics.jsonl.")
-    episode_window: Free[int] = Field(20, ge=1, description="return_mean is over the last so many episodes.")
-    stop: Free[dict[str, Any]] = Field(
-        {}, description="Limits on steps, minutes or any metric. The first reached stops."
-    )
+    episode_window: Free[int] = Field(20, ge=1, description="Number of recent episodes averaged in return_mean.")
+    stop: Free[dict[str, Any]] = Field({}, description="Stopping criteria: steps, minutes or any metric.")
     checkpoint: Free[CheckpointSettings] = CheckpointSettings()
     evaluation: Free[EvaluationSettings] = EvaluationSettings()
     loggers: Free[LoggerSettings] = LoggerSettings()
     doctor: Free[DoctorSettings] = DoctorSettings()
-    policies: dict[str, PolicySections] = Field({}, description="By name, each with what it overrides.")
+    policies: dict[str, PolicySections] = Field({}, description="Policies by name, each with its own overrides.")
     policy_map: RestartsEnvs[dict[str, str] | str | Callable[..., Any]] = Field(
-        {}, description="The player of each agent or pattern, such as red_*; or a function of agent and episode."
+        {}, description="Maps each agent, or pattern such as red_*, to a policy; or a function of agent and episode."
     )
     scripted: RestartsEnvs[dict[str, Any]] = Field(
-        {}, description="Players that do not learn, by name, each as file.py:function."
+        {}, description="Scripted policies by name, each as file.py:function."
     )
     teams: RestartsEnvs[tuple[str | tuple[str, ...], ...]] = Field(
-        (), description="Agents, or patterns, that are on one side."
+        (), description="Groups of agents, or patterns, that form a team."
     )
     self_play: RestartsEnvs[SelfPlaySettings | None] = Field(
         None, description="Train against the latest self and past snapshots."
@@ -110,13 +122,13 @@ class RunSettings(PolicySections):
     central_critic: Fixed[bool] = Field(
         False, description="Critics also see the env's state(), or every agent's observation."
     )
-    callbacks: tuple[Any, ...] = Field((), description="Your classes, each as file.py:Class.")
+    callbacks: tuple[Any, ...] = Field((), description="Callback classes, each as file.py:Class.")
     initial_weights: Fixed[str | Path | None] = Field(
-        None, description="RUN, RUN@CHECKPOINT, a policy or a state_dict file."
+        None, description="Weights to start from: RUN, RUN@CHECKPOINT, a policy or a state_dict file."
     )
     numerics: Numerics = Numerics()
     resources: Free[ResourceSettings] = ResourceSettings()
-    changes: Fixed[tuple[Change, ...]] = Field((), description="Changes made mid-run. The run writes them here itself.")
+    changes: Fixed[tuple[Change, ...]] = Field((), description="A log of mid-run changes, written by the run.")
 
     @property
     def needs_env(self) -> bool:

@@ -22,16 +22,18 @@ ONE_HOT_KINDS = ("discrete", "multi_discrete")
 
 
 class SpaceSettings(Settings):
-    """How the env's spaces are read."""
+    """How the env's spaces are interpreted."""
 
     max_length: Fixed[int] = Field(
-        64, ge=1, le=65_536, description="A Sequence's items, or a Graph's nodes, are padded to it."
+        64, ge=1, le=65_536, description="Padded length of a Sequence, or node count of a Graph."
     )
-    max_edges: Fixed[int] = Field(256, ge=1, le=1_048_576, description="A Graph's edges are padded to it.")
+    max_edges: Fixed[int] = Field(256, ge=1, le=1_048_576, description="Padded edge count of a Graph.")
     action_mask: Literal["auto", "optional", "ignored"] = Field(
-        "auto", description="auto: at every step, if at the reset. optional: without one, every action is legal."
+        "auto",
+        description="auto: required at every step if reset gives one. optional: if it is missing, all actions "
+        "are legal.",
     )
-    action_order: Fixed[Literal["space", "sorted"]] = Field("space", description="Of the keys of a Dict action.")
+    action_order: Fixed[Literal["space", "sorted"]] = Field("space", description="The order of a Dict action's keys.")
 
 
 class Misfit(ValueError):

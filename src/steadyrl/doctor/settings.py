@@ -14,11 +14,11 @@ from steadyrl.doctor.findings import CODES, CheckRunner
 
 
 class DoctorSettings(Settings):
-    """What is checked while training. None of this changes a result."""
+    """Diagnostics during training. These do not affect results."""
 
-    enabled: bool = Field(True, description="Add evidence to the rows, and check them.")
-    ignore: tuple[str, ...] = Field((), description="Codes that are not to be told.")
-    checks: tuple[Annotated[Any, Code()], ...] = Field((), description="Your own, each as file.py:function.")
+    enabled: bool = Field(True, description="Log diagnostics with the metrics, and warn about problems.")
+    ignore: tuple[str, ...] = Field((), description="Warning codes to suppress.")
+    checks: tuple[Annotated[Any, Code()], ...] = Field((), description="Custom checks, each as file.py:function.")
 
     @model_validator(mode="after")
     def _codes_are_known(self) -> "DoctorSettings":

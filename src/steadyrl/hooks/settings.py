@@ -20,28 +20,32 @@ _METRICS = (
 class CheckpointSettings(Settings):
     """When the run is saved. There is always a checkpoint at the end."""
 
-    every: int | None = Field(100_000, gt=0, description="Steps between checkpoints; null is none by steps.")
-    minutes: float | None = Field(10.0, gt=0, description="The most training time that a kill may lose; null is any.")
-    keep: int = Field(3, ge=1, description="How many of the latest are kept.")
+    every: int | None = Field(100_000, gt=0, description="Steps between checkpoints; null disables step-based ones.")
+    minutes: float | None = Field(10.0, gt=0, description="Minutes between checkpoints; null disables time-based ones.")
+    keep: int = Field(3, ge=1, description="Number of recent checkpoints to keep.")
 
 
 class EvaluationSettings(Settings):
-    """How a policy is scored, during training and by `steadyrl eval`."""
+    """How a policy is evaluated, during training and by `steadyrl eval`."""
 
-    every: int | None = Field(None, gt=0, description="Steps between evaluations; null is never.")
-    from_return: float | None = Field(None, description="Skip those at which training's return_mean is below this.")
-    episodes: int = Field(10, ge=1, le=1_000_000, description="Episodes in each.")
-    env_config: dict[str, Any] = Field({}, description="Laid over env_config, for held-out data.")
-    sample: bool = Field(False, description="Sample actions as in training, instead of taking the best.")
+    every: int | None = Field(None, gt=0, description="Steps between evaluations; null disables them.")
+    from_return: float | None = Field(None, description="Skip evaluation while the training return_mean is below this.")
+    episodes: int = Field(10, ge=1, le=1_000_000, description="Episodes per evaluation.")
+    env_config: dict[str, Any] = Field({}, description="Overrides of env_config for evaluation, such as held-out data.")
+    sample: bool = Field(False, description="Sample actions as in training, instead of acting deterministically.")
     seed: int = Field(0, ge=0, description="The same seed gives the same episodes, in every run.")
-    max_episode_steps: int = Field(100_000, ge=1, description="For envs whose episodes have no limit otherwise.")
-    opponent: str | None = Field(None, description="Plays the other seats: random, a player, RUN or RUN@CHECKPOINT.")
-    policy: str | None = Field(None, description="The policy that meets the opponent; null is each in turn.")
-    best_by: str = Field("return_mean", description="The evaluation's metric by which the best policy is kept.")
-    best_mode: Literal["max", "min"] = Field("max", description="Whether more or less of it is better.")
-    video: bool = Field(False, description="Film each evaluation, into the run's videos/.")
-    video_episodes: int = Field(1, ge=1, le=1000, description="How many of its episodes a video shows.")
-    video_steps: int = Field(5000, ge=1, description="A filmed episode is cut after so many steps.")
+    max_episode_steps: int = Field(100_000, ge=1, description="Episode length limit for envs that have none.")
+    opponent: str | None = Field(
+        None, description="Controls the other agents: random, a policy's name, RUN or RUN@CHECKPOINT."
+    )
+    policy: str | None = Field(
+        None, description="The policy evaluated against the opponent; null evaluates each in turn."
+    )
+    best_by: str = Field("return_mean", description="The evaluation metric that selects the best policy.")
+    best_mode: Literal["max", "min"] = Field("max", description="Whether to maximise or minimise the metric.")
+    video: bool = Field(False, description="Record a video of each evaluation in the run's videos/.")
+    video_episodes: int = Field(1, ge=1, le=1000, description="Episodes per video.")
+    video_steps: int = Field(5000, ge=1, description="Maximum steps recorded per episode.")
 
     def check_best_by(self) -> None:
         """As far as can be known before an evaluation: the env and the callbacks choose what is under `custom`."""
@@ -58,8 +62,10 @@ class EvaluationSettings(Settings):
 
 
 class SelfPlaySettings(Settings):
-    """Whom the policies train against."""
+    """Self-play opponents."""
 
-    latest: float = Field(0.5, ge=0, le=1, description="The share of episodes against the latest self; to 2 decimals.")
-    pool: int = Field(10, ge=1, le=1000, description="How many of the latest snapshots the other episodes draw from.")
+    latest: float = Field(
+        0.5, ge=0, le=1, description="Fraction of episodes against the current policy, to 2 decimals."
+    )
+    pool: int = Field(10, ge=1, le=1000, description="Number of recent snapshots in the opponent pool.")
     every: int = Field(10_000, ge=1, description="Steps between snapshots.")

@@ -9,12 +9,12 @@ from steadyrl.core.spaces import Spaces
 
 
 class ActionSettings(Settings):
-    """How a policy's continuous outputs are spread over the env's bounds."""
+    """How a policy's continuous outputs are scaled to the env's bounds."""
 
     scale: Literal["linear", "log", "none"] = Field(
-        "linear", description="log gives every power of ten an equal share. With none, outputs are only clipped."
+        "linear", description="log spaces actions logarithmically. none only clips the outputs."
     )
-    smallest: float = Field(1e-6, gt=0, lt=1, description="The share of the bound below which the log scale is linear.")
+    smallest: float = Field(1e-6, gt=0, lt=1, description="Fraction of the bound below which the log scale is linear.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         if not spaces.continuous:

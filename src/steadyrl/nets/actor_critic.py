@@ -28,12 +28,8 @@ class StochasticPolicySettings(HeadSettings):
     std: Fixed[Literal["free", "state"]] = Field(
         "free", description="Whether the standard deviation depends on the observation."
     )
-    initial_log_std: Fixed[float] = Field(
-        0.0, description="The log standard deviation at the start, for bounds scaled to ±1."
-    )
-    log_std_bounds: tuple[float, float] = Field(
-        (-10.0, 2.0), description="The least and greatest log standard deviation."
-    )
+    initial_log_std: Fixed[float] = Field(0.0, description="Initial log standard deviation, for actions scaled to ±1.")
+    log_std_bounds: tuple[float, float] = Field((-10.0, 2.0), description="Minimum and maximum log standard deviation.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)
@@ -51,12 +47,12 @@ class StochasticPolicySettings(HeadSettings):
 
 
 class ActorCriticSettings(MemorySettings, StochasticPolicySettings):
-    shared: Fixed[bool] = Field(False, description="One body under both the policy and the value, instead of one each.")
+    shared: Fixed[bool] = Field(False, description="Share hidden layers between the policy and the value function.")
     value_hidden: Fixed[Layers | None] = Field(
         None, description="The value network's widths; null is the same as hidden."
     )
     head_layer_norm: Fixed[bool] = Field(False, description="Normalise each layer of head_hidden.")
-    orthogonal_init: Fixed[bool] = Field(True, description="Orthogonal first weights; false is torch's own.")
+    orthogonal_init: Fixed[bool] = Field(True, description="Orthogonal initialisation; false uses PyTorch's default.")
     tanh_mean: Fixed[bool | None] = Field(None, description="The Gaussian's mean is the tanh of the network's output.")
     distribution: Annotated[Any, Code()] = Field(None, description="Your own action distribution.")
 

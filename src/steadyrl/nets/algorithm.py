@@ -32,30 +32,30 @@ class AlgorithmSettings(Settings):
 
     name: Fixed[Annotated[Any, Code()]] = Field(description="A built-in algorithm, or file.py:Class.")
     lr: NonNegative = Field(3e-4, description="The learning rate.")
-    gamma: Share = Field(0.99, description="The discount factor for each own turn.")
-    grad_clip: NonNegativeOrOff = Field(0.5, description="The greatest norm of the gradient; null is no limit.")
-    guards: bool = Field(True, description="false turns off all that keeps training finite, to see what it is worth.")
+    gamma: Share = Field(0.99, description="The discount factor, applied per step of the agent.")
+    grad_clip: NonNegativeOrOff = Field(0.5, description="Maximum gradient norm; null disables clipping.")
+    guards: bool = Field(
+        True, description="false disables the safeguards against NaN and infinite values, for ablations."
+    )
     reward_scale: Fixed[float] = Field(
-        1.0, gt=0, description="Learn from rewards times this. Returns are reported as given."
+        1.0, gt=0, description="Multiplies rewards for training. Reported returns are unscaled."
     )
     noise_exponent: Annotated[Scheduled, Live(least=0, most=4)] = Field(
-        0.0, description="The power of the noise on continuous actions falls as 1 / f to this: 0 is white, 1 is pink."
+        0.0, description="Exponent β of coloured (1/f^β) noise on continuous actions: 0 is white, 1 is pink."
     )
     curiosity: NonNegative = Field(
-        0.0, description="The weight of a bonus for novel observations, in units of the mean reward's size; 0 is off."
+        0.0, description="Weight of the intrinsic novelty reward, relative to the mean reward magnitude; 0 is off."
     )
-    curiosity_lr: LearningRate = Field(
-        None, description="Its predictor's learning rate, which is how fast novelty wears off; null follows lr."
-    )
+    curiosity_lr: LearningRate = Field(None, description="Learning rate of the curiosity predictor; null uses lr.")
     optimizer: Fixed[Annotated[Any, Code()]] = Field(
         "adam", description="adam, adamw, or a class such as torch.optim:RMSprop."
     )
-    optimizer_config: dict[str, Any] = Field({}, description="Keyword arguments for that class.")
-    weight_decay: NonNegative = Field(0.0, description="With adam, an L2 penalty.")
-    adam_betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="The decay of Adam's two averages.")
+    optimizer_config: dict[str, Any] = Field({}, description="Keyword arguments for the optimizer class.")
+    weight_decay: NonNegative = Field(0.0, description="Weight decay. With adam, it is an L2 penalty.")
+    adam_betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="Adam's beta coefficients.")
     adam_epsilon: float = Field(1e-5, gt=0, description="Added to Adam's denominator.")
-    extra_loss: Annotated[Any, Code()] = Field(None, description="Your function, whose result is added to the loss.")
-    extra_loss_coef: Annotated[Scheduled, Live()] = Field(1.0, description="Its weight.")
+    extra_loss: Annotated[Any, Code()] = Field(None, description="A function whose result is added to the loss.")
+    extra_loss_coef: Annotated[Scheduled, Live()] = Field(1.0, description="The weight of extra_loss.")
 
     @field_validator("optimizer")
     @classmethod

@@ -39,9 +39,9 @@ class ModelSettings(Settings):
     """The network. Each algorithm adds keys of its own."""
 
     hidden: Fixed[Layers] = Field((64, 64), description="The widths of the dense layers.")
-    activation: Activation = Field("tanh", description="After each hidden layer.")
+    activation: Activation = Field("tanh", description="The activation of hidden layers.")
     layer_norm: Fixed[bool] = Field(False, description="Normalise each dense layer before its activation.")
-    layer_norm_epsilon: Fixed[float | None] = Field(None, gt=0, description="Added to the variance; null is 1e-5.")
+    layer_norm_epsilon: Fixed[float | None] = Field(None, gt=0, description="LayerNorm's epsilon; null is 1e-5.")
     conv: Fixed[tuple[Convolution, ...]] = Field(
         (),
         description="[channels, kernel, stride] of each convolution over an image, and `same` after them to pad it. "
@@ -50,14 +50,14 @@ class ModelSettings(Settings):
     image_features: Fixed[Size | None] = Field(
         None, description="The width of a dense layer after each image's convolutions, before other inputs join."
     )
-    conv_activation: Activation | None = Field(None, description="After those layers; null is the same as activation.")
-    encoder: Annotated[Any, Code()] = Field(None, description="Your module, in front of the dense layers.")
-    custom: Annotated[Any, Code()] = Field(None, description="Your whole model, in place of the built-in one.")
-    config: dict[str, Any] = Field({}, description="Keyword arguments for your encoder or model.")
-    initial_values: Fixed[dict[str, Any]] = Field(
-        {}, description="Parameters that start filled with a number, by name."
+    conv_activation: Activation | None = Field(
+        None, description="The activation of the image encoder; null uses activation."
     )
-    actor_keys: Fixed[Keys | None] = Field(None, description="The observation keys that acting reads; null is all.")
+    encoder: Annotated[Any, Code()] = Field(None, description="A custom encoder module, before the dense layers.")
+    custom: Annotated[Any, Code()] = Field(None, description="A custom model that replaces the built-in one.")
+    config: dict[str, Any] = Field({}, description="Keyword arguments for your encoder or model.")
+    initial_values: Fixed[dict[str, Any]] = Field({}, description="Constant initial values of parameters, by name.")
+    actor_keys: Fixed[Keys | None] = Field(None, description="The observation keys that the actor reads; null is all.")
 
     @field_validator("config", "memory_config", check_fields=False)
     @classmethod
@@ -110,8 +110,8 @@ class ModelSettings(Settings):
 
 
 class HeadSettings(ModelSettings):
-    head_hidden: Fixed[Layers | None] = Field(None, description="Layers after hidden, which each head has for itself.")
-    head_activation: Activation | None = Field(None, description="After each of those; null is the same as activation.")
+    head_hidden: Fixed[Layers | None] = Field(None, description="Widths of each head's own layers, after hidden.")
+    head_activation: Activation | None = Field(None, description="The activation of head_hidden; null uses activation.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         return ({} if self.head_hidden else {"head_activation": "model.head_hidden is empty"}) | super().unused(spaces)

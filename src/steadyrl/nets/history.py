@@ -18,8 +18,10 @@ from steadyrl.nets.program import Tensors
 class HistorySettings(MemorySettings):
     """The `Model` of an `OffPolicy` algorithm that takes `model.memory`."""
 
-    sequence_length: int = Field(8, ge=1, le=1024, description="The turns through which its gradient flows.")
-    burn_in: int = Field(8, ge=0, le=1024, description="The turns before those, which only refresh the stored state.")
+    sequence_length: int = Field(8, ge=1, le=1024, description="Sequence length for backpropagation through time.")
+    burn_in: int = Field(
+        8, ge=0, le=1024, description="Burn-in steps before each sequence, which only update the recurrent state."
+    )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         return ({} if self.memory else {"burn_in": "model.memory is null"}) | super().unused(spaces)

@@ -24,8 +24,8 @@ _BUILT_IN = ("lstm", "gru")
 class MemorySettings(ModelSettings):
     memory: Fixed[Annotated[Any, Code()]] = Field(None, description="A recurrent layer: lstm, gru, or your own module.")
     memory_size: Fixed[Size] = Field(64, description="The width of the lstm or gru.")
-    memory_config: dict[str, Any] = Field({}, description="Keyword arguments for your own.")
-    sequence_length: int = Field(16, ge=1, le=1024, description="The turns through which its gradient flows.")
+    memory_config: dict[str, Any] = Field({}, description="Keyword arguments for a custom recurrent module.")
+    sequence_length: int = Field(16, ge=1, le=1024, description="Sequence length for backpropagation through time.")
 
     @field_validator("memory")
     @classmethod

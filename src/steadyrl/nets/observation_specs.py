@@ -25,23 +25,25 @@ _EXACT_IN_FLOAT32 = 2**24
 
 
 class ObservationSpec(Settings):
-    """One key of the observation. What is left out is inferred, and the run records it."""
+    """One key of the observation. Omitted fields are inferred, and recorded in the run."""
 
-    kind: Kind | None = Field(None, description="What the numbers are.")
+    kind: Kind | None = Field(None, description="The type of data.")
     channel_axis: Literal["first", "last", "none"] | None = Field(
         None, description="Where an image, grid or board has its channels. With none, it is not convolved."
     )
-    categories: int | None = Field(
-        None, ge=1, le=65_536, description="How many codes the built-in network tells apart."
-    )
+    categories: int | None = Field(None, ge=1, le=65_536, description="Number of categories for the built-in network.")
     offset: float | tuple[float, ...] | None = Field(None, description="Subtracted first, in float64. A list is flat.")
-    scale: float | None = Field(None, gt=0, description="Then the values are multiplied by this.")
+    scale: float | None = Field(None, gt=0, description="Multiplies the values, after offset.")
     dtype: Literal["float32", "float64", "int64", "bool"] | None = Field(
-        None, description="That of the normalisation, or without one, of what your module gets."
+        None, description="The dtype of normalisation or, without it, of your module's input."
     )
-    normalize: bool | None = Field(None, description="null follows observations.normalize, for vectors and images.")
-    frame_stack: int | None = Field(None, ge=1, description="null is observations.frame_stack, which is the most.")
-    read_by: tuple[Role, ...] | None = Field(None, description="null follows model.actor_keys and critic_keys.")
+    normalize: bool | None = Field(None, description="null uses observations.normalize, for vectors and images.")
+    frame_stack: int | None = Field(
+        None, ge=1, description="null uses observations.frame_stack, which is also the maximum."
+    )
+    read_by: tuple[Role, ...] | None = Field(
+        None, description="The networks that read this key; null uses model.actor_keys and critic_keys."
+    )
 
     def is_normalized(self, by_default: bool) -> bool:
         return by_default and self.kind in ("vector", "image") if self.normalize is None else self.normalize

@@ -127,15 +127,17 @@ class Normalizer(nn.Module):
 
 
 class ObservationSettings(Settings):
-    """How observations are treated. The treatment travels with the saved policy."""
+    """Observation preprocessing, which is saved with the policy."""
 
-    treatments: tuple[Treatment, ...] = Field((), description="Applied in order, before the running statistics.")
+    treatments: tuple[Treatment, ...] = Field(
+        (), description="Observation transforms, applied in order before normalisation."
+    )
     normalize: Fixed[bool] = Field(
         False, description="Subtract the running mean of each vector and image, and divide by its standard deviation."
     )
     normalized_limit: float = Field(10.0, gt=0, description="Normalised vectors are clipped to ± this.")
-    normalize_until: int | None = Field(None, ge=0, description="The step after which the statistics stay fixed.")
-    frame_stack: Fixed[int] = Field(1, ge=1, le=64, description="How many of the latest observations the network sees.")
+    normalize_until: int | None = Field(None, ge=0, description="The step at which the running statistics are frozen.")
+    frame_stack: Fixed[int] = Field(1, ge=1, le=64, description="Number of stacked observations.")
     specs: Fixed[dict[str, ObservationSpec]] = Field({}, description="By key: see observations.specs.KEY.")
 
     def unused(self, spaces: Spaces) -> dict[str, str]:

@@ -31,11 +31,13 @@ class CriticSettings(HistorySettings, HeadSettings):
         None, description="The observation keys that the critic reads; null is all."
     )
     critic_hidden: Fixed[Layers | None] = Field(None, description="Each critic's widths; null is the same as hidden.")
-    critic_activation: Activation | None = Field(None, description="The critics' own; null is the same as activation.")
+    critic_activation: Activation | None = Field(None, description="The critics' activation; null uses activation.")
     fusion_hidden: Fixed[Layers | None] = Field(
         None, description="With these layers, a critic encodes observation and action apart, and each layer reads both."
     )
-    fusion_activation: Activation | None = Field(None, description="After each of those; null is the critics' own.")
+    fusion_activation: Activation | None = Field(
+        None, description="The activation of fusion_hidden; null uses critic_activation."
+    )
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = {} if self.fusion_hidden else {"fusion_activation": "model.fusion_hidden is empty"}

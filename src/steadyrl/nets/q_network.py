@@ -17,7 +17,7 @@ _OUTPUT_GAIN = 0.1  # so that the first values say little, and rewards soon outw
 
 
 class QModelSettings(HeadSettings):
-    head_hidden: Fixed[Layers] = Field((), description="Layers after hidden, which each dueling stream has for itself.")
+    head_hidden: Fixed[Layers] = Field((), description="Widths of each dueling stream's own layers, after hidden.")
 
 
 class QNetwork(nn.Module):

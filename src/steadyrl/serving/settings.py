@@ -31,11 +31,15 @@ _KEYS = {
 
 
 class ServerSettings(Settings):
-    host: Free[str] = Field("127.0.0.1", min_length=1, description=f"Any but a loopback one needs {TOKEN_VARIABLE}.")
-    port: Free[int] = Field(PORT, ge=0, le=65535, description="0 takes a free one.")
-    max_body_bytes: Free[int] = Field(1 << 20, ge=1024, le=1 << 30, description="A larger request is refused.")
-    max_episodes: RestartsEnvs[int] = Field(1024, ge=1, le=1_000_000, description="Episodes that may be open at once.")
-    episode_timeout: Free[float] = Field(600.0, gt=0, description="Seconds of silence until an episode is dropped.")
+    host: Free[str] = Field(
+        "127.0.0.1", min_length=1, description=f"The address to bind. A non-loopback one needs {TOKEN_VARIABLE}."
+    )
+    port: Free[int] = Field(PORT, ge=0, le=65535, description="The port; 0 picks a free one.")
+    max_body_bytes: Free[int] = Field(1 << 20, ge=1024, le=1 << 30, description="Maximum request size.")
+    max_episodes: RestartsEnvs[int] = Field(
+        1024, ge=1, le=1_000_000, description="Maximum number of concurrent episodes."
+    )
+    episode_timeout: Free[float] = Field(600.0, gt=0, description="Seconds of inactivity before an episode is dropped.")
 
     def token(self) -> str | None:
         """It is no setting, so that no run stores it."""
@@ -55,10 +59,10 @@ class AgentSpaces(Settings):
 
 
 class ListenSettings(ServerSettings, AgentSpaces):
-    """Training on simulators that call in."""
+    """Training on external simulators that connect over HTTP."""
 
-    max_reward: Free[float] = Field(1e9, gt=0, description="A reward beyond this, of either sign, is refused.")
-    agents: Fixed[dict[str, AgentSpaces]] = Field({}, description="For several agents: the spaces of each, by name.")
+    max_reward: Free[float] = Field(1e9, gt=0, description="Rewards with a larger absolute value are rejected.")
+    agents: Fixed[dict[str, AgentSpaces]] = Field({}, description="Multi-agent: each agent's spaces, by name.")
 
     def agent_spaces(self, settings: SpaceSettings) -> dict[Agent, Spaces]:
         if self.agents and (self.observation_space or self.action_space or self.masked):

@@ -128,7 +128,9 @@ def vacated(path: str) -> str:
     """As in Ray, a name that is used again gets a new study. The earlier one is moved aside, never overwritten."""
     if is_url(path):
         if "study.json" in stored_files(checked_url(path)):
-            raise InputError(f"{path} already contains a study. Resume it with Tuner.restore or `resume`, or use another name.")
+            raise InputError(
+                f"{path} already contains a study. Resume it with Tuner.restore or `resume`, or use another name."
+            )
         return path
     folder = StudyFolder(path)
     if folder.header_path.exists():

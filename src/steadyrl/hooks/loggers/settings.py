@@ -13,7 +13,9 @@ from steadyrl.core.settings import Settings
 class DestinationSettings(Settings):
     needs: ClassVar[str | None] = None  # the module that the extra of the logger's name installs
 
-    closing_seconds: float = Field(60.0, ge=0, description="How long a run that has ended waits for this logger.")
+    closing_seconds: float = Field(
+        60.0, ge=0, description="Seconds to wait for this logger to flush when the run ends."
+    )
 
 
 class CsvSettings(DestinationSettings):
@@ -25,14 +27,14 @@ class TensorBoardSettings(DestinationSettings):
 
     needs = "tensorboardX"
 
-    folder: str = Field("tensorboard", description="Where they go; a relative path starts at the run's folder.")
+    folder: str = Field("tensorboard", description="Output folder, relative to the run's folder unless absolute.")
 
 
 class TrackerSettings(DestinationSettings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     project: str = Field("steadyrl", description="The project, which MLflow calls an experiment.")
-    name: str | None = Field(None, description="The run's name; null is that of its folder.")
+    name: str | None = Field(None, description="The run's name; null uses its folder name.")
 
 
 class WandbSettings(TrackerSettings):
@@ -43,7 +45,7 @@ class WandbSettings(TrackerSettings):
     entity: str | None = Field(None, description="The user or team; null is the account's default.")
     group: str | None = Field(None, description="Runs of one group are shown together.")
     tags: tuple[str, ...] = Field((), description="Labels to filter by.")
-    mode: Literal["online", "offline"] | None = Field(None, description="null leaves it to WANDB_MODE.")
+    mode: Literal["online", "offline"] | None = Field(None, description="null uses WANDB_MODE.")
 
 
 class MlflowSettings(TrackerSettings):
