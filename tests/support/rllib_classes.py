@@ -166,6 +166,7 @@ class Counting(RLlibCallback):
         metrics_logger.log_value(("time", "total"), sum(episode.custom_data["times"]), window=3)
         metrics_logger.log_value("episodes", 1, reduce="lifetime_sum")
         metrics_logger.log_value("last_runner", env_runner.worker_index, reduce="max")
+        metrics_logger.log_value("first", episode.get_observations(0)[0], reduce="percentiles", window=3)
         metrics_logger.log_dict({"action": np.mean(episode.get_actions())}, key="mean", window=7)
 
     def on_train_result(self, *, algorithm, result, **kwargs):

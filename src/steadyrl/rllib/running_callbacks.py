@@ -5,7 +5,7 @@ sent to the trainer when the episode ends, where RLlib's own MetricsLogger reduc
 """
 
 import importlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -187,7 +187,7 @@ class _InTrainer:
         return self._added("on_evaluate_end", "evaluation_metrics", result)
 
     def state_dict(self) -> State:
-        loggers = {name: to_stored(it.get_state(), mid_run=True) for name, it in self._loggers.items()}
+        loggers = {name: to_stored(_with_lists(it.get_state()), mid_run=True) for name, it in self._loggers.items()}
         objects = list(map(changes_since, self._as_built, self._objects))
         counts = {"iteration": self._iteration, "videos": self._videos}
         return {"loggers": loggers, "objects": objects, "episodes": [self._earlier, self._latest], **counts}
@@ -243,6 +243,13 @@ class _InTrainer:
     def _algorithm(self) -> Algorithm:
         counts = dict.fromkeys(("iteration", "training_iteration"), self._iteration)
         return Algorithm(config=Config(self.source.config), metrics=self._loggers["root"], **counts)
+
+
+def _with_lists(state: Any) -> Any:
+    """Percentiles and series over a window leave a deque in a logger's state."""
+    if isinstance(state, dict):
+        return {key: _with_lists(it) for key, it in state.items()}
+    return list(state) if isinstance(state, deque) else state
 
 
 def _finite(metrics: Mapping[str, Any]) -> dict[str, float]:
