@@ -61,6 +61,21 @@ def test_a_dry_run_foretells_the_config_and_the_updates_and_writes_nothing(algor
         assert 28 <= float(re.search(r"([\d.]+) MB for the replay buffer", told)[1]) <= 60
 
 
+def test_a_dry_run_keeps_what_the_env_prints_out_of_its_yaml(tmp_path, capfd):
+    (tmp_path / "loud.py").write_text(
+        "import os, gymnasium\n\ndef make():\n    os.write(1, b'banner')\n    return gymnasium.make('CartPole-v1')\n"
+    )
+    assert call("train", f"{tmp_path}/loud.py:make", *EAGER, "--dry-run").stdout.startswith("env: ")
+    printed = capfd.readouterr()
+    assert "banner" in printed.err and not printed.out
+
+
+def test_a_runs_bare_name_is_pointed_to_the_runs_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(small("CartPole-v1", stop={"steps": 64}), tmp_path / "runs" / "pole")
+    assert "pole does not exist. Did you mean runs/pole?" in call("eval", "pole").stderr
+
+
 def test_the_schema_accepts_the_examples(validator):
     examples = [*(PROJECT / "examples").rglob("*.yaml"), *shipped_recipes().values()]
     assert examples

@@ -24,6 +24,7 @@ def trained(tmp_path_factory):
     (folder / "config.yaml").write_text(to_yaml(CONFIG))
     done = call("train", folder / "config.yaml", "seed=3", "--seeds", 2, "--parallel", 2, "--out", folder / "two")
     assert done.returncode == 0, done.stderr
+    assert "--seeds 5   # compare needs at least 4" in done.stdout
     return folder / "two"
 
 

@@ -46,6 +46,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Evaluate a run's policy on seeded episodes, or on an offline dataset."""
+    _refuse_missing(run)
     changes = parsed(overrides) | ({"evaluation.sample": True} if sample else {})
     seeds = _seeds_in(run) if data is None and video is None else []  # these take one run, and refuse a folder of seeds
     if data is not None:
@@ -77,6 +78,15 @@ def evaluate(
         for name, scores in players.items():
             print(name)
             _print_scores(scores)
+
+
+def _refuse_missing(run: str) -> None:
+    """Before torch is imported."""
+    from steadyrl.core.urls import is_url
+    from steadyrl.runs.folder import RunFolder
+
+    if not is_url(run) and not Path(run).expanduser().exists():
+        RunFolder.open(run)
 
 
 def _seeds_in(folder: str) -> "list[Entry]":
@@ -192,6 +202,7 @@ def doctor(
     """Diagnose a run, listing the likeliest problems first, with fixes."""
     from steadyrl.config.stored_code import check_doctors_code
     from steadyrl.doctor.diagnosis import compare, diagnose
+    from steadyrl.doctor.task_checks import PATIENCE
     from steadyrl.runs.folder import RunFolder
 
     seeds = [] if other else [it.name for it in _seeds_in(run) if (it.path / "config.yaml").exists()]
@@ -210,7 +221,10 @@ def doctor(
         return
     for folder, findings in zip(folders, found):
         print(f"\n{folder.path.name}\n" * bool(seeds), end="")
-        _show(findings, as_json, f"Nothing was found in {len(folder.metrics.read()):,} reports.")
+        rows = folder.metrics.read()
+        short = f" The run is short: some checks of its learning need {PATIENCE:,} steps or more."
+        is_short = not rows or rows[-1]["steps"] < PATIENCE
+        _show(findings, as_json, f"Nothing was found in {len(rows):,} reports.{short * is_short}")
 
 
 def check_env(

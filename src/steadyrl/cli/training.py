@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import steadyrl
-from steadyrl.cli.common import Backend, Overrides, RunPath, TrustCode, Workers, parsed
+from steadyrl.cli.common import Backend, Overrides, RunPath, TrustCode, Workers, output_to_stderr, parsed
 from steadyrl.cli.configs import read_config
 from steadyrl.core.errors import InputError, NeedsResume
 
@@ -64,7 +64,9 @@ def train(
     if dry_run:
         from steadyrl.driver.dry_run import describe
 
-        print(describe(checked), end="")
+        with output_to_stderr():
+            described = describe(checked)
+        print(described, end="")
     elif chosen is not None:
         if isinstance(chosen, list) and "seed" in parsed(overrides):
             raise InputError("--seeds lists the seeds, so seed= would have no effect. Leave one of them out.")
@@ -122,11 +124,14 @@ def _run_seeds(function: Callable[..., Any], *arguments: Any, **options: Any) ->
     from steadyrl.runs.listing import shortened
 
     try:
-        folder = shlex.quote(shortened(function(*arguments, **options, verbose=True)))
+        seeds = function(*arguments, **options, verbose=True)
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
+    folder = shlex.quote(shortened(seeds))
     print("\nEvery seed has reached its limit. Next:")
     print(f"  compare it      steadyrl compare {folder} OTHER")
+    if len(seeds) < 4:
+        print(f"  add seeds       steadyrl resume {folder} --seeds 5   # compare needs at least 4 to name a winner")
     print(f"  see the curves  steadyrl report {folder}")
     print(f"  train on        steadyrl resume {folder} stop.steps=...")
 

@@ -236,6 +236,8 @@ def _taken(path: str | os.PathLike[str]) -> InputError:
 
 def _why_no_run(path: Path) -> str:
     if not path.exists():
+        if RunFolder.holds_run(usual := Path("runs", path.name)):
+            return f"does not exist. Did you mean {usual}?"
         zips = [it.name for it in path.parent.glob("*.zip")]  # Stable-Baselines3 adds that ending unasked
         return f"does not exist.{suggestion(path.name, [*_runs_in(path.parent), *zips])}"
     if outer := next((parent for parent in path.parents if RunFolder.holds_run(parent)), None):
