@@ -16,7 +16,8 @@ _MOST_SETTINGS = 8
 
 def ls(
     folders: Annotated[
-        list[str] | None, typer.Argument(metavar="[DIR ...]", help="Folders or URLs. Default: runs, or else this one.")
+        list[str] | None,
+        typer.Argument(metavar="[DIR ...]", help="Folders or URLs. Default: runs/, or else the current folder."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -75,13 +76,21 @@ def _described(entry: "Entry", differing: dict[str, Any]) -> dict[str, Any]:
 def compare(
     folders: Annotated[list[str], typer.Argument(metavar="A B ...", help="Folders of seeds, or runs.")],
     metric: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Default: evaluation.return_mean, or else return_mean.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The metric to compare. Default: evaluation.return_mean, or else return_mean."
+        ),
     ] = None,
-    mode: Annotated[str | None, typer.Option(metavar="max|min", help="Whether more or less of it is better.")] = None,
-    step: Annotated[str | None, typer.Option(metavar="N|last", help="Default: the last that all have reached.")] = None,
+    mode: Annotated[
+        str | None, typer.Option(metavar="max|min", help="Whether to maximise or minimise the metric.")
+    ] = None,
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="N|last", help="The step to compare at. Default: the last that all runs reached."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Say whether one config beats another over seeds, or that the seeds are too few to tell."""
+    """Test whether one config outperforms another across seeds."""
     from steadyrl.core.yaml_text import read_number
     from steadyrl.runs.files import strict_json
 
