@@ -22,6 +22,7 @@ _LATER_SETTINGS: dict[str, tuple[str, Any]] = {
     "algorithm.curiosity": ("algorithm", 0.0),
     "algorithm.replay.hindsight": ("algorithm.replay", False),
     "algorithm.random_start": ("algorithm.replay", True),
+    "algorithm.munchausen": ("algorithm.dueling", 0.0),
     "model.orthogonal_init": ("model.shared", True),
 }
 
