@@ -19,7 +19,7 @@ HARTMANN_CENTRES = 1e-4 * np.array(
         [4047, 8828, 8732, 5743, 1091, 381],
     ]
 )
-EPOCHS = 27
+REGRESSION_EPOCHS = 27
 
 
 def branin(config: dict) -> float:
@@ -41,7 +41,7 @@ def regression(config: dict) -> None:
     targets = inputs @ generator.normal(size=20) + generator.normal(size=1024)
     state = tune.get_checkpoint() or {"epoch": 0, "weights": np.zeros(20), "velocity": np.zeros(20)}
     weights, velocity = state["weights"], state["velocity"]
-    for epoch in range(state["epoch"] + 1, EPOCHS + 1):
+    for epoch in range(state["epoch"] + 1, REGRESSION_EPOCHS + 1):
         for x, y in zip(np.split(inputs[:512], 8), np.split(targets[:512], 8)):
             velocity = config["momentum"] * velocity + np.clip(x.T @ (x @ weights - y) / len(y), -100, 100)
             weights = weights - config["lr"] * velocity
@@ -66,10 +66,10 @@ def halved(seed: int, trials: int = 50) -> tuple[float, float]:
     space = {"lr": tune.loguniform(1e-4, 1), "momentum": tune.uniform(0, 0.95)}
     full, asha = (
         tune.run(regression, space, metric="loss", mode="min", num_samples=trials, seed=seed, scheduler=scheduler)
-        for scheduler in (None, tune.ASHAScheduler(max_t=EPOCHS, reduction_factor=3))
+        for scheduler in (None, tune.ASHAScheduler(max_t=REGRESSION_EPOCHS, reduction_factor=3))
     )
     steps = sum(len(trial.reports) for trial in asha.trials)
-    return asha.score(asha.best) / full.score(full.best), steps / (trials * EPOCHS)
+    return asha.score(asha.best) / full.score(full.best), steps / (trials * REGRESSION_EPOCHS)
 
 
 def rescued(seed: int) -> tuple[float, float]:

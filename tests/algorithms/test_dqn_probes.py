@@ -50,7 +50,7 @@ def action_values(policy, obs, actions=2):
     return [policy.value(obs, mask=one_hot(action, actions)) for action in range(actions)]
 
 
-@every_algorithm
+@pytest.mark.parametrize("name", ["dqn", "rainbow"])  # Ape-X has DQN's targets
 @pytest.mark.parametrize(
     ("rewards", "limit", "n_step", "values"),
     [

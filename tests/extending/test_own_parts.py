@@ -43,7 +43,7 @@ def test_own_parts_keep_the_bits_across_workers_and_a_resume(name, tmp_path):
     config = CONFIGS[name]
     assert train(config, tmp_path / "whole")["policies"]["default"]["updates"] > 0
     train(config | {"stop": {"steps": 128}}, tmp_path / "parts", workers=2)
-    rl.Trainer.resume(tmp_path / "parts", {"stop.steps": 256}, workers=1).run()
+    rl.Trainer.resume(tmp_path / "parts", {"stop.steps": 256}, workers=0).run()
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
     assert not events(tmp_path / "whole", "eager")
     policy = rl.load_policy(tmp_path / "whole")

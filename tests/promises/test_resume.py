@@ -52,7 +52,7 @@ def stopped_at(steps, config, out, **arguments):
     "config",
     [
         small("CartPole-v1", collect_steps=70, report_every=200, algorithm={"lr": [[0, 1e-3], [500, 0]]}),
-        small("HalfCheetah-v5", policy_lag=1, algorithm={"kl_penalty": 0.2}),
+        small("Pendulum-v1", policy_lag=1, algorithm={"kl_penalty": 0.2}),
         small("HalfCheetah-v5", policy_lag=1, max_episode_steps=20, numerics={"compile": True}),
         small(Walk, env_config={"source": "numpy"}, evaluation={"every": 100, "episodes": 2}),
         small(Walk, env_config={"source": "random"}, policy_lag=2),
@@ -61,7 +61,7 @@ def stopped_at(steps, config, out, **arguments):
         small(Walk, model={"memory": "gru", "memory_size": 8}),
         small(TakeTurns, env_config={"moves": 7}, collect_steps=35, policies={"a": {}, "b": {}}),
     ],
-    ids=["schedule", "mujoco", "compiled", "evaluated", "lag 2", "own state", "frames", "memory", "turn-based"],
+    ids=["schedule", "KL penalty", "compiled MuJoCo", "evaluated", "lag 2", "own state", "frames", "memory", "turn-based"],
 )
 def test_a_run_stopped_mid_episode_ends_like_one_that_never_stopped(config, tmp_path):
     stopped_at(500, config, tmp_path / "whole")

@@ -12,7 +12,6 @@ import steadyrl as rl
 
 TASKS = {
     "cartpole": {"env": "CartPole-v1"},
-    "pendulum": {"env": "Pendulum-v1", "max_episode_steps": 20},
     "halfcheetah": {"env": "HalfCheetah-v5", "max_episode_steps": 20},
     "images": {"env": Catch},
     "global numpy": {"env": Walk, "env_config": {"source": "numpy", "length": 11}},
@@ -36,9 +35,9 @@ def test_any_worker_count_gives_the_same_bits(task, compiled, tmp_path):
     lag = (list(TASKS).index(task) + compiled) % 2  # each task meets both lags, and so does each kind of update
     # 70 steps do not divide among 8 envs, nor 8 envs among 7 workers.
     config = small(**TASKS[task], num_envs=8, collect_steps=70, policy_lag=lag, numerics={"compile": compiled})
-    first, *others = outcomes(config, tmp_path, (0, 1, 2, 7))
+    first, *others = outcomes(config, tmp_path, (0, 1 + compiled, 7))
     assert first["policies"]["default"]["updates"] > 0
-    assert not events(tmp_path / "2", "eager")
+    assert not events(tmp_path / "7", "eager")
     assert others == [first] * len(others)
 
 

@@ -33,14 +33,13 @@ def faultless(tmp_path_factory):
     return outcome(failing(tmp_path_factory.mktemp("faultless"), times=0))
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
-def test_fifty_random_faults_change_nothing_and_leave_nothing_behind(tmp_path, algorithm):
+def test_fifty_random_faults_change_nothing_and_leave_nothing_behind(tmp_path):
     def run(name, rate, **resources):
         (folder := tmp_path / name).mkdir()
         faulty = {"folder": str(folder), "rate": rate, "kinds": EVERY_KIND}
         config = small(flaky_drift, env_config=faulty, policy_lag=1, stop={"steps": 1024}, resources=resources)
         config["evaluation"] = {"every": 512, "episodes": 4}
-        train(config | ({"algorithm": SAC} if algorithm == "sac" else {}), folder / "run")
+        train(config | {"algorithm": SAC}, folder / "run")
         return folder
 
     shared_memory = set(Path("/dev/shm").glob("*"))

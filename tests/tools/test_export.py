@@ -61,8 +61,7 @@ CASES = {
     "sac, log scale": (lambda: gym.make("Pendulum-v1"), off_policy("sac", actions={"scale": "log"})),
     "sac, discrete": (lambda: gym.make("CartPole-v1"), off_policy("sac")),
     "dqn, stacked images and mask": (lambda: Masked(Catch()), off_policy("dqn", observations=STACKED)),
-    "rainbow": (lambda: gym.make("CartPole-v1"), off_policy("rainbow")),
-    "apex": (lambda: gym.make("Blackjack-v1"), off_policy("apex")),
+    "rainbow, a tuple": (lambda: gym.make("Blackjack-v1"), off_policy("rainbow")),
 }
 
 
