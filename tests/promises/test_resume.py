@@ -61,7 +61,17 @@ def stopped_at(steps, config, out, **arguments):
         small(Walk, model={"memory": "gru", "memory_size": 8}),
         small(TakeTurns, env_config={"moves": 7}, collect_steps=35, policies={"a": {}, "b": {}}),
     ],
-    ids=["schedule", "KL penalty", "compiled MuJoCo", "evaluated", "lag 2", "own state", "frames", "memory", "turn-based"],
+    ids=[
+        "schedule",
+        "KL penalty",
+        "compiled MuJoCo",
+        "evaluated",
+        "lag 2",
+        "own state",
+        "frames",
+        "memory",
+        "turn-based",
+    ],
 )
 def test_a_run_stopped_mid_episode_ends_like_one_that_never_stopped(config, tmp_path):
     stopped_at(500, config, tmp_path / "whole")
