@@ -161,7 +161,8 @@ def test_seeds_are_pooled_and_runs_compared(show, tmp_path):
     *_, band, mean, marks = traces(page)
     assert (mean["text"], mean["x"][0], mean["y"][0], mean["y"][-1]) == ("lr 0.1 (4 seeds)", 20, 3, 6)
     left_edge = band["y"][0], band["y"][-1]  # the outline goes from the lower left corner to the upper left
-    assert left_edge == pytest.approx(rl.compare([1, 2, 4, 100]).configs[0]["interval"], rel=1e-5)
+    low, high = rl.compare([1, 2, 4, 100]).configs[0]["interval"]
+    assert low < 1 and left_edge == pytest.approx((1, high), rel=1e-5)  # no seed was ever below 1
     assert marks["x"] == [20, 30]
     told = ["error: stuck other at step 30", "Nothing moves.", "Try 'model.hidden=[8, 8]'"]
     assert page.locator("article p").all_text_contents() == told

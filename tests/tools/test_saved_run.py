@@ -80,7 +80,8 @@ def test_a_folder_of_seeds_draws_a_band(seeds, tmp_path):
     (line,), (band, _) = ax.lines, ax.collections
     assert line.get_ydata()[-1] == pytest.approx(last.mean(), rel=1e-5) and "3 seeds" in line.get_label()
     ends = [y for x, y in band.get_paths()[0].vertices if x == 256]
-    assert (min(ends), max(ends)) == pytest.approx(rl.compare(last).configs[0]["interval"], rel=1e-5)
+    (low, high), seen = rl.compare(last).configs[0]["interval"], runs.metrics["policies.default.entropy"]
+    assert (min(ends), max(ends)) == pytest.approx((max(low, seen.min()), min(high, seen.max())), rel=1e-5)
     shutil.copytree(seeds, tmp_path / "all")
     shutil.copytree(seeds / "seed-0", tmp_path / "repeat")
     labels = [it.get_label() for it in rl.load_run(tmp_path).plot("entropy").lines]

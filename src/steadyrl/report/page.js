@@ -498,7 +498,7 @@ function runSections(runs) {
   return [
     section("Results",
       charts.length ? grid("Results", "grid wide") : dim("Nothing has been reported yet."),
-      hasBands && dim(h("small", {}, "A thick line is the interquartile mean over seeds. From three seeds, its band is the 95% interval that steadyrl compare gives.")),
+      hasBands && dim(h("small", {}, "A thick line is the interquartile mean over seeds. From three seeds, its band is the 95% interval that steadyrl compare gives, cut to the range of the seeds' curves.")),
     ),
     findingsSection(runs),
     videosSection(runs),

@@ -94,6 +94,8 @@ def pooled(curves: Sequence[Curve]) -> dict[str, list[float]] | None:
     values = np.stack([np.interp(grid, x, y) for x, y in curves], 1)
     center = interquartile_mean(values)
     low, high = interval(values) if len(curves) >= _FEWEST_FOR_A_BAND else (center, center)
+    # With few seeds the interval reaches scores that the env cannot give, and would stretch the chart.
+    low, high = np.clip((low, high), values.min(), values.max())
     return {"x": short(grid, 9), "y": short(center), "low": short(low), "high": short(high)}
 
 
