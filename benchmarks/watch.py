@@ -22,7 +22,7 @@ from report import real_rows
 CONFIGS, SEEDS, REFRESHES = 20, 5, 3
 ALL_DRAWN = """steps => {
   const plots = [...document.querySelectorAll('.plot')].filter(it => it.getBoundingClientRect().top < innerHeight);
-  const ends = ({x, text}) => x.filter((at, n) => at === steps && /seed-/.test(text[n]));
+  const ends = ({x, text}) => x.filter((at, n) => at === steps && /seed-/.test(text?.[n]));
   const isWhole = it => it.data?.flatMap(ends).length === 100;
   return plots.length > 0 && plots.every(isWhole);
 }"""
