@@ -121,15 +121,16 @@ class QLearning(OffPolicy):
         """[row, atom] of the best action, or with Munchausen Σ_a π(a) (Z(a) - τ log π(a)), where π = softmax(Q / τ)."""
         if not self.settings.munchausen:
             return _pick(future, values.argmax(-1, keepdim=True))
-        temperature = self.settings.munchausen_temperature
-        log_policy = (values / temperature).log_softmax(-1)[..., None]
-        return (log_policy.exp() * (future - temperature * log_policy)).sum(1)
+        log_policy = self._log_policy(values)[..., None]
+        return (log_policy.exp() * (future - self.settings.munchausen_temperature * log_policy)).sum(1)
 
     def _bonus(self, values: Tensor, action: Tensor) -> Tensor:
         """α τ log π(a | s) (Vieillard et al., 2020), which widens the gap between the best action and the others."""
-        temperature = self.settings.munchausen_temperature
-        log_policy = (values / temperature).log_softmax(-1).gather(1, action).squeeze(1)
-        return self.settings.munchausen * (temperature * log_policy).clamp(min=_LEAST_LOG_POLICY)
+        scaled = self.settings.munchausen_temperature * self._log_policy(values).gather(1, action).squeeze(1)
+        return self.settings.munchausen * scaled.clamp(min=_LEAST_LOG_POLICY)
+
+    def _log_policy(self, values: Tensor) -> Tensor:
+        return (values / self.settings.munchausen_temperature).log_softmax(-1)
 
     @property
     def _acting(self) -> nn.Module:

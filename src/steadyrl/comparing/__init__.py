@@ -132,7 +132,7 @@ def compare(
             | {"interval": span, "scores": [None if math.isnan(it) else it for it in group.scores]}
             | {"runs": [str(run.path.absolute()) for run in group.runs], "settings": differing}
         )
-    verdict = f"No verdict: {found.obstacle}." if found.obstacle else _verdict(groups, pairs, winner)
+    verdict = f"No verdict: {found.obstacle}." if found.obstacle else _verdict(groups, pairs, beaten, winner)
     return Comparison(found.metric, mode or "max", found.step, described, pairs, winner, verdict, found.notes)
 
 
@@ -175,7 +175,7 @@ def _pairs(groups: list[Group], sign: int) -> list[dict[str, Any]]:
     return pairs
 
 
-def _verdict(groups: list[Group], pairs: list[dict[str, Any]], winner: str | None) -> str:
+def _verdict(groups: list[Group], pairs: list[dict[str, Any]], beaten: list[str], winner: str | None) -> str:
     from steadyrl.comparing.statistics import least_p_value
 
     best, *others = groups
@@ -189,7 +189,6 @@ def _verdict(groups: list[Group], pairs: list[dict[str, Any]], winner: str | Non
         return f"{winner} is better than {others[0].name if len(others) == 1 else 'each of the others'}.{rough}"
     if unscored := [group.name for group in groups if not _known(group.scores)]:
         return f"No verdict: no seed of {', '.join(unscored)} has a score."
-    beaten = [pair["second"] for pair in pairs if pair["winner"] == best.name]
     close = [group for group in others if group.name not in beaten]
     told = f"{best.name} is better than {', '.join(beaten)}. " if beaten else ""
     which = f"{best.name} from {', '.join(group.name for group in close)}"
