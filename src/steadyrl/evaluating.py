@@ -25,7 +25,7 @@ from steadyrl.core.references import holds, is_loadable
 from steadyrl.core.schedules import ENV_CONFIG
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.streams import derive_seed
-from steadyrl.core.urls import refuse_url
+from steadyrl.core.urls import Place, refuse_url
 from steadyrl.core.validation import located
 from steadyrl.data.settings import DataSettings
 from steadyrl.data.stored import widened
@@ -39,7 +39,6 @@ from steadyrl.hooks.settings import EvaluationSettings
 from steadyrl.nets.weights import Weights
 from steadyrl.runs.files import json_copy
 from steadyrl.runs.folder import RunFolder
-from steadyrl.runs.storage import Place
 from steadyrl.runs.videos import check_video_name
 
 _MAY_BE_OVERRIDDEN = (

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from steadyrl.collect.episodes import EpisodeStats
+from steadyrl.collect.episode_stats import EpisodeStats
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import RunError
 from steadyrl.core.experience import CollectRequest, CollectResult

@@ -20,7 +20,7 @@ from steadyrl.envs.statistics import load_statistics
 from steadyrl.nets.onnx_export import to_onnx
 from steadyrl.nets.torch_settings import torch_threads
 from steadyrl.nets.weights import acting_tensors
-from steadyrl.runs.folder import write_output
+from steadyrl.runs.outputs import write_output
 
 
 class Policy:

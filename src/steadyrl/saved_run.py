@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, overload
 
 from steadyrl.core.errors import SteadyError, import_extra
 from steadyrl.core.tree import numbered
-from steadyrl.core.urls import is_url
+from steadyrl.core.urls import Place, is_url
 from steadyrl.runs import listing, plots
 from steadyrl.runs.columns import read_columns
-from steadyrl.runs.folder import RunFolder, write_output
-from steadyrl.runs.storage import Place, local_path, places_in
+from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.locating import places_in
+from steadyrl.runs.outputs import write_output
+from steadyrl.runs.storage import local_path
 from steadyrl.runs.tables import as_html, cells, html_table
 from steadyrl.runs.videos import check_video_name
 

@@ -19,7 +19,8 @@ import gymnasium
 from rich.console import Console
 
 from steadyrl.config.config import Config, ConfigSource, document_of, resource_overrides
-from steadyrl.config.resuming import Edits, objects_in, read_stored, with_absolute_paths, with_code
+from steadyrl.config.edits import Edits
+from steadyrl.config.resuming import objects_in, read_stored, with_absolute_paths, with_code
 from steadyrl.config.storing import holds_objects, plain, stored_name
 from steadyrl.core.documents import Document
 from steadyrl.core.errors import InputError, RunError, SteadyError

@@ -27,6 +27,7 @@ from steadyrl.core.schedules import FROZEN, Change
 from steadyrl.core.secrets import Secrets
 from steadyrl.core.signals import Interrupts
 from steadyrl.core.tree import State
+from steadyrl.core.urls import Place
 from steadyrl.core.validation import located
 from steadyrl.core.yaml_text import MAX_SIZE, TOO_LARGE
 from steadyrl.driver.assembly import build_evaluator, build_hooks, build_run, start_learners, start_source
@@ -42,7 +43,7 @@ from steadyrl.learning.learner import Learner
 from steadyrl.loop import Row
 from steadyrl.runs.files import json_copy
 from steadyrl.runs.folder import RunFolder, fresh_path
-from steadyrl.runs.storage import Place, working_path
+from steadyrl.runs.storage import working_path
 from steadyrl.runs.trust import StoredCode, remember
 from steadyrl.saved_run import SavedRun
 

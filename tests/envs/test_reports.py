@@ -11,7 +11,7 @@ from support import events, rows, small, summary, train
 import steadyrl as rl
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import EnvPool
-from steadyrl.collect.episodes import EpisodeStats
+from steadyrl.collect.episode_stats import EpisodeStats
 from steadyrl.core.experience import Episode
 from steadyrl.workers import base, open_pool
 

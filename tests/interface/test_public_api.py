@@ -16,7 +16,7 @@ from support.probes import NameTheBit
 import steadyrl as rl
 from steadyrl import client, extend, tasks, tune
 from steadyrl.cli import app
-from steadyrl.collect.episodes import EpisodeView
+from steadyrl.collect.episode_callbacks import EpisodeView
 from steadyrl.comparing import Comparison
 from steadyrl.hooks.callbacks import RunControl
 from steadyrl.report import Report

@@ -19,8 +19,9 @@ import steadyrl as rl
 from steadyrl import tune
 from steadyrl.core.errors import Damaged, InputError, RunError
 from steadyrl.runs import storage, store
-from steadyrl.runs.folder import RunFolder, write_output
+from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.listing import find
+from steadyrl.runs.outputs import write_output
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(was last written by|is not as this machine)")
 CARTPOLE = small("CartPole-v1", checkpoint={"every": 64, "keep": 2})

@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 import steadyrl
-from steadyrl.cli import comparing, configs, data, gpu, policies, recipes, results, training, watching
+from steadyrl.cli import (
+    comparing,
+    configs,
+    data,
+    diagnosing,
+    evaluating,
+    gpu,
+    policies,
+    recipes,
+    results,
+    training,
+    watching,
+)
 from steadyrl.cli.command import Command
 from steadyrl.core.errors import InputError, SteadyError
 
@@ -23,13 +35,13 @@ _command = partial(app.command, cls=Command)
 _command()(training.train)
 _command()(training.resume)
 _command("set")(training.set_settings)
-_command("eval")(results.evaluate)
+_command("eval")(evaluating.evaluate)
 _command()(policies.play)
-_command()(results.doctor)
+_command()(diagnosing.doctor)
 _command()(comparing.ls)
 _command()(comparing.compare)
 _command("check-data")(data.check_data)
-_command("check-env")(results.check_env)
+_command("check-env")(diagnosing.check_env)
 _command("check-gpu")(gpu.check_gpu)
 _command()(recipes.recipes)
 _command()(recipes.verify)

@@ -4,9 +4,13 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from steadyrl.runs.listing import Entry
 
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL.", show_default=False)]
 Overrides = Annotated[
@@ -42,3 +46,11 @@ def output_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def seeds_in(folder: str) -> "list[Entry]":
+    """The seeds that have begun, if it is a folder of seeds."""
+    from steadyrl.runs.listing import find
+    from steadyrl.runs.seeds import SeedsFolder
+
+    return find(folder, named=True)[0].runs if SeedsFolder.holds_seeds(Path(folder).expanduser()) else []

@@ -30,7 +30,7 @@ def new(
     ] = Path(),
 ) -> None:
     """Create a starter project: an env, a config with editor completion, and a test."""
-    from steadyrl.runs.folder import write_output
+    from steadyrl.runs.outputs import write_output
 
     starter = resources.files("steadyrl.manual") / "starter"
     files = {name: (starter / name).read_text("utf-8") for name in ("config.yaml", "env.py", "test_env.py")}
@@ -87,7 +87,7 @@ def _write_converted(
     sources: Mapping[str, "Document"], convert: Callable[[str, "Document"], list["Conversion"]], out: Path | None
 ) -> None:
     from steadyrl.core.documents import to_yaml
-    from steadyrl.runs.folder import write_output
+    from steadyrl.runs.outputs import write_output
 
     conversions, refusals = [], []
     for name, source in sources.items():

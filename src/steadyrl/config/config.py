@@ -9,7 +9,8 @@ from typing import Any
 
 from steadyrl.algorithms import BUILT_IN
 from steadyrl.config.data import check_offline_metric, with_data_defaults
-from steadyrl.config.policies import Players, read_policies
+from steadyrl.config.players import Players
+from steadyrl.config.policies import read_policies
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.stand_ins import stand_in
 from steadyrl.config.stored_code import opened

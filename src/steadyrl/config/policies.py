@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,17 +15,15 @@ from steadyrl.config.storing import plain
 from steadyrl.core.errors import SettingError, suggestion
 from steadyrl.core.references import Code, Reference
 from steadyrl.core.settings import Settings
-from steadyrl.core.spaces import GLOBAL_STATE, Spaces
 from steadyrl.core.tree import dotted, merged
 from steadyrl.core.validation import validate
-from steadyrl.hooks.limits import Limit
 
 if TYPE_CHECKING:  # a bad config is refused before torch is imported
     from steadyrl.nets.algorithm import Algorithm
     from steadyrl.nets.policy_spec import PolicySpec
 
+
 DEFAULT_POLICY, DEFAULT_ALGORITHM, DEFAULT_WITH_DATA = "default", "ppo", "bc"
-RANDOM = "random"
 
 
 @dataclass(frozen=True)
@@ -90,36 +88,6 @@ class PolicyConfig:
         return data
 
 
-@dataclass(frozen=True)
-class Players:
-    """What a config says of its players before there is an env."""
-
-    scripts: dict[str, Reference | None]  # None acts at random
-    function: Reference | None  # `policy_map`, if it is one
-
-    @classmethod
-    def read(cls, settings: RunSettings, folder: Path) -> Players:
-        scripts: dict[str, Reference | None] = {} if RANDOM in settings.policies else {RANDOM: None}
-        for name, target in settings.scripted.items():
-            if name in settings.policies:
-                raise SettingError(f"scripted.{name}", "has the name of a policy. Rename one of them.")
-            scripts[name] = _function(f"scripted.{name}", target, folder)
-        mapped = isinstance(settings.policy_map, dict)
-        if settings.self_play and not mapped:
-            raise SettingError("self_play", "assigns the players, so policy_map cannot be a function. Remove one.")
-        return cls(scripts, None if mapped else _function("policy_map", settings.policy_map, folder))
-
-    def check_limits(self, settings: RunSettings, limits: Iterable[Limit]) -> None:
-        for limit in limits:
-            if limit.metric.startswith("self_play.") and not settings.self_play:
-                raise SettingError(limit.key, "can never be reached, since self_play is off. Set self_play: true.")
-
-    def resolved(self) -> dict[str, object]:
-        """For the run's config."""
-        scripted = {name: script for name, script in self.scripts.items() if script}
-        return {"scripted": scripted} | ({"policy_map": self.function} if self.function else {})
-
-
 def read_policies(settings: RunSettings, scripted: Collection[str], folder: Path) -> dict[str, PolicyConfig]:
     mapping = settings.policy_map if isinstance(settings.policy_map, dict) else {}
     mapped = {agent: name for agent, name in mapping.items() if name not in scripted}
@@ -179,13 +147,6 @@ def _algorithm_name(section: Mapping[str, Any]) -> Any:
     return name.lower().replace("-", "") if isinstance(name, str) and ":" not in name else name
 
 
-def _function(key: str, target: object, folder: Path) -> Reference:
-    reference = Reference.find(key, target, folder)  # type: ignore[arg-type]
-    if not callable(reference.load()):
-        raise SettingError(key, f"is {target}, which is no function. Name one, as file.py:function.")
-    return reference
-
-
 def _find_algorithm(key: str, name: Any, folder: Path) -> Reference:
     if name in list(BUILT_IN):
         return Reference(key, BUILT_IN[name])
@@ -198,21 +159,3 @@ def _find_algorithm(key: str, name: Any, folder: Path) -> Reference:
     if not (isinstance(found := reference.load(), type) and issubclass(found, Algorithm)):
         raise SettingError(key, "must name a subclass of steadyrl.extend.Algorithm.")
     return reference
-
-
-def with_central_critic(defaults: dict[str, Any], spaces: Spaces) -> dict[str, Any]:
-    """The global state is one more observation key, which critics read and actors do not."""
-    separate = {"shared": False} if defaults.get("model", {}).get("shared") else {}
-    return merged(defaults, {"model": {"actor_keys": list(spaces.own_observation.parts), **separate}})
-
-
-def check_central_critic(policy_specs: Iterable[PolicySpec]) -> None:
-    in_use = False
-    for policy_spec in policy_specs:
-        if GLOBAL_STATE in (policy_spec.model.actor_keys or [GLOBAL_STATE]):
-            raise SettingError("model.actor_keys", f"takes in {GLOBAL_STATE}, which only critics get. Leave it out.")
-        critic_keys = getattr(policy_spec.model, "critic_keys", None) or [GLOBAL_STATE]
-        in_use |= has_own_critic(policy_spec) and GLOBAL_STATE in critic_keys
-    if not in_use:
-        remedy = "Use ppo or sac, without model.shared or a model.critic_keys that leaves it out; or remove it."
-        raise SettingError("central_critic", f"would have no effect, since no critic reads {GLOBAL_STATE}. {remedy}")

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from steadyrl.collect.actors import ActorSpec, PolicyAssignment, ask_policy_map
 from steadyrl.collect.scripts import ScriptActorSpec
-from steadyrl.config.policies import Players
+from steadyrl.config.players import Players
 from steadyrl.config.schema import RunSettings
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError, suggestion

@@ -9,20 +9,13 @@ from typing import Any, NamedTuple
 from steadyrl.buffers.replay_size import check_memory
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec
 from steadyrl.collect.env_group import EnvGroupSpec, EnvInfo
+from steadyrl.config.central_critic import check_central_critic, with_central_critic
 from steadyrl.config.config import Config
 from steadyrl.config.data import check_data, offline_defaults
 from steadyrl.config.fine_tuning import gentle_start, inherited_defaults
 from steadyrl.config.numerics import check_learners, resolve_numerics
 from steadyrl.config.observations import Hints, describe_observations, resolve_policy, spec_resolver
-from steadyrl.config.policies import (
-    DEFAULT_POLICY,
-    PolicyConfig,
-    check_central_critic,
-    has_own_critic,
-    policy_sections,
-    unused_keys,
-    with_central_critic,
-)
+from steadyrl.config.policies import DEFAULT_POLICY, PolicyConfig, has_own_critic, policy_sections, unused_keys
 from steadyrl.config.policy_mapping import PolicyMapping
 from steadyrl.config.schema import POLICY_SECTIONS, RunSettings
 from steadyrl.config.storing import plain, stored_name

@@ -9,6 +9,8 @@ import platformdirs
 
 from steadyrl.core.errors import InputError
 
+Place = str | os.PathLike[str]  # a path or a URL
+
 # One slash will do, since that is what `Path` leaves of two.
 _URL = re.compile(r"\s*((?:\w+::)*[a-z][a-z0-9+-]+):(/+)(.*)", re.IGNORECASE | re.DOTALL)
 _CREDENTIALS = re.compile(r"://[^/:@]*:(?!\d+/).*@|^https?://[^/]*@|\?")  # a web URL's user is often a token
@@ -18,7 +20,7 @@ def is_url(place: Any) -> bool:
     return isinstance(place, str | os.PathLike) and _URL.match(os.fspath(place)) is not None
 
 
-def checked_url(place: str | os.PathLike[str]) -> str:
+def checked_url(place: Place) -> str:
     """In one spelling. It is printed and stored, so it may hold no password and no signed query."""
     match = _URL.match(os.fspath(place))
     assert match is not None
@@ -37,7 +39,7 @@ def checked_url(place: str | os.PathLike[str]) -> str:
     return url
 
 
-def from_folder(folder: Path, place: str | os.PathLike[str]) -> str:
+def from_folder(folder: Path, place: Place) -> str:
     """What a config in `folder` means by `place`."""
     return checked_url(place) if is_url(place) else str(folder.absolute() / Path(place).expanduser())
 

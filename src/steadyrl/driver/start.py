@@ -10,10 +10,11 @@ from typing import Any
 
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
+from steadyrl.config.edits import Edits, given_keys
 from steadyrl.config.mutability import fixed_setting, mutability, refuse_fixed
 from steadyrl.config.numerics import machine
 from steadyrl.config.resolve import ResolvedConfig
-from steadyrl.config.resuming import Edits, given_keys, read_stored, resumed
+from steadyrl.config.resuming import read_stored, resumed
 from steadyrl.config.stored_code import code_in
 from steadyrl.config.storing import follow_move
 from steadyrl.core.errors import Damaged, InputError, SettingError
@@ -22,6 +23,7 @@ from steadyrl.core.secrets import Secrets
 from steadyrl.core.settings import Mutability
 from steadyrl.core.spaces import Spaces
 from steadyrl.core.tree import State
+from steadyrl.core.urls import Place
 from steadyrl.core.values import is_same, to_stored
 from steadyrl.data.settings import is_offline
 from steadyrl.driver.edited_code import code_digests, edits_since
@@ -29,7 +31,6 @@ from steadyrl.hooks.evaluation import forget_best_score
 from steadyrl.loop import Event, Run
 from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.state import read_tree
-from steadyrl.runs.storage import Place
 from steadyrl.runs.trust import StoredCode, remember
 
 _EVALUATED_ON = ("env", "wrappers", "max_episode_steps", "policy_map", "scripted", "teams")

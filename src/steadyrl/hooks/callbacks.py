@@ -1,4 +1,4 @@
-"""The user's callbacks. Those on an episode's end run beside the env: see `collect/episodes.py`."""
+"""The user's callbacks. Those on an episode's end run beside the env: see `collect/episode_callbacks.py`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

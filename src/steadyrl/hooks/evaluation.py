@@ -13,7 +13,7 @@ import numpy as np
 from steadyrl.collect.actors import ActorSpec, PolicyAssignment
 from steadyrl.collect.env_group import EnvGroupSpec
 from steadyrl.collect.env_pool import PRELOAD, EnvPool
-from steadyrl.collect.episodes import EpisodeStats
+from steadyrl.collect.episode_stats import EpisodeStats
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import Damaged, RunError, SettingError, SteadyError, suggestion
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode

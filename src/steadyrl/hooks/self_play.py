@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from steadyrl.collect.actors import ActorSpec, NetworkActorSpec, PolicyAssignment
-from steadyrl.collect.episodes import OUTCOMES, EpisodeStats, outcomes
+from steadyrl.collect.episode_stats import OUTCOMES, EpisodeStats, outcomes
 from steadyrl.core.envs import Agent
 from steadyrl.core.errors import SettingError
 from steadyrl.core.experience import CollectRequest, CollectResult, Episode

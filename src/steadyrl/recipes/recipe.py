@@ -17,7 +17,7 @@ from steadyrl.core.errors import InputError, SettingError
 from steadyrl.core.settings import Settings
 from steadyrl.core.validation import located, validate
 from steadyrl.runs.files import refuse_newer, strict_json
-from steadyrl.runs.folder import write_output
+from steadyrl.runs.outputs import write_output
 
 FORMAT_VERSION = 1
 PACKAGE_OF_EXTRA = {

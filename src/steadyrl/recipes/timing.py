@@ -21,7 +21,7 @@ from steadyrl.recipes.recipe import (
     FORMAT_VERSION,
 )
 from steadyrl.runs.files import strict_json
-from steadyrl.runs.folder import write_output
+from steadyrl.runs.outputs import write_output
 
 _CACHE = "STEADYRL_CACHE"
 _STANDARD_ERROR = 2

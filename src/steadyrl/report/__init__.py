@@ -20,8 +20,9 @@ from steadyrl.report.charts import curves
 from steadyrl.report.contents import MOST_RUNS, Contents
 from steadyrl.report.runs import AXES, ShownRun
 from steadyrl.runs.files import strict_json
-from steadyrl.runs.folder import RunFolder, write_output
+from steadyrl.runs.folder import RunFolder
 from steadyrl.runs.listing import find
+from steadyrl.runs.outputs import write_output
 
 _POINTS_IN_ALL, _FEWEST_POINTS, _MOST_POINTS = 150_000, 50, 2000
 _VIDEO_BYTES = 3_500_000

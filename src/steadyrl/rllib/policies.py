@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from steadyrl.config.conversion import Found
-from steadyrl.config.policies import RANDOM
+from steadyrl.config.players import RANDOM
 from steadyrl.config.schema import POLICY_SECTIONS
 from steadyrl.core.generators import generators_kept, seed_generators
 from steadyrl.core.references import parameters_of

@@ -16,16 +16,17 @@ import numpy as np
 from steadyrl.core.errors import SteadyError
 from steadyrl.core.secrets import Secrets
 from steadyrl.core.tree import dotted
-from steadyrl.core.urls import checked_url, is_downloaded, is_url
+from steadyrl.core.urls import Place, checked_url, is_downloaded, is_url
 from steadyrl.core.values import is_typed
 from steadyrl.core.yaml_text import YamlError, read_yaml
 from steadyrl.runs import lock
 from steadyrl.runs.curves import interquartile_mean
 from steadyrl.runs.files import Log
 from steadyrl.runs.folder import RunFolder
+from steadyrl.runs.locating import places_in
 from steadyrl.runs.migrations import later_settings
 from steadyrl.runs.seeds import SeedsFolder
-from steadyrl.runs.storage import Place, local_path, places_in
+from steadyrl.runs.storage import local_path
 
 # The sections that never change what is learned, by a given step.
 WITHOUT_EFFECT = ("resources", "report_every", "checkpoint", "evaluation", "stop", "loggers", "doctor")

@@ -13,7 +13,7 @@ import numpy as np
 
 from steadyrl.collect.actors import ActorSpec
 from steadyrl.collect.env_group import EnvInfo
-from steadyrl.collect.episodes import EpisodeCallbacks
+from steadyrl.collect.episode_callbacks import EpisodeCallbacks
 from steadyrl.collect.rollout_buffer import as_rollouts
 from steadyrl.collect.source import Source
 from steadyrl.core import experience
