@@ -74,7 +74,8 @@ def train_seeds(
     folder = _folder(out or _fresh_path(checked), resume)
     folder.seeds = _with_added(folder.seeds, seeds, checked.seed)
     begun = [it for it in listing.find(folder.path)[0].runs if it.settings] if folder.holds_seeds(folder.path) else []
-    _refuse_uneven_change(begun, edits := _edits(checked, begun), folder.path)
+    edits, deleted = _edits(checked, begun)
+    _refuse_uneven_change(begun, edits | deleted, folder.path)
     start = _Start(checked._document, edits, objects_in(checked), trust_code, _registered(checked.env))
     return _SideBySide(folder, start, parallel).train(verbose)
 
@@ -184,7 +185,7 @@ class _SideBySide:
     def __init__(self, folder: SeedsFolder, start: _Start, parallel: int | None) -> None:
         if parallel is not None and not (isinstance(parallel, numbers.Integral) and parallel > 0):
             raise InputError(f"parallel is {parallel!r}. Give a whole number from 1, or leave it out.")
-        self._shown_path, folder.path = folder.path, folder.path.absolute()
+        self._shown_path, folder = folder.path, replace(folder, path=folder.path.absolute())
         self._folder, self._start, self._parallel = folder, start, parallel
         self._begun = [seed for seed in folder.seeds if RunFolder(folder.path_of(seed)).config_path.exists()]
         self._is_resumed = bool(self._begun)
@@ -345,17 +346,16 @@ def _with_added(present: list[int], asked: int | Iterable[int], first: int) -> l
     raise InputError(f"seeds is {asked!r:.60}. {remedy}")
 
 
-def _edits(config: Config, begun: list[listing.Entry]) -> dict[str, Any]:
-    """The numbers that a repeated command changes in every seed. Other values may differ only in their form."""
+def _edits(config: Config, begun: list[listing.Entry]) -> tuple[dict[str, Any], dict[str, None]]:
+    """What a repeated command changes in every seed, and what it no longer says to any."""
+    runs = [RunFolder.open(it.path) for it in begun if it.status != "damaged"]
+    edits = [Edits(config, read_stored(run, config._document.trusted), run.read_given_keys()) for run in runs]
 
-    def numbers_in(entry: listing.Entry) -> dict[str, Any]:
-        run = RunFolder.open(entry.path)
-        found = Edits(config, read_stored(run, config._document.trusted), run.read_given_keys()).overrides()
-        is_number = {key: isinstance(entry.settings.get(key), numbers.Real) for key in found.keys() - {"seed"}}
-        return {key: it for key, it in found.items() if is_number.get(key) and isinstance(it, numbers.Real)}
+    def in_all(each: list[dict[str, Any]]) -> dict[str, Any]:
+        first, *others = each or [{}]
+        return {key: it for key, it in first.items() if key != "seed" and all(key in own for own in others)}
 
-    first, *others = [numbers_in(entry) for entry in begun if entry.status != "damaged"] or [{}]
-    return {key: it for key, it in first.items() if all(key in own for own in others)}
+    return in_all([it.overrides() for it in edits]), in_all([dict.fromkeys(it.deleted) for it in edits])
 
 
 def _refuse_uneven_change(begun: list[listing.Entry], overrides: Mapping[str, Any], folder: Any) -> None:

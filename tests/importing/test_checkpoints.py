@@ -219,7 +219,8 @@ def test_an_imported_policy_is_evaluated_and_exported(saved, tmp_path):
     assert call("import-policy", source / "model.zip", "--out", run, "--env", "Pendulum-v1").returncode == 0
     scores = json.loads(call("eval", run, "--episodes", 1, "--json").stdout)
     assert scores == rl.evaluate(source / "model.zip", {"env": "Pendulum-v1"}, episodes=1)
-    assert call("export", run, "--onnx", tmp_path / "policy.onnx").returncode == 0
+    exported = call("export", run, "--onnx", tmp_path / "policy.onnx")
+    assert " ".join(exported.stdout.split()).endswith("input obs float32[batch, 3] output action float32[batch, 1]")
     probes = np.array(observations(gymnasium.make("Pendulum-v1").observation_space))
     (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, {"obs": probes})
     np.testing.assert_allclose(actions, np.load(source / "expected.npz")["actions"], atol=1e-5)

@@ -11,6 +11,7 @@ from support.commands import call
 from support.stored_runs import write_run, write_seeds
 
 import steadyrl as rl
+from steadyrl.runs.seeds import SeedsFolder
 
 HIGH, LOW = [60, 70, 80, 90, 400], [10, 20, 30, 40, 50]
 BENCHMARK = runpy.run_path(PROJECT / "benchmarks" / "comparing.py")
@@ -67,7 +68,15 @@ def test_ties_count_half_and_their_p_value_is_exact():
 def test_too_few_seeds_name_no_winner_however_far_apart(count):
     found = rl.compare(HIGH[:count], LOW[:count])
     assert found.winner is None and "too few seeds" in found.verdict and "at least 4" in found.verdict
+    assert found.verdict.endswith("Try 5 seeds of each.")
     assert rl.compare(HIGH[:4], LOW[:4]).winner == "config 1"
+
+
+def test_the_verdict_gives_the_commands_that_add_seeds(tmp_path):
+    for name, scores in {"high lr": HIGH[:2], "low": LOW[:2]}.items():
+        SeedsFolder(write_seeds(tmp_path / name, scores, algorithm={"lr": scores[0]}), [0, 1]).write()
+    commands = "steadyrl resume 'high lr' --seeds 5 && steadyrl resume low --seeds 5"
+    assert rl.compare("low", "high lr").verdict.endswith(commands)
 
 
 def test_more_configs_need_more_evidence():

@@ -128,8 +128,21 @@ def test_seeds_at_different_steps_refuse_a_change_to_what_is_learned(folder):
     rl.Trainer.resume(folder / "seed-3", {"stop.steps": 192}).run()
     with pytest.raises(rl.InputError, match=r"stop\.steps=192"):
         rl.resume_seeds(folder, {"algorithm.lr": 0.1})
-    with pytest.raises(rl.InputError, match=r"stop\.steps=192"):
-        rl.train_seeds(rl.Config(CONFIG, {"algorithm.lr": 0.1}), 2, out=folder, resume=True)
+    edits = {"algorithm.lr": 0.1}, {"algorithm.lr": [[0, 0.1], [999, 0]]}, {"env_config.sutton_barto_reward": True}
+    for edit in edits:
+        with pytest.raises(rl.InputError, match=r"stop\.steps=192"):
+            rl.train_seeds(rl.Config(CONFIG, edit), 2, out=folder, resume=True)
+
+
+def test_seeds_at_different_steps_take_the_same_config_in_any_spelling_but_no_deleted_key(tmp_path):
+    spelt = rl.Config(CONFIG, {"algorithm.lr": [[0, "1e-3"], ["1e3", 0]], "observations.normalize": "yes"})
+    for seed, steps in enumerate((64, 128)):
+        train(rl.Config(spelt, seed=seed, stop={"steps": steps}).to_dict(), tmp_path / f"seed-{seed}")
+    with pytest.raises(rl.InputError, match=r"would take algorithm\.lr at another point"):
+        rl.train_seeds(rl.Config(CONFIG, {"observations.normalize": True}), 2, out=tmp_path, resume=True)
+    rl.train_seeds(spelt, 2, out=tmp_path, resume=True)
+    assert summary(tmp_path / "seed-0")["steps"] == 128
+    assert not rl.Config(tmp_path / "seed-0/config.yaml").changes
 
 
 def test_eval_and_doctor_take_each_seed(trained):

@@ -33,6 +33,12 @@ def export(
         if path is not None:
             write(path)
             print(f"Wrote {path}")
+    if onnx is not None:
+        from steadyrl.nets.onnx_export import signature
+        from steadyrl.runs.storage import local_path
+        from steadyrl.runs.tables import aligned
+
+        print(aligned(signature(local_path(onnx))))
 
 
 def report(

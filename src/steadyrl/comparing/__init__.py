@@ -4,6 +4,7 @@ import itertools
 import math
 import numbers
 import os
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from html import escape
@@ -16,6 +17,7 @@ from steadyrl.comparing.scores import Group, Scores
 from steadyrl.core.errors import InputError, import_extra
 from steadyrl.runs import listing
 from steadyrl.runs.curves import LEVEL, interquartile_mean, interval
+from steadyrl.runs.seeds import SeedsFolder
 from steadyrl.runs.tables import aligned, as_html, assignments, figure, html_table, printable
 
 _MORE_IS_BETTER = ("score", "return_mean", "return_min", "return_max", "return_sum", "success_rate", "win_rate")
@@ -194,9 +196,19 @@ def _verdict(groups: list[Group], pairs: list[dict[str, Any]], beaten: list[str]
     which = f"{best.name} from {', '.join(group.name for group in close)}"
     if all(least_p_value(counts[0], len(group.scores)) * len(pairs) > LEVEL for group in close):
         needed = next(count for count in itertools.count(2) if least_p_value(count, count) * len(pairs) <= LEVEL)
-        remedy = f"That takes at least {needed} of each, and more for a small difference: steadyrl resume DIR --seeds"
-        return f"{told}There are too few seeds to tell {which}. {remedy} {max(needed, _ENOUGH_SEEDS)}"
+        remedy = f"That takes at least {needed} of each, and more for a small difference."
+        more = _more_seeds([best, *close], max(needed, _ENOUGH_SEEDS))
+        return f"{told}There are too few seeds to tell {which}. {remedy} {more}"
     if any(math.isnan(score) for group in (best, *close) for score in group.scores):
         return f"{told}These seeds cannot tell {which}, given those that have no score. Mend them, or add seeds."
-    remedy = "They may be equal, or the seeds too few for so small a difference: steadyrl resume DIR --seeds"
-    return f"{told}These seeds cannot tell {which}. {remedy} {2 * max(counts)}"
+    why = "They may be equal, or the seeds too few for so small a difference."
+    return f"{told}These seeds cannot tell {which}. {why} {_more_seeds([best, *close], 2 * max(counts))}"
+
+
+def _more_seeds(groups: list[Group], count: int) -> str:
+    """With the commands, if each config that lacks seeds has a folder of seeds."""
+    folders = [{run.path.parent for run in group.runs} for group in groups if len(group.scores) < count]
+    if not all(len(own) == 1 and SeedsFolder(min(own)).is_written for own in folders):
+        return f"Try {count} seeds of each."
+    commands = (["steadyrl", "resume", listing.shortened(min(own)), "--seeds", str(count)] for own in folders)
+    return f"To add some: {' && '.join(map(shlex.join, commands))}"

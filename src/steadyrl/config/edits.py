@@ -1,8 +1,11 @@
 """The edits to a repeated `train --resume`: how its config differs from the one that the run stored."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from steadyrl.config.changes import by_path
 from steadyrl.config.config import Config
@@ -17,6 +20,7 @@ from steadyrl.core.references import Reference
 from steadyrl.core.schedules import ALGORITHM, ENV_ARGUMENTS
 from steadyrl.core.settings import Mutability
 from steadyrl.core.values import has_mark, is_same, mark, to_stored
+from steadyrl.core.yaml_text import read_number
 
 _SET_BY_THE_RUN = ("initial_weights", "env.folder")  # stored as paths of its own, so the two never compare equal
 
@@ -26,7 +30,7 @@ class Edits:
 
     def __init__(self, given: Config, stored: Document, keys_before: list[str]) -> None:
         self._given, self._set_mid_run = given, changed_mid_run(stored)
-        deleted = set(keys_before) - {*given_keys(given), *_SET_BY_THE_RUN}
+        self.deleted = deleted = set(keys_before) - {*given_keys(given), *_SET_BY_THE_RUN}
         for key in deleted:
             if key.endswith(f"{ALGORITHM}name"):
                 raise fixed_setting(key.removesuffix(f".{ALGORITHM}name"))
@@ -108,13 +112,18 @@ def _are_other_wrappers(given: Config, stored: Any) -> bool:
 
 
 def _is_same(said: Any, stored: Any) -> bool:
+    if isinstance(said, str) and isinstance(stored, bool):  # such as `yes`
+        with suppress(ValidationError):
+            return TypeAdapter(bool).validate_python(said) is stored
     return said == "auto" or _spelt(said) == _spelt(stored)
 
 
 def _spelt(value: Any) -> Any:
-    """Without its folder, a file of the user's is named as the run's copy of it is."""
+    """As the run stores it: a file of the user's without its folder, and a quoted number as a number."""
     if isinstance(value, list | tuple):
         return [_spelt(inner) for inner in value]
     if names_a_file(value):
         return Path(value).name
-    return value.lower() if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return value.lower() if (number := read_number(value)) is None else number

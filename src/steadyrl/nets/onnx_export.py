@@ -5,6 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +70,19 @@ def to_onnx(actor: Actor, live: dict[str, float]) -> bytes:
         del node.metadata_props[:]  # tracebacks, with this machine's paths
     model.metadata_props.add(key="steadyrl", value=json.dumps(about))
     return model.SerializeToString()
+
+
+def signature(path: Path) -> list[list[str]]:
+    """A row for each input and output of an ONNX file: which it is, its name, its dtype and its shape."""
+    import onnx
+
+    graph, rows = onnx.load(path, "protobuf").graph, []
+    for side, values in (("input", graph.input), ("output", graph.output)):
+        for value in values:
+            tensor = value.type.tensor_type
+            shape = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
+            rows.append([side, value.name, f"{onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)}[{shape}]"])
+    return rows
 
 
 def _name(whole: str, key: str, space: Space) -> str:
