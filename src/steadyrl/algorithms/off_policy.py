@@ -9,7 +9,8 @@
     weight          1 / batch_size, times the importance weight. A loss is `errors.dot(weight)`
     target_mix      read by the update, which moves every network made by `add_target`
 
-A `next_obs` that ends an episode may have a mask with no legal action.
+A `next_obs` that ends an episode may have a mask with no legal action. With `random_shift`, `obs` and `next_obs` also
+hold their shifts, which `observe` applies.
 
 With `model.memory`, the rows come in sequences, and `obs` and `next_obs` also hold the `history_encoder`'s outputs,
 which every `Encoder` reads in the observation's place. So no loss has to know of memory.
@@ -53,6 +54,8 @@ class OffPolicySettings(FeedSettings):
     def unused(self, spaces: Spaces) -> dict[str, str]:
         keys = () if self.replay.prioritized else ("priority_exponent", "priority_floor", "importance_exponent")
         unused = {f"replay.{key}": "algorithm.replay.prioritized is false" for key in keys}
+        if not spaces.has_images:
+            unused["random_shift"] = "the observations hold no image"
         if not self.replay.hindsight:
             unused |= {f"replay.{key}": "algorithm.replay.hindsight is false" for key in HINDSIGHT_KEYS}
         return super().unused(spaces) | unused

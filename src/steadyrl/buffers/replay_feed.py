@@ -14,6 +14,7 @@ from steadyrl.buffers.transforms import (
     Columns,
     NStep,
     Observations,
+    RandomShifts,
     SampleTransform,
     Steps,
     clipped,
@@ -63,6 +64,7 @@ class ReplayFeed:
             NStep(settings.reward_clip, settings.bootstrap_terminations),
             Columns([*under("action", section("action", example)), *(() if sequences else columns or ())]),
             Observations(),
+            *([RandomShifts(settings.random_shift)] if settings.random_shift else []),
             *([NewGoals()] if goals else []),
         ]
         example |= {_ACTED_Q_COLUMN: np.zeros(1, np.float32)} if actor_priorities else {}

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from steadyrl.buffers.replay import ReplayBuffer
-from steadyrl.buffers.transforms import PLACES, SampleTransform, observations_at
+from steadyrl.buffers.transforms import PLACES, WINDOW, SampleTransform, observations_at
 from steadyrl.core.experience import Batch, LiveValues
 from steadyrl.nets.columns import Rows
 from steadyrl.nets.memory import ACTION, STATE
@@ -48,7 +48,8 @@ class Sequences(SampleTransform):
 
         batch[PLACES] = _flat(np.take_along_axis(later, times + 1, 0))
         batch["weight"] = np.tile(batch["weight"] / self.length, self.length)
-        window = _flat(np.concatenate([leading[:-1], later]))
+        batch[WINDOW] = np.concatenate([leading[:-1], later])
+        window = _flat(batch[WINDOW])
         batch |= observations_at("window", buffer, window)
         for key, places in ((ACTION, window), (STATE, leading[0])):
             if (path := f"memory/{key}") in buffer.columns:

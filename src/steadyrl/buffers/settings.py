@@ -55,5 +55,8 @@ class FeedSettings(AlgorithmSettings):
         0, description="Env steps between target network updates; 0 is after every gradient step."
     )
     reward_clip: float | None = Field(None, gt=0, description="Clip rewards to ± this for training; null is off.")
+    random_shift: int | None = Field(
+        None, ge=0, le=256, description="Data augmentation: shift each image by up to this many pixels; null is off."
+    )
     bootstrap_terminations: bool = Field(False, description="Bootstrap at terminations as well as at truncations.")
     replay: ReplaySettings = ReplaySettings()

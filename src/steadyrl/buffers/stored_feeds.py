@@ -15,6 +15,7 @@ from steadyrl.buffers.transforms import (
     Columns,
     NStep,
     Observations,
+    RandomShifts,
     SampleTransform,
     Steps,
     clipped,
@@ -30,6 +31,7 @@ from steadyrl.data.columns import spans
 from steadyrl.data.stored import Split
 from steadyrl.nets.algorithm import FeedContext
 from steadyrl.nets.columns import Rows, batch_at, fetch
+from steadyrl.nets.observations import SHIFT
 from steadyrl.nets.program import Program, Tensors
 
 _UPDATES_AT_ONCE, _BYTES_AT_ONCE = 64, 32 << 20
@@ -80,6 +82,7 @@ class StoredBatches:
             NStep(settings.reward_clip, settings.bootstrap_terminations),
             Columns(under("action", buffer.actions)),
             Observations(),
+            *([RandomShifts(settings.random_shift)] if settings.random_shift else []),
             *([ReturnsToGo(settings.reward_clip)] if returns else []),
         ]
 
@@ -139,9 +142,10 @@ class DataFeed:
         return []
 
     def _validate(self, live: LiveValues) -> None:
-        """Always on the same transitions and noise, which the run's own generator has no part in."""
+        """Always on the same transitions, unshifted, and on noise in which the run's own generator has no part."""
         count = min(self._at_once, _VALIDATION_BATCHES)
         batches = self._draw(self._stored.buffer.validation, np.zeros(count), stream(0, "validation"), live)
+        batches = {path: it for path, it in batches.items() if not path.endswith(SHIFT)}
         batches |= {f"live/{key}": np.full(count, np.inf if it is None else it, np.float32) for key, it in live.items()}
         self._validation = self._validation or self._make_validation(fetch(batch_at(batches, 0)))
         outputs = self._validation.repeat(batches, range(count))

@@ -15,11 +15,13 @@ from steadyrl.core.experience import Batch, LiveValues
 from steadyrl.core.spaces import MASK
 from steadyrl.core.tree import State
 from steadyrl.nets.columns import Rows
+from steadyrl.nets.observations import SHIFT
 
 DRAW = "draw/"
 PLACES = "draw/places"  # of the transitions
 STEPS = "draw/steps"  # [step, ...]: each transition's place and those after it. The last repeats where they stop early
 REWARDS = "draw/rewards"  # [step, ...], at those places
+WINDOW = "draw/window"  # [time, update, sequence]: the places that a memory is unrolled over, if there is one
 GOES_ON = "draw/goes_on"  # false where the last step terminates the episode
 
 
@@ -81,6 +83,25 @@ class Observations(SampleTransform):
     def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
         batch |= observations_at("obs", buffer, buffer.previous[batch[PLACES]])
         return batch | observations_at("next_obs", buffer, batch[STEPS][-1])
+
+
+@dataclass(frozen=True)
+class RandomShifts(SampleTransform):
+    """Draws how far each observation's images move (Kostrikov et al., 2021). The preprocessor moves them.
+
+    The frames of a stack or of a sequence move together, so that nothing seems to be in motion that is not.
+    """
+
+    pixels: int
+
+    def __call__(self, batch: Batch, buffer: ReplayBuffer, generator: np.random.Generator, live: LiveValues) -> Batch:
+        def draw(rows: int) -> np.ndarray:
+            return generator.integers(-self.pixels, self.pixels + 1, (len(batch[PLACES]), rows, 2))
+
+        if WINDOW not in batch:
+            return batch | {f"{name}/{SHIFT}": draw(batch[PLACES].shape[1]) for name in ("obs", "next_obs")}
+        times, _, sequences = batch[WINDOW].shape
+        return batch | {f"window/{SHIFT}": np.tile(draw(sequences), (1, times, 1))}
 
 
 class Columns(SampleTransform):

@@ -20,6 +20,7 @@ from steadyrl.nets.program import Tensors
 # Features beside the observation's own: the outputs of a `HistoryEncoder` and of its target network.
 HISTORY, TARGET_HISTORY = "history:online", "history:target"
 _PASSED_ALONG = MASK, HISTORY, TARGET_HISTORY
+SHIFT = "augmentation:shift"  # beside a batch's raw observations: [row, 2], the pixels by which to move their images
 _VARIANCE_FLOOR = 1e-8
 _KEY = "observations.treatments"
 
@@ -194,6 +195,8 @@ class Preprocessor(nn.Module):
             if key in raw:
                 raw = raw | {key: treat.forward(raw[key].to(_precision(self.specs[key])))}
         features = {key: reader.forward(raw[key]) for key, reader in self._readers_by_key if key in raw}
+        if SHIFT in raw:  # after normalising, or each pixel would lose the mean of another
+            features |= {key: _shifted(features[key], raw[SHIFT]) for key in self.image_keys if key in raw}
         return features | {key: raw[key] for key in _PASSED_ALONG if key in raw}
 
     def update(self, raw: Tree, rows: np.ndarray, step: int) -> None:
@@ -279,6 +282,16 @@ class _OneHot(nn.Module):
         if components.shape[-1] > 1:
             components = components.index_select(-1, self.component)
         return (components == self.value).to(self._dtype)
+
+
+def _shifted(images: Tensor, shift: Tensor) -> Tensor:
+    """Pixel (y, x) of each [channel, height, width] becomes that at (y, x) + `shift`, or the nearest on the edge."""
+    count, channels, height, width = images.shape
+    row, y, x = (torch.arange(size, device=images.device) for size in (count, height, width))
+    y, x = (y + shift[:, :1]).clamp(0, height - 1), (x + shift[:, 1:]).clamp(0, width - 1)
+    sources = ((row[:, None] * height + y) * width)[:, :, None] + x[:, None]
+    pixels = images.permute(0, 2, 3, 1).reshape(-1, channels)  # channels last, as the convolutions want them
+    return pixels.index_select(0, sources.flatten()).reshape(count, height, width, channels).permute(0, 3, 1, 2)
 
 
 def _reader(part: Part, spec: ObservationSpec, settings: ObservationSettings) -> nn.Module:
