@@ -202,8 +202,10 @@ class PolicyGradient(OnPolicy):
         return log_ratio.clamp(-limit, limit)
 
 
-def standardized(advantages: np.ndarray, acted: np.ndarray) -> np.ndarray:
-    return (advantages - advantages[acted].mean()) / (advantages[acted].std() + 1e-8) if acted.sum() > 1 else advantages
+def standardized(advantages: np.ndarray, acted: np.ndarray, least_std: float = 0.0) -> np.ndarray:
+    if acted.sum() <= 1:
+        return advantages
+    return (advantages - advantages[acted].mean()) / (np.maximum(advantages[acted].std(), least_std) + 1e-8)
 
 
 def value_statistics(values: np.ndarray, errors: np.ndarray) -> dict[str, float]:

@@ -39,6 +39,9 @@ _LEAST_PICTURE_SIDE = 24
 
 class PPOSettings(ClippedSettings):
     gae_lambda: Share = Field(0.95, description="GAE's λ: 0 is one-step, 1 is Monte Carlo.")
+    advantage_floor: float = Field(
+        0.0, ge=0, description="Normalised advantages are divided by at least this share of the returns' scale."
+    )
     value_clip: NonNegativeOrOff = Field(None, description="The clip range of the value function; null is off.")
     value_loss_clip: float | None = Field(
         None, gt=0, description="Clips the squared value error, like RLlib's vf_clip_param; null is off."
@@ -48,6 +51,8 @@ class PPOSettings(ClippedSettings):
 
     def unused(self, spaces: Spaces) -> dict[str, str]:
         unused = super().unused(spaces)
+        if not self.normalize_advantages:
+            unused["advantage_floor"] = "algorithm.normalize_advantages is false"
         if self.value_clip is None:
             unused["value_clip"] = "the run began without value clipping"
         return unused if self.kl_penalty else unused | {"kl_penalty_target": "algorithm.kl_penalty is 0"}
@@ -87,8 +92,10 @@ class PPO(PolicyGradient):
                 "algorithm": {"lr": 1e-3, "minibatch_size": 128},
                 "observations": {"normalize": True},
             }
-            if _has_grid_of_codes(spaces):  # rewards are rare there, and ten epochs on noise end the exploration
-                config["algorithm"] |= {"epochs": 4, "entropy_coef": 0.01}
+            if _has_grid_of_codes(spaces):
+                # Until the goal is found, and again once it is always reached, advantages are only the critic's noise.
+                # Ten epochs on that end the exploration, and scaled up to 1 it wrecks a solved policy.
+                config["algorithm"] |= {"epochs": 4, "entropy_coef": 0.01, "advantage_floor": 0.3}
         return fitted(config, collect_steps)
 
     def feed(self, context: FeedContext) -> "Advantages":
@@ -139,7 +146,7 @@ class Advantages(AssessedEpochs):
         targets = advantages + values
         self._statistics = value_statistics(values[acted], advantages[acted])
         if self._settings.normalize_advantages:
-            advantages = standardized(advantages, acted)
+            advantages = standardized(advantages, acted, self._settings.advantage_floor * scale)
         advantages *= np.exp(np.minimum(now["log_prob"] - rollout.extras["log_prob"], math.log(_LAG_WEIGHT_LIMIT)))
         columns = {"advantage": advantages, "log_prob": now["log_prob"], "value_target": targets / scale}
         return columns if self._settings.value_clip is None else columns | {"value": values / scale}

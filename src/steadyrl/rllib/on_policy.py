@@ -65,6 +65,7 @@ def _advantages(mapper: Mapper) -> None:
     else:
         mapper.put("algorithm.gae_lambda", 1.0, gae, how="the same as no GAE")
         mapper.drop("use_gae is false", "lambda")
+    mapper.put("algorithm.advantage_floor", 0.0)
     mapper.put("algorithm.normalize_returns", False)
 
 

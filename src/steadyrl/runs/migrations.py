@@ -15,15 +15,30 @@ from steadyrl.core.tree import Segment, State, Tree, dotted, merged, numbered
 
 FORMAT_VERSION = 2
 
-# A policy's settings that a stored config may be too old to have. For each: the key or section that shows that the
-# policy has a use for it, and the value with which the run goes on as it was.
-_LATER_SETTINGS: dict[str, tuple[str, Any]] = {
-    "algorithm.noise_exponent": ("actions", 0.0),
-    "algorithm.curiosity": ("algorithm", 0.0),
-    "algorithm.replay.hindsight": ("algorithm.replay", False),
-    "algorithm.random_start": ("algorithm.replay", True),
-    "algorithm.munchausen": ("algorithm.dueling", 0.0),
-    "model.orthogonal_init": ("model.shared", True),
+
+def _has(section: str) -> Callable[[dict[str, Any]], bool]:
+    return lambda policy: any(f"{key}.".startswith(f"{section}.") for key in policy)
+
+
+def _explores(policy: dict[str, Any]) -> bool:
+    """Runs with `data` are new enough to have these settings, unless they are offline and explore nothing."""
+    return not policy["data"]
+
+
+def _normalizes_like_ppo(policy: dict[str, Any]) -> bool:
+    return "algorithm.kl_penalty" in policy and bool(policy.get("algorithm.normalize_advantages"))
+
+
+# A policy's settings that a stored config may be too old to have. For each: the value with which the run continues as
+# it was, and what must hold of the policy's other settings for it to have a use.
+_LATER_SETTINGS: dict[str, tuple[Any, list[Callable[[dict[str, Any]], bool]]]] = {
+    "algorithm.noise_exponent": (0.0, [_explores, _has("actions")]),
+    "algorithm.curiosity": (0.0, [_explores]),
+    "algorithm.replay.hindsight": (False, [_has("algorithm.replay")]),
+    "algorithm.random_start": (True, [_has("algorithm.replay")]),
+    "algorithm.munchausen": (0.0, [_has("algorithm.dueling")]),
+    "algorithm.advantage_floor": (0.0, [_normalizes_like_ppo]),
+    "model.orthogonal_init": (True, [_has("model.shared")]),
 }
 
 
@@ -94,16 +109,14 @@ def later_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Those that a stored config of any format lacks, by dotted path."""
     said = dotted(config)
     owners = [path.removesuffix("algorithm.name") for path in said if path.endswith("algorithm.name")]
-    shards = {"numerics.shards": 1} if "numerics" in config and "numerics.shards" not in said else {}
-    if config.get("data"):  # an offline algorithm leaves these out, as it explores nothing
-        said |= {f"{owner}algorithm.{key}": None for owner in owners for key in ("curiosity", "noise_exponent")}
-    return shards | {
-        owner + path: value
-        for owner in owners
-        if not owner or owner.startswith("policies.")
-        for path, (section, value) in _LATER_SETTINGS.items()
-        if owner + path not in said and any(f"{key}.".startswith(f"{owner}{section}.") for key in said)
-    }
+    found = {"numerics.shards": 1} if "numerics" in config and "numerics.shards" not in said else {}
+    for owner in (owner for owner in owners if not owner or owner.startswith("policies.")):
+        own = {key.removeprefix(owner): it for key, it in said.items() if key.startswith(owner)}
+        own["data"] = config.get("data")
+        for path, (value, conditions) in _LATER_SETTINGS.items():
+            if path not in own and all(holds(own) for holds in conditions):
+                found[owner + path] = value
+    return found
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

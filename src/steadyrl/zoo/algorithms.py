@@ -39,8 +39,10 @@ def _ppo(mapper: KeyMapper, env: Env) -> None:
     mapper.carry("algorithm.value_coef", Positive, 0.5, "vf_coef")
     mapper.carry("algorithm.grad_clip", Positive, 0.5, "max_grad_norm")
     mapper.carry("algorithm.target_kl", Positive | None, None, "target_kl", nullable=True)
-    if mapper.carry("algorithm.normalize_advantages", bool, True, "normalize_advantage") and batch.value < collected:
-        mapper.notes.append("Advantages are normalised over each iteration's steps, not over each minibatch.")
+    if mapper.carry("algorithm.normalize_advantages", bool, True, "normalize_advantage"):
+        mapper.put("algorithm.advantage_floor", 0.0)
+        if batch.value < collected:
+            mapper.notes.append("Advantages are normalised over each iteration's steps, not over each minibatch.")
     how = "the critic learns scaled returns, and no reward is scaled or clipped" if env.scales_rewards.value else ""
     mapper.put("algorithm.normalize_returns", env.scales_rewards.value, env.scales_rewards, how=how)
     if how and not env.scales_rewards.key:

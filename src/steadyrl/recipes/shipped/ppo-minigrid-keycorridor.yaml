@@ -12,5 +12,6 @@ algorithm:
   epochs: 4
   minibatch_size: 256
   gae_lambda: 0.95
+  advantage_floor: 0
 model: {hidden: [128, 64], activation: tanh, shared: false}
 numerics: {threads: 1}
