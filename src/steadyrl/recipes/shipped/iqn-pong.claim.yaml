@@ -5,7 +5,7 @@ steps: 1_000_000
 scored_by: training
 from_step: 750_000
 holds_for: every_seed
-seeds: [14]
+seeds: [16]
 extra: atari
 published:
   - {score: "-1.8", steps: 1_000_000, source: "Dopamine's IQN"}

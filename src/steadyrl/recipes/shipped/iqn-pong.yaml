@@ -15,22 +15,23 @@ algorithm:
   quantiles: 8
   munchausen: 0.9
   double: false
-  lr: [[300_000, 2.5e-4], [900_000, 5e-5]]
+  lr: [[600_000, 5e-4], [1_000_000, 5e-5]]
   adam_epsilon: 4e-5
-  gamma: 0.995
+  gamma: 0.99
   grad_clip: null
   batch_size: 64
-  updates_per_step: 0.125
+  updates_per_step: 0.1875
   learning_starts: 10_000
   n_step: 3
-  tau: 0.002
+  tau: 0.005
   target_sync_every: 0
   reward_clip: 1
+  random_shift: 2
   epsilon: [[10_000, 1], [50_000, 0.1], [250_000, 0.01]]
-  replay: {capacity: 1_000_000}
+  replay: {capacity: 300_000}
 
 model:
-  conv: [[32, 6, 3], [32, 3, 2], [32, 3, 1]]
+  conv: [[32, 4, 2], [32, 3, 2], [32, 3, 2]]
   hidden: [256]
   activation: relu
   layer_norm: false
