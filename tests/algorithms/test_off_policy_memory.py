@@ -4,11 +4,11 @@ import pytest
 import torch
 from gymnasium import make, wrappers
 from support import PROJECT, off_policy
+from support.iterations import train_once
 from support.probes import RememberTheBit
 
 import steadyrl as rl
 from steadyrl.core.tree import merged, nest
-from steadyrl.nets.columns import fetch
 from steadyrl.nets.observations import HISTORY, TARGET_HISTORY
 
 MEMORY = {"memory": "lstm", "memory_size": 4, "sequence_length": 4, "burn_in": 2}
@@ -25,11 +25,8 @@ def trained(name, env, out, **settings):
     """Its learner after one iteration, the weights before it, and a batch."""
     config = merged(off_policy(name, env, model=MEMORY, algorithm={"updates_per_step": 1 / 8}), settings)
     with rl.Trainer(config, out=out) as trainer:
-        learner = trainer._session.run.learners["default"]
-        batches, run_updates = [], learner._run_updates
-        learner._run_updates = lambda *it: batches.append(fetch(it[1])) or run_updates(*it)
         before = trainer.weights()
-        trainer.train()
+        learner, batches = train_once(trainer)
     return learner, before, nest({path: torch.tensor(it[0]) for path, it in batches[-1].items()})
 
 

@@ -5,9 +5,9 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from support import small
 from support.envs import AnySpaces
+from support.iterations import train_once
 
 import steadyrl as rl
-from steadyrl.nets.columns import fetch
 
 
 @pytest.mark.parametrize(
@@ -33,10 +33,7 @@ def test_advantages_are_divided_by_their_standard_deviation_or_the_floor(floor, 
     def advantages(out, **algorithm):
         config = small("CartPole-v1", algorithm=algorithm, observations={"normalize": False})
         with rl.Trainer(config, out=tmp_path / out) as trainer:
-            learner = trainer._session.run.learners["default"]
-            epochs, run_updates = [], learner._run_updates
-            learner._run_updates = lambda *it: epochs.append(fetch(it[1])) or run_updates(*it)
-            trainer.train()
+            learner, epochs = train_once(trainer)
         return epochs[0]["advantage"][epochs[0]["weight"] > 0], float(learner.algorithm.returns.deviation)
 
     (plain, scale), (ours, _) = (

@@ -8,10 +8,10 @@ import pytest
 import torch
 from gymnasium import spaces
 from support import events, off_policy, outcome, rows, train
+from support.iterations import train_once
 
 import steadyrl as rl
 from steadyrl.core.tree import merged, nest
-from steadyrl.nets.columns import fetch
 from steadyrl.nets.observations import SHIFT
 
 PICTURE = (12, 9, 3)
@@ -43,10 +43,7 @@ def config_of(name="dqn", **settings):
 def drawn(config, out):
     """The learner after an iteration, and that iteration's batches as [update, row, ...]."""
     with rl.Trainer(config, out=out) as trainer:
-        learner = trainer._session.run.learners["default"]
-        batches, run_updates = [], learner._run_updates
-        learner._run_updates = lambda *it: batches.append(fetch(it[1])) or run_updates(*it)
-        trainer.train()
+        learner, batches = train_once(trainer)
     return learner, nest({path: torch.tensor(it) for path, it in batches[-1].items()})
 
 

@@ -21,6 +21,12 @@ Workers = Annotated[
 ]
 Backend = Annotated[str | None, typer.Option(metavar="process|ray", help="Run workers as local processes or on Ray.")]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="The checkpoint to load.")]
+Against = Annotated[
+    str | None,
+    typer.Option(
+        metavar="WHO", help="The opponent: random, a policy's name, last, best, a step, RUN or RUN@CHECKPOINT."
+    ),
+]
 Sample = Annotated[bool, typer.Option("--sample", help="Sample actions instead of acting deterministically.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 TrustCode = Annotated[

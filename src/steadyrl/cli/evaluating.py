@@ -9,10 +9,12 @@ import typer
 
 import steadyrl
 from steadyrl.cli.common import (
+    Against,
     Checkpoint,
     Json,
     Overrides,
     RunPath,
+    Sample,
     TrustCode,
     Workers,
     output_to_stderr,
@@ -32,18 +34,11 @@ def evaluate(
         int | None, typer.Option(metavar="N", help="Number of episodes. Default: evaluation.episodes.")
     ] = None,
     checkpoint: Checkpoint = "last",
-    sample: Annotated[
-        bool, typer.Option("--sample", help="Sample actions instead of acting deterministically.")
-    ] = False,
+    sample: Sample = False,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE.mp4", help="Also record a video of the first episode.")
     ] = None,
-    against: Annotated[
-        str | None,
-        typer.Option(
-            metavar="WHO", help="The opponent: random, a policy's name, last, best, a step, RUN or RUN@CHECKPOINT."
-        ),
-    ] = None,
+    against: Against = None,
     policy: Annotated[
         str | None, typer.Option(metavar="NAME", help="With --against or --data: score only this one.")
     ] = None,

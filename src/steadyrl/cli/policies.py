@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import steadyrl
-from steadyrl.cli.common import Checkpoint, Overrides, RunPath, Sample, TrustCode, Workers, parsed
+from steadyrl.cli.common import Against, Checkpoint, Overrides, RunPath, Sample, TrustCode, Workers, parsed
 from steadyrl.core.signals import handled_by
 
 
@@ -22,12 +22,7 @@ def play(
     ] = None,
     checkpoint: Checkpoint = "last",
     sample: Sample = False,
-    against: Annotated[
-        str | None,
-        typer.Option(
-            metavar="WHO", help="The opponent: random, a policy's name, last, best, a step, RUN or RUN@CHECKPOINT."
-        ),
-    ] = None,
+    against: Against = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="With --against: the policy that plays.")] = None,
     video: Annotated[
         str | None, typer.Option(metavar="FILE.mp4", help="Write a video instead of opening a window.")
